@@ -1,0 +1,28 @@
+# Sourced by the other tools. `environment FOLDER REQUIREMENTS` makes a virtual environment with this checkout and
+# the requirements in it, unless an up-to-date one is there, and activates it. Set PYTHON to choose the interpreter.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+find_python() {
+  for candidate in ${PYTHON:-python3 python3.11 python3.12 python3.13 python3.14}; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  echo "GuideLoom needs Python 3.11 or newer. Install it, or set PYTHON to its path." >&2
+  return 1
+}
+
+environment() {
+  local folder=$1 requirements=$2 stamp interpreter
+  stamp="$PWD $(cat pyproject.toml tools/requirements/*.txt | cksum)"
+  if [ "$(cat "$folder/$requirements.stamp" 2>/dev/null)" != "$stamp" ]; then
+    echo "Installing into $folder. The first time takes a few minutes." >&2
+    interpreter=$(find_python)
+    [ -x "$folder/bin/pip" ] || "$interpreter" -m venv "$folder"
+    "$folder/bin/python" -m pip install --quiet --requirement "tools/requirements/$requirements.txt"
+    echo "$stamp" >"$folder/$requirements.stamp"
+  fi
+  export VIRTUAL_ENV="$PWD/$folder" PATH="$PWD/$folder/bin:$PATH"
+}
