@@ -1,0 +1,102 @@
+"""A keyed permutation that needs no table. Stored checkpoints depend on every bit of this.
+
+An index is a cell of a grid that just covers the length. Each round shifts one coordinate by a hash of the other,
+which can be undone whatever the hash. A result beyond the length is sent through again until it falls inside (cycle
+walking), which keeps the map a bijection. One side of the grid is even, since shifts along odd sides alone would
+reach only the even permutations. A small grid takes little from each hash, so it gets more rounds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from guideloom._support import Ints, checked_indices, whole_number
+from guideloom.shuffle._keys import derive_key
+
+MAX_LENGTH = 2**62
+_MASK = 2**64 - 1
+_FEW = 12  # Up to this many values, Python's integers beat NumPy's call overhead.
+
+
+def _hash(value: Any, key: Any) -> Any:
+    """Mix with SplitMix64's multipliers, into 63 bits. Works alike on ints and uint64 arrays."""
+    value = ((value ^ key) * 0xBF58476D1CE4E5B9) & _MASK
+    value = ((value ^ (value >> 32)) * 0x94D049BB133111EB) & _MASK
+    return (value ^ (value >> 29)) >> 1
+
+
+def _modulo(value: Any, modulus: Any) -> Any:
+    return value - value // modulus * modulus  # NumPy vectorises // but not %.
+
+
+class FeistelShuffler:
+    """A random permutation of `range(length)`, for any length up to 2**62, in constant memory.
+
+    Its key is drawn from `rng`. Use `from_seed` for an order that is the same under every NumPy release.
+    """
+
+    def __init__(self, length: int, rng: np.random.Generator) -> None:
+        self._set_up(length, int.from_bytes(rng.bytes(16), "little"))
+
+    @classmethod
+    def from_seed(cls, length: int, seed: int) -> FeistelShuffler:
+        """Make the permutation that belongs to an integer seed."""
+        shuffler = cls.__new__(cls)
+        shuffler._set_up(length, whole_number("seed", seed, -(2**63)))
+        return shuffler
+
+    def _set_up(self, length: int, seed: int) -> None:
+        self.length = whole_number("length", length, 0, MAX_LENGTH)
+        self._width = 2 * (math.isqrt(self.length) // 2 + 1)
+        self._height = max(2, -(-self.length // self._width))
+        keys = [derive_key("feistel", seed, self.length, n) for n in range(8 if self.length > 4096 else 32)]
+        self._keys = list(zip(keys[::2], keys[1::2], strict=True))
+
+    @overload
+    def shuffle(self, index: int | np.integer[Any]) -> int: ...
+    @overload
+    def shuffle(self, index: ArrayLike) -> Ints: ...
+    def shuffle(self, index: Any) -> Any:
+        """Return where an index goes, or an int64 array for an array of indices."""
+        return self._apply(self._forward, index)
+
+    @overload
+    def unshuffle(self, index: int | np.integer[Any]) -> int: ...
+    @overload
+    def unshuffle(self, index: ArrayLike) -> Ints: ...
+    def unshuffle(self, index: Any) -> Any:
+        """Undo `shuffle`."""
+        return self._apply(self._backward, index)
+
+    def _forward(self, value: Any) -> Any:
+        row, column = value // self._width, _modulo(value, self._width)
+        for row_key, column_key in self._keys:
+            row = _modulo(row + _hash(column, row_key), self._height)
+            column = _modulo(column + _hash(row, column_key), self._width)
+        return row * self._width + column
+
+    def _backward(self, value: Any) -> Any:
+        row, column = value // self._width, _modulo(value, self._width)
+        for row_key, column_key in reversed(self._keys):
+            column = _modulo(column + self._width - _modulo(_hash(row, column_key), self._width), self._width)
+            row = _modulo(row + self._height - _modulo(_hash(column, row_key), self._height), self._height)
+        return row * self._width + column
+
+    def _apply(self, step: Callable[[Any], Any], index: Any) -> Any:
+        indices = checked_indices(index, self.length)
+        values = indices.astype(np.uint64).ravel()
+        walking = np.arange(values.size)
+        while walking.size > _FEW:
+            values[walking] = moved = step(values[walking])
+            walking = walking[moved >= self.length]
+        for place in walking.tolist():
+            value = step(int(values[place]))
+            while value >= self.length:
+                value = step(value)
+            values[place] = value
+        return values.view(np.int64).reshape(indices.shape) if indices.ndim else int(values[0])

@@ -1,0 +1,78 @@
+"""Which sample stands at each position of an epoch, and which positions a rank takes at each step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from guideloom._support import Ints
+from guideloom.shuffle._feistel import FeistelShuffler
+from guideloom.shuffle._keys import derive_key
+
+Permutation: TypeAlias = Callable[[Ints], Ints]
+
+_CHUNK = 8192  # Positions planned at once: enough to hide NumPy's call overhead, few enough to stay in cache.
+
+
+class Order(ABC):
+    """A rule for the order of an epoch. Its `repr` is saved in checkpoints, so it must hold every setting."""
+
+    @abstractmethod
+    def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
+        """Return the map from positions to sample indices."""
+
+
+class InOrder(Order):
+    def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
+        return lambda positions: positions
+
+    def __repr__(self) -> str:
+        return "sequential"
+
+
+class FullShuffle(Order):
+    def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
+        return FeistelShuffler.from_seed(length, derive_key("epoch", seed, epoch)).shuffle
+
+    def __repr__(self) -> str:
+        return "full shuffle"
+
+
+class Steps(NamedTuple):
+    """One rank's share of an epoch of `length` samples, from global position `offset` on."""
+
+    length: int
+    offset: int
+    batch_size: int
+    rank: int
+    world_size: int
+    drop_last: bool
+
+    @property
+    def total(self) -> int:
+        """The number of steps, which is the same on every rank."""
+        whole, rest = divmod(max(0, self.length - self.offset), self.batch_size * self.world_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def offset_after(self, steps: int) -> int:
+        return self.offset + steps * self.batch_size * self.world_size
+
+    def positions(self, first: int, last: int) -> Ints:
+        """Return this rank's positions in steps [first, last). Only the epoch's last step can be short."""
+        start, stop = self.offset_after(first) + self.rank, min(self.offset_after(last), self.length)
+        return start + self.world_size * np.arange(len(range(start, stop, self.world_size)), dtype=np.int64)
+
+    def groups(self, permutation: Permutation, most: int) -> Iterator[tuple[Ints, int]]:
+        """Yield the indices of several steps at a time, with the number of steps.
+
+        Groups start at one step, so that the first batch comes at once, and double up to `most`.
+        """
+        step, size = 0, 1
+        while step < self.total:
+            steps = size * max(1, _CHUNK // (size * self.batch_size)) if step and size == most else size
+            steps = min(steps, self.total - step)
+            indices = permutation(self.positions(step, step + steps))
+            for first in range(0, steps, size):
+                yield indices[first * self.batch_size : (first + size) * self.batch_size], min(size, steps - first)
+            step, size = step + steps, min(2 * size, most)
