@@ -1,0 +1,188 @@
+"""A numbered set of files of known sizes, open for reading through one backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from guideloom._support import Ints
+from guideloom.errors import ClosedError, ReadError, ShardCorruptError
+from guideloom.io._plan import Blocks, Ranges, Request
+from guideloom.types import Backend, Buffer
+
+REPAIR = "Copy the shard again, or rewrite it with sync_writer(overwrite=True)."
+EMPTY = memoryview(b"")
+
+
+def each_range(request: Request) -> Iterator[tuple[int, int, int]]:
+    """Iterate over (file, start, size) as Python ints."""
+    sizes = [request.sizes] * len(request.ids) if isinstance(request, Blocks) else request.sizes.tolist()
+    return zip(request.ids.tolist(), request.starts.tolist(), sizes, strict=True)
+
+
+def as_reply(request: Request, views: list[memoryview]) -> Any:
+    """Give the views the form that the request asks for."""
+    if isinstance(request, Blocks):
+        return np.frombuffer(bytearray().join(views), np.uint8).reshape(len(views), request.sizes)
+    return views
+
+
+class Files(ABC):
+    """Opens each file at its first read, and checks then that it has the size it should.
+
+    No request reaches a subclass unless it lies within those sizes. Safe to use from several threads.
+    """
+
+    def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
+        self.path = path
+        self.sizes = sizes
+        self._closed = False
+
+    def start(self, request: Request) -> Callable[[], Any]:
+        """Set a read going, as far as the backend can, and return the function that waits for its reply."""
+        self._check(request)
+        return self._start(request)
+
+    async def read_async(self, request: Request) -> Any:
+        import asyncio
+
+        return await asyncio.to_thread(self._read_now, request)
+
+    def close(self) -> None:
+        self._closed = True
+
+    @abstractmethod
+    def _start(self, request: Request) -> Callable[[], Any]: ...
+
+    def _read_now(self, request: Request) -> Any:
+        return self.start(request)()
+
+    def _check(self, request: Request) -> None:
+        if self._closed:
+            raise ClosedError("The reader was closed during a read.")
+        _, ids, starts, sizes = request
+        outside = ((starts | sizes) < 0) | (starts > self.sizes[ids] - sizes)
+        if outside.any():
+            path = self.path(int(ids[outside.argmax()]))
+            raise ShardCorruptError(f"The offsets of {path} point outside it. {REPAIR}")
+
+    def _check_size(self, file: int, size: int) -> None:
+        if size != self.sizes[file]:
+            raise ShardCorruptError(
+                f"{self.path(file)} has {size:,} bytes, but {self.sizes[file]:,} were committed. {REPAIR}"
+            )
+
+    def _cut_short(self, file: int) -> ShardCorruptError:
+        return ShardCorruptError(f"{self.path(file)} was cut short while it was open. {REPAIR}")
+
+    def _missing(self, file: int) -> ShardCorruptError:
+        return ShardCorruptError(
+            f"{self.path(file)} is missing. If its shard was replaced meanwhile, open the dataset again. "
+            f"Otherwise: {REPAIR}"
+        )
+
+
+class BuiltInBackend(ABC):
+    """A backend of ours. It holds settings only: what is opened belongs to a `Files`, and so to a reader."""
+
+    @classmethod
+    def is_supported(cls) -> bool:
+        """Say whether this backend works on this system."""
+        return True
+
+    @abstractmethod
+    def size(self, path: str) -> int:
+        """Return a file's size in bytes."""
+
+    def read(self, paths: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[Buffer]:
+        """Return the bytes of each range."""
+        names, ids = np.unique(np.array(paths, object), return_inverse=True)
+        files = self._open(names.__getitem__, np.array([self.size(name) for name in names], np.int64))
+        try:
+            views: list[memoryview] = files.start(
+                Ranges(files, ids, np.array(starts, np.int64), np.array(sizes, np.int64))
+            )()
+            return views
+        finally:
+            files.close()
+
+    @abstractmethod
+    def _open(self, path: Callable[[int], str], sizes: Ints) -> Files: ...
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class _UserFiles(Files):
+    """Reads through the public `Backend` protocol, and takes nothing that comes back on trust."""
+
+    def __init__(self, backend: Backend, path: Callable[[int], str], sizes: Ints) -> None:
+        super().__init__(path, sizes)
+        self._backend = backend
+        self._paths: dict[int, str] = {}
+
+    def _start(self, request: Request) -> Callable[[], Any]:
+        ranges = self._ranges(request)
+        if ranges[0] and hasattr(self._backend, "hint"):
+            self._backend.hint(*ranges)
+        return lambda: self._reply(request, ranges, self._backend.read(*ranges) if ranges[0] else [])
+
+    async def read_async(self, request: Request) -> Any:
+        import asyncio
+
+        if not hasattr(self._backend, "read_async"):
+            return await super().read_async(request)
+        self._check(request)
+        ranges = await asyncio.to_thread(self._ranges, request)
+        return self._reply(request, ranges, await self._backend.read_async(*ranges) if ranges[0] else [])
+
+    def _ranges(self, request: Request) -> tuple[list[str], list[int], list[int]]:
+        wanted = [item for item in each_range(request) if item[2]]
+        for file in {file for file, _, _ in wanted}.difference(self._paths):
+            try:
+                self._check_size(file, self._backend.size(self.path(file)))
+            except FileNotFoundError:
+                raise self._missing(file) from None
+            self._paths[file] = self.path(file)
+        return [self._paths[item[0]] for item in wanted], [item[1] for item in wanted], [item[2] for item in wanted]
+
+    def _reply(self, request: Request, ranges: tuple[list[str], list[int], list[int]], buffers: Sequence[Any]) -> Any:
+        name = type(self._backend).__name__
+        if len(buffers) != len(ranges[0]):
+            raise ReadError(f"{name}.read returned {len(buffers):,} buffers for {len(ranges[0]):,} ranges.")
+        views = map(partial(_checked_view, name), buffers, *ranges)
+        return as_reply(request, [next(views) if size else EMPTY for _, _, size in each_range(request)])
+
+
+def _checked_view(backend: str, buffer: Any, path: str, start: int, size: int) -> memoryview:
+    if isinstance(buffer, BaseException):
+        raise ReadError(f"{backend} could not read {path}: {buffer!r}") from buffer
+    view = memoryview(buffer)
+    if view.nbytes != size:
+        raise ReadError(f"{backend} returned {view.nbytes:,} bytes for {size:,} at byte {start:,} of {path}.")
+    return view.cast("B").toreadonly()
+
+
+def open_files(backend: Backend, path: Callable[[int], str], sizes: Ints) -> Files:
+    """Open a set of files. A subclass of a built-in backend that overrides `read` gets its `read` called."""
+    if isinstance(backend, BuiltInBackend) and type(backend).read is BuiltInBackend.read:
+        return backend._open(path, sizes)
+    return _UserFiles(backend, path, sizes)
+
+
+def scan_file(backend: Backend, path: str, size: int) -> Iterator[memoryview]:
+    """Read a whole file of known size, 4 MiB at a time."""
+    files, chunk = open_files(backend, lambda _: path, np.array([size])), 4 * 2**20
+    try:
+        try:
+            files._check_size(0, backend.size(path))
+        except FileNotFoundError:
+            raise files._missing(0) from None
+        for start in range(0, size, chunk):
+            yield from files.start(Ranges(files, *np.array([[0], [start], [min(chunk, size - start)]])))()
+    finally:
+        files.close()

@@ -1,0 +1,140 @@
+"""Backends that read with system calls, holding few descriptors however many files there are."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from guideloom._support import Ints
+from guideloom.io._files import EMPTY, BuiltInBackend, Files, as_reply, each_range
+from guideloom.io._plan import Request
+from guideloom.io._readahead import ScanDetector, is_cold
+
+
+def descriptor_budget() -> int:
+    """Return how many descriptors may be kept for one purpose, leaving most of the limit to the user."""
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 512 if limit < 0 else max(1, min(512, limit // 8))
+
+
+class Descriptor:
+    """Closes when its last user lets go, so that no thread can read from a number that was reused."""
+
+    number = -1
+
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+
+# One cache for the process, since a mix can hold hundreds of readers. Single dict operations are atomic, so there is
+# no lock that a fork could leave held.
+_descriptors: dict[tuple[object, int], Descriptor] = {}
+
+
+class PreadFiles(Files):
+    def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
+        super().__init__(path, sizes)
+        self._owner = object()
+        self._scans = ScanDetector()
+
+    def close(self) -> None:
+        super().close()
+        for key in list(_descriptors):
+            if key[0] is self._owner:
+                _descriptors.pop(key, None)
+
+    def _open(self, file: int) -> Descriptor:
+        try:
+            descriptor = Descriptor(self.path(file))
+        except FileNotFoundError:
+            raise self._missing(file) from None
+        self._check_size(file, os.fstat(descriptor.number).st_size)
+        return descriptor
+
+    def _descriptor(self, file: int) -> Descriptor:
+        descriptor = _descriptors.get((self._owner, file))
+        if descriptor is None:
+            while len(_descriptors) >= descriptor_budget():
+                with suppress(KeyError, RuntimeError, StopIteration):  # Another thread got there first.
+                    del _descriptors[next(iter(_descriptors))]
+            descriptor = _descriptors[self._owner, file] = self._open(file)
+        return descriptor
+
+    def _start(self, request: Request) -> Callable[[], Any]:
+        count = len(request.ids)
+        if count > 1 and hasattr(os, "posix_fadvise") and is_cold(count) and not self._scans.is_scan(request):
+            for file, start, size in each_range(request):
+                if size:
+                    descriptor = self._descriptor(file)
+                    os.posix_fadvise(descriptor.number, start, size, os.POSIX_FADV_WILLNEED)
+        return lambda: as_reply(request, [self._pread(*item) for item in each_range(request)])
+
+    def _pread(self, file: int, start: int, size: int) -> memoryview:
+        if not size:
+            return EMPTY
+        descriptor = self._descriptor(file)
+        data = os.pread(descriptor.number, size, start)
+        while len(data) < size:  # One call gives 2 GiB at most.
+            more = os.pread(descriptor.number, size - len(data), start + len(data))
+            if not more:
+                raise self._cut_short(file)
+            data += more
+        return memoryview(data)
+
+
+class _SeekFiles(Files):
+    """Opens files anew for each request: a shared file position is safe under neither threads nor fork."""
+
+    def _start(self, request: Request) -> Callable[[], Any]:
+        return partial(self._read, request)
+
+    def _read(self, request: Request) -> Any:
+        views = [EMPTY] * len(request.ids)
+        by_file = defaultdict(list)
+        for place, (file, start, size) in enumerate(each_range(request)):
+            by_file[file].append((start, size, place))
+        for file, ranges in by_file.items():
+            try:
+                with open(self.path(file), "rb") as stream:
+                    self._check_size(file, stream.seek(0, os.SEEK_END))
+                    for start, size, place in sorted(ranges):
+                        stream.seek(start)
+                        views[place] = memoryview(stream.read(size))
+                        if len(views[place]) < size:
+                            raise self._cut_short(file)
+            except FileNotFoundError:
+                raise self._missing(file) from None
+        return as_reply(request, views)
+
+
+class LocalBackend(BuiltInBackend):
+    def size(self, path: str) -> int:
+        """Return a file's size in bytes."""
+        return os.stat(path).st_size
+
+
+class PosixPreadIO(LocalBackend):
+    """Reads with `pread`. Choose it where mapping is slow, or where files may be cut while they are being read."""
+
+    @classmethod
+    def is_supported(cls) -> bool:
+        """Say whether this system has `pread`."""
+        return hasattr(os, "pread")
+
+    def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
+        return PreadFiles(path, sizes)
+
+
+class SeekIO(LocalBackend):
+    """Reads with `seek` and `read`, which work everywhere, and keeps no file open."""
+
+    def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
+        return _SeekFiles(path, sizes)
