@@ -1,0 +1,185 @@
+"""Running a job's tasks on threads or processes, with the results in order.
+
+A process worker is a thread worker with a child attached by a pipe of its own. So a child's death is an end-of-file
+for exactly one waiting thread, even in mid-message, where a pool with one shared pipe would hang. Results cross as
+plain pickles: torch's shared-memory tensors would cost a descriptor for every batch that the user keeps.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+from guideloom.errors import WorkerError
+
+# A job turns a task into any number of items.
+Job: TypeAlias = Callable[[Any], Iterable[Any]]
+_Outcome: TypeAlias = tuple[list[Any], BaseException | None]
+
+
+def _collect(produce: Callable[[], Iterable[Any]]) -> _Outcome:
+    """Keep the items that came before a failure: they are delivered first, as they would be without workers."""
+    items: list[Any] = []
+    try:
+        for item in produce():
+            items.append(item)  # noqa: PERF402
+    except BaseException as error:
+        return items, error
+    return items, None
+
+
+def in_parallel(
+    job: Job,
+    tasks: Iterable[Any],
+    *,
+    workers: int,
+    method: str,
+    ahead: int,
+    finish: Callable[[Any], Any] | None = None,
+) -> Generator[Any, None, None]:
+    """Yield each task's items in order, with up to `ahead` tasks begun. Closing the generator ends the workers.
+
+    `finish` is applied to each item off the caller's thread, but always in the caller's process.
+    """
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    owner = os.getpid()
+    with ExitStack() as resources:
+        pool = ThreadPoolExecutor(workers, "guideloom")
+        resources.callback(_shut_down, pool)
+        produce = _start_children(job, workers, resources) if method == "process" else job
+
+        def work(task: Any) -> _Outcome:
+            return _collect(lambda: produce(task) if finish is None else (finish(item) for item in produce(task)))
+
+        pending: deque[Future[_Outcome]] = deque()
+        remaining = iter(tasks)
+        try:
+            while True:
+                while len(pending) < ahead and (task := next(remaining, pending)) is not pending:
+                    pending.append(pool.submit(work, task))
+                if not pending:
+                    return
+                items, error = pending.popleft().result()
+                if (task := next(remaining, pending)) is not pending:
+                    pending.append(pool.submit(work, task))
+                items.reverse()
+                while items:
+                    yield items.pop()
+                if error is not None:
+                    raise error
+        finally:
+            if os.getpid() != owner:  # After a fork, these workers are the parent's.
+                resources.pop_all()
+
+
+def _shut_down(pool: Any) -> None:
+    # The collector can close a generator on any thread, and a worker cannot wait for itself.
+    pool.shutdown(wait=not threading.current_thread().name.startswith("guideloom"), cancel_futures=True)
+
+
+def _start_children(job: Job, count: int, resources: ExitStack) -> Job:
+    """Start them all before any thread of ours, since forking with threads is unsafe."""
+    import multiprocessing
+
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    context: Any = multiprocessing.get_context(method)
+    idle: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+    for _ in range(count):
+        ours, theirs = context.Pipe()
+        child = context.Process(target=_serve, args=(job, theirs), name="guideloom-worker", daemon=True)
+        try:
+            child.start()
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise WorkerError(
+                f"Worker processes started by {method!r} need a dataset and functions that can be pickled ({error}). "
+                "Define them at the top of a module, or use threads."
+            ) from error
+        finally:
+            theirs.close()
+        resources.callback(child.join)
+        resources.callback(child.kill)
+        idle.put((child, ours))
+
+    def produce(task: Any) -> Iterator[Any]:
+        child, pipe = idle.get()
+        try:
+            pipe.send_bytes(pickle.dumps(task, protocol=5))
+            reply = pipe.recv_bytes()
+        except (EOFError, OSError):
+            child.join(1)
+            raise WorkerError(
+                f"Worker process {child.pid} died (exit code {child.exitcode}). A code of -9 usually means that memory "
+                "ran out. Run without workers to see an error in place."
+            ) from None
+        finally:
+            idle.put((child, pipe))
+        items, error = pickle.loads(reply)
+        yield from items
+        if error is not None:
+            raise error
+
+    return produce
+
+
+def _serve(job: Job, pipe: Any) -> None:
+    import multiprocessing
+    import sys
+    from multiprocessing.connection import wait
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent acts on it.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its thread pool does not survive a fork.
+    parent: Any = multiprocessing.parent_process()
+
+    def follow_parent() -> None:
+        wait([parent.sentinel])
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    with suppress(EOFError, OSError):
+        while True:
+            task = pickle.loads(pipe.recv_bytes())
+            items, error = _collect(lambda: job(task))  # noqa: B023
+            try:
+                reply = pickle.dumps((items, error and _portable(error)), protocol=5)
+            except Exception as failure:
+                failure.add_note("A worker process can only return what can be pickled. Threads have no such limit.")
+                reply = pickle.dumps(([], _portable(failure)))
+            pipe.send_bytes(reply)
+
+
+def _portable(error: BaseException) -> BaseException:
+    """Return the error in a form that survives pickling, with its traceback as a note."""
+    import traceback
+
+    note = f"In worker process {os.getpid()}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = WorkerError(f"{type(error).__name__}: {error}")
+    error.add_note(note)
+    return error
+
+
+def one_ahead(items: Iterable[Any], begin: Callable[[Any], Callable[[], Any]]) -> Iterator[Any]:
+    """Begin work on each item before the one ahead of it is delivered. A failure waits for its turn."""
+    waiting = None
+    try:
+        for item in items:
+            previous, waiting = waiting, begin(item)
+            if previous is not None:
+                yield previous()
+    except Exception:
+        if waiting is not None:
+            yield waiting()
+        raise
+    if waiting is not None:
+        yield waiting()

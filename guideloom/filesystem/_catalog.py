@@ -1,0 +1,194 @@
+"""What a dataset says of itself. A manifest and a commit record are both a `Catalog`: of all shards, or of one.
+
+docs/format.md specifies the bytes. A catalog holds no file names, so it cannot point outside its directory: names
+follow from shard numbers and checksums.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+import numpy as np
+import xxhash
+
+from guideloom.errors import FormatVersionError, ManifestError
+
+FORMAT_VERSION = 1
+INDEX_STRIDE = 2048  # Rows for each entry of the index that ends an offsets file.
+MAX_SHARD = 9_999_999
+MAX_CATALOG_BYTES = 2**30
+MAX_BYTES = 2**62
+
+MANIFEST = "manifest.json"
+HOLD = "dataset.unfinished"
+SHARD_FILE = re.compile(r"(?P<shard>[0-9]{7})\.(?P<rest>json|unfinished|[0-9a-f]{16}\.[a-z_]+)")
+
+Kind: TypeAlias = Literal["stream", "stream_with_meta", "documents"]
+_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
+_Checksum: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+_SCALAR = re.compile(r"[<|][biufcSUMm][1-9][0-9]{0,8}(\[[0-9]*[a-zA-Z]{1,2}\])?")
+
+SPAN_PARTS = ("spans", "payloads", "payload_offsets")
+ORIGIN_PARTS = ("origins", "origin_offsets")
+
+
+def record_name(shard: int) -> str:
+    return f"{shard:07d}.json"
+
+
+def marker_name(shard: int) -> str:
+    return f"{shard:07d}.unfinished"
+
+
+def index_entries(rows: Any) -> Any:
+    return -(-rows // INDEX_STRIDE) + 1
+
+
+class Field(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    type: str | tuple[Field, ...]
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**31)], ...] = ()
+
+
+def describe_dtype(dtype: np.dtype[Any]) -> str | tuple[Field, ...]:
+    if not dtype.names:
+        return dtype.str
+    return tuple(Field(name, describe_dtype(dtype[name].base), dtype[name].shape) for name in dtype.names)
+
+
+def _parse_dtype(row: str | tuple[Field, ...]) -> np.dtype[Any]:
+    if not isinstance(row, str):
+        return np.dtype([(field.name, _parse_dtype(field.type), field.shape) for field in row])
+    if not _SCALAR.fullmatch(row):
+        raise ValueError(f"{row[:40]!r} is not a stored type")
+    return np.dtype(row)
+
+
+class Schema(msgspec.Struct, frozen=True):
+    """What all shards of a dataset share. `attributes` holds facts about the content, such as its tokenizer."""
+
+    kind: Kind
+    row: str | tuple[Field, ...]
+    format: str
+    attributes: dict[str, Any] = {}
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return _parse_dtype(self.row)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The files that every shard has."""
+        return ("rows", "offsets", *(SPAN_PARTS if self.kind == "stream_with_meta" else ()))
+
+    def accepts(self, other: Schema) -> bool:
+        """Say whether the two read the same bytes alike. A user's own format is taken at its word."""
+        formats = {self.format, other.format}
+        return (self.kind, self.row) == (other.kind, other.row) and (len(formats) == 1 or "custom" in formats)
+
+    def __str__(self) -> str:
+        rows = "" if self.kind == "documents" else f" of {self.dtype}"
+        attributes = f" with {msgspec.json.encode(self.attributes).decode()[:300]}" if self.attributes else ""
+        return f"{self.kind.replace('_', ' ')}{rows} in the {self.format[:40]!r} format{attributes}"
+
+
+class File(msgspec.Struct, frozen=True, gc=False):
+    size: _Count
+    xxh3: _Checksum
+
+
+class Shard(msgspec.Struct, frozen=True, gc=False):
+    number: Annotated[int, msgspec.Meta(ge=0, le=MAX_SHARD)]
+    rows: _Count
+    records: _Count
+    longest: _Count
+    spans: _Count
+    files: dict[str, File]
+
+    def name(self, part: str) -> str:
+        return f"{self.number:07d}.{self.files[part].xxh3}.{part}"
+
+    def names(self) -> set[str]:
+        return set(map(self.name, self.files))
+
+
+class Catalog(msgspec.Struct, frozen=True):
+    schema: Schema
+    shards: list[Shard]
+
+
+class _Envelope(msgspec.Struct):
+    guideloom: int
+    xxh3: str = ""
+    content: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def encode(catalog: Catalog) -> bytes:
+    content = msgspec.json.encode(catalog, order="deterministic")
+    return (
+        msgspec.json.encode(_Envelope(FORMAT_VERSION, xxhash.xxh3_64_hexdigest(content), msgspec.Raw(content))) + b"\n"
+    )
+
+
+def damaged(path: str, reason: str) -> ManifestError:
+    way_out = (
+        "Copy it again, or delete it and call seal() to make it anew from the shards' commit records."
+        if path.endswith(MANIFEST)
+        else "Copy it again, or rewrite its shard with sync_writer(overwrite=True)."
+    )
+    return ManifestError(f"{path} is damaged, or is not GuideLoom's: {reason}. {way_out}")
+
+
+def decode(data: bytes, path: str, shard: int | None = None) -> Catalog:
+    """Parse and check a manifest or, given its number, one shard's commit record."""
+    try:
+        if len(data) > MAX_CATALOG_BYTES:
+            raise ValueError(f"it is larger than {MAX_CATALOG_BYTES:,} bytes")
+        envelope = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=_Envelope)
+        if envelope.guideloom > FORMAT_VERSION:
+            raise FormatVersionError(
+                f"{path} has format version {envelope.guideloom}, but this release reads up to version "
+                f"{FORMAT_VERSION}. Upgrade GuideLoom."
+            )
+        content = msgspec.json.format(envelope.content, indent=-1)
+        if envelope.guideloom < 1 or xxhash.xxh3_64_hexdigest(content) != envelope.xxh3:
+            raise ValueError("its content does not match its checksum")
+        catalog = msgspec.json.decode(content, type=Catalog)
+        _check(catalog, range(max(1, len(catalog.shards))) if shard is None else range(shard, shard + 1))
+    except FormatVersionError:
+        raise
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise damaged(path, str(error)[:200]) from None
+    return catalog
+
+
+def _check(catalog: Catalog, numbers: range) -> None:
+    """Refuse counts that the files' sizes do not bear out: later, they size reads and allocations."""
+    schema, row_size = catalog.schema, catalog.schema.dtype.itemsize
+    if not row_size or (schema.kind == "documents" and schema.row != "|u1"):
+        raise ValueError(f"its row type {schema.dtype} does not suit {schema.kind}")
+    if [shard.number for shard in catalog.shards] != list(numbers):
+        raise ValueError(f"it does not list exactly the shards {numbers[0]} to {numbers[-1]}")
+    allowed = ({*schema.parts}, {*schema.parts, *ORIGIN_PARTS})
+    total = 0
+    for shard in catalog.shards:
+        if shard.files.keys() not in allowed:
+            raise ValueError(f"shard {shard.number} lists the parts {list(shard.files)}, not {list(schema.parts)}")
+        index = index_entries(shard.rows)
+        sizes = {
+            "rows": shard.rows * row_size,
+            "offsets": 8 * (shard.records + 1 + index),
+            "spans": 8 * (shard.spans + 1 + index),
+            "payload_offsets": 8 * (shard.spans + 1),
+            "origin_offsets": 8 * (shard.records + 1),
+        }
+        for part, file in shard.files.items():
+            total += file.size
+            if file.size != sizes.get(part, file.size):
+                raise ValueError(f"the counts of shard {shard.number} do not fit the size of its {part}")
+        if not shard.longest <= shard.rows <= shard.longest * shard.records:
+            raise ValueError(f"the counts of shard {shard.number} contradict each other")
+    if total > MAX_BYTES:
+        raise ValueError("its files add up to more than 2**62 bytes")

@@ -1,0 +1,127 @@
+"""Open shards, and the plans that read rows, records and spans from them, a batch at a time."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom._support import Ints, running_total
+from guideloom.errors import ShardCorruptError
+from guideloom.filesystem._offsets import Overlaps, Pieces
+from guideloom.filesystem._table import ShardTable
+from guideloom.io._files import REPAIR, open_files
+from guideloom.io._plan import Blocks, Plan, Ranges, together
+from guideloom.types import Backend
+
+
+class FileSystemDocument:
+    """Shards as numbered records. Indices are global, and the caller has checked them."""
+
+    def __init__(self, table: ShardTable, backend: Backend, pin: object = None) -> None:
+        self.table, self.dtype, self._pin = table, table.schema.dtype, pin
+        self.first_row, self.first_record = running_total(table.rows), running_total(table.records)
+        self.num_rows, self.num_records = int(self.first_row[-1]), int(self.first_record[-1])
+        self._files = {name: open_files(backend, *part) for name, part in table.parts.items()}
+        tables = ["offsets", *self._files.keys() & {"spans", "payload_offsets", "origin_offsets"}]
+        self._offsets = {name: table.offsets(name, self._files) for name in tables}
+
+    def close(self) -> None:
+        self._pin = None
+        for files in self._files.values():
+            files.close()
+
+    def locate(self, records: Ints) -> Plan[Pieces]:
+        """Find whole records: one piece each."""
+        shards, numbers = self._shard_of(records)
+        starts, lengths = yield from self._offsets["offsets"].bounds(shards, numbers)
+        return Pieces(np.arange(len(records)), shards, starts, lengths)
+
+    def fetch(self, pieces: Pieces) -> Plan[list[memoryview]]:
+        """Read the bytes of each piece."""
+        views: list[memoryview] = (yield [self._ranges(pieces)])[0]
+        return views
+
+    def record_offsets(self, shard: int, first: int, count: int) -> Plan[Ints]:
+        """Read the `count + 1` row offsets, within their shard, of a run of its records."""
+        offsets = self._offsets["offsets"]
+        entries = yield from offsets.entries(np.array([shard]), np.array([first]), np.array([count + 1]))
+        offsets.checked_bounds(np.broadcast_to(shard, count), entries[:-1], entries[1:])
+        return entries
+
+    def origins(self, records: Ints) -> Plan[list[dict[str, Any]]]:
+        """Read where each record came from: an empty dict where that was not stored."""
+        found: list[dict[str, Any]] = [{} for _ in records]
+        if "origins" in self._files:
+            files, (shards, numbers) = self._files["origins"], self._shard_of(records)
+            places = files.sizes[shards].nonzero()[0]
+            starts, sizes = yield from self._offsets["origin_offsets"].bounds(shards[places], numbers[places])
+            (views,) = yield [Ranges(files, shards[places], starts, sizes)]
+            for place, view in zip(places.tolist(), views, strict=True):
+                try:
+                    found[place] = msgspec.json.decode(view or b"{}", type=dict[str, Any])
+                except (msgspec.DecodeError, UnicodeError, RecursionError):
+                    raise ShardCorruptError(f"{files.path(int(shards[place]))} is damaged. {REPAIR}") from None
+        return found
+
+    def _shard_of(self, records: Ints) -> tuple[Ints, Ints]:
+        shards = self.first_record[1:].searchsorted(records, "right")
+        return shards, records - self.first_record[shards]
+
+    def _byte_offsets(self, shards: Ints, rows: Ints) -> Ints:
+        offsets, headers = rows * self.dtype.itemsize, self.table.header_sizes
+        return offsets if headers is None else offsets + headers[shards]
+
+    def _ranges(self, pieces: Pieces) -> Ranges:
+        starts = self._byte_offsets(pieces.shards, pieces.starts)
+        return Ranges(self._files["rows"], pieces.shards, starts, pieces.lengths * self.dtype.itemsize)
+
+
+class FileSystemStream(FileSystemDocument):
+    """The same shards as one run of rows too, which goes on at its first row after its last."""
+
+    def split(self, starts: Ints, lengths: Ints | int) -> Pieces:
+        """Cut reads at the edges of shards."""
+        shards = self.first_row[1:].searchsorted(starts, "right")
+        pieces = Pieces(np.arange(len(starts)), shards, starts - self.first_row[shards], lengths + 0 * starts)
+        crossing = (pieces.starts + lengths > self.table.rows[shards]).nonzero()[0]
+        if not len(crossing):
+            return pieces
+        further = []
+        for read in crossing.tolist():
+            shard = int(shards[read])
+            room = int(self.table.rows[shard] - pieces.starts[read])
+            left, pieces.lengths[read] = int(pieces.lengths[read]) - room, room
+            while left:
+                shard = (shard + 1) % len(self.table.rows)
+                if taken := min(left, int(self.table.rows[shard])):
+                    further.append((read, shard, 0, taken))
+                    left -= taken
+        columns = np.array(further, np.int64).T
+        return Pieces(*np.insert(np.array(pieces), columns[0] + 1, columns, axis=1))
+
+    def windows(self, pieces: Pieces, length: int) -> Plan[NDArray[Any]]:
+        """Read runs of equal length into one new array, with a row for each."""
+        count = int(pieces.reads[-1]) + 1 if len(pieces.reads) else 0
+        if count == len(pieces.reads):
+            starts = self._byte_offsets(pieces.shards, pieces.starts)
+            (block,) = yield [Blocks(self._files["rows"], pieces.shards, starts, length * self.dtype.itemsize)]
+        else:
+            block = bytearray().join((yield from self.fetch(pieces)))
+        return np.ndarray((count, length), self.dtype, block)
+
+    def records_in(self, pieces: Pieces) -> Plan[Overlaps]:
+        """Find the records that the pieces run through."""
+        offsets = self._offsets["offsets"]
+        first, count = yield from offsets.bracket(pieces)
+        return offsets.overlaps(pieces, first, count, (yield from offsets.entries(pieces.shards, first, count)))
+
+    def spans_in(self, pieces: Pieces) -> Plan[tuple[Overlaps, list[memoryview]]]:
+        """Find the spans that the pieces run through, and read their payloads."""
+        spans, payloads = self._offsets["spans"], self._offsets["payload_offsets"]
+        first, count = yield from spans.bracket(pieces)
+        rows, edges = yield from together(*(table.entries(pieces.shards, first, count) for table in (spans, payloads)))
+        found = spans.overlaps(pieces, first, count, rows)
+        starts, sizes = payloads.checked_bounds(found.shards, edges[found.entries], edges[found.entries + 1])
+        (views,) = yield [Ranges(self._files["payloads"], found.shards, starts, sizes)]
+        return found, views

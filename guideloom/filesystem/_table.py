@@ -1,0 +1,61 @@
+"""A shard table: all that reading needs to know of a dataset, whichever tool laid it out."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from guideloom._support import Ints
+from guideloom.filesystem._catalog import ORIGIN_PARTS, Catalog, Schema
+from guideloom.filesystem._directory import Directory
+from guideloom.filesystem._offsets import Offsets, StoredOffsets
+from guideloom.io._files import Files
+
+
+class Part(NamedTuple):
+    """One file of each shard."""
+
+    path: Callable[[int], str]
+    sizes: Ints
+
+
+class ShardTable(NamedTuple):
+    schema: Schema
+    rows: Ints
+    records: Ints
+    parts: Mapping[str, Part]  # "rows" at least.
+    offsets: Callable[[str, Mapping[str, Files]], Offsets]  # Makes the named table from the opened parts.
+    fingerprint: str  # Equal for copies of the data, wherever they lie. Checkpoints store it.
+    uniform: bool = False  # Whether all records are known to be equally long.
+    header_sizes: Ints | None = None  # Bytes before each shard's first row.
+
+
+def _fingerprint(catalog: Catalog) -> str:
+    """Hash what samples are made of. Origins and attributes only describe them, so they are left out."""
+    schema = catalog.schema
+    checksums = [shard.files[part].xxh3 for shard in catalog.shards for part in schema.parts]
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([schema.kind, schema.row, checksums]))
+
+
+def table_of(directory: Directory, catalog: Catalog) -> ShardTable:
+    """Describe a dataset in our own format."""
+    shards = catalog.shards
+    rows, records, spans, longest = np.array(
+        [(s.rows, s.records, s.spans, s.longest) for s in shards], np.int64
+    ).T.copy()
+
+    def part(name: str) -> Part:
+        sizes = [shard.files[name].size if name in shard.files else 0 for shard in shards]
+        return Part(lambda shard: directory.file(shards[shard].name(name)), np.array(sizes, np.int64))
+
+    def offsets(name: str, files: Mapping[str, Files]) -> Offsets:
+        counts = records if name in ("offsets", "origin_offsets") else spans
+        totals = rows if name in ("offsets", "spans") else files[name.replace("_offsets", "s")].sizes
+        return StoredOffsets(files[name], counts, totals, lambda shard: shards[shard].files[name].xxh3)
+
+    has_origins = any("origins" in shard.files for shard in shards)
+    parts = {name: part(name) for name in (*catalog.schema.parts, *(ORIGIN_PARTS if has_origins else ()))}
+    uniform = int(longest.max()) * int(records.sum()) == int(rows.sum())
+    return ShardTable(catalog.schema, rows, records, parts, offsets, _fingerprint(catalog), uniform)

@@ -1,0 +1,118 @@
+"""Open shards joined to a format: plans that give decoded objects. Readers and views both run these."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom._support import Ints, checked_indices, whole_number
+from guideloom.engine._collate import stack
+from guideloom.filesystem._offsets import Pieces
+from guideloom.filesystem._shards import FileSystemStream
+from guideloom.io._plan import Plan, together
+from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
+from guideloom.storage_format._rows import split_fields
+
+
+def _groups(reads: Ints, count: int) -> list[slice]:
+    """Return the slice of `reads`, which is sorted, that belongs to each read."""
+    return [slice(*edges) for edges in pairwise(reads.searchsorted(np.arange(count + 1)).tolist())]
+
+
+class Decoder(ABC):
+    _built_in_unpack: ClassVar[Any] = None
+
+    def __init__(self, shards: FileSystemStream, storage_format: Any) -> None:
+        self.shards, self.format = shards, storage_format
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the format is a stream format of ours, which can be applied to a whole batch at once."""
+        return type(self.format).unpack is type(self)._built_in_unpack
+
+    def close(self) -> None:
+        self.shards.close()
+
+    @abstractmethod
+    def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
+        """Read and decode `count` reads."""
+
+    def records(self, indices: Ints) -> Plan[list[Any]]:
+        return (yield from self.decode((yield from self.shards.locate(indices)), len(indices)))
+
+    def read_records(self, indices: Iterable[int]) -> Plan[list[Any]]:
+        return self.records(checked_indices(indices, self.shards.num_records).ravel())
+
+    def read_rows(self, start: int, length: int) -> Plan[list[Any]]:
+        starts = checked_indices([start], self.shards.num_rows)
+        return self.decode(self.shards.split(starts, whole_number("global_length", length, 0, 2**48)), 1)
+
+    def windows(self, starts: Ints, length: int) -> Plan[Any]:
+        """Read runs of equal length as one batch."""
+        if not len(starts) and self.shards.num_rows:
+            return stack([], like=(yield from self.read_rows(0, length))[0])
+        return stack((yield from self.decode(self.shards.split(starts, length), len(starts))))
+
+    def _rows(self, views: list[memoryview]) -> NDArray[Any]:
+        return np.frombuffer(views[0] if len(views) == 1 else b"".join(views), self.shards.dtype)
+
+
+class DocumentDecoder(Decoder):
+    def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
+        views, unpack = (yield from self.shards.fetch(pieces)), self.format.unpack
+        return [unpack(view, shard) for view, shard in zip(views, pieces.shards.tolist(), strict=True)]
+
+
+class StreamDecoder(Decoder):
+    _built_in_unpack = StreamNumpyFormat.unpack
+
+    def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
+        views, dtype = (yield from self.shards.fetch(pieces)), self.shards.dtype
+        if self.is_built_in and len(views) == count:
+            if dtype.names and len(dtype.names) == 1:
+                name, field, frombuffer = dtype.names[0], dtype[0], np.frombuffer
+                return [{name: frombuffer(view, field)} for view in views]
+            return [split_fields(np.frombuffer(view, dtype)) for view in views]
+        return [
+            self.format.unpack(self._rows(views[group]), pieces.lengths[group], pieces.shards[group])
+            for group in _groups(pieces.reads, count)
+        ]
+
+    def windows(self, starts: Ints, length: int) -> Plan[Any]:
+        if not self.is_built_in:
+            return (yield from super().windows(starts, length))
+        return _contiguous_fields((yield from self.shards.windows(self.shards.split(starts, length), length)))
+
+
+class MetaDecoder(Decoder):
+    _built_in_unpack = StreamSpanFormat.unpack
+
+    def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
+        views, (spans, payloads) = yield from together(self.shards.fetch(pieces), self.shards.spans_in(pieces))
+        samples = []
+        for rows, own in zip(_groups(pieces.reads, count), _groups(spans.reads, count), strict=True):
+            index = np.arange(own.stop - own.start, dtype=np.int32).repeat(spans.lengths[own])
+            index.flags.writeable = False
+            samples.append(self.format.unpack(self._rows(views[rows]), spans.shards[own], index, payloads[own]))
+        return samples
+
+    def windows(self, starts: Ints, length: int) -> Plan[Any]:
+        if not self.is_built_in:
+            return (yield from super().windows(starts, length))
+        pieces = self.shards.split(starts, length)
+        rows, (spans, payloads) = yield from together(self.shards.windows(pieces, length), self.shards.spans_in(pieces))
+        metadata = self.format._metadata(payloads, spans.shards)
+        numbers = np.arange(len(spans.reads)) - spans.reads.searchsorted(spans.reads)
+        return {
+            **_contiguous_fields(rows),
+            "span_index": numbers.astype(np.int32).repeat(spans.lengths).reshape(len(starts), length),
+            "spans": [metadata[own] for own in _groups(spans.reads, len(starts))],
+        }
+
+
+def _contiguous_fields(rows: NDArray[Any]) -> Any:
+    names = rows.dtype.names
+    return {name: np.ascontiguousarray(rows[name]) for name in names} if names else rows

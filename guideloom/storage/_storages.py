@@ -1,0 +1,150 @@
+"""The three storages."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from guideloom import storage_format as formats
+from guideloom._support import flag
+from guideloom.errors import RecordError, SchemaError
+from guideloom.filesystem._catalog import Kind, Schema, describe_dtype
+from guideloom.filesystem._location import Location, PathLike
+from guideloom.filesystem._manifest import seal
+from guideloom.filesystem._writer import ShardWriter
+from guideloom.storage._decoders import Decoder, DocumentDecoder, MetaDecoder, StreamDecoder
+from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
+from guideloom.storage._writer import Writer
+from guideloom.storage_format._rows import as_bytes, as_rows, stored_dtype
+from guideloom.types import Backend, DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+# The names under which formats are stored. Any other class, a subclass too, is stored as "custom".
+FORMAT_NAMES: dict[type, str] = {
+    formats.StreamNumpyFormat: "numpy",
+    formats.StreamSpanFormat: "spans",
+    formats.DocumentPickleFormat: "pickle",
+    formats.DocumentJsonFormat: "json",
+    formats.DocumentMsgpackFormat: "msgpack",
+    formats.DocumentNumpyFormat: "arrays",
+}
+
+
+class Storage(ABC, Generic[In, Out]):
+    _kind: ClassVar[Kind]
+    _format_base: ClassVar[type[Any]]
+    _decoder: ClassVar[type[Decoder]]
+
+    def __init__(
+        self,
+        storage_dir: PathLike,
+        storage_format: Any,
+        read_interface: Backend | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(storage_format, self._format_base):
+            raise TypeError(
+                f"{type(self).__name__} needs an instance of a {self._format_base.__name__} as its storage_format, "
+                f"not {storage_format!r}."
+            )
+        if isinstance(read_interface, type) or not isinstance(read_interface, Backend | None):
+            raise TypeError(f"read_interface must be a backend, such as PosixPreadIO(), not {read_interface!r}.")
+        self._location = Location(storage_dir, storage_options)
+        self.storage_format, self.read_interface = storage_format, read_interface
+        self._dtype = stored_dtype(np.dtype("u1" if self._kind == "documents" else storage_format.stream_dtype))
+
+    @property
+    def storage_dir(self) -> str:
+        """Where the data lies."""
+        return self._location.path
+
+    def sync_writer(self, overwrite: bool = False) -> Writer[In]:
+        """Make a writer. A committed shard is replaced only with `overwrite=True`, and then atomically."""
+        return Writer(self._location, self._schema(), self._add, flag("overwrite", overwrite))
+
+    def seal(self) -> None:
+        """Write the manifest, once all writers are done: opening then takes one read, and a lost last shard shows."""
+        seal(self._location.directory())
+
+    @abstractmethod
+    def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
+        """Encode and check one record in full, and only then add it."""
+
+    def _schema(self) -> Schema:
+        return Schema(self._kind, describe_dtype(self._dtype), FORMAT_NAMES.get(type(self.storage_format), "custom"))
+
+    def _open(self) -> Decoder:
+        shards = self._location.open(self.read_interface)
+        if not shards.table.schema.accepts(self._schema()):
+            shards.close()
+            raise SchemaError(
+                f"{self.storage_dir} holds {shards.table.schema}, but this {type(self).__name__} reads "
+                f"{self._schema()}. Use the class and dtype that wrote it, or let open_storage(path) choose them."
+            )
+        return self._decoder(shards, self.storage_format)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.storage_dir!r}, {type(self.storage_format).__name__})"
+
+
+class AnyStreamStorage(Storage[In, Out]):
+    def sync_reader(self) -> StreamReader[Out]:
+        """Make a reader, to use in a `with` block."""
+        return StreamReader(self._open)
+
+    def async_reader(self) -> AsyncStreamReader[Out]:
+        """Make a reader, to use in an `async with` block."""
+        return AsyncStreamReader(self._open)
+
+
+class StreamStorage(AnyStreamStorage[In, Out]):
+    """Rows of one dtype, such as tokens, read at any position and length. Record boundaries are kept."""
+
+    _kind, _format_base, _decoder = "stream", StreamStorageFormat, StreamDecoder
+
+    def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
+        rows = as_rows(self.storage_format.pack(data), self._dtype)
+        writer.add(shard, rows, (len(rows),))
+
+
+class StreamWithMetaStorage(AnyStreamStorage[In, Out]):
+    """A stream whose rows fall into spans, each with metadata of any size that is stored once."""
+
+    _kind, _format_base, _decoder = "stream_with_meta", StreamWithMetaStorageFormat, MetaDecoder
+
+    def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
+        rows, lengths, payloads = self.storage_format.pack_spans(data)
+        rows = as_rows(rows, self._dtype)
+        payloads = [as_bytes(payload, "A span's payload") for payload in payloads]
+        try:
+            spans = list(map(operator.index, lengths))
+        except TypeError as error:
+            raise RecordError(f"Span lengths must be integers: {error}.") from None
+        if sum(spans) != len(rows) or (spans and min(spans) < 0):
+            raise RecordError(f"The span lengths {str(spans)[:80]} must add up to the record's {len(rows):,} rows.")
+        if len(payloads) != len(spans):
+            raise RecordError(f"The record has {len(spans):,} spans but {len(payloads):,} payloads. Give one for each.")
+        writer.add(shard, rows, (len(rows),), spans=spans, payloads=payloads)
+
+
+class DocumentStorage(Storage[In, Out]):
+    """Separate objects of any size, read by their number."""
+
+    _kind, _format_base, _decoder = "documents", DocumentStorageFormat, DocumentDecoder
+
+    def sync_reader(self) -> DocumentReader[Out]:
+        """Make a reader, to use in a `with` block."""
+        return DocumentReader(self._open)
+
+    def async_reader(self) -> AsyncDocumentReader[Out]:
+        """Make a reader, to use in an `async with` block."""
+        return AsyncDocumentReader(self._open)
+
+    def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
+        encoded = as_bytes(self.storage_format.pack(data), "What pack returns")
+        writer.add(shard, encoded, (len(encoded),))

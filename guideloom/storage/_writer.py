@@ -1,0 +1,75 @@
+"""The writer that users hold: it has records encoded and checked, and hands them to the shard files."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+from guideloom.errors import ClosedError
+from guideloom.filesystem._catalog import Schema
+from guideloom.filesystem._location import Location
+from guideloom.filesystem._writer import ShardWriter
+
+In = TypeVar("In")
+
+
+class Writer(Generic[In]):
+    """Appends records to numbered shards. Any number of writers can work at once, each on shards of its own.
+
+    Leaving a `with` block normally commits; leaving it by an exception leaves the open shards unfinished.
+    """
+
+    def __init__(
+        self, location: Location, schema: Schema, add: Callable[[ShardWriter, int, In], None], overwrite: bool
+    ) -> None:
+        self._location, self._schema, self._add, self._overwrite = location, schema, add, overwrite
+        self._shards: ShardWriter | None = None
+
+    @property
+    def _opened(self) -> ShardWriter:
+        if self._shards is None:
+            raise ClosedError("This writer is not open. Use it in a `with` block, or call open() first.")
+        return self._shards
+
+    def open(self) -> Self:
+        """Check what the directory already holds, and return this writer."""
+        if self._shards is None:
+            self._shards = ShardWriter(self._location.directory(), self._schema, overwrite=self._overwrite)
+        return self
+
+    def append(self, shard: int, data: In) -> None:
+        """Add one record. If it is refused, nothing of it is written and the writer goes on working."""
+        self._add(self._opened, shard, data)
+
+    def extend(self, shard: int, records: Iterable[In]) -> None:
+        """Append each record in turn. If one is refused, those before it stay."""
+        if isinstance(records, str | bytes | Mapping):
+            raise TypeError(f"extend takes several records, not one {type(records).__name__}. Use append for one.")
+        for data in records:
+            self._add(self._opened, shard, data)
+
+    def length(self, shard: int) -> int:
+        """Return how many rows of a stream, or how many documents, this writer has put into a shard."""
+        rows, records = self._opened.counts(shard)
+        return records if self._schema.kind == "documents" else rows
+
+    def commit(self, shard: int) -> None:
+        """Finish a shard now, so that it survives whatever happens next. A shard with no records is made empty."""
+        self._opened.commit(shard)
+
+    def close(self) -> None:
+        """Commit every shard that is still open."""
+        self._end(commit=True)
+
+    def _end(self, *, commit: bool) -> None:
+        shards, self._shards = self._shards, None
+        if shards is not None:
+            try:
+                if commit:
+                    shards.commit_all()
+            finally:
+                shards.abandon()
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self._end(commit=kind is None)

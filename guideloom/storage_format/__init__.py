@@ -1,0 +1,14 @@
+"""The built-in formats. Write your own on the base classes in `guideloom.types`."""
+
+from guideloom.storage_format._arrays import DocumentNumpyFormat
+from guideloom.storage_format._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
+from guideloom.storage_format._streams import StreamNumpyFormat, StreamSpanFormat
+
+__all__ = [
+    "DocumentJsonFormat",
+    "DocumentMsgpackFormat",
+    "DocumentNumpyFormat",
+    "DocumentPickleFormat",
+    "StreamNumpyFormat",
+    "StreamSpanFormat",
+]

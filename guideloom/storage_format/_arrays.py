@@ -1,0 +1,68 @@
+"""The document format for dicts of arrays. docs/format.md gives its bytes."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom.errors import RecordError, SchemaError
+from guideloom.storage_format._objects import undecodable
+from guideloom.storage_format._rows import stored_dtype
+from guideloom.types import DocumentStorageFormat
+
+_ALIGNMENT = 16
+
+
+def _padding(size: int) -> int:
+    return -size % _ALIGNMENT
+
+
+@lru_cache(maxsize=1024)
+def _parse_header(header: bytes) -> tuple[list[tuple[str, np.dtype[Any], list[int], int]], int]:
+    """Return each array's name, dtype, shape and offset, and the record's size."""
+    arrays, offset = [], 4 + len(header)
+    for name, text, shape in msgspec.json.decode(header, type=list[tuple[str, str, list[int]]]):
+        dtype = stored_dtype(np.dtype(text))
+        offset += _padding(offset)
+        arrays.append((name, dtype, shape, offset))
+        offset += math.prod(shape) * dtype.itemsize
+    return arrays, offset + _padding(offset)
+
+
+class DocumentNumpyFormat(DocumentStorageFormat[Mapping[str, Any], dict[str, NDArray[Any]]]):
+    """Stores a dict of arrays of any shape, and reads them as views without a copy."""
+
+    def pack(self, data: Mapping[str, Any]) -> bytearray:
+        """Lay the arrays out behind a header that describes them."""
+        if not isinstance(data, Mapping) or not all(isinstance(name, str) for name in data):
+            raise RecordError(f"A record must be a dict from names to arrays, not {repr(data)[:80]}.")
+        arrays = {name: self._array(name, value) for name, value in data.items()}
+        header = msgspec.json.encode([(name, array.dtype.str, array.shape) for name, array in arrays.items()])
+        record = bytearray(len(header).to_bytes(4, "little") + header)
+        for array in arrays.values():
+            record += bytes(_padding(len(record))) + array.tobytes()
+        return record + bytes(_padding(len(record)))
+
+    @staticmethod
+    def _array(name: str, value: Any) -> NDArray[Any]:
+        try:
+            array = np.asarray(value)
+            if array.dtype.names or (isinstance(value, np.ndarray) and hasattr(value, "mask")):
+                raise SchemaError("It has fields or a mask. Store each as an array of its own.")
+            return array.astype(stored_dtype(array.dtype, repr(name)), copy=False)
+        except ValueError as error:
+            raise RecordError(f"Field {name!r} cannot be stored. {error}") from None
+
+    def unpack(self, encoded_data: memoryview, shard: int) -> dict[str, NDArray[Any]]:
+        """Return a read-only view of each array."""
+        try:
+            arrays, size = _parse_header(bytes(encoded_data[4 : 4 + int.from_bytes(encoded_data[:4], "little")]))
+            if size != len(encoded_data):
+                raise ValueError(f"{len(encoded_data):,} bytes where its header says {size:,}")
+            return {name: np.ndarray(shape, dtype, encoded_data, offset) for name, dtype, shape, offset in arrays}
+        except (ValueError, TypeError, SyntaxError, OverflowError) as error:
+            raise undecodable("array data", shard, error) from None

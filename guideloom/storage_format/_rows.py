@@ -1,0 +1,132 @@
+"""Users' values into rows of a stored dtype, refusing whatever would change on the way."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom.errors import RecordError, SchemaError
+
+_NUMBERS = "biufc"
+
+
+def stored_dtype(dtype: np.dtype[Any], field: str = "the stream") -> np.dtype[Any]:
+    """Return a dtype as it lies on disk: little-endian and without padding."""
+    if dtype.names:
+        return np.dtype([(name, stored_dtype(dtype[name].base, repr(name)), dtype[name].shape) for name in dtype.names])
+    if dtype.kind not in "biufcSUMm" or dtype.char in "gG" or not dtype.itemsize:
+        raise SchemaError(
+            f"The dtype of {field} is {dtype}, which has no portable fixed-size form. Use numbers or fixed-length "
+            "strings, with a field such as ('name', 'f4', (3,)) for a small array; other values belong in documents "
+            "or span metadata."
+        )
+    return dtype.newbyteorder("<")
+
+
+def cast(values: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
+    """Convert values exactly. The one change allowed is rounding a float to a narrower float."""
+    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
+        raise RecordError(f"{field} is a masked array, and its mask would be lost. Store the mask as a field.")
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise RecordError(f"{field} is not a regular array: {error}") from None
+    if array.dtype == dtype or not array.size:
+        return array.astype(dtype, copy=False) if array.size else np.empty(array.shape, dtype)
+    if dtype.names:
+        fields = {name: array[name] for name in array.dtype.names or ()}
+        return join_fields(fields, dtype) if fields else _refuse(field, array.flat[0], dtype)
+    source, target = array.dtype.kind, dtype.kind
+    if source in "iu" and target in "iu":
+        limits = np.iinfo(dtype)
+        for extreme in (int(array.min()), int(array.max())):
+            if not limits.min <= extreme <= limits.max:
+                _refuse(field, extreme, dtype)
+        return array.astype(dtype)
+    if source != target and (source not in _NUMBERS or target not in _NUMBERS or source == "c"):
+        odd = (value for value in array.flat if not isinstance(value, int) or abs(value) >= 2**63)
+        _refuse(field, next(odd, array.flat[0]), dtype)
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if source in "fc" and target in "fc":
+            changed = np.isfinite(array) & ~np.isfinite(result)
+        elif source == "f" and not isinstance(values, np.ndarray):
+            array = np.asarray(values, object)  # A list that mixes ints and floats has been rounded already.
+            changed = result.astype(object) != array
+        else:
+            back = (result.real if target == "c" else result).astype(array.dtype)
+            changed = ((back != array) | (result != array)) & ~((result != result) & (source in "Mm"))
+    if changed.any():
+        _refuse(field, array.flat[changed.argmax()], dtype)
+    return result
+
+
+def _refuse(field: str, value: Any, dtype: np.dtype[Any]) -> Any:
+    shown = repr(value.item() if isinstance(value, np.generic) else value)[:80]
+    raise RecordError(f"{field} holds {shown}, which {dtype} cannot store. Correct the value, or choose another dtype.")
+
+
+def join_fields(fields: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Interleave one array for each field into rows."""
+    names = dtype.names or ()
+    if len(fields) != len(names) or not all(map(fields.__contains__, names)):
+        missing, unknown = [name for name in names if name not in fields], [key for key in fields if key not in names]
+        problems = [f"{word} {keys}" for word, keys in (("lacks", missing), ("has the unknown", unknown)) if keys]
+        raise RecordError(f"The record {' and '.join(problems)}. Its fields must be exactly {list(names)}.")
+    columns = {}
+    for name in names:
+        field = dtype[name]
+        column = fields[name]
+        if type(column) is not np.ndarray or column.dtype != field.base:
+            column = cast(column, field.base, f"Field {name!r}")
+        if column.shape == (0,):
+            column = column.reshape(0, *field.shape)
+        if not column.ndim or column.shape[1:] != field.shape:
+            wanted = ", ".join(["rows", *map(str, field.shape)])
+            raise RecordError(f"Field {name!r} has the shape {column.shape}, but must have the shape ({wanted}).")
+        columns[name] = column
+    if len(names) == 1 and column.ndim == 1:
+        return np.ascontiguousarray(column).view(dtype)
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise RecordError(f"The fields of a record must be equally long, but their lengths are {lengths}.")
+    rows = np.empty(len(column), dtype)
+    for name, column in columns.items():
+        rows[name] = column
+    return rows
+
+
+def as_rows(data: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return contiguous 1-D rows of a stored dtype, from a mapping of fields or anything like an array."""
+    if type(data) is np.ndarray and data.dtype == dtype and data.ndim == 1:
+        return np.ascontiguousarray(data)
+    if isinstance(data, dict | Mapping):
+        if not dtype.names:
+            raise RecordError(f"The record has the fields {list(data)}, but rows of {dtype} have none. Pass an array.")
+        return join_fields(data, dtype)
+    if dtype.names and not getattr(getattr(data, "dtype", None), "names", None):
+        raise RecordError(f"A record must be a dict with the fields {list(dtype.names)}, not {type(data).__name__}.")
+    rows = cast(data, dtype, "The record")
+    if rows.ndim != 1:
+        raise RecordError(f"A record must be one-dimensional, but this one has the shape {rows.shape}.")
+    return np.ascontiguousarray(rows)
+
+
+def split_fields(rows: NDArray[Any]) -> Any:
+    """Return a dict of views, one for each field. Rows without fields stay as they are."""
+    names = rows.dtype.names
+    return {name: rows[name] for name in names} if names else rows
+
+
+def as_bytes(buffer: Any, source: str) -> memoryview:
+    """Return any buffer as flat bytes: `len` of a view of int32 would count a quarter of them."""
+    try:
+        view = memoryview(buffer)
+    except (TypeError, ValueError):
+        raise RecordError(f"{source} must be bytes or another buffer, not {type(buffer).__name__}.") from None
+    if view.format == "B" and view.ndim == 1 and view.c_contiguous:
+        return view
+    if getattr(getattr(buffer, "dtype", None), "hasobject", False):
+        raise RecordError(f"{source} is an array of Python objects, whose bytes are only addresses. Encode them.")
+    return memoryview(view.tobytes())
