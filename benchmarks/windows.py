@@ -1,0 +1,134 @@
+"""Shuffled int64 batches of 32 x 2048 from 2 GiB of uint16 in 64 shards, with default settings.
+
+Measures warm and cold speed against a bare `np.memmap` loop, start-up time, and private memory.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from _harness import bytes_from_disk, evict, interleaved, scratch, seconds, table, target
+
+from guideloom import StatefulDataLoader, StreamNumpyFormat, StreamStorage, merge, open_storage
+
+SHARDS, SHARD_TOKENS, BATCH, LENGTH = 64, 2**24, 32, 2048
+WINDOWS = SHARDS * SHARD_TOKENS // LENGTH
+
+
+def write(folder: Path) -> None:
+    storage = StreamStorage(folder, StreamNumpyFormat([("tokens", "u2")]))
+    rng = np.random.default_rng(0)
+    with storage.sync_writer() as writer:
+        for shard in range(SHARDS):
+            writer.append(shard, {"tokens": rng.integers(50_257, size=SHARD_TOKENS, dtype=np.uint16)})
+    storage.seal()
+
+
+def ours(folder: Path) -> Iterator[object]:
+    options = {"local_batch_size": BATCH, "shuffle": True, "device": "cpu"}
+    with StatefulDataLoader.from_storage(open_storage(folder), sequence_length=LENGTH, **options) as loader:
+        while True:
+            yield from loader
+
+
+def shuffled_batches() -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(0)
+    while True:
+        yield from rng.permutation(WINDOWS).reshape(-1, BATCH)
+
+
+def memmap_loop(folder: Path) -> Iterator[object]:
+    maps = [np.memmap(path, np.uint16, "r") for path in sorted(folder.glob("*.rows"))]
+    for indices in shuffled_batches():
+        places = [divmod(index * LENGTH, SHARD_TOKENS) for index in indices.tolist()]
+        windows = [maps[shard][start : start + LENGTH] for shard, start in places]
+        yield torch.from_numpy(np.stack(windows).astype(np.int64))
+
+
+def ram_gather(folder: Path) -> Iterator[object]:
+    windows = np.concatenate([np.fromfile(path, np.uint16) for path in sorted(folder.glob("*.rows"))])
+    windows = windows.reshape(WINDOWS, LENGTH)
+    for indices in shuffled_batches():
+        yield torch.from_numpy(windows[indices].astype(np.int64))
+
+
+def rate(batches: Iterable[object], count: int) -> float:
+    return count * BATCH / seconds(lambda: sum(1 for _ in islice(batches, count)))
+
+
+def warm(folder: Path) -> None:
+    loaders = {"GuideLoom": ours(folder), "np.memmap loop": memmap_loop(folder), "RAM gather": ram_gather(folder)}
+    for batches in loaders.values():
+        rate(batches, WINDOWS // BATCH)
+    rates = interleaved({name: lambda batches=batches: rate(batches, 8192) for name, batches in loaders.items()}, 7)
+    table("Warm: after one epoch", rates, "windows/s")
+    target("against the np.memmap loop", rates["GuideLoom"] / rates["np.memmap loop"], at_least=2.5)
+    target("share of the RAM gather", rates["GuideLoom"] / rates["RAM gather"], at_least=0.55)
+
+
+def cold(folder: Path) -> None:
+    overread: dict[str, list[float]] = {}
+
+    def measure(name: str, loader: Callable[[Path], Iterator[object]], count: int) -> Callable[[], float]:
+        def once() -> float:
+            evict(folder)
+            before, result = bytes_from_disk(), rate(loader(folder), count)
+            overread.setdefault(name, []).append((bytes_from_disk() - before) / (count * BATCH * LENGTH * 2))
+            return result
+
+        return once
+
+    # The loop's read-around pulls the whole dataset into memory within 300 batches, so only its first ones are cold.
+    runs = {"GuideLoom": (ours, 1000), "np.memmap loop": (memmap_loop, 50)}
+    rates = interleaved({name: measure(name, *run) for name, run in runs.items()})
+    table("Cold: opening included", rates, "windows/s")
+    table("Cold: bytes read for each byte used", {name: np.median(ratios) for name, ratios in overread.items()}, "")
+    target("against the np.memmap loop", rates["GuideLoom"] / rates["np.memmap loop"], at_least=10)
+    target("bytes read for each byte used", np.median(overread["GuideLoom"]), at_most=2.5)
+
+
+OPEN = """
+import sys, guideloom
+storage = guideloom.open_storage(sys.argv[1])
+batches = iter(guideloom.BatchLoader.from_storage(storage, sequence_length=2048, local_batch_size=32, shuffle=True))
+next(batches)
+"""
+MEMORY = f"""{OPEN}
+peak = 0
+for step, _ in zip(range(16_000), batches):
+    if step % 100 == 0:
+        peak = max(peak, int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]))
+print(peak * 1024 / 1e6)
+"""
+
+
+def python(code: str, *arguments: object) -> str:
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)], text=True, env=environment)
+
+
+def start_and_memory(folder: Path, larger: Path) -> None:
+    programs = {"import, open and first NumPy batch": OPEN, "import numpy": "import numpy"}
+    times = interleaved(
+        {n: lambda code=code: seconds(lambda: python(code, folder)) for n, code in programs.items()}, 15
+    )
+    table("Start-up: a whole process", times, "s")
+    target("against importing NumPy", times["import, open and first NumPy batch"] / times["import numpy"], at_most=2)
+    merge([folder] * 10, larger)
+    sizes = {"2 GiB in 64 shards": folder, "20 GiB in 640 shards (hard links)": larger}
+    memory = interleaved({name: lambda path=path: float(python(MEMORY, path)) for name, path in sizes.items()}, 3)
+    table("Peak private memory over 16,000 batches", memory, "MB")
+    target("the larger of the two", max(memory.values()), at_most=100)
+
+
+if __name__ == "__main__":
+    with scratch() as root:
+        write(root / "data")
+        cold(root / "data")
+        warm(root / "data")
+        start_and_memory(root / "data", root / "larger")

@@ -1,0 +1,40 @@
+"""The command line: arguments and display only. Progress goes to stderr, and results to stdout."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Annotated
+
+import typer
+
+from guideloom import __version__
+from guideloom.cli._display import printable
+from guideloom.errors import GuideLoomError
+
+_app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for _name in ("build", "inspect", "show", "verify", "merge", "convert", "bench"):
+    if importlib.util.find_spec(f"guideloom.cli._{_name}"):
+        _app.command(_name)(getattr(importlib.import_module(f"guideloom.cli._{_name}"), _name))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"guideloom {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Build, check and look into datasets for training."""
+
+
+def main() -> None:
+    """Run the command line. A failure is one message and status 1."""
+    try:
+        _app(prog_name="guideloom")
+    except (GuideLoomError, OSError, ValueError, IndexError) as error:
+        print(printable("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])), file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,58 @@
+"""What the commands share: safe text, JSON output, a progress bar and common options."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+StorageOptions: TypeAlias = Annotated[
+    str | None, typer.Option("--storage-options", metavar="JSON", help="Options for fsspec, for URLs.")
+]
+
+# Control characters other than newline and tab, marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would act on, or could not encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def say_json(result: Any) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def storage_options_from(text: str | None) -> dict[str, Any] | None:
+    try:
+        options = None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        options = text
+    if not isinstance(options, dict | None):  # The text is not repeated, since it may hold a secret.
+        raise ValueError("""--storage-options must be a JSON object, such as '{"anon": true}'.""")
+    return options
+
+
+@contextmanager
+def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int | None], None]]:
+    """Give a function that takes the amount done and the total. The bar shows only on a terminal."""
+    from rich import progress
+    from rich.console import Console
+
+    amounts = (
+        [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.MofNCompleteColumn()]
+    )
+    columns = [progress.TextColumn(label), progress.BarColumn(), *amounts, progress.TimeRemainingColumn()]
+    console = Console(stderr=True)
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,24 @@
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from guideloom import filesystem
+from guideloom.cli._display import Json, StorageOptions, progress_bar, say, say_json, storage_options_from
+
+
+def verify(
+    dataset: Annotated[str, typer.Argument(help="The dataset's directory or URL.")],
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Check every byte of a dataset, and list each problem. The status is 1 if there is one."""
+    with progress_bar("Verifying") as progress:
+        problems = filesystem.verify(dataset, storage_options=storage_options_from(storage_options), progress=progress)
+    if as_json:
+        say_json({"ok": not problems, "problems": [asdict(problem) for problem in problems]})
+    else:
+        for problem in problems:
+            say(problem.message)
+        say(f"{len(problems):,} problem{'s' * (len(problems) != 1)} found." if problems else "No problems found.")
+    raise typer.Exit(1 if problems else 0)

@@ -1,0 +1,101 @@
+"""The two plain views: a stream's windows, and any storage's records."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from guideloom._support import Ints, whole_number
+from guideloom.dataset._samples import Samples, StoredSamples, Trace
+from guideloom.dataset._view import View
+from guideloom.engine._collate import is_arrays, stack
+from guideloom.io._plan import Plan
+from guideloom.storage._decoders import Decoder
+from guideloom.storage._storages import AnyStreamStorage, Storage
+
+T = TypeVar("T")
+
+
+def checked_stream(storage: Any, view: str) -> AnyStreamStorage[Any, Any]:
+    if not isinstance(storage, AnyStreamStorage):
+        way_out = "Use DocumentDataset for it." if isinstance(storage, Storage) else "Try open_storage(path)."
+        raise TypeError(f"{view} needs a StreamStorage or StreamWithMetaStorage, not {storage!r}. {way_out}")
+    return storage
+
+
+class StreamDataset(View[T]):
+    """A stream's complete, non-overlapping windows of `sequence_length` rows, across records and shards."""
+
+    def __init__(self, storage: AnyStreamStorage[Any, T], sequence_length: int) -> None:
+        self.storage = checked_stream(storage, "StreamDataset")
+        self.sequence_length = whole_number("sequence_length", sequence_length, 1, 2**40)
+
+    def _open(self) -> Samples:
+        return _Windows(self.storage.storage_dir, self.storage._open(), self.sequence_length)
+
+    def __repr__(self) -> str:
+        return f"StreamDataset({self.storage!r}, sequence_length={self.sequence_length})"
+
+
+class _Windows(StoredSamples):
+    def __init__(self, path: str, decoder: Decoder, size: int) -> None:
+        super().__init__(path, decoder)
+        self._size = size
+        self.length = self.shards.num_rows // size
+        self.description = f"StreamDataset(sequence_length={size})"
+        self.sample_bytes = size * self.shards.dtype.itemsize
+        self.divisible = decoder.is_built_in
+
+    def items(self, indices: Ints) -> Plan[list[Any]]:
+        return self.decoder.decode(self.shards.split(indices * self._size, self._size), len(indices))
+
+    def batch(self, indices: Ints) -> Plan[Any]:
+        return self.decoder.windows(indices * self._size, self._size)
+
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        return self.trace_rows(self.shards.split(np.array([index * self._size]), self._size))
+
+
+class DocumentDataset(View[T]):
+    """The records of any storage, each as it was appended.
+
+    They are batched as a list, unless they are arrays and all records in the dataset have the same size.
+    """
+
+    def __init__(self, storage: Storage[Any, T]) -> None:
+        if not isinstance(storage, Storage):
+            raise TypeError(f"DocumentDataset needs a storage, not {storage!r}. Try open_storage(path).")
+        self.storage = storage
+
+    def _open(self) -> Samples:
+        return _Records(self.storage.storage_dir, self.storage._open())
+
+    def __repr__(self) -> str:
+        return f"DocumentDataset({self.storage!r})"
+
+
+class _Records(StoredSamples):
+    description = "DocumentDataset()"
+
+    def __init__(self, path: str, decoder: Decoder) -> None:
+        super().__init__(path, decoder)
+        self.length = self.shards.num_records
+        self.sample_bytes = self.shards.num_rows * self.shards.dtype.itemsize // max(1, self.length)
+        self.divisible = not self.shards.table.uniform or (
+            decoder.is_built_in and self.shards.table.schema.kind == "stream"
+        )
+
+    def items(self, indices: Ints) -> Plan[list[Any]]:
+        return self.decoder.records(indices)
+
+    def batch(self, indices: Ints) -> Plan[Any]:
+        # The whole dataset decides. Otherwise ragged data would change type whenever a batch happened to be even.
+        if not (self.shards.table.uniform and self.length):
+            return (yield from self.items(indices))
+        samples = yield from self.items(indices if len(indices) else np.zeros(1, np.int64))
+        wanted = samples[: len(indices)]
+        return stack(wanted, like=samples[0]) if is_arrays(samples[0]) else wanted
+
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        records = np.array([index])
+        pieces = yield from self.shards.locate(records)
+        return (yield from self.trace_records(pieces.shards, records, 0 * records, pieces.lengths))

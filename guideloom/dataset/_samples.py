@@ -1,0 +1,82 @@
+"""An open view, as plans. A new kind of view implements this once, and gets both readers and every loader."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from guideloom._support import Ints
+from guideloom.filesystem._offsets import Pieces
+from guideloom.io._plan import Plan
+from guideloom.storage._decoders import Decoder
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The part of one stored record that a sample holds.
+
+    Rows `start` to `start + length` of record number `record` (as `DocumentDataset` counts), which lies in `shard` of
+    the dataset at `path`. `file`, `line` and `id` say where the record came from, if that was stored.
+    """
+
+    path: str
+    shard: int
+    record: int
+    start: int
+    length: int
+    file: str | None = None
+    line: int | None = None
+    id: Any = None
+
+
+class Samples(ABC):
+    """Indices given to these methods are int64 arrays, checked by the caller, and may be empty."""
+
+    length: int
+    description: str  # The view and its settings. Checkpoints store this and the fingerprint, so neither may change.
+    fingerprint: str  # Of the data under the view.
+    sample_bytes: int  # About how much memory one sample takes.
+    divisible = True  # Whether part of a batch is what those samples give alone. If not, steps are read one by one.
+
+    @property
+    def group_size(self) -> int:
+        """How many samples to read at once: enough to hide the cost of a plan, few enough to stay in cache."""
+        return min(2048, max(1, 2 * 2**20 // max(1, self.sample_bytes)))
+
+    @abstractmethod
+    def items(self, indices: Ints) -> Plan[list[Any]]:
+        """Read a list of samples."""
+
+    @abstractmethod
+    def batch(self, indices: Ints) -> Plan[Any]:
+        """Read samples stacked into new, writable arrays, or as a list if they are ragged."""
+
+    @abstractmethod
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        """Find the records in one sample."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class StoredSamples(Samples):
+    """Samples that come straight from one storage."""
+
+    def __init__(self, path: str, decoder: Decoder) -> None:
+        self.path, self.decoder, self.shards = path, decoder, decoder.shards
+        self.fingerprint = self.shards.table.fingerprint
+
+    def close(self) -> None:
+        self.decoder.close()
+
+    def trace_rows(self, pieces: Pieces) -> Plan[list[Trace]]:
+        found = yield from self.shards.records_in(pieces)
+        records = self.shards.first_record[found.shards] + found.numbers
+        return (yield from self.trace_records(found.shards, records, found.skipped, found.lengths))
+
+    def trace_records(self, shards: Ints, records: Ints, starts: Ints, lengths: Ints) -> Plan[list[Trace]]:
+        origins = yield from self.shards.origins(records)
+        columns = zip(shards.tolist(), records.tolist(), starts.tolist(), lengths.tolist(), origins, strict=True)
+        return [
+            Trace(self.path, shard, record, start, length, origin.get("file"), origin.get("line"), origin.get("id"))
+            for shard, record, start, length, origin in columns
+        ]

@@ -1,0 +1,205 @@
+"""`BatchLoader`: its arguments, its order and its checkpoint. The engine does the running."""
+
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, Literal, Self
+
+from guideloom._support import flag, whole_number
+from guideloom.dataset import DocumentDataset, StreamDataset
+from guideloom.engine._checkpoint import check_state, differences
+from guideloom.engine._cursor import Cursor, Pass, Position
+from guideloom.engine._ranks import check_ranks, resolve_ranks
+from guideloom.errors import CheckpointError
+from guideloom.loader._fetch import Fetch, Workers, check_dataset
+from guideloom.shuffle._order import FullShuffle, InOrder, Order, Permutation, Steps
+
+STATE_VERSION = 1
+
+
+class BatchLoader:
+    """Batches of NumPy arrays from a view or any sequence, in an order that can be resumed exactly.
+
+    One loop over it is one epoch. The batches never depend on workers, prefetch, the backend or where the data lies.
+
+    Args:
+        dataset: A view, or anything with `len` and integer indexing.
+        collate_fn: Makes a batch from a list of samples. Without it, samples of fixed shape are stacked into writable
+            arrays, and ragged ones come as a list.
+        local_batch_size: Samples in each step on this rank.
+        shuffle: Whether each epoch has a new random order.
+        shuffle_seed: The same on all ranks. None draws one, which the state records; that needs a single rank.
+        drop_last: Whether to drop samples that do not fill the last step on every rank. If not, each sample comes
+            exactly once, and a rank's last batch may be short or empty.
+        rank: This process takes positions `rank`, `rank + world_size`, and so on. None means the rank in
+            torch.distributed if that is initialised, else `RANK`, else 0. It is looked up when the loader is used.
+        world_size: The number of processes, found in the same way.
+        num_workers: Threads or processes that read and collate. With 0, the caller's thread does.
+        parallel_method: "thread", or "process" for a `collate_fn` or sequence that is heavy on Python.
+        prefetch: Batches to keep ready, at least. Without workers, one background thread prepares them.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        *,
+        local_batch_size: int = 1,
+        shuffle: bool | Order = False,
+        shuffle_seed: int | None = 0,
+        drop_last: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_workers: int = 0,
+        parallel_method: Literal["thread", "process"] = "thread",
+        prefetch: int = 0,
+    ) -> None:
+        if collate_fn is not None and not callable(collate_fn):
+            raise TypeError(f"collate_fn must be a function or None, not {collate_fn!r}. Pass the others by keyword.")
+        if parallel_method not in ("thread", "process"):
+            raise ValueError(f"parallel_method must be 'thread' or 'process', not {parallel_method!r}.")
+        self._dataset, self._collate_fn = check_dataset(dataset), collate_fn
+        self._batch_size = whole_number("local_batch_size", local_batch_size, 1)
+        self._order = (
+            shuffle if isinstance(shuffle, Order) else FullShuffle() if flag("shuffle", shuffle) else InOrder()
+        )
+        self._shuffled = not isinstance(self._order, InOrder)
+        self._seed_is_drawn = shuffle_seed is None
+        drawn = int.from_bytes(os.urandom(6), "little")  # 48 bits pass unharmed through any JSON library.
+        self._seed = drawn if shuffle_seed is None else whole_number("shuffle_seed", shuffle_seed)
+        self._drop_last = flag("drop_last", drop_last)
+        self._given_ranks = check_ranks(rank, world_size)
+        self._check_seed(world_size or 1)
+        workers = whole_number("num_workers", num_workers)
+        self._workers = Workers(workers, parallel_method, whole_number("prefetch", prefetch))
+        self._fetch = Fetch(dataset, collate_fn, self._batch_size)
+        self._cursor = Cursor()
+
+    @classmethod
+    def from_storage(
+        cls,
+        storage: Any,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        *,
+        sequence_length: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load a stream's windows of `sequence_length` rows or, without that, any storage's whole records.
+
+        The options are those of the constructor.
+        """
+        view = DocumentDataset(storage) if sequence_length is None else StreamDataset(storage, sequence_length)
+        return cls(view, collate_fn, **options)
+
+    @property
+    def dataset(self) -> Any:
+        """The view or sequence that is loaded."""
+        return self._dataset
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch. It turns as soon as an epoch's last batch is delivered."""
+        return self._settled(self._cursor.position).epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. For the current one, do nothing, so that a restored position stays."""
+        if whole_number("epoch", epoch) != self.epoch:
+            self._cursor.move_to(Position(int(epoch), 0))
+
+    def __len__(self) -> int:
+        """Count the steps of a whole epoch, which are the same on every rank."""
+        return self._steps(0).total
+
+    def __iter__(self) -> Iterator[Any]:
+        """Start from where this epoch's pass began: its start, or the restored position. Older iterators retire."""
+        return self._cursor.iterate(self._start)
+
+    def sample_ids(self, step: int) -> list[int]:
+        """Return this rank's sample indices at a step of the current epoch, counted from its start. Reads nothing."""
+        steps = self._steps(0)
+        if whole_number("step", step) >= steps.total:
+            raise IndexError(f"step is {step:,}, but an epoch has {steps.total:,}. Use set_epoch for later epochs.")
+        indices: list[int] = self._permutation(self.epoch)(steps.positions(step, step + 1)).tolist()
+        return indices
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last delivered batch, as a flat, JSON-safe dict, equal on all ranks."""
+        epoch, offset = self._cursor.position
+        return {"version": STATE_VERSION, "epoch": epoch, "observation_offset": offset, **self._settings()}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Go to a saved position at once, under any batch size and world size.
+
+        If the data, the view or the order's settings differ from the saved ones, the position means other samples.
+        That is an error, unless `strict` is False.
+        """
+        saved, current = check_state(state, self.state_dict()), self._settings()
+        if self._seed_is_drawn or not self._shuffled:
+            del current["shuffle_seed"]
+        if flag("strict", strict) and (changes := differences(saved, current)):
+            raise CheckpointError(
+                f"The state belongs to other data or settings: {'; '.join(changes)}. Change them back to resume "
+                "exactly, or pass strict=False to go on from the same position with other samples."
+            )
+        if saved["observation_offset"] > saved["num_samples"]:
+            raise CheckpointError(f"The state's observation_offset is beyond its {saved['num_samples']:,} samples.")
+        if self._seed_is_drawn:
+            self._seed = saved["shuffle_seed"]
+        self._cursor.move_to(Position(saved["epoch"], saved["observation_offset"]))
+
+    def open(self) -> Self:
+        """Open the data now rather than at first use, and return this loader."""
+        _ = self._fetch.samples
+        return self
+
+    def close(self) -> None:
+        """Stop the workers and let go of the files. The position stays, and further use opens the loader again."""
+        self._cursor.retire()
+        self._fetch.close()
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _settings(self) -> dict[str, Any]:
+        order = {"shuffle": self._shuffled, "order": repr(self._order), "shuffle_seed": self._seed}
+        return {**order, "drop_last": self._drop_last, **self._fetch.identity}
+
+    def _check_seed(self, world_size: int) -> None:
+        if self._seed_is_drawn and self._shuffled and world_size > 1:
+            raise ValueError("With shuffle_seed=None each rank would draw its own order. Pass one seed to all ranks.")
+
+    def _steps(self, offset: int) -> Steps:
+        # Ranks are looked up each time: an early len(loader) must not fix them before the process group exists.
+        rank, world_size = resolve_ranks(*self._given_ranks)
+        self._check_seed(world_size)
+        return Steps(self._fetch.identity["num_samples"], offset, self._batch_size, rank, world_size, self._drop_last)
+
+    def _settled(self, position: Position) -> Position:
+        """Restored under a larger batch, the rest of an epoch may not fill one step. Then that epoch is over."""
+        return (
+            Position(position.epoch + 1, 0) if position.offset and not self._steps(position.offset).total else position
+        )
+
+    def _permutation(self, epoch: int) -> Permutation:
+        return self._order._permutation(self._fetch.samples.length, self._seed, epoch)
+
+    def _start(self, position: Position) -> Pass:
+        position = self._settled(position)
+        steps = self._steps(position.offset)
+        if not steps.length:
+            raise ValueError("The dataset has no samples. If it is a stream, is sequence_length longer than the data?")
+        if not steps.total:
+            raise ValueError(
+                f"The dataset has {steps.length:,} samples, fewer than one global batch of {steps.batch_size:,} x "
+                f"{steps.world_size:,} ranks. Lower local_batch_size, or pass drop_last=False."
+            )
+        return Pass(position, steps.total, steps.batch_size * steps.world_size, self._batches(steps, position.epoch))
+
+    def _batches(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
+        return self._fetch.batches(steps, self._order, self._permutation(epoch), self._workers, self._finisher())
+
+    def _finisher(self) -> Callable[[Any], Any] | None:
+        """Return what is done to each batch after collation, in this process."""
+        return None

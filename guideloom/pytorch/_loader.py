@@ -1,0 +1,74 @@
+"""`StatefulDataLoader`: a `BatchLoader` that delivers tensors."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any, Literal
+
+import torch
+
+from guideloom._support import flag
+from guideloom.loader import BatchLoader
+from guideloom.pytorch._tensors import choose_device, pinned, place, to_tensors
+from guideloom.shuffle._order import Order, Steps
+
+
+class StatefulDataLoader(BatchLoader):
+    """A `BatchLoader` whose batches are tensors, on the device. 16- and 32-bit integers become int64.
+
+    What a `collate_fn` returns keeps its types; the tensors in it are pinned and moved. This is not a
+    `torch.utils.data.DataLoader`, on purpose: trainers rebuild those, and would shard the data a second time.
+
+    Args:
+        pin_memory: Whether to stage batches in page-locked memory, from which the copy to a GPU need not wait.
+            Without CUDA it does nothing.
+        device: Where batches are delivered. None is the current CUDA device if there is one, and otherwise the CPU.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        *,
+        local_batch_size: int = 1,
+        shuffle: bool | Order = False,
+        shuffle_seed: int | None = 0,
+        drop_last: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_workers: int = 0,
+        parallel_method: Literal["thread", "process"] = "thread",
+        prefetch: int = 0,
+        pin_memory: bool = False,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            collate_fn,
+            local_batch_size=local_batch_size,
+            shuffle=shuffle,
+            shuffle_seed=shuffle_seed,
+            drop_last=drop_last,
+            rank=rank,
+            world_size=world_size,
+            num_workers=num_workers,
+            parallel_method=parallel_method,
+            prefetch=prefetch,
+        )
+        self._pin_memory = flag("pin_memory", pin_memory)
+        self._device = None if device is None else torch.device(device)
+
+    def _finisher(self) -> Callable[[Any], Any] | None:
+        convert = to_tensors if self._collate_fn is None else None
+        if not (self._pin_memory and torch.cuda.is_available()):
+            return convert
+        device = choose_device(self._device if self._device and self._device.type == "cuda" else None)
+        return lambda batch: pinned(convert(batch) if convert else batch, device)
+
+    def _batches(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
+        device, batches = choose_device(self._device), super()._batches(steps, epoch)
+        return batches if device.type == "cpu" else _placed(batches, device)
+
+
+def _placed(batches: Generator[Any, None, None], device: torch.device) -> Generator[Any, None, None]:
+    with closing(batches):
+        yield from place(batches, device)

@@ -1,0 +1,56 @@
+"""Helpers that tests in several folders use."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from guideloom import StreamNumpyFormat, StreamStorage
+
+ROOT = Path(__file__).parent.parent
+TOKENS = np.dtype([("tokens", "<u2")])
+
+
+def token_storage(path, shards, dtype=TOKENS, read_interface=None, seal=True):
+    """Write a list of shards, each a list of records, each a list of tokens."""
+    storage = StreamStorage(path, StreamNumpyFormat(dtype), read_interface)
+    with storage.sync_writer() as writer:
+        for shard, records in enumerate(shards):
+            writer.extend(shard, ({"tokens": record} for record in records))
+            writer.commit(shard)
+    if seal:
+        storage.seal()
+    return storage
+
+
+def counting_storage(path, sizes, **options):
+    """Write shards of these sizes, one record each, whose tokens count up from 0."""
+    edges = np.cumsum([0, *sizes])
+    return token_storage(path, [[np.arange(a, b)] for a, b in pairwise(edges)], **options)
+
+
+def run(*command, check=True, env=None, **options):
+    """Run a program to its end. Scripts can import from this folder."""
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **(env or {})}
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
+    assert not check or result.returncode == 0, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result
+
+
+def python(code, *arguments, **options):
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "guideloom", *arguments, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
