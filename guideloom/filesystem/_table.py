@@ -30,6 +30,7 @@ class ShardTable(NamedTuple):
     fingerprint: str  # Equal for copies of the data, wherever they lie. Checkpoints store it.
     uniform: bool = False  # Whether all records are known to be equally long.
     header_sizes: Ints | None = None  # Bytes before each shard's first row.
+    has_boundaries: bool = True  # False if the layout does not say where documents end: each shard is then one record.
 
 
 def _fingerprint(catalog: Catalog) -> str:
