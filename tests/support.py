@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from itertools import pairwise
 from pathlib import Path
@@ -54,3 +55,15 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def torchrun(processes, script, *arguments, env=None, **options):
+    """Run a script under torchrun, with its process group to be made from `os.environ["INIT_METHOD"]`.
+
+    Torch's TCP store listens on every interface, whatever address it is given, so everything meets through files.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={processes}"]
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
+        env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "INIT_METHOD": f"file://{folder}/group", **(env or {})}
+        return run(*launcher, *meeting, "--local-addr=127.0.0.1", script, *arguments, env=env, **options)

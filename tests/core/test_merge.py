@@ -1,0 +1,77 @@
+import errno
+import json
+import os
+import shutil
+
+import pytest
+from support import cli, token_storage
+
+from guideloom import DocumentDataset, merge, open_storage, verify
+from guideloom.errors import SchemaError, ShardCorruptError, ShardExistsError, UnfinishedError
+
+ALL = [[1, 2], [3], [], [4], [5, 6]]
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    token_storage(tmp_path / "a", [[[1, 2]], [], [[3], []]])
+    token_storage(tmp_path / "b", [[[4], [5, 6]]], seal=False)
+    return [tmp_path / "a", tmp_path / "b"]
+
+
+@pytest.fixture
+def no_links_across(monkeypatch):
+    link = os.link
+
+    def refusing(source, target):
+        if os.path.dirname(source) != os.path.dirname(target):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", refusing)
+
+
+def records(path):
+    return [record["tokens"].tolist() for record in DocumentDataset(open_storage(path))]
+
+
+def test_files_are_linked_and_the_result_stands_alone(inputs, tmp_path):
+    report = json.loads(cli("merge", *inputs, "-o", tmp_path / "out", "--json").stdout)
+    assert (report["shards"], report["records"]) == (4, 5)
+    assert next((tmp_path / "out").glob("0000003.*.rows")).samefile(next(inputs[1].glob("*.rows")))
+    with open_storage(inputs[1]).sync_writer(overwrite=True) as writer:
+        writer.append(0, {"tokens": [9]})
+    shutil.rmtree(inputs[0])
+    assert (records(tmp_path / "out"), verify(tmp_path / "out")) == (ALL, [])
+    assert (tmp_path / "out" / "manifest.json").exists()
+
+
+def test_files_are_copied_where_they_cannot_be_linked(inputs, tmp_path, no_links_across):
+    merge(inputs, tmp_path / "out")
+    assert {path.stat().st_nlink for path in (tmp_path / "out").iterdir()} == {1}
+    assert (records(tmp_path / "out"), verify(tmp_path / "out")) == (ALL, [])
+
+
+def test_a_damaged_input_stops_it_and_a_second_run_finishes(inputs, tmp_path):
+    (path,) = inputs[1].glob("*.rows")
+    content = path.read_bytes()
+    path.write_bytes(content[:-2])
+    with pytest.raises(ShardCorruptError, match=path.name):
+        merge(inputs, tmp_path / "out")
+    with pytest.raises(UnfinishedError, match="merge again"):
+        open_storage(tmp_path / "out")
+    with pytest.raises(ShardExistsError):
+        merge(inputs[:1], tmp_path / "out")
+    path.write_bytes(content)
+    merge(inputs, tmp_path / "out")
+    assert (records(tmp_path / "out"), verify(tmp_path / "out")) == (ALL, [])
+
+
+def test_other_schemas_and_used_outputs_are_refused(inputs, tmp_path):
+    token_storage(tmp_path / "wide", [[[1]]], dtype=[("tokens", "u4")])
+    with pytest.raises(SchemaError, match="wide.*<u4.*<u2"):
+        merge([*inputs, tmp_path / "wide"], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(ShardExistsError, match="new directory"):
+        merge(inputs, inputs[0])
+    assert records(inputs[0]) == ALL[:3]
