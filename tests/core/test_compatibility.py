@@ -1,0 +1,104 @@
+"""What a release stored must open in every later one. The files under fixtures/ are frozen: never write them anew."""
+
+import json
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+from core import by_hand
+
+import guideloom as gl
+
+V1 = Path(__file__).parent / "fixtures" / "v1"
+
+ROW = [("tokens", "<u2"), ("weights", "<f2", (2,))]
+LENGTHS = [[3, 0, 2100], [], [5]]
+STREAM = [
+    [{"tokens": np.arange(n) + shard, "weights": np.full((n, 2), 0.5)} for n in lengths]
+    for shard, lengths in enumerate(LENGTHS)
+]
+SPANS = [
+    [{"tokens": [1, 2, 3], "spans": [(1, "ä"), (2, {"score": 0.5, 7: b"\xff"})]}],
+    [{"tokens": [9] * 2050, "spans": [(2049, None), (1, [1, 2])]}],
+]
+VALUES = [[{"text": "☃", "ids": [1, 2]}, None], [2**40]]
+ARRAYS = [[{"image": np.arange(6, dtype="u1").reshape(2, 3), "label": np.array(-1.5)}, {}]]
+DATASETS = {
+    "stream": (gl.StreamStorage, gl.StreamNumpyFormat(ROW), STREAM),
+    "spans": (gl.StreamWithMetaStorage, gl.StreamSpanFormat(ROW[:1]), SPANS),
+    "json": (gl.DocumentStorage, gl.DocumentJsonFormat(), VALUES),
+    "msgpack": (gl.DocumentStorage, gl.DocumentMsgpackFormat(), VALUES),
+    "pickle": (gl.DocumentStorage, gl.DocumentPickleFormat(), VALUES),
+    "arrays": (gl.DocumentStorage, gl.DocumentNumpyFormat(), ARRAYS),
+}
+
+
+def write(folder, name):
+    kind, storage_format, shards = DATASETS[name]
+    storage = kind(folder / name, storage_format)
+    with storage.sync_writer() as writer:
+        for shard, records in enumerate(shards):
+            writer.extend(shard, records)
+            writer.commit(shard)
+    if name != "json":  # One stays unsealed.
+        storage.seal()
+
+
+def as_read(record):
+    if not isinstance(record, dict) or "spans" not in record:
+        return record
+    lengths, spans = zip(*record["spans"], strict=True)
+    return {"tokens": record["tokens"], "spans": list(spans), "span_index": np.repeat(range(len(spans)), lengths)}
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_version_1_opens_whole(name):
+    assert gl.verify(V1 / name) == []
+    records = gl.DocumentDataset(gl.open_storage(V1 / name, allow_pickle=True))[:]
+    np.testing.assert_equal(records, [as_read(record) for shard in DATASETS[name][2] for record in shard])
+
+
+@pytest.mark.parametrize("name", sorted(DATASETS.keys() - {"pickle"}))
+def test_the_writer_still_makes_version_1(tmp_path, name):
+    write(tmp_path, name)
+    made, frozen = ({path.name: path.read_bytes() for path in (root / name).iterdir()} for root in (tmp_path, V1))
+    assert made == frozen
+
+
+def test_version_1_origins_and_attributes_open():
+    storage = gl.open_storage(V1 / "origins")
+    with storage.sync_reader() as reader, gl.DocumentDataset(storage).sync_reader() as records:
+        assert reader.attributes == {"tokenizer": {"name": "bytes", "eos_id": 256}}
+        origins = [(trace.file, trace.line, trace.id) for index in range(2) for trace in records.trace(index)]
+    assert origins == [("a.jsonl", 3, "first"), (None, None, None)]
+
+
+def test_a_version_1_checkpoint_resumes_at_the_same_batch():
+    frozen = json.loads((V1 / "checkpoint.json").read_text())
+    loader = gl.BatchLoader.from_storage(
+        gl.open_storage(V1 / "stream"), sequence_length=8, local_batch_size=4, shuffle=True, shuffle_seed=11
+    )
+    loader.load_state_dict(frozen["state"])
+    assert loader.state_dict() == frozen["state"]
+    assert [batch["tokens"][:, 0].tolist() for batch in loader] == frozen["first_tokens_of_the_batches_that_follow"]
+
+
+def test_the_format_page_is_enough_to_read_it():
+    content = by_hand.load(V1 / "spans" / "manifest.json")
+    for shard, (record,) in zip(content["shards"], SPANS, strict=True):
+        assert by_hand.load(V1 / "spans" / f"{shard['number']:07d}.json")["shards"] == [shard]
+        parts = by_hand.read_shard(V1 / "spans", shard)
+        edges = parts["payload_offsets"]
+        payloads = [msgspec.msgpack.decode(parts["payloads"][edges[n] : edges[n + 1]]) for n in range(shard["spans"])]
+        assert list(zip(np.diff(parts["spans"]), payloads, strict=True)) == record["spans"]
+        assert np.frombuffer(parts["rows"], "<u2").tolist() == record["tokens"]
+
+    parts = by_hand.read_shard(V1 / "arrays", by_hand.load(V1 / "arrays" / "manifest.json")["shards"][0])
+    record = parts["rows"][: parts["offsets"][1]]
+    position = 4 + int.from_bytes(record[:4], "little")
+    for name, scalar, shape in json.loads(record[4:position]):
+        array = np.ndarray(shape, scalar, record, position := position + -position % 16)
+        np.testing.assert_array_equal(array, ARRAYS[0][0][name], strict=True)
+        position += array.nbytes
+    assert len(record) == position + -position % 16
