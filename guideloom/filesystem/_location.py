@@ -1,43 +1,92 @@
 """Where a dataset lies, and how to get at it. The one place that tells local paths from URLs."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, TypeAlias
 
 from guideloom.filesystem._directory import Directory, LocalDirectory
 from guideloom.filesystem._manifest import read_catalog
 from guideloom.filesystem._shards import FileSystemStream
 from guideloom.filesystem._table import ShardTable, table_of
-from guideloom.io import MmapIO, PosixPreadIO, SeekIO
+from guideloom.io import FsspecIO, MmapIO, PosixPreadIO, SeekIO
+from guideloom.io._positional import LocalBackend
+from guideloom.io._url import Url, is_url
 from guideloom.types import Backend
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
 class Location:
-    """A small, picklable description: nothing is touched until it is used."""
+    """A small, picklable description: nothing is touched until it is used. `path` holds no secret.
+
+    A local path ignores `storage_options`, so that one set can serve a job's inputs and its output.
+    """
 
     def __init__(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise TypeError(f"A dataset's path must be a Path or a string that is not empty, not {path!r}.")
+        if not isinstance(storage_options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
         text = os.fspath(path).removeprefix("file://")
-        if "://" in text or storage_options:
-            raise ValueError("URLs and storage_options are not supported. Give a local directory.")
+        if text.startswith(("s3:/", "gs:/", "http:/", "https:/")) and not is_url(text):
+            raise ValueError(f"A URL has '//' after '{text.partition(':')[0]}:'. Give it as a string: Path drops one.")
+        self._url = Url(text, storage_options) if is_url(text) else None
         # Absolute, so that it means the same in a worker, and after a change of directory.
-        self.path = os.path.join(os.getcwd(), os.path.expanduser(text)).rstrip(os.sep) or os.sep
+        self.path = self._url.path if self._url else _absolute(text)
 
-    def directory(self) -> Directory:
-        return LocalDirectory(self.path)
+    @property
+    def is_url(self) -> bool:
+        return self._url is not None
 
-    def backend(self, *, scan: bool = False) -> Backend:
-        """Choose the default backend: for scattered reads, or for one pass over files that may be damaged."""
-        kinds = (PosixPreadIO, SeekIO) if scan else (MmapIO, PosixPreadIO, SeekIO)
-        return next(kind for kind in kinds if kind.is_supported())()
+    def child(self, name: str) -> Location:
+        return self._moved(self._url.at(self._url.join(name))) if self._url else Location(os.path.join(self.path, name))
 
-    def table(self) -> ShardTable:
-        directory = self.directory()
+    def split(self) -> tuple[Location, str]:
+        """Return the parent and the last component or, at the root, this location and ""."""
+        if self._url:
+            url, name = self._url.split()
+            return self._moved(url), name
+        parent, name = os.path.split(self.path)
+        return Location(parent), name
+
+    def _moved(self, url: Url) -> Location:
+        location = copy(self)
+        location._url, location.path = url, url.path
+        return location
+
+    def directory(self, backend: Backend | None = None) -> Directory:
+        """An `FsspecIO` lends its time-out and retries."""
+        if self._url is None:
+            return LocalDirectory(self.path)
+        from guideloom.filesystem._bucket import BucketDirectory
+
+        return BucketDirectory(self._url, (backend if isinstance(backend, FsspecIO) else FsspecIO())._at(self._url))
+
+    def backend(self, chosen: Backend | None = None, *, scan: bool = False) -> Backend:
+        """Fit the user's backend to this place, or choose one: for scattered reads, or a pass over doubtful files."""
+        if self._url is None:
+            kinds = (PosixPreadIO, SeekIO) if scan else (MmapIO, PosixPreadIO, SeekIO)
+            return next(kind for kind in kinds if kind.is_supported())() if chosen is None else chosen
+        if isinstance(chosen, LocalBackend):
+            raise ValueError(f"{chosen!r} reads local files, but {self.path} is a URL. Leave read_interface out.")
+        chosen = FsspecIO() if chosen is None else chosen
+        return chosen._at(self._url) if isinstance(chosen, FsspecIO) else chosen
+
+    def table(self, backend: Backend | None = None) -> ShardTable:
+        directory = self.directory(backend)
         return table_of(directory, read_catalog(directory))
 
     def open(self, backend: Backend | None = None) -> FileSystemStream:
+        backend = self.backend(backend)
         pin = self.directory().pin()  # Before the catalog is read, or its files could go in between.
-        return FileSystemStream(self.table(), self.backend() if backend is None else backend, pin)
+        return FileSystemStream(self.table(backend), backend, pin)
+
+    def __repr__(self) -> str:
+        return f"Location({self.path!r})"
+
+
+def _absolute(path: str) -> str:
+    return os.path.join(os.getcwd(), os.path.expanduser(path)).rstrip(os.sep) or os.sep

@@ -63,23 +63,39 @@ def together(*plans: Plan[Any]) -> Plan[list[Any]]:
         replies = {number: [next(answers) for _ in requests] for number, requests in rounds.items()}
 
 
-class _Running(Generic[T]):
+def _start(request: Request) -> Callable[[], Any]:
+    return request.files.start(request)
+
+
+class Running(Generic[T]):
     """A plan whose next round has been started. A failure is kept until the result is asked for."""
 
-    def __init__(self, plan: Plan[T]) -> None:
+    def __init__(self, plan: Plan[T], start: Callable[[Request], Callable[[], Any]] = _start) -> None:
         self._plan = plan
         self._started: list[Callable[[], Any]] | None = None
         self._outcome: Exception | None = None
-        self.advance()
+        self.advance(start)
 
-    def advance(self) -> None:
+    @property
+    def requests(self) -> int:
+        """How many requests it is waiting for."""
+        return len(self._started or ())
+
+    def advance(self, start: Callable[[Request], Callable[[], Any]] = _start) -> None:
+        """Wait for this round, and start the next."""
         if self._outcome is None:
+            started, self._started = self._started, []
             try:
-                replies: Any = None if self._started is None else [finish() for finish in self._started]
-                self._started = [request.files.start(request) for request in self._plan.send(replies)]
+                replies: Any = None if started is None else [finish() for finish in started]
+                self._started = [start(request) for request in self._plan.send(replies)]
             except Exception as outcome:
                 # A traceback would tie the result into a cycle with this frame, and so keep it in memory.
                 self._outcome = outcome.with_traceback(None) if isinstance(outcome, StopIteration) else outcome
+
+    def poll(self) -> None:
+        """Advance if the replies are known to have arrived. A backend shows that by a method `done`."""
+        if self._started and all(hasattr(finish, "done") and finish.done() for finish in self._started):
+            self.advance()
 
     def result(self) -> T:
         while self._outcome is None:
@@ -92,17 +108,17 @@ class _Running(Generic[T]):
 
 def run(plan: Plan[T]) -> T:
     """Run a plan, blocking."""
-    return _Running(plan).result()
+    return Running(plan).result()
 
 
 def run_ahead(plans: Iterable[Plan[T]]) -> Iterator[T]:
     """Run plans in order, with the next ones' reads already under way while a result is being used."""
-    running: deque[_Running[T]] = deque()
+    running: deque[Running[T]] = deque()
     for number, plan in enumerate(plans):
         if number == 0:  # Nothing may delay the first result.
             yield run(plan)
             continue
-        running.append(_Running(plan))
+        running.append(Running(plan))
         if len(running) > 1:
             yield running.popleft().result()
     while running:

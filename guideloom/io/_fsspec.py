@@ -1,0 +1,106 @@
+"""The backend for URLs. It holds settings only, and loads fsspec when it is first used."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from copy import copy
+from typing import TYPE_CHECKING, Self
+
+from guideloom._support import Ints, whole_number
+from guideloom.errors import ReadError
+from guideloom.io._files import BuiltInBackend, Files
+from guideloom.io._url import Url
+
+if TYPE_CHECKING:
+    from guideloom.io._remote.store import Remote
+
+_SMALLEST_CACHE = 2 * 2**20
+
+
+def _byte_count(size: int | str) -> int:
+    if isinstance(size, str):
+        match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", size.lower())
+        if not match:
+            raise ValueError(
+                f"cache_size must be a number of bytes, or a size such as '50GB' or '2 TiB', not {size!r}."
+            )
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    return whole_number("cache_size", size, _SMALLEST_CACHE)
+
+
+class FsspecIO(BuiltInBackend):
+    """Reads any fsspec URL, many ranges at a time. It uses the `storage_options` of the storage that it is given to.
+
+    Args:
+        concurrency: The most requests that this process has in flight to one store.
+        retries: How often a request is repeated after a passing fault, with pauses that grow from 0.1 s to 10 s.
+        timeout: Seconds of silence after which a request to S3 or over HTTP has failed.
+        cache_dir: A local folder in which to keep what was downloaded. Ranks and runs can share it.
+        cache_size: The most that the cache may hold: bytes, or a size such as "50GB". Needed with `cache_dir`.
+    """
+
+    def __init__(
+        self,
+        *,
+        concurrency: int = 64,
+        retries: int = 10,
+        timeout: float = 30.0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+    ) -> None:
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < float("inf"):
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        if (cache_dir is None) != (cache_size is None):
+            raise ValueError("Give cache_dir and cache_size together, such as cache_dir='cache', cache_size='50GB'.")
+        self._concurrency = whole_number("concurrency", concurrency, 1, 4096)
+        self._retries, self._timeout = whole_number("retries", retries), timeout
+        self._cache: tuple[str, int] | None = None
+        self._home = Url("")
+        if cache_dir is not None and cache_size is not None:
+            if os.name != "posix" or "://" in os.fspath(cache_dir) or not os.fspath(cache_dir):
+                raise ValueError("cache_dir must be a local folder, on Linux or macOS.")
+            self._cache = os.path.abspath(os.path.expanduser(cache_dir)), _byte_count(cache_size)
+
+    def size(self, path: str) -> int:
+        """Return a file's size in bytes."""
+        from guideloom.io._remote.store import Pending
+
+        remote = self._remote(path)
+        size = Pending(remote.info)().size
+        if size is None:
+            raise ReadError(f"The server does not tell the size of {remote.url.path}. Copy it to another one.")
+        return size
+
+    def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
+        from guideloom.io._remote.files import CachedFiles, RemoteFiles
+
+        def shown(file: int) -> str:
+            return Url(path(file)).path
+
+        def remote(file: int) -> Remote:
+            return self._remote(path(file))
+
+        if self._cache is None:
+            return RemoteFiles(shown, sizes, remote)
+        from guideloom.io._remote.cache import Cache
+
+        return CachedFiles(shown, sizes, remote, Cache(*self._cache))
+
+    def _at(self, home: Url) -> Self:
+        """Return a copy that has a storage's options, and what its URL holds of secrets."""
+        backend = copy(self)
+        backend._home = home
+        return backend
+
+    def _remote(self, path: str, *, uploads: bool = False) -> Remote:
+        from guideloom.io._remote.drivers import Settings
+        from guideloom.io._remote.store import Remote
+
+        return Remote(self._home.at(path), Settings(self._concurrency, self._timeout, uploads), self._retries)
+
+    def __repr__(self) -> str:
+        cache = f", cache_dir={self._cache[0]!r}, cache_size={self._cache[1]}" if self._cache else ""
+        settings = f"concurrency={self._concurrency}, retries={self._retries}, timeout={self._timeout}"
+        return f"{type(self).__name__}({settings}{cache})"

@@ -1,0 +1,230 @@
+"""Single requests to one fsspec filesystem, with no retries.
+
+fsspec's `cat_file` drops a reply's headers. For HTTP and S3 we look at them, which shows that a reply is the range
+that was asked for, of the object that was expected, without another request.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import html
+import re
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any, NamedTuple
+
+import fsspec
+
+from guideloom._support import require
+from guideloom.errors import MissingExtraError
+from guideloom.io._remote.faults import WrongReply
+from guideloom.io._url import Url
+
+_CONTENT_RANGE = re.compile(r"bytes[ =]([0-9]+)-[0-9]+/([0-9]+|\*)")
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
+_WHOLE = 16 * 2**20  # Files up to this size are taken whole from a server that ignores ranges.
+_INDEX_PAGE = 64 * 2**20
+
+
+class Info(NamedTuple):
+    size: int | None = None
+    version: str | None = None  # Changes whenever the content does.
+
+
+class Settings(NamedTuple):
+    concurrency: int
+    timeout: float
+    uploads: bool = False  # Leaves the library's retries on, since only they can repeat one part of a large upload.
+
+
+class Driver:
+    """Works for any filesystem."""
+
+    def __init__(self, filesystem: Any, *, threads: int = 0) -> None:
+        self.fs = filesystem
+        self._pool = ThreadPoolExecutor(threads, "guideloom-fsspec") if threads else None
+
+    async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        if self._pool is None:
+            return await getattr(self.fs, f"_{method}")(*arguments, **options)
+        work = partial(getattr(self.fs, method), *arguments, **options)
+        return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+
+    def name(self, url: Url) -> str:
+        return str(self.fs._strip_protocol(url.target()))
+
+    async def info(self, name: str) -> Info:
+        info = await self.call("info", name)
+        if info.get("type") == "directory":
+            raise FileNotFoundError
+        return Info(info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
+
+    async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
+        return await self.call("cat_file", name, start=start, end=start + size), Info()
+
+    async def whole(self, name: str, limit: int) -> bytes:
+        size = min((await self.info(name)).size or 0, limit)
+        return (await self.range(name, 0, size))[0] if size else b""
+
+    async def names(self, name: str) -> list[str]:
+        self.fs.invalidate_cache()
+        paths = [str(path).strip("/") for path in await self.call("ls", name, detail=False)]
+        return [path.rpartition("/")[2] for path in paths if path != name.strip("/")]
+
+
+def _total_size(content_range: str, start: int) -> int | None:
+    match = _CONTENT_RANGE.fullmatch(content_range)
+    if not match or int(match[1]) != start:
+        raise WrongReply("the server sent another range than the one asked for")
+    return None if match[2] == "*" else int(match[2])
+
+
+def _check_small(size: int | None) -> None:
+    if size is None or size > _WHOLE:
+        raise NotImplementedError("the server ignores Range, and would send the whole file for every read")
+
+
+class _S3(Driver):
+    async def _object(self, method: str, name: str, **options: Any) -> Any:
+        bucket, key, _ = self.fs.split_path(name)
+        if not key:
+            raise FileNotFoundError
+        return await self.fs._call_s3(method, Bucket=bucket, Key=key, **options, **self.fs.req_kw)
+
+    async def info(self, name: str) -> Info:
+        reply = await self._object("head_object", name)
+        return Info(reply["ContentLength"], reply.get("ETag"))
+
+    async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
+        try:
+            reply = await self._object("get_object", name, Range=f"bytes={start}-{start + size - 1}")
+        except OSError as error:
+            if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") not in ("InvalidRange", "416"):
+                raise
+            return b"", await self.info(name)
+        try:
+            if "ContentRange" in reply:
+                info = Info(_total_size(reply["ContentRange"], start), reply.get("ETag"))
+                return await reply["Body"].read(), info
+            _check_small(reply.get("ContentLength"))
+            return (await reply["Body"].read())[start : start + size], Info(reply["ContentLength"], reply.get("ETag"))
+        finally:
+            reply["Body"].close()
+
+    async def whole(self, name: str, limit: int) -> bytes:
+        reply = await self._object("get_object", name)
+        try:
+            return await _read_up_to(reply["Body"], limit)
+        finally:
+            reply["Body"].close()
+
+
+async def _read_up_to(stream: Any, limit: int) -> bytes:
+    data = bytearray()
+    while len(data) < limit and (chunk := await stream.read(min(2**20, limit - len(data)))):
+        data += chunk
+    return bytes(data)
+
+
+def _http_version(headers: Mapping[str, str]) -> str | None:
+    if "ETag" in headers:
+        return headers["ETag"]
+    with suppress(KeyError, ValueError, TypeError):  # A date counts only once no second change can share it.
+        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
+        return headers["Last-Modified"] if age.total_seconds() > 1 else None
+    return None
+
+
+class _Http(Driver):
+    @asynccontextmanager
+    async def _get(self, name: str, **headers: str) -> AsyncIterator[Any]:
+        options = {**self.fs.kwargs, "headers": {**self.fs.kwargs.get("headers", {}), **headers}}
+        async with (await self.fs.set_session()).get(self.fs.encode_url(name), **options) as reply:
+            if reply.status != 416:
+                reply.raise_for_status()
+            yield reply
+
+    async def info(self, name: str) -> Info:
+        # A signed URL is good for GET only, and not every server has HEAD.
+        return (await self._range(name, 0, 1, body=False))[1]
+
+    async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
+        return await self._range(name, start, size, body=True)
+
+    async def _range(self, name: str, start: int, size: int, *, body: bool) -> tuple[bytes, Info]:
+        headers = {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
+        async with self._get(name, **headers) as reply:
+            version = _http_version(reply.headers)
+            if reply.status == 416:
+                return b"", await self.info(name) if start else Info(0, version)
+            if reply.headers.get("Content-Encoding", "identity") not in ("identity", ""):
+                raise NotImplementedError("the server compresses the file, so its ranges cannot be read")
+            if reply.status == 206:
+                info = Info(_total_size(reply.headers.get("Content-Range", ""), start), version)
+                return await reply.read(), info
+            if body:
+                _check_small(reply.content_length)
+            return (await reply.read())[start : start + size] if body else b"", Info(reply.content_length, version)
+
+    async def whole(self, name: str, limit: int) -> bytes:
+        async with self._get(name, **{"Cache-Control": "no-cache"}) as reply:
+            return await _read_up_to(reply.content, limit)
+
+    async def names(self, name: str) -> list[str]:
+        """Take the links on the folder's index page."""
+        folder, mark, query = name.partition("?")
+        async with self._get(f"{folder}/{mark}{query}") as reply:
+            if reply.content_type != "text/html":
+                return []
+            page = (await _read_up_to(reply.content, _INDEX_PAGE)).decode(errors="replace")
+            prefix = rf"(?:(?:https?://[^/]*)?{re.escape(reply.url.raw_path)}|\./)?"
+        links = map(html.unescape, re.findall(r"""href=["']([^"']*)""", page, re.IGNORECASE))
+        matches = (re.fullmatch(rf"{prefix}([^/?#:]+)/?(?:\?.*)?", link) for link in links)
+        return sorted({match[1] for match in matches if match} - {".", ".."})
+
+
+def _s3_options(options: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    require("s3fs", "remote")
+    config = {"max_pool_connections": settings.concurrency, "read_timeout": settings.timeout}
+    once = {} if settings.uploads else {"retries": {"total_max_attempts": 1}}
+    return {**options, "config_kwargs": {**config, **once, **(options.get("config_kwargs") or {})}}
+
+
+def _http_options(options: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    aiohttp = require("aiohttp", "remote")
+
+    async def get_client(**client: Any) -> Any:
+        timeout = aiohttp.ClientTimeout(sock_connect=settings.timeout, sock_read=settings.timeout)
+        connector = aiohttp.TCPConnector(limit=settings.concurrency)
+        return aiohttp.ClientSession(**{"timeout": timeout, "connector": connector, **client})
+
+    return {"get_client": get_client, **options}
+
+
+def connect(url: Url, settings: Settings, loop: asyncio.AbstractEventLoop) -> Driver:
+    """Make a filesystem of our own: a shared one would bring a listing cache that never expires. This may block."""
+    protocols, options = url.protocols, url.options
+    protocol, known = protocols[0], fsspec.available_protocols()
+    if len(protocols) == 1 and options and all(key in known and isinstance(options[key], Mapping) for key in options):
+        options = dict(options.get(protocol, {}))
+    options = {**options, "skip_instance_cache": True}
+    try:
+        if len(protocols) > 1 or protocol == "file":  # Only local files are known to bear several threads.
+            filesystem = fsspec.url_to_fs(url.root(), **options)[0]
+            return Driver(filesystem, threads=1 if len(protocols) > 1 else min(16, settings.concurrency))
+        if protocol in ("http", "https"):
+            return _Http(fsspec.filesystem(protocol, **_http_options(options, settings) | {"loop": loop}))
+        if protocol in ("s3", "s3a"):
+            filesystem = fsspec.filesystem(protocol, **_s3_options(options, settings) | {"loop": loop})
+            filesystem.retries = filesystem.retries if settings.uploads else 1
+            return _S3(filesystem)
+        if fsspec.get_filesystem_class(protocol).async_impl:
+            return Driver(fsspec.url_to_fs(url.root(), **options | {"loop": loop, "use_listings_cache": False})[0])
+        return Driver(fsspec.url_to_fs(url.root(), **options)[0], threads=1)
+    except MissingExtraError:
+        raise
+    except ImportError as error:
+        raise MissingExtraError(f"{url.path} needs a package that is not installed: {error}") from None

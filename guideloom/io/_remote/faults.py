@@ -1,0 +1,69 @@
+"""What a failed request means: whether to try again, and what to tell the user."""
+
+import errno
+from typing import NamedTuple
+
+from guideloom.io._url import Url
+
+FEW = 2  # Retries for a fault that is seldom a passing one.
+MANY = 2**31  # As many as the settings allow.
+
+_EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "RequestExpired", "InvalidToken"}
+_BUSY = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "OperationAborted", "BadDigest"}
+_LASTING = {errno.EINVAL, errno.ENOSPC, errno.EROFS, errno.EISDIR, errno.ENOSYS, errno.EDQUOT, errno.ENAMETOOLONG}
+# By name, since the libraries that define them are optional.
+_NETWORK = {"ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ConnectionError", "IncompleteReadError"}
+_NETWORK |= {"ResponseParserError", "EOFError", "TimeoutError", "FlexibleChecksumError", "CredentialRetrievalError"}
+_CREDENTIALS = "Check the credentials and storage_options, and that they allow this."
+
+
+class WrongReply(Exception):
+    """The store answered, but not with what was asked for."""
+
+
+class Fault(NamedTuple):
+    reason: str  # Holds no secret.
+    retries: int
+    advice: str = "Check the URL, the storage_options and the network."
+    answered: bool = True  # False if the store may not be there at all.
+    renew: bool = False  # Whether to look for new credentials before the next try.
+    kind: type[OSError] | None = None
+
+
+def _status(error: BaseException) -> tuple[int | None, str]:
+    """Find the HTTP status and S3's code. The server's own text is left out, since it can repeat a signature."""
+    for link in (error, error.__cause__):
+        if isinstance(response := getattr(link, "response", None), dict) and "ResponseMetadata" in response:
+            code = str(response.get("Error", {}).get("Code", ""))
+            return response["ResponseMetadata"].get("HTTPStatusCode"), code[:40] if code.isalpha() else ""
+        for name in ("status", "status_code", "code"):
+            if isinstance(status := getattr(link, name, None), int) and 300 <= status < 600:
+                return status, ""
+    return None, ""
+
+
+def diagnose(error: Exception, url: Url) -> Fault:
+    if isinstance(error, WrongReply):
+        return Fault(str(error), MANY, "If that goes on, copy the data to a server that answers range requests.")
+    status, code = _status(error)
+    names = {kind.__name__ for kind in type(error).__mro__}
+    text = url.scrub(f"{type(error).__name__}: {error}")[:300].rstrip(": .")
+    reason = f"the server answered {status} {code}".rstrip() if status else text
+    if status in (404, 410) or isinstance(error, FileNotFoundError | NotADirectoryError):
+        return Fault(
+            "there is no such bucket" if code == "NoSuchBucket" else "it is not there", 0, kind=FileNotFoundError
+        )
+    if status == 412 or isinstance(error, FileExistsError):
+        return Fault("it exists", 0, kind=FileExistsError)
+    if code in _EXPIRED:
+        return Fault(reason, MANY, "Renew the credentials.", renew=True)
+    if code in _BUSY or status in (408, 429) or (status and status >= 500 and status != 501):
+        return Fault(reason, MANY, "Try again later, or with a lower concurrency or more retries in FsspecIO.")
+    # S3 answers a HEAD that has expired credentials with a bare 400.
+    if status in (401, 403) or (status, code) == (400, "") or isinstance(error, PermissionError):
+        return Fault(reason, FEW, _CREDENTIALS, renew=True)
+    if "NoCredentialsError" in names:
+        return Fault(reason, 0, 'Provide some or, for a public bucket, pass storage_options={"anon": True}.')
+    if not status and (names & _NETWORK or (isinstance(error, OSError) and error.errno not in _LASTING)):
+        return Fault(reason, MANY, answered=False)
+    return Fault(reason, 0)

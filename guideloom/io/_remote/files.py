@@ -1,0 +1,166 @@
+"""Files in a store, open for reading."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import warnings
+from collections.abc import Callable, Coroutine
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from guideloom._support import Ints
+from guideloom.errors import ShardCorruptError
+from guideloom.io._files import Files, each_range
+from guideloom.io._plan import Request
+from guideloom.io._remote.drivers import Info
+from guideloom.io._remote.store import Pending, Remote, all_of
+from guideloom.io._spans import Spans
+
+if TYPE_CHECKING:
+    from guideloom.io._remote.cache import Cache
+
+T = TypeVar("T")
+
+CHUNK = 2**20  # What the cache holds in one file.
+_NAMED_BY_CONTENT = re.compile(r"(?<=/[0-9]{7}\.)[0-9a-f]{16}(?=\.[a-z_]+(?:$|::))")
+
+
+class _Download:
+    """A request under way. Its reply is put together by whoever waits for it, to keep the loop free."""
+
+    def __init__(self, spans: Spans, pending: Pending[list[bytes]]) -> None:
+        self._spans, self.pending, self.done = spans, pending, pending.done
+
+    def __call__(self) -> Any:
+        return self._spans.reply(0, [memoryview(data) for data in self.pending()])
+
+
+class RemoteFiles(Files):
+    def __init__(self, path: Callable[[int], str], sizes: Ints, remote: Callable[[int], Remote]) -> None:
+        super().__init__(path, sizes)
+        self._make_remote = remote
+        self._remotes: dict[int, Remote] = {}
+        self._infos: dict[int, Info] = {}
+        self._versions: dict[int, str] = {}
+        self._shared: dict[tuple[int, object], asyncio.Task[Any]] = {}
+
+    def _start(self, request: Request) -> _Download:
+        spans = Spans([request])
+        return _Download(spans, Pending(partial(self._read_all, list(each_range(spans.request)))))
+
+    async def read_async(self, request: Request) -> Any:
+        self._check(request)
+        download = self._start(request)
+        await asyncio.wrap_future(download.pending.future)
+        return download()
+
+    async def _read_all(self, ranges: list[tuple[int, int, int]]) -> list[bytes]:
+        return await all_of(self._read(*item) for item in ranges)
+
+    async def _read(self, file: int, start: int, size: int) -> bytes:
+        return (await self._download(file, start, size))[0]
+
+    async def _download(self, file: int, start: int, size: int) -> tuple[bytes, Info]:
+        remote = self._remote(file)
+        if not remote.describes_replies:
+            await self._info(file)
+        try:
+            return await remote.range(start, size, partial(self._check_info, file))
+        except FileNotFoundError:
+            raise self._missing(file) from None
+
+    def _remote(self, file: int) -> Remote:
+        if file not in self._remotes:
+            self._remotes[file] = self._make_remote(file)
+        return self._remotes[file]
+
+    async def _info(self, file: int) -> Info:
+        if file not in self._infos:
+            self._infos[file] = await self._once(file, partial(self._ask, file))
+        return self._infos[file]
+
+    async def _ask(self, file: int) -> Info:
+        try:
+            info = await self._remote(file).info()
+        except FileNotFoundError:
+            raise self._missing(file) from None
+        self._check_info(file, info)
+        return info
+
+    def _check_info(self, file: int, info: Info) -> None:
+        if info.size is not None:
+            self._check_size(file, info.size)
+        changed = info.version and self._versions.setdefault(file, info.version) != info.version
+        if changed and not _NAMED_BY_CONTENT.search(self.path(file)):  # Ours can only have been uploaded again.
+            raise ShardCorruptError(f"{self.path(file)} was replaced while it was open. Open the dataset again.")
+
+    async def _once(self, name: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Let all who need the same thing at the same time share one request for it."""
+        key = (os.getpid(), name)
+        if key not in self._shared:
+            self._shared[key] = asyncio.create_task(work())
+            self._shared[key].add_done_callback(partial(self._forget, key))
+        result: T = await asyncio.shield(self._shared[key])
+        return result
+
+    def _forget(self, key: tuple[int, object], task: asyncio.Task[Any]) -> None:
+        del self._shared[key]
+        if not task.cancelled():
+            task.exception()  # If all who waited have gone, asyncio would log it.
+
+
+class CachedFiles(RemoteFiles):
+    """Asks for each file's version once, and then reads whole chunks through the cache."""
+
+    def __init__(self, path: Callable[[int], str], sizes: Ints, remote: Callable[[int], Remote], cache: Cache) -> None:
+        super().__init__(path, sizes, remote)
+        self._cache = cache
+        self._identities: dict[int, str | None] = {}
+
+    async def _identify(self, file: int) -> None:
+        info, path = await self._info(file), self.path(file)
+        checksum = _NAMED_BY_CONTENT.search(path)
+        # The version counts for our own files too: a damaged one is mended by uploading it again.
+        identity = f"{checksum[0] if checksum else path} {self.sizes[file]} {info.version}"
+        self._identities[file] = identity if checksum or info.version else None
+        if self._identities[file] is None:
+            warnings.warn(f"{path} is not cached, since its store would not show a change to it.", stacklevel=1)
+
+    async def _read_all(self, ranges: list[tuple[int, int, int]]) -> list[bytes]:
+        await all_of(map(self._identify, {file for file, _, _ in ranges}.difference(self._identities)))
+        parts = [self._parts(*item) for item in ranges]
+        flat = [part for own in parts for part in own]
+        found = await asyncio.to_thread(lambda: [self._look_up(*part) for part in flat])
+        missed = iter(await all_of(self._fill(*part) for part, data in zip(flat, found, strict=True) if data is None))
+        pieces = (next(missed) if data is None else data for data in found)
+        return [b"".join([next(pieces) for _ in own]) for own in parts]
+
+    @staticmethod
+    def _parts(file: int, start: int, size: int) -> list[tuple[int, int, int]]:
+        edges = [start, *range(start - start % CHUNK + CHUNK, start + size, CHUNK), start + size]
+        return [(file, first, last - first) for first, last in pairwise(edges)]
+
+    def _look_up(self, file: int, start: int, size: int) -> bytes | None:
+        identity = self._identities[file]
+        return self._cache.get(self._cache.key(identity, start // CHUNK), start % CHUNK, size) if identity else None
+
+    async def _fill(self, file: int, start: int, size: int) -> bytes:
+        chunk, offset = divmod(start, CHUNK)
+        async with self._remote(file).connection.chunks:
+            identity = self._identities[file]
+            # It may have come while this read was waiting.
+            data = await asyncio.to_thread(self._look_up, file, start, size) if self._cache.has_room else None
+            if data is None and identity and self._cache.has_room:
+                whole = await self._once((file, chunk), partial(self._download_chunk, file, chunk, identity))
+                data = whole[offset : offset + size]
+        return await self._read(file, start, size) if data is None else data
+
+    async def _download_chunk(self, file: int, chunk: int, identity: str) -> bytes:
+        data, info = await self._download(file, chunk * CHUNK, min(CHUNK, int(self.sizes[file]) - chunk * CHUNK))
+        version = self._infos[file].version
+        if version is None or version == (info.version or (await self._ask(file)).version):
+            await asyncio.to_thread(self._cache.put, self._cache.key(identity, chunk), data)
+        return data

@@ -1,0 +1,153 @@
+"""A process's connections to stores, and the retries.
+
+Every request runs on one event loop, in a background thread. So downloads go on while the caller trains, and blocking
+and awaiting readers share their connections. A forked child leaves all of that alone and starts its own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import random
+import selectors
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+from guideloom.errors import GuideLoomError, ReadError
+from guideloom.io._remote.drivers import Driver, Info, Settings, connect
+from guideloom.io._remote.faults import FEW, WrongReply, diagnose
+from guideloom.io._url import Url
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_jitter = random.SystemRandom()  # Ranks must not retry in step, and the user's seeded generator is not ours to draw on.
+
+
+class _Process:
+    def __init__(self) -> None:
+        # An epoll set is shared with forked children, and one that closes its copy of a socket would deafen ours.
+        self.loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+        self.connections: dict[tuple[str, str, Settings], _Connection] = {}
+
+
+_processes: dict[int, _Process] = {}  # A parent's entry stays, so that a child never closes what the parent is using.
+
+
+def _process() -> _Process:
+    if os.getpid() not in _processes:
+        process = _Process()
+        if _processes.setdefault(os.getpid(), process) is process:
+            threading.Thread(target=process.loop.run_forever, name="guideloom-remote", daemon=True).start()
+    return _processes[os.getpid()]
+
+
+class Pending(Generic[T]):
+    """Work under way on the loop. Call it to wait for the result, or drop it to cancel the work."""
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        async def start() -> T:  # Made late, since a coroutine that is cancelled before its start gives a warning.
+            return await work()
+
+        self._owner = os.getpid()
+        self.future: Future[T] = asyncio.run_coroutine_threadsafe(start(), _process().loop)
+
+    def __call__(self) -> T:
+        if self._owner != os.getpid():
+            raise ReadError("This read was begun before a fork. Start a new loop over the data in this process.")
+        return self.future.result()
+
+    def done(self) -> bool:
+        return self.future.done()
+
+    def __del__(self, pid: Callable[[], int] = os.getpid) -> None:
+        if self._owner == pid():
+            self.future.cancel()
+
+
+async def all_of(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run side by side. The first failure ends the others, and is raised as it is."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+class _Connection:
+    def __init__(self, url: Url, settings: Settings) -> None:
+        self._url, self._settings = url, settings
+        self._connecting = asyncio.Lock()
+        self.slots = asyncio.Semaphore(settings.concurrency)  # First come, first served: earlier batches go first.
+        self.chunks = asyncio.Semaphore(settings.concurrency)  # On their way into a cache, whose disk may be slow.
+        self.current: Driver | None = None
+        self.has_answered = False
+
+    async def driver(self) -> Driver:
+        async with self._connecting:
+            if self.current is None:
+                self.current = await asyncio.to_thread(connect, self._url, self._settings, asyncio.get_running_loop())
+            return self.current
+
+
+class Remote:
+    """One object or folder of a store. Its coroutines must run on the loop, through `Pending`."""
+
+    def __init__(self, url: Url, settings: Settings, retries: int) -> None:
+        self.url, self._settings, self._retries = url, settings, retries
+        self._key = (url.root(), repr(url.options), settings)
+        self._name: str | None = None
+        self.describes_replies = url.protocols in (["s3"], ["s3a"], ["http"], ["https"])
+
+    @property
+    def connection(self) -> _Connection:
+        connections = _process().connections
+        if self._key not in connections:
+            connections[self._key] = _Connection(self.url, self._settings)
+        return connections[self._key]
+
+    async def request(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]]) -> T:
+        """Make a request until it works or is hopeless. No library's own error gets out: it may hold a secret."""
+        connection, driver = self.connection, None
+        async with connection.slots:  # Held while pausing too, which eases the load on a store that is struggling.
+            for retry in count():
+                try:
+                    driver = connection.current or await connection.driver()
+                    self._name = self._name or driver.name(self.url)
+                    result = await attempt(driver, self._name)
+                except GuideLoomError:
+                    raise
+                except Exception as error:
+                    fault = diagnose(error, self.url)
+                else:
+                    connection.has_answered = True
+                    return result
+                connection.has_answered |= fault.answered
+                # A store that has never answered is most likely mistyped.
+                if retry >= min(fault.retries, self._retries, self._retries if connection.has_answered else FEW + 1):
+                    break
+                if fault.renew and connection.current is driver:
+                    connection.current = None
+                await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(retry, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
+        kind = fault.kind or (ReadError if verb in ("read", "list") else OSError)
+        tries = f" in {retry + 1} tries" if retry else ""
+        raise kind(f"Could not {verb} {self.url.path}{tries}: {fault.reason}. {fault.advice}")
+
+    async def info(self) -> Info:
+        return await self.request("read", lambda driver, name: driver.info(name))
+
+    async def range(self, start: int, size: int, check: Callable[[Info], None]) -> tuple[bytes, Info]:
+        """Read exactly `size` bytes. `check` sees what each reply says of the object, and may raise."""
+
+        async def attempt(driver: Driver, name: str) -> tuple[bytes, Info]:
+            data, info = await driver.range(name, start, size)
+            check(info)
+            if len(data) != size:
+                raise WrongReply(f"{len(data):,} bytes came for the {size:,} at byte {start:,}")
+            return data, info
+
+        return await self.request("read", attempt)

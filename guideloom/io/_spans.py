@@ -1,0 +1,96 @@
+"""Merging ranges that lie near each other into fewer, larger reads: within one request, or across many plans."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from guideloom._support import running_total
+from guideloom.io._files import EMPTY, Files, as_reply
+from guideloom.io._plan import Blocks, Plan, Ranges, Request, Running
+
+T = TypeVar("T")
+
+_GAP = 64 * 1024  # Up to this many unwanted bytes cost less than one more request.
+_LONGEST = 8 * 2**20  # A longer run comes faster in several parts, side by side.
+
+
+class Spans:
+    """Covers some requests to the same files. `request` reads the cover, and has no empty range."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+        self._edges = running_total([len(request.ids) for request in requests])
+        ids, starts = (np.concatenate([request[column] for request in requests]) for column in (1, 2))
+        self._sizes = np.concatenate([request.sizes + 0 * request.starts for request in requests])
+        order = np.lexsort((starts, ids))
+        order = order[self._sizes[order] > 0]
+        # All files are laid end to end, with a gap between them that is never bridged.
+        bases = running_total(requests[0].files.sizes + _GAP + 1)
+        first = (bases[ids] + starts)[order]
+        last = first + self._sizes[order]
+        begins = np.ones(len(order), bool)
+        begins[1:] = first[1:] > np.maximum.accumulate(last)[:-1] + _GAP
+        part = (first - np.maximum.accumulate(first * begins)) // _LONGEST
+        begins[1:] |= part[1:] != part[:-1]
+        heads = begins.nonzero()[0]
+        sizes = np.maximum.reduceat(last, heads) - first[heads]
+        self.request = Ranges(requests[0].files, ids[order[heads]], starts[order[heads]], sizes)
+        self._spans, self._offsets = np.zeros((2, len(ids)), np.int64)
+        self._spans[order] = spans = begins.cumsum() - 1
+        self._offsets[order] = first - first[heads][spans]
+
+    def reply(self, number: int, cover: Sequence[memoryview]) -> Any:
+        """Cut the reply to one of the requests out of the reply to `request`."""
+        request, own = self._requests[number], slice(*self._edges[number : number + 2])
+        columns = zip(self._spans[own].tolist(), self._offsets[own].tolist(), self._sizes[own].tolist(), strict=True)
+        views = [cover[span][offset : offset + size] if size else EMPTY for span, offset, size in columns]
+        if not isinstance(request, Blocks):  # A small sample that the user keeps must not keep a large span alive.
+            views = [view if view.nbytes == getattr(view.obj, "__len__", int)() else _copy(view) for view in views]
+        return as_reply(request, views)
+
+
+def _copy(view: memoryview) -> memoryview:
+    return memoryview(view.tobytes())
+
+
+class _Round:
+    """Collects the requests of many plans, to read them as one."""
+
+    def __init__(self) -> None:
+        self.requests: dict[Files, list[Request]] = defaultdict(list)
+        self.covers: dict[Files, tuple[Spans, list[memoryview]]] = {}
+
+    def add(self, request: Request) -> Callable[[], Any]:
+        self.requests[request.files].append(request)
+        return partial(self._reply, request.files, len(self.requests[request.files]) - 1)
+
+    def _reply(self, files: Files, number: int) -> Any:
+        spans, cover = self.covers[files]
+        return spans.reply(number, cover)
+
+
+def jointly(plans: Iterable[Plan[T]]) -> Plan[list[Callable[[], T]]]:
+    """Read for many plans at once, and return for each the function that finishes it.
+
+    Finishing is what decodes, so it is put off: what waits in memory is bytes as they are stored. Which round is the
+    last shows only afterwards, so one plan goes ahead to find out. Any that needs more rounds then reads by itself.
+    """
+    round_ = _Round()
+    runs = waiting = [Running(plan, round_.add) for plan in plans]
+    while waiting := [run for run in waiting if run.requests]:
+        spans = [Spans(requests) for requests in round_.requests.values()]
+        covers = yield [own.request for own in spans]
+        round_.covers = dict(zip(round_.requests, zip(spans, covers, strict=True), strict=True))
+        round_, scout = _Round(), max(waiting, key=lambda run: run.requests)
+        scout.advance(round_.add)
+        if not scout.requests:
+            break
+        for run in waiting:
+            if run is not scout:
+                run.advance(round_.add)
+    return [run.result for run in runs]
