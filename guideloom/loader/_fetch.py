@@ -13,6 +13,8 @@ from guideloom.engine._checkpoint import fingerprint_of
 from guideloom.engine._collate import cut, stack
 from guideloom.errors import ShardCorruptError
 from guideloom.io._plan import Plan, ready, run, run_ahead
+from guideloom.loader._windows import block_windows, is_remote, read_windows, scattered_windows
+from guideloom.shuffle import BlockShuffle
 from guideloom.shuffle._order import Order, Permutation, Steps
 from guideloom.storage._storages import Storage
 
@@ -54,6 +56,22 @@ class _SequenceSamples(Samples):
 
     def close(self) -> None:
         """Leave the sequence to its owner."""
+
+
+class _Finished:
+    """Samples that were read here, or the failure to read them, on their way to a worker process."""
+
+    def __init__(self, read: Callable[[], tuple[Any, int]]) -> None:
+        self._outcome: tuple[Any, int] | Exception
+        try:
+            self._outcome = read()
+        except Exception as error:
+            self._outcome = error
+
+    def __call__(self) -> tuple[Any, int]:
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
 
 
 def check_dataset(dataset: Any) -> Any:
@@ -120,23 +138,47 @@ class Fetch:
         finish: Callable[[Any], Any] | None,
     ) -> Generator[Any, None, None]:
         """Run one pass. `finish` is applied to each batch in this process."""
-        in_background = bool(workers.number or workers.prefetch)
+        samples, in_background = self.samples, bool(workers.number or workers.prefetch)
         # A collate_fn may be slow, and is then what the workers are there to share.
-        singly = not self.samples.divisible or (in_background and self._collate_fn is not None)
-        size = 1 if singly else max(1, self.samples.group_size // self._batch_size)
-        tasks = steps.groups(permutation, size)
+        singly = not samples.divisible or (in_background and self._collate_fn is not None)
+        most = samples.group_size if in_background or self._collate_fn is not None else samples.draft_size
+        size = 1 if singly else max(1, most // self._batch_size)
+        method = workers.method if workers.number else "thread"
+        tasks: Iterable[Any] = steps.groups(permutation, size)
+        job: Callable[[Any], Iterator[Any]] = self
+        windows, windows_ahead = self._windows(steps, order, method)
+        if windows is not None:
+            plans = (map(self._read, window.groups(permutation, size)) for window in windows)
+            tasks, job = read_windows(plans, windows_ahead), self._finish
+            if method == "process" and self._collate_fn is not None:
+                tasks = map(_Finished, tasks)
+            else:
+                method = "thread"  # What was read lies in this process, and there is no collate_fn to share out.
         if in_background:
             from guideloom.engine._workers import in_parallel
 
             ahead = max(workers.number, -(-workers.prefetch // size))
-            method = workers.method if workers.number else "thread"
-            yield from in_parallel(self, tasks, workers=workers.number or 1, method=method, ahead=ahead, finish=finish)
+            yield from in_parallel(job, tasks, workers=workers.number or 1, method=method, ahead=ahead, finish=finish)
         else:
-            for batch in self._inline(tasks):
+            for batch in self._inline(tasks) if windows is None else (b for task in tasks for b in job(task)):
                 yield batch if finish is None else finish(batch)
+
+    def _windows(self, steps: Steps, order: Order, method: str) -> tuple[Iterator[Steps] | None, int]:
+        """Return the runs of steps that share their requests, if that pays, and how many to have under way."""
+        samples = self.samples
+        if isinstance(samples, _SequenceSamples):
+            return None, 0
+        if isinstance(order, BlockShuffle) and not samples.endless:
+            return block_windows(steps, samples, order), 1
+        if method == "thread" and is_remote(samples):  # Worker processes each make their own requests.
+            return scattered_windows(steps, samples), 2
+        return None, 0
 
     def __call__(self, task: Task) -> Iterator[Any]:
         return self._batches(*run(self._read(task)))
+
+    def _finish(self, read: Callable[[], tuple[Any, int]]) -> Iterator[Any]:
+        return self._batches(*read())
 
     def _inline(self, tasks: Iterable[Task]) -> Iterator[Any]:
         """Do the tasks in this thread, with the next one's reads requested in advance."""
@@ -145,8 +187,8 @@ class Fetch:
             yield from self._batches(*group)
 
     def _read(self, task: Task) -> Plan[tuple[Any, int]]:
-        indices, steps = task
-        read = self.samples.batch if self._collate_fn is None else self.samples.items
+        (indices, steps), samples = task, self.samples
+        read = samples.items if self._collate_fn is not None else samples.draft if steps > 1 else samples.batch
         return (yield from read(indices)), steps
 
     def _batches(self, group: Any, steps: int) -> Iterator[Any]:

@@ -39,6 +39,8 @@ class _Download:
 
 
 class RemoteFiles(Files):
+    is_remote = True  # Tells loaders to read far ahead.
+
     def __init__(self, path: Callable[[int], str], sizes: Ints, remote: Callable[[int], Remote]) -> None:
         super().__init__(path, sizes)
         self._make_remote = remote
