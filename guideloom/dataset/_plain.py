@@ -44,6 +44,7 @@ class _Windows(StoredSamples):
         self.description = f"StreamDataset(sequence_length={size})"
         self.sample_bytes = size * self.shards.dtype.itemsize
         self.divisible = decoder.is_built_in
+        self.form, self.rows = f"windows of {size:,} rows of {self.stored_form()}", size
 
     def items(self, indices: Ints) -> Plan[list[Any]]:
         return self.decoder.decode(self.shards.split(indices * self._size, self._size), len(indices))
@@ -78,22 +79,24 @@ class _Records(StoredSamples):
 
     def __init__(self, path: str, decoder: Decoder) -> None:
         super().__init__(path, decoder)
+        self.require_boundaries()
         self.length = self.shards.num_records
         self.sample_bytes = self.shards.num_rows * self.shards.dtype.itemsize // max(1, self.length)
         self.divisible = not self.shards.table.uniform or (
             decoder.is_built_in and self.shards.table.schema.kind == "stream"
         )
+        self.form = f"records of {self.stored_form()}"
+        self.rows = self.shards.num_rows // self.length if self.shards.table.uniform and self.length else None
 
     def items(self, indices: Ints) -> Plan[list[Any]]:
         return self.decoder.records(indices)
 
     def batch(self, indices: Ints) -> Plan[Any]:
         # The whole dataset decides. Otherwise ragged data would change type whenever a batch happened to be even.
-        if not (self.shards.table.uniform and self.length):
-            return (yield from self.items(indices))
-        samples = yield from self.items(indices if len(indices) else np.zeros(1, np.int64))
-        wanted = samples[: len(indices)]
-        return stack(wanted, like=samples[0]) if is_arrays(samples[0]) else wanted
+        return self.items(indices) if self.rows is None else self.collated(indices)
+
+    def collate(self, samples: list[Any], like: Any) -> Any:
+        return stack(samples, like) if is_arrays(like) else samples
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         records = np.array([index])

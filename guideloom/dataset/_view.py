@@ -14,6 +14,7 @@ import numpy as np
 from guideloom._support import Ints, checked_indices
 from guideloom.dataset._samples import Samples, Trace
 from guideloom.io._plan import Plan, run, run_ahead, run_async
+from guideloom.shuffle._feistel import MAX_LENGTH
 from guideloom.storage._resource import AsyncResource, Resource, SyncResource
 
 T = TypeVar("T")
@@ -23,8 +24,13 @@ class _Indexed(Resource[Samples]):
     def __len__(self) -> int:
         return self._opened.length
 
-    def _indices(self, indices: Iterable[int]) -> Ints:
-        checked = checked_indices(indices, len(self), negative=True)
+    def _indices(self, indices: Iterable[int], *, any_epoch: bool = False) -> Ints:
+        """Check indices. With `any_epoch`, those of a mix may go on past its length, as a loader's sample ids do."""
+        limit = len(self)
+        if any_epoch and self._opened.endless:
+            indices = np.asarray(indices if hasattr(indices, "__len__") else [*indices])
+            limit = MAX_LENGTH if indices.dtype.kind in "iu" and (indices >= 0).all() else limit
+        checked = checked_indices(indices, limit, negative=True)
         if checked.ndim != 1:
             raise TypeError(f"Give one index, or a flat list of them, not an array of shape {checked.shape}.")
         return checked
@@ -37,7 +43,7 @@ class _Indexed(Resource[Samples]):
         return (yield from self._opened.items(self._indices([key])))[0]
 
     def _trace(self, index: int) -> Plan[list[Trace]]:
-        return self._opened.trace(int(self._indices([index])[0]))
+        return self._opened.trace(int(self._indices([index], any_epoch=True)[0]))
 
 
 class ViewReader(_Indexed, SyncResource[Samples], Sequence[T]):
@@ -62,7 +68,7 @@ class ViewReader(_Indexed, SyncResource[Samples], Sequence[T]):
 
     def read_batch(self, indices: Iterable[int]) -> Any:
         """Read samples stacked into writable `(batch, ...)` arrays, or as a list if they are ragged."""
-        return run(self._opened.batch(self._indices(indices)))
+        return run(self._opened.batch(self._indices(indices, any_epoch=True)))
 
     def trace(self, index: int) -> list[Trace]:
         """Return the records that a sample is made of, in order."""
@@ -83,7 +89,7 @@ class AsyncViewReader(_Indexed, AsyncResource[Samples], Generic[T]):
 
     async def read_batch(self, indices: Iterable[int]) -> Any:
         """Read samples stacked into writable `(batch, ...)` arrays, or as a list if they are ragged."""
-        return await run_async(self._opened.batch(self._indices(indices)))
+        return await run_async(self._opened.batch(self._indices(indices, any_epoch=True)))
 
     async def trace(self, index: int) -> list[Trace]:
         """Return the records that a sample is made of, in order."""

@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Literal, Self
 
-from guideloom._support import flag, whole_number
+from guideloom._support import flag, require, whole_number
 from guideloom.dataset import DocumentDataset, StreamDataset
 from guideloom.engine._checkpoint import check_state, differences
 from guideloom.engine._cursor import Cursor, Pass, Position
 from guideloom.engine._ranks import check_ranks, resolve_ranks
 from guideloom.errors import CheckpointError
 from guideloom.loader._fetch import Fetch, Workers, check_dataset
+from guideloom.loader._stats import LoaderStats, Meter
+from guideloom.shuffle._feistel import MAX_LENGTH
 from guideloom.shuffle._order import FullShuffle, InOrder, Order, Permutation, Steps
 
 STATE_VERSION = 1
@@ -26,7 +28,7 @@ class BatchLoader:
         collate_fn: Makes a batch from a list of samples. Without it, samples of fixed shape are stacked into writable
             arrays, and ragged ones come as a list.
         local_batch_size: Samples in each step on this rank.
-        shuffle: Whether each epoch has a new random order.
+        shuffle: Whether each epoch has a new random order. A `MixedDataset` keeps its own order either way.
         shuffle_seed: The same on all ranks. None draws one, which the state records; that needs a single rank.
         drop_last: Whether to drop samples that do not fill the last step on every rank. If not, each sample comes
             exactly once, and a rank's last batch may be short or empty.
@@ -72,7 +74,7 @@ class BatchLoader:
         workers = whole_number("num_workers", num_workers)
         self._workers = Workers(workers, parallel_method, whole_number("prefetch", prefetch))
         self._fetch = Fetch(dataset, collate_fn, self._batch_size)
-        self._cursor = Cursor()
+        self._cursor, self._meter = Cursor(), Meter()
 
     @classmethod
     def from_storage(
@@ -114,7 +116,10 @@ class BatchLoader:
         return self._cursor.iterate(self._start)
 
     def sample_ids(self, step: int) -> list[int]:
-        """Return this rank's sample indices at a step of the current epoch, counted from its start. Reads nothing."""
+        """Return this rank's sample indices at a step of the current epoch, counted from its start. Reads nothing.
+
+        Those of a mix go on past its length in later epochs. A reader's `trace` and `read_batch` take them.
+        """
         steps = self._steps(0)
         if whole_number("step", step) >= steps.total:
             raise IndexError(f"step is {step:,}, but an epoch has {steps.total:,}. Use set_epoch for later epochs.")
@@ -145,6 +150,23 @@ class BatchLoader:
         if self._seed_is_drawn:
             self._seed = saved["shuffle_seed"]
         self._cursor.move_to(Position(saved["epoch"], saved["observation_offset"]))
+
+    def stats(self, reset: bool = False) -> LoaderStats:
+        """Return this rank's throughput, and the share of the loop's time that went into waiting for batches.
+
+        The figures cover all loops over this loader since it was made, or since the last call with `reset`.
+        """
+        stats = self._meter.read()
+        if flag("reset", reset):
+            self._meter.reset()
+        return stats
+
+    def as_node(self) -> Any:
+        """Return a source for `torchdata.nodes` that gives these batches, and saves and restores the position."""
+        require("torchdata", "torch")
+        from guideloom.loader._node import LoaderNode
+
+        return LoaderNode(self)
 
     def open(self) -> Self:
         """Open the data now rather than at first use, and return this loader."""
@@ -183,7 +205,13 @@ class BatchLoader:
         )
 
     def _permutation(self, epoch: int) -> Permutation:
-        return self._order._permutation(self._fetch.samples.length, self._seed, epoch)
+        samples = self._fetch.samples
+        if samples.endless:
+            first = whole_number("epoch", epoch, 0, MAX_LENGTH // samples.length - 1) * samples.length
+            return lambda positions: first + positions
+        if samples.staged and self._shuffled:
+            raise ValueError("Shuffling would undo the stages of the mix in this view. Pass shuffle=False.")
+        return self._order._permutation(samples.length, self._seed, epoch)
 
     def _start(self, position: Position) -> Pass:
         position = self._settled(position)
@@ -195,7 +223,9 @@ class BatchLoader:
                 f"The dataset has {steps.length:,} samples, fewer than one global batch of {steps.batch_size:,} x "
                 f"{steps.world_size:,} ranks. Lower local_batch_size, or pass drop_last=False."
             )
-        return Pass(position, steps.total, steps.batch_size * steps.world_size, self._batches(steps, position.epoch))
+        samples = len(range(steps.offset + steps.rank, steps.length, steps.world_size))
+        batches = self._meter.watch(self._batches(steps, position.epoch), steps.batch_size, samples)
+        return Pass(position, steps.total, steps.batch_size * steps.world_size, batches)
 
     def _batches(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
         return self._fetch.batches(steps, self._order, self._permutation(epoch), self._workers, self._finisher())

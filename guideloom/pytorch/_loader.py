@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from guideloom._support import flag
 from guideloom.loader import BatchLoader
+from guideloom.pytorch._groups import ranks_in
 from guideloom.pytorch._tensors import choose_device, pinned, place, to_tensors
 from guideloom.shuffle._order import Order, Steps
+
+
+class _Sampler(NamedTuple):
+    set_epoch: Callable[[int], None]
 
 
 class StatefulDataLoader(BatchLoader):
@@ -22,6 +27,8 @@ class StatefulDataLoader(BatchLoader):
         pin_memory: Whether to stage batches in page-locked memory, from which the copy to a GPU need not wait.
             Without CUDA it does nothing.
         device: Where batches are delivered. None is the current CUDA device if there is one, and otherwise the CPU.
+        group: In place of `rank` and `world_size`, the process group or device mesh of the data-parallel ranks, such
+            as `mesh["dp"]`. Processes with the same place in their groups get the same batches.
     """
 
     def __init__(
@@ -40,7 +47,12 @@ class StatefulDataLoader(BatchLoader):
         prefetch: int = 0,
         pin_memory: bool = False,
         device: torch.device | str | int | None = None,
+        group: Any = None,
     ) -> None:
+        if group is not None:
+            if (rank, world_size) != (None, None):
+                raise ValueError("Pass either group, or rank and world_size, but not both.")
+            rank, world_size = ranks_in(group)
         super().__init__(
             dataset,
             collate_fn,
@@ -56,6 +68,11 @@ class StatefulDataLoader(BatchLoader):
         )
         self._pin_memory = flag("pin_memory", pin_memory)
         self._device = None if device is None else torch.device(device)
+
+    @property
+    def sampler(self) -> _Sampler:
+        """Has `set_epoch`, which is where Lightning and loops written for `DistributedSampler` look for it."""
+        return _Sampler(self.set_epoch)
 
     def _finisher(self) -> Callable[[Any], Any] | None:
         convert = to_tensors if self._collate_fn is None else None

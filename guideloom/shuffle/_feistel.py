@@ -9,21 +9,22 @@ reach only the even permutations. A small grid takes little from each hash, so i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from guideloom._support import Ints, checked_indices, whole_number
 from guideloom.shuffle._keys import derive_key
 
 MAX_LENGTH = 2**62
 _MASK = 2**64 - 1
+_SMALL = 4096
 _FEW = 12  # Up to this many values, Python's integers beat NumPy's call overhead.
 
 
-def _hash(value: Any, key: Any) -> Any:
+def mix_bits(value: Any, key: Any) -> Any:
     """Mix with SplitMix64's multipliers, into 63 bits. Works alike on ints and uint64 arrays."""
     value = ((value ^ key) * 0xBF58476D1CE4E5B9) & _MASK
     value = ((value ^ (value >> 32)) * 0x94D049BB133111EB) & _MASK
@@ -32,6 +33,39 @@ def _hash(value: Any, key: Any) -> Any:
 
 def _modulo(value: Any, modulus: Any) -> Any:
     return value - value // modulus * modulus  # NumPy vectorises // but not %.
+
+
+def _rounds(value: Any, width: Any, height: Any, keys: Iterable[tuple[Any, Any]]) -> Any:
+    row, column = value // width, _modulo(value, width)
+    for row_key, column_key in keys:
+        row = _modulo(row + mix_bits(column, row_key), height)
+        column = _modulo(column + mix_bits(row, column_key), width)
+    return row * width + column
+
+
+def shuffle_each(indices: Ints, lengths: Ints, keys: NDArray[np.uint64]) -> Ints:
+    """Send each index through the permutation that belongs to its own length and key.
+
+    These are not the permutations of `FeistelShuffler`, whose keys are too slow to derive for every element.
+    """
+    values = indices.astype(np.uint64)
+    widths = 2 * (np.sqrt(lengths).astype(np.int64) // 2 + 1)
+    grids = np.stack([lengths, widths, np.maximum(2, -(-lengths // widths))]).view(np.uint64)
+    for rounds, chosen in ((8, lengths > _SMALL), (32, (lengths > 1) & (lengths <= _SMALL))):
+        salts = [derive_key("feistel round", number) for number in range(rounds)]
+        pairs, walking = list(zip(salts[::2], salts[1::2], strict=True)), chosen.nonzero()[0]
+        while walking.size > _FEW:
+            (length, width, height), key = grids[:, walking], keys[walking]
+            values[walking] = moved = _rounds(values[walking], width, height, ((key ^ a, key ^ b) for a, b in pairs))
+            walking = walking[moved >= length]
+        for place in walking.tolist():
+            length, width, height, seed = *grids[:, place].tolist(), int(keys[place])
+            own = [(seed ^ a, seed ^ b) for a, b in pairs]
+            value = _rounds(int(values[place]), width, height, own)
+            while value >= length:
+                value = _rounds(value, width, height, own)
+            values[place] = value
+    return values.view(np.int64)
 
 
 class FeistelShuffler:
@@ -54,7 +88,7 @@ class FeistelShuffler:
         self.length = whole_number("length", length, 0, MAX_LENGTH)
         self._width = 2 * (math.isqrt(self.length) // 2 + 1)
         self._height = max(2, -(-self.length // self._width))
-        keys = [derive_key("feistel", seed, self.length, n) for n in range(8 if self.length > 4096 else 32)]
+        keys = [derive_key("feistel", seed, self.length, n) for n in range(8 if self.length > _SMALL else 32)]
         self._keys = list(zip(keys[::2], keys[1::2], strict=True))
 
     @overload
@@ -74,17 +108,13 @@ class FeistelShuffler:
         return self._apply(self._backward, index)
 
     def _forward(self, value: Any) -> Any:
-        row, column = value // self._width, _modulo(value, self._width)
-        for row_key, column_key in self._keys:
-            row = _modulo(row + _hash(column, row_key), self._height)
-            column = _modulo(column + _hash(row, column_key), self._width)
-        return row * self._width + column
+        return _rounds(value, self._width, self._height, self._keys)
 
     def _backward(self, value: Any) -> Any:
         row, column = value // self._width, _modulo(value, self._width)
         for row_key, column_key in reversed(self._keys):
-            column = _modulo(column + self._width - _modulo(_hash(row, column_key), self._width), self._width)
-            row = _modulo(row + self._height - _modulo(_hash(column, row_key), self._height), self._height)
+            column = _modulo(column + self._width - _modulo(mix_bits(row, column_key), self._width), self._width)
+            row = _modulo(row + self._height - _modulo(mix_bits(column, row_key), self._height), self._height)
         return row * self._width + column
 
     def _apply(self, step: Callable[[Any], Any], index: Any) -> Any:

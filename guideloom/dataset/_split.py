@@ -1,0 +1,119 @@
+"""Holding out samples for validation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, TypeVar, overload
+
+import numpy as np
+import xxhash
+
+from guideloom._support import Ints, flag, whole_number
+from guideloom.dataset._joined import digest
+from guideloom.dataset._mixed import MixedDataset
+from guideloom.dataset._parts import Selection, Subset
+from guideloom.dataset._samples import Samples
+from guideloom.dataset._view import View
+from guideloom.engine._checkpoint import fingerprint_of
+from guideloom.shuffle._feistel import FeistelShuffler
+from guideloom.shuffle._keys import derive_key
+
+T = TypeVar("T")
+
+
+@overload
+def train_validation_split(
+    source: View[T], validation_size: float, *, shuffle: bool = True, seed: int = 0
+) -> tuple[View[T], View[T]]: ...
+@overload
+def train_validation_split(
+    source: Any, validation_size: float, *, shuffle: bool = True, seed: int = 0
+) -> tuple[Sequence[Any], Sequence[Any]]: ...
+def train_validation_split(source: Any, validation_size: float, *, shuffle: bool = True, seed: int = 0) -> Any:
+    """Return `(train, validation)`, which share no sample and copy none. A view gives views, in constant memory.
+
+    Args:
+        source: A view, or anything with `len` and integer indexing.
+        validation_size: A count, or a fraction between 0 and 1. Neither part may be empty.
+        shuffle: Whether to choose at random. If not, validation is the first samples and train is the rest.
+        seed: Decides the choice.
+    """
+    if isinstance(source, str | bytes | Mapping) or not all(hasattr(source, n) for n in ("__len__", "__getitem__")):
+        raise TypeError(f"source must be a view or a sequence of samples, not {type(source).__name__}.")
+    shuffle, seed, length = flag("shuffle", shuffle), whole_number("seed", seed), len(source)
+    held_out = _count(validation_size, length)
+    if isinstance(source, View):
+        _check_mix(source, shuffle)
+        view = _Shuffled(source, length, seed) if shuffle else source
+        return Subset(view, range(held_out, length)), Subset(view, range(held_out))
+    order = np.random.default_rng(seed).permutation(length) if shuffle else np.arange(length)
+    return _SequencePart(source, order[held_out:]), _SequencePart(source, order[:held_out])
+
+
+def _count(size: Any, length: int) -> int:
+    if isinstance(size, bool) or not isinstance(size, Real):
+        raise TypeError(f"validation_size must be a count or a fraction, not {size!r}.")
+    if not isinstance(size, Integral) and not 0 < float(size) < 1:
+        raise ValueError(f"validation_size is {size}, but a fraction must lie between 0 and 1. A count is an int.")
+    count = int(size) if isinstance(size, Integral) else round(float(size) * length)
+    if not 0 < count < length:
+        raise ValueError(
+            f"validation_size={size} takes {count:,} of {length:,} samples, but neither part may be empty."
+        )
+    return count
+
+
+def _check_mix(view: View[Any], shuffle: bool) -> None:
+    way_out = "Split each source first, and mix the parts."
+    if shuffle and view._reader()._opened.staged:
+        raise ValueError(f"A shuffled split would undo the stages of this mix. {way_out}")
+    for name, report in view.report().items() if isinstance(view, MixedDataset) else ():
+        if report.passes > 1:
+            raise ValueError(f"The mix repeats source {name!r}, so both parts would have the same samples. {way_out}")
+
+
+class _Shuffled(View[T]):
+    """A view's samples in a fixed random order."""
+
+    def __init__(self, view: View[T], length: int, seed: int) -> None:
+        self._view, self._length, self._seed = view, length, seed
+
+    def _open(self) -> Samples:
+        source = self._view._open()
+        if source.length != self._length:
+            source.close()
+            raise ValueError(f"{self._view!r} had {self._length:,} samples when split, and now has {source.length:,}.")
+        shuffler = FeistelShuffler.from_seed(self._length, derive_key("split", self._seed))
+        return Selection(source, f"shuffled by seed {self._seed}", self._length, shuffler.shuffle)
+
+    def __repr__(self) -> str:
+        return f"{self._view!r} shuffled by seed {self._seed}"
+
+
+class _SequencePart(Sequence[Any]):
+    """Some samples of a user's own sequence. A slice is another part."""
+
+    def __init__(self, source: Any, indices: Ints) -> None:
+        self._source, self._indices = source, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return _SequencePart(self._source, self._indices[key])
+        return self._source[int(self._indices[range(len(self))[key]])]
+
+    def __getitems__(self, keys: Iterable[int]) -> list[Any]:
+        indices = self._indices[list(keys)].tolist()
+        if callable(getattr(self._source, "__getitems__", None)):
+            return list(self._source.__getitems__(indices))
+        return [self._source[index] for index in indices]
+
+    def _guideloom_fingerprint(self) -> str:
+        return digest(fingerprint_of(self._source), repr(self))
+
+    def __repr__(self) -> str:
+        chosen = xxhash.xxh3_64_hexdigest(self._indices.astype("<i8").tobytes())
+        return f"<{len(self)} of {len(self._source)} samples, indices {chosen}>"

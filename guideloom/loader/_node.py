@@ -1,0 +1,38 @@
+"""A loader as a source for `torchdata.nodes`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torchdata.nodes import BaseNode
+
+if TYPE_CHECKING:
+    from guideloom.loader._loader import BatchLoader
+
+
+class LoaderNode(BaseNode):  # type: ignore[misc]
+    """Gives one epoch after each reset.
+
+    A loader turns its epoch with the last batch, but the nodes after this one must still see that epoch end, after a
+    restore too. So the state also says whether the end is due.
+    """
+
+    def __init__(self, loader: "BatchLoader") -> None:
+        super().__init__()
+        self._loader = loader
+
+    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
+        super().reset(initial_state)
+        if initial_state is not None:
+            self._loader.load_state_dict(initial_state["loader"])
+        self._ended = initial_state is not None and initial_state["ended"]
+        self._batches: Iterator[Any] = iter(self._loader)
+
+    def next(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        epoch, batch = self._loader.epoch, next(self._batches)
+        self._ended = self._loader.epoch != epoch
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        return {"loader": self._loader.state_dict(), "ended": self._ended}
