@@ -1,0 +1,96 @@
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from guideloom.cli._display import Json, StorageOptions, progress_bar, say, say_json, storage_options_from
+
+_LISTED = 20
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+def build(
+    inputs: Annotated[list[str], typer.Argument(help="Files, directories, globs or URLs, in order.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="The dataset's directory or URL.")],
+    tokenizer: Annotated[
+        str, typer.Option(help="bytes; a Hugging Face name, tokenizer.json or folder; tiktoken:NAME; or ids:SIZE.")
+    ] = "bytes",
+    eos_token: Annotated[str | None, _option("TOKEN", "The token or id that ends each document.")] = None,
+    text_field: Annotated[
+        str | None, _option("KEY", "Where the text, ids or messages are, with dots if nested.  [default: text]")
+    ] = None,
+    id_field: Annotated[str, typer.Option(metavar="KEY", help="Where a record's id is.")] = "id",
+    format: Annotated[
+        str | None, _option("NAME", "jsonl, json, parquet, csv, tsv, tsv-unquoted or text.  [default: by file]")
+    ] = None,
+    encoding: Annotated[str | None, _option("NAME", "For files not in UTF-8, -16 or -32, such as cp1252.")] = None,
+    split_text: Annotated[
+        str, typer.Option(metavar="UNIT", help="One document of plain text: a file, paragraph or line.")
+    ] = "file",
+    chat: Annotated[bool, typer.Option("--chat", help="Read `messages`, and store a loss mask.")] = False,
+    chat_template: Annotated[Path | None, _option("FILE", "A Jinja template, instead of the tokenizer's.")] = None,
+    validation: Annotated[float, _option("FRACTION", "The share of documents for OUT/validation.")] = 0.0,
+    on_error: Annotated[str, typer.Option(metavar="ACTION", help="At a bad record: stop or skip.")] = "stop",
+    max_record_bytes: Annotated[int | None, _option("N", "Refuse larger records.  [default: 64 MiB]")] = None,
+    max_depth: Annotated[int | None, _option("N", "Refuse records nested more deeply.  [default: 100]")] = None,
+    shard_bytes: Annotated[int | None, _option("N", "Input for each shard.  [default: by the corpus's size]")] = None,
+    workers: Annotated[int | None, _option("N", "Local processes.  [default: one for each core]")] = None,
+    scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask scheduler.")] = None,
+    task: Annotated[int | None, _option("I", "This job's number in an array, from 0.")] = None,
+    tasks: Annotated[int | None, _option("N", "The number of jobs in the array.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what was built differently.")] = False,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Tokenize a corpus into a dataset. Run again, it goes on where it stopped."""
+    from guideloom import corpus
+
+    options: dict[str, Any] = {
+        "tokenizer": tokenizer,
+        "eos_token": int(eos_token) if eos_token and eos_token.isdecimal() else eos_token,
+        "text_field": text_field,
+        "id_field": id_field,
+        "format": format,
+        "encoding": encoding,
+        "split_text": split_text,
+        "chat": chat,
+        "chat_template": chat_template and chat_template.read_text("utf-8-sig"),
+        "validation": validation,
+        "on_error": on_error,
+        "max_record_bytes": max_record_bytes,
+        "max_depth": max_depth,
+        "shard_bytes": shard_bytes,
+        "workers": workers,
+        "scheduler": scheduler,
+        "task": task,
+        "tasks": tasks,
+        "overwrite": overwrite,
+        "storage_options": storage_options_from(storage_options),
+    }
+    start = time.perf_counter()
+    with progress_bar("Building") as progress:
+        given = {name: value for name, value in options.items() if value is not None}
+        summary = corpus.build(inputs, output, progress=progress, **given)
+    if as_json:
+        say_json(asdict(summary))
+        return
+    for record in summary.bad_records[:_LISTED]:
+        say(f"Skipped {record}".replace("\n", "\\n"))
+    if summary.skipped > _LISTED:
+        say(f"... and {summary.skipped - _LISTED:,} more. --json lists the first 1,000.")
+    kept = f", {summary.shards_kept:,} of them from an earlier run" if summary.shards_kept else ""
+    say(f"{'Built' if summary.complete else f'Finished task {task}'} in {time.perf_counter() - start:,.1f} s")
+    say(f"  documents   {summary.documents:,}")
+    say(f"  tokens      {summary.tokens:,}")
+    if validation:
+        say(f"  validation  {summary.validation_documents:,} more documents, of {summary.validation_tokens:,} tokens")
+    say(f"  skipped     {summary.skipped:,}")
+    say(f"  empty       {summary.empty:,}")
+    say(f"  shards      {summary.shards:,}{kept}")
+    if not summary.complete:
+        say("The dataset opens once its other tasks have finished.")

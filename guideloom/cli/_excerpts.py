@@ -1,0 +1,111 @@
+"""Stored records as something to read: text where the tokenizer can be found, and otherwise their values."""
+
+import pprint
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from guideloom.cli._display import printable
+from guideloom.dataset import Trace
+from guideloom.dataset._causal import _token_field
+from guideloom.errors import SchemaError
+from guideloom.filesystem._location import Location
+from guideloom.io._plan import run
+from guideloom.storage._decoders import Decoder
+
+
+class Excerpts:
+    def __init__(self, location: Location, decoder: Decoder, tokenizer: str | None, limit: int) -> None:
+        self._decoder, self._limit = decoder, limit
+        self._tokenizer = _tokenizer(location, decoder.shards.table.schema.attributes.get("tokenizer"), tokenizer)
+
+    def of(self, trace: Trace) -> dict[str, Any]:
+        """Return where a part of a record came from, and up to `limit` rows or characters of it."""
+        shards, excerpt = self._decoder.shards, asdict(trace)
+        if shards.table.schema.kind == "documents":
+            (value,) = run(self._decoder.records(np.array([trace.record])))
+            text = value if isinstance(value, str) else pprint.pformat(value, width=116, sort_dicts=False)
+            return excerpt | {"text": text[: self._limit], "cut": max(0, len(text) - self._limit)}
+        pieces = run(shards.locate(np.array([trace.record])))
+        length = min(trace.length, self._limit)
+        pieces = pieces._replace(starts=pieces.starts + trace.start, lengths=np.array([length]))
+        (sample,) = run(self._decoder.decode(pieces, 1))
+        fields = sample if isinstance(sample, dict) else {"values": sample}
+        excerpt |= {"cut": trace.length - length, "fields": {name: _plain(field) for name, field in fields.items()}}
+        with suppress(SchemaError):
+            ids = excerpt["fields"][_token_field(trace.path, shards.dtype) or "values"]
+            if self._tokenizer:
+                excerpt["text"] = self._text(ids)
+                if "loss_mask" in fields:
+                    runs = groupby(zip(ids, excerpt["fields"]["loss_mask"], strict=True), lambda row: bool(row[1]))
+                    excerpt["parts"] = [{"learned": on, "text": self._text([id for id, _ in r])} for on, r in runs]
+        return excerpt
+
+    def _text(self, ids: list[int]) -> str:
+        """An id that the tokenizer lacks may be just what the user is looking for, so it is shown."""
+        runs = groupby(ids, lambda id: 0 <= id < self._tokenizer.vocab_size)
+        return "".join(
+            self._tokenizer.decode(list(run)) if known else "".join(f"<unknown id {id}>" for id in run)
+            for known, run in runs
+        )
+
+
+def _plain(field: Any) -> list[Any]:
+    if isinstance(field, np.ndarray) and field.dtype.kind in "biuU":
+        return list(field.tolist())
+    if isinstance(field, np.ndarray) and field.dtype.kind == "f" and np.isfinite(field).all():
+        return list(field.tolist())
+    return list(map(str, field))  # What JSON has no form for.
+
+
+def lines_of(excerpt: dict[str, Any]) -> Iterator[str]:
+    """Every line of content has a margin, so that none can pass for a heading. Where the loss counts, it is a +."""
+    source = [f"{excerpt['file']}"] if excerpt["file"] is not None else []
+    source += [f"{name} {excerpt[name]}" for name in ("line", "id") if excerpt[name] is not None]
+    rows = f", rows {excerpt['start']:,} to {excerpt['start'] + excerpt['length']:,}" if "fields" in excerpt else ""
+    yield f"document {excerpt['record']}{rows}{': ' * bool(source)}{', '.join(source)}".replace("\n", "\\n")
+    fields = excerpt.get("fields", {})
+    if "text" in excerpt:
+        for part in excerpt.get("parts", [excerpt]):
+            yield from (f"  {'+' if part.get('learned') else '|'} {line}" for line in part["text"].split("\n"))
+        fields = {name: values for name, values in fields.items() if name == "spans"}
+    yield from (f"  {name!r}: {values}" for name, values in fields.items())
+    if excerpt["cut"]:
+        yield f"  ... and {excerpt['cut']:,} more. See --limit."
+
+
+def _tokenizer(location: Location, stored: Any, given: str | None) -> Any:
+    """Take the user's word; or else the copy that the build left, or the stored name, if the fingerprint agrees."""
+    from guideloom.corpus._output import NOTES, TOKENIZER, VALIDATION
+    from guideloom.text._huggingface import HuggingFace
+    from guideloom.text._tokenizers import load_tokenizer
+
+    fingerprint = stored.get("fingerprint") if isinstance(stored, dict) else None
+    if given is not None:
+        tokenizer = load_tokenizer(given)
+        if fingerprint not in (None, tokenizer.fingerprint):
+            _note(f"{given} is not the tokenizer that made this data, so the text may be wrong.")
+        return tokenizer
+    if fingerprint is None:
+        return None
+    parent, folder = location.split()
+    name = str(stored.get("name"))
+    try:
+        copy = (parent if folder == VALIDATION else location).child(NOTES).directory().read(TOKENIZER)
+        tokenizer = HuggingFace(name, copy, lambda _: None) if copy else load_tokenizer(name)
+        if tokenizer.fingerprint == fingerprint:
+            return tokenizer
+        reason = f"{name[:200]} is no longer the tokenizer that made this data."
+    except (OSError, ValueError, ImportError) as error:
+        reason = str(error)
+    _note(f"Showing ids. For text, name the tokenizer with --tokenizer. {reason}")
+    return None
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr)

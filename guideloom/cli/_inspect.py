@@ -1,0 +1,113 @@
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+import typer
+
+from guideloom._support import Ints
+from guideloom.cli._convert import dtype_from
+from guideloom.cli._display import Json, StorageOptions, say, say_json, storage_options_from
+from guideloom.filesystem._location import Location
+from guideloom.filesystem._open import open_at
+from guideloom.filesystem._shards import FileSystemStream
+from guideloom.io._plan import run
+
+Dataset: TypeAlias = Annotated[str, typer.Argument(help="The dataset's directory or URL, or another tool's files.")]
+Layout: TypeAlias = Annotated[str | None, typer.Option(help="For another tool's files: their layout, if not detected.")]
+DType: TypeAlias = Annotated[str | None, typer.Option(help="For another tool's files: their type, if not stored.")]
+
+_MEASURED = 2**24  # Past this many records, the histogram is of evenly spaced runs of them.
+_RUN = 2**16
+_POWERS = 2 ** np.arange(63)
+
+
+def inspect(
+    dataset: Dataset,
+    layout: Layout = None,
+    dtype: DType = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a dataset: its schema, tokenizer, sizes and the lengths of its documents. Nothing is decoded."""
+    location = Location(dataset, storage_options_from(storage_options))
+    with closing(open_at(location, layout, dtype_from(dtype))) as shards:
+        facts = {"path": location.path, **_facts(shards)}
+    if as_json:
+        say_json(facts)
+    else:
+        for line in _lines(facts):
+            say(line.replace("\n", "\\n"))
+
+
+def _facts(shards: FileSystemStream) -> dict[str, Any]:
+    table, dtype = shards.table, shards.dtype
+    attributes = dict(table.schema.attributes)
+    fields = {name: str(dtype[name]) for name in dtype.names or ()}
+    return {
+        "layout": table.layout,
+        "kind": table.schema.kind,
+        "format": table.schema.format,
+        "dtype": None if table.schema.kind == "documents" else fields or str(dtype),
+        "tokenizer": attributes.pop("tokenizer") if isinstance(attributes.get("tokenizer"), dict) else None,
+        "attributes": attributes,
+        "shards": len(table.rows),
+        "documents": shards.num_records if table.has_boundaries else None,
+        "rows": shards.num_rows,
+        "bytes": sum(int(part.sizes.sum()) for part in table.parts.values()),
+        "provenance": "origins" in table.parts,
+        "fingerprint": table.fingerprint,
+        "lengths": _lengths(shards) if table.has_boundaries and shards.num_records else None,
+    }
+
+
+def _runs(shards: FileSystemStream) -> Iterator[Ints]:
+    records = shards.table.records.tolist()
+    runs = [(shard, first) for shard, count in enumerate(records) for first in range(0, count, _RUN)]
+    for shard, first in runs[:: -(-shards.num_records // _MEASURED)]:
+        yield np.diff(run(shards.record_offsets(shard, first, min(_RUN, records[shard] - first))))
+
+
+def _lengths(shards: FileSystemStream) -> dict[str, Any]:
+    counts, extremes = np.zeros(64, np.int64), []
+    for lengths in _runs(shards):
+        counts += np.bincount(_POWERS.searchsorted(lengths, "right"), minlength=64)
+        extremes += [int(lengths.min()), int(lengths.max())]
+    buckets = range(min(extremes).bit_length(), max(extremes).bit_length() + 1)
+    return {
+        "measured": int(counts.sum()),
+        "min": min(extremes),
+        "mean": shards.num_rows / shards.num_records,
+        "max": max(extremes),
+        "histogram": [{"from": 2**bits // 2, "to": 2**bits - 1, "documents": int(counts[bits])} for bits in buckets],
+    }
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    tokenizer, dtype, lengths = facts["tokenizer"], facts["dtype"], facts["lengths"]
+    unit = "bytes" if dtype is None else "tokens" if tokenizer or "tokens" in dtype else "rows"
+    rows = {
+        "path": facts["path"],
+        "layout": facts["layout"],
+        "kind": f"{facts['kind'].replace('_', ' ')}, in the {facts['format']} format",
+        "fields": ", ".join(map(" ".join, dtype.items())) if isinstance(dtype, dict) else dtype,
+        "tokenizer": tokenizer
+        and f"{tokenizer.get('name')} ({tokenizer.get('vocab_size')} ids, end-of-text {tokenizer.get('eos_id')})",
+        "attributes": facts["attributes"] and json.dumps(facts["attributes"], ensure_ascii=False)[:1000],
+        "shards": f"{facts['shards']:,}",
+        "documents": "not marked in these files" if facts["documents"] is None else f"{facts['documents']:,}",
+        unit: f"{facts['rows']:,}",
+        "on disk": f"{facts['bytes']:,} bytes",
+        "provenance": facts["provenance"] and "file, line and id of each document",
+        "lengths": lengths and f"{lengths['min']:,} to {lengths['max']:,} {unit}, {lengths['mean']:,.1f} on average",
+    }
+    yield from (f"{name:<12}{value}" for name, value in rows.items() if value)
+    if lengths:
+        yield ""
+        most = max(bucket["documents"] for bucket in lengths["histogram"])
+        for bucket in lengths["histogram"]:
+            span, count = f"{bucket['from']:,} - {bucket['to']:,}", bucket["documents"]
+            yield f"{span:>25} {count:>12,}  {'#' * -(-36 * count // most)}".rstrip()
+        if lengths["measured"] < facts["documents"]:
+            yield f"The histogram and the range are of {lengths['measured']:,} documents from all over the dataset."

@@ -1,0 +1,124 @@
+from contextlib import closing
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from guideloom import dataset as views
+from guideloom._support import whole_number
+from guideloom.cli._convert import dtype_from
+from guideloom.cli._display import Json, StorageOptions, say, say_json, storage_options_from
+from guideloom.cli._excerpts import Excerpts, lines_of
+from guideloom.cli._inspect import Dataset, DType, Layout
+from guideloom.errors import UnsafeDataError
+from guideloom.filesystem._location import Location
+from guideloom.loader import BatchLoader
+from guideloom.shuffle import BlockShuffle
+from guideloom.storage import open_storage
+
+
+class View(StrEnum):
+    documents = "documents"
+    windows = "windows"
+    causal = "causal"
+    packed = "packed"
+
+
+def show(
+    dataset: Dataset,
+    index: Annotated[int | None, typer.Argument(help="A document's number, or a sample's in --view.")] = None,
+    step: Annotated[int | None, typer.Option(help="Show this step's batch, counting from 0 across epochs.")] = None,
+    view: Annotated[
+        View | None, typer.Option(help="DocumentDataset, StreamDataset, CausalLMDataset or PackedDataset.")
+    ] = None,
+    sequence_length: Annotated[int | None, typer.Option(help="As in the view. Alone, it means windows.")] = None,
+    shift_labels: Annotated[bool, typer.Option(help="As in the causal and packed views.")] = True,
+    overflow: Annotated[str, typer.Option(help="As in the packed view.")] = "split",
+    batch_size: Annotated[int, typer.Option("--local-batch-size", "--batch-size", help="On each rank.")] = 1,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="As in the loader.")] = False,
+    block_shuffle: Annotated[
+        str | None, typer.Option(metavar="SIZE[,LANES]", help="For shuffle=BlockShuffle(SIZE, LANES).")
+    ] = None,
+    seed: Annotated[int | None, typer.Option("--shuffle-seed", "--seed", help="As in the loader.")] = None,
+    drop_last: Annotated[bool, typer.Option(help="As in the loader.")] = True,
+    epoch: Annotated[int, typer.Option(help="Count steps from the start of this epoch.")] = 0,
+    world_size: Annotated[int, typer.Option(help="The number of ranks.")] = 1,
+    rank: Annotated[int | None, typer.Option(help="Show only this rank's samples.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Decode with this one, not the dataset's own.")] = None,
+    limit: Annotated[int, typer.Option(help="The most tokens to show of one document.")] = 10_000,
+    allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Unpickle, which runs the data's code.")] = False,
+    layout: Layout = None,
+    dtype: DType = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Print a document, or the batch that a loader gives at a step, as text with its sources."""
+    if step is not None and index is not None:
+        raise ValueError("Give a document's number or --step, not both.")
+    if seed is not None and not (shuffle or block_shuffle):
+        raise ValueError("A seed has no effect without --shuffle. Give that too if the loader shuffled.")
+    options = storage_options_from(storage_options)
+    location = Location(dataset, options)
+    try:
+        storage = open_storage(
+            dataset, dtype=dtype_from(dtype), layout=layout, allow_pickle=allow_pickle, storage_options=options
+        )
+    except UnsafeDataError:
+        raise UnsafeDataError(
+            f"{location.path} holds pickles, and reading them runs code. If you trust it, give --allow-pickle."
+        ) from None
+    samples = _view(storage, view, sequence_length, shift_labels, overflow)
+    result: dict[str, Any] = {"samples": [{"index": index or 0}]}
+    with samples.sync_reader() as reader, closing(storage._open()) as decoder:
+        if step is not None:
+            order = BlockShuffle(*_block_sizes(block_shuffle)) if block_shuffle else shuffle
+            settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed or 0}
+            result = _batch(reader, step, epoch, rank, world_size, drop_last=drop_last, **settings)
+        excerpts = Excerpts(location, decoder, tokenizer, whole_number("--limit", limit, 1))
+        for sample in result["samples"]:
+            sample["documents"] = list(map(excerpts.of, reader.trace(sample["index"])))
+    if as_json:
+        say_json(result)
+        return
+    if step is not None:
+        say(f"step {result['step']} of epoch {result['epoch']}, which has {result['steps_per_epoch']:,} steps")
+    for sample in result["samples"]:
+        if step is not None:
+            say(f"\n== sample {sample['index']}, row {sample['row']} on rank {sample['rank']}")
+        for excerpt in sample["documents"]:
+            say("\n".join(lines_of(excerpt)))
+
+
+def _view(storage: Any, view: View | None, length: int | None, shift_labels: bool, overflow: Any) -> views.View[Any]:
+    view = view or (View.documents if length is None else View.windows)
+    if view is View.documents and length is None:
+        return views.DocumentDataset(storage)
+    if view is View.documents or length is None:
+        raise ValueError("The views windows, causal and packed need --sequence-length, and documents has none.")
+    if view is View.windows:
+        return views.StreamDataset(storage, length)
+    if view is View.causal:
+        return views.CausalLMDataset(storage, length, shift_labels=shift_labels)
+    return views.PackedDataset(storage, length, shift_labels=shift_labels, overflow=overflow)
+
+
+def _block_sizes(text: str) -> list[int]:
+    sizes = text.split(",")
+    if len(sizes) > 2 or not all(size.strip().isdecimal() for size in sizes):
+        raise ValueError(f"--block-shuffle must be a block size, or that and the lanes, such as 256,192, not {text!r}.")
+    return list(map(int, sizes))
+
+
+def _batch(reader: Any, step: int, epoch: int, rank: int | None, world_size: int, **settings: Any) -> dict[str, Any]:
+    """Ask real loaders, so that this cannot drift from what training saw."""
+    result: dict[str, Any] = {}
+    samples = []
+    for each in range(whole_number("--world-size", world_size, 1)) if rank is None else [rank]:
+        with BatchLoader(range(len(reader)), rank=each, world_size=world_size, **settings) as loader:
+            if not len(loader):
+                raise ValueError(f"The view has {len(reader):,} samples, too few for one step. Check the settings.")
+            later, within = divmod(whole_number("--step", step), len(loader))
+            loader.set_epoch(whole_number("--epoch", epoch) + later)
+            result = {"epoch": loader.epoch, "step": within, "steps_per_epoch": len(loader)}
+            samples += [{"index": at, "rank": each, "row": row} for row, at in enumerate(loader.sample_ids(within))]
+    return {**result, "samples": samples}

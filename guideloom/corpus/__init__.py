@@ -1,0 +1,6 @@
+"""From raw text to a sealed dataset of tokens."""
+
+from guideloom.corpus._build import build
+from guideloom.corpus._summary import BadRecord, BuildSummary
+
+__all__ = ["BadRecord", "BuildSummary", "build"]

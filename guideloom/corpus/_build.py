@@ -1,0 +1,205 @@
+"""`build`: its arguments, checked and put together."""
+
+import codecs
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import nullcontext
+from itertools import chain, islice
+from numbers import Real
+from typing import Any, Literal, get_args
+
+import xxhash
+
+from guideloom._support import flag, whole_number
+from guideloom.corpus import _pieces
+from guideloom.corpus._output import Output
+from guideloom.corpus._pieces import ShardInput
+from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, Reading, SplitText
+from guideloom.corpus._run import Run
+from guideloom.corpus._runners import Local, OnExecutor, Progress, dask_executor, usable_cores
+from guideloom.corpus._shard import Job
+from guideloom.corpus._sources import Source, find_sources
+from guideloom.corpus._summary import BuildSummary
+from guideloom.errors import UnfinishedError
+from guideloom.text._chat import Chat
+from guideloom.text._tokenizer_base import digest
+from guideloom.text._tokenizers import load_tokenizer
+
+_IN_FLIGHT = 512  # Shards of files that an executor is given at once, unless `workers` says otherwise.
+
+
+def build(
+    inputs: str | os.PathLike[str] | Iterable[Any],
+    output: str | os.PathLike[str],
+    *,
+    tokenizer: Any = "bytes",
+    eos_token: str | int | None = None,
+    text_field: str | None = None,
+    id_field: str = "id",
+    format: Format | None = None,
+    encoding: str | None = None,
+    split_text: SplitText = "file",
+    chat: bool = False,
+    chat_template: str | None = None,
+    validation: float = 0.0,
+    on_error: Literal["stop", "skip"] = "stop",
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    max_depth: int = MAX_DEPTH,
+    shard_bytes: int | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    task: int | None = None,
+    tasks: int | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> BuildSummary:
+    """Tokenize a corpus into a sealed `StreamStorage`, one record for each document, each ending in end-of-text.
+
+    The bytes never depend on workers, executor or restarts. Run again, it keeps the shards that are finished.
+
+    Args:
+        inputs: A file, folder, glob or URL, or a list of them. Any other iterable gives the records themselves: dicts,
+            texts, lists of ids or conversations. A list of strings names files, so pass texts as `iter(texts)`.
+        output: The dataset's directory or URL.
+        tokenizer: "bytes"; a Hugging Face name, tokenizer.json or folder; "tiktoken:NAME"; "ids:SIZE" for ids whose
+            tokenizer is not at hand; or an object of tokenizers, transformers or tiktoken.
+        eos_token: The token that ends each document, as text or id, if not the tokenizer's own.
+        text_field: The key of a record's text, ids or messages, with dots for nested keys. "text", or "messages".
+        id_field: The key of a record's id, which is kept with its file and line.
+        format: The format of all files, if their names and content should not decide.
+        encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
+        split_text: What counts as one document in plain text.
+        chat: Whether records are conversations. A `loss_mask` field then marks the assistant's tokens.
+        chat_template: A Jinja template to use instead of the tokenizer's.
+        validation: The fraction of documents that goes to `output/validation`, chosen by a hash of each text.
+        on_error: Whether a bad record stops the build, or is counted, listed and left out.
+        max_record_bytes: A larger record is a bad one.
+        max_depth: A record that is nested more deeply is a bad one. At most 300.
+        shard_bytes: The input that goes into one shard. By default it grows with the corpus, from 4 MiB to 1 GiB.
+        workers: Local processes, by default one for each core. With an executor, how many it has.
+        executor: Runs the shards instead of local processes. Its workers must reach the inputs and the output.
+        scheduler: The address of a Dask scheduler to run them on.
+        task: This job's number among `tasks` independent ones, from 0. The last to finish seals the dataset.
+        tasks: The number of those jobs.
+        overwrite: Whether a finished dataset, or work done with other settings, may be replaced.
+        storage_options: Passed to fsspec, for the inputs and the output that are URLs.
+        progress: Is called, from another thread too, with the input bytes done and their total, or None.
+    """
+    if (task is None) != (tasks is None):
+        raise ValueError("task and tasks go together: give this job's number, from 0, and the number of jobs.")
+    tasks = whole_number("tasks", 1 if tasks is None else tasks, 1)
+    task = whole_number("task", task or 0, 0, tasks - 1)
+    if isinstance(validation, bool) or not isinstance(validation, Real) or not 0 <= validation < 1:
+        raise ValueError(f"validation must be a fraction from 0 to below 1, such as 0.01, not {validation!r}.")
+    if chat_template is not None and not chat:
+        raise ValueError("A chat template is for conversations. Give --chat too.")
+    if executor is not None and (scheduler is not None or not hasattr(executor, "submit")):
+        raise ValueError("Give either a concurrent.futures.Executor as executor, or an address as scheduler.")
+    if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+        raise TypeError(f"output must be a path or a URL, not {output!r}.")
+    cores = usable_cores() if workers is None else whole_number("workers", workers, 1)
+    shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes, 1)
+    skip, overwrite = _choice("on_error", on_error, ("stop", "skip")) == "skip", flag("overwrite", overwrite)
+    reading = Reading(
+        _key("text_field", ("messages" if chat else "text") if text_field is None else text_field),
+        _key("id_field", id_field),
+        flag("chat", chat),
+        _choice("format", format, (None, *get_args(Format))),
+        None if encoding is None else _encoding(encoding),
+        _choice("split_text", split_text, get_args(SplitText)),
+        whole_number("max_record_bytes", max_record_bytes, 1, 2**40),
+        whole_number("max_depth", max_depth, 1, 300),
+    )
+    output = os.fspath(output)
+    paths, items = _paths_or_items(inputs)
+
+    def sources() -> list[Source]:
+        return find_sources(paths, output, storage_options or {})
+
+    files = sources()
+    limits = [reading.max_record_bytes, reading.max_depth] if skip else None
+    job = _job(output, storage_options, reading, tokenizer, eos_token, chat_template, float(validation), limits)
+    shards: Iterable[ShardInput]
+    if items is None:
+        shards = _pieces.shards_of_files(files, reading, shard_bytes or _pieces.default_shard_bytes(files))
+    else:
+        shards = _pieces.shards_of_items(items, reading, shard_bytes or _pieces.ITEMS_SHARD_BYTES)
+    with nullcontext(executor) if scheduler is None else dask_executor(scheduler) as pool:
+        if pool and hasattr(pool, "get_executor"):  # A Dask client, which has a `submit` but futures of another kind.
+            pool = pool.get_executor(pure=False)
+        in_flight = _IN_FLIGHT if workers is None and items is None else 2 * cores
+        # What a process writes to its own memory:// is lost with it.
+        runner = OnExecutor(pool, in_flight) if pool else Local(1 if output.startswith("memory:") else cores)
+        run = Run(job, runner, task, tasks, overwrite)
+        run.make(shards, progress)
+    if changed := {source[:3] for source in files} ^ {source[:3] for source in sources()}:
+        raise UnfinishedError(f"{min(name for name, *_ in changed)} changed during the build. Run the build again.")
+    return run.finish()
+
+
+def _job(
+    path: str,
+    storage_options: Mapping[str, Any] | None,
+    reading: Reading,
+    given: Any,
+    eos_token: str | int | None,
+    template: str | None,
+    validation: float,
+    limits: list[int] | None,
+) -> Job:
+    tokenizer = load_tokenizer(given, eos_token)
+    if tokenizer.eos_id is None:
+        raise ValueError(
+            f"The tokenizer {tokenizer.name!r} does not say which token ends a text. Give it, or its id, with "
+            f"--eos-token. Its special tokens include {sorted(tokenizer.special_tokens)[:10]}."
+        )
+    chat = Chat(tokenizer, template) if reading.chat else None
+    settings = {
+        "tokenizer": tokenizer.name,
+        "the tokenizer's hash": xxhash.xxh3_64_hexdigest(tokenizer.definition or tokenizer.fingerprint.encode()),
+        "eos_token": tokenizer.eos_id,
+        "the chat template's hash": chat and digest([chat.template, chat.variables]),
+        "validation": validation,
+        **{name: value for name, value in vars(reading).items() if not name.startswith("max_")},
+    }
+    output = Output(path, storage_options, settings, limits)
+    return Job(output, reading, tokenizer, tokenizer.identity(), chat, validation, limits is not None)
+
+
+def _paths_or_items(inputs: Any) -> tuple[list[Any], Iterable[Any] | None]:
+    if isinstance(inputs, str | os.PathLike):
+        return [inputs], None
+    if isinstance(inputs, Mapping | bytes) or hasattr(inputs, "iloc") and inputs.ndim > 1:  # noqa: RUF021
+        raise TypeError(f"Iterating over a {type(inputs).__name__} gives no records. Pass paths, or its rows as dicts.")
+    items = iter(inputs)
+    first = list(islice(items, 1))
+    is_collection = isinstance(inputs, list | tuple | set)
+    if is_collection and not first:
+        raise ValueError("inputs is empty. Name at least one file.")
+    if first and isinstance(first[0], (str | os.PathLike) if is_collection else os.PathLike):
+        # A set has no order, and that of Path.glob differs between disks.
+        return list(inputs) if isinstance(inputs, list | tuple) else sorted(chain(first, items), key=os.fspath), None
+    return [], chain(first, items)
+
+
+def _choice(name: str, value: Any, allowed: Sequence[Any]) -> Any:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, filter(None, allowed)))}, not {value!r}.")
+    return value
+
+
+def _key(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise TypeError(f"{name} must be the name of a key, not {value!r}.")
+    return value
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"encoding must name a text encoding, such as 'cp1252', not {name!r}.") from None
+    return codecs.lookup(name).name

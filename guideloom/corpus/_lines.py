@@ -1,0 +1,202 @@
+"""Readers of plain text, JSON Lines and JSON."""
+
+import codecs
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import msgspec
+
+from guideloom.corpus._content import CHUNK
+from guideloom.corpus._records import Reading, Records, decoded, not_unicode
+from guideloom.errors import RecordError
+
+# The lines that are not blank, with their numbers. One that is too long is None.
+Lines: TypeAlias = Iterator[tuple[int, bytes | None]]
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+def lines_of(stream: io.BufferedReader, limit: int, start: int = 0, end: int | None = None, number: int = 0) -> Lines:
+    """Read the lines that begin after byte `start` (or at the file's start) and up to byte `end`.
+
+    `number` is the count of newlines before `start`.
+    """
+    readline, position = stream.readline, 0 if end is None else stream.tell()
+    if start:
+        position, number = stream.seek(start) + _skip_line(stream), number + 1
+    last = sys.maxsize if end is None else end
+    while position <= last and (line := readline(limit + 2)):
+        position += len(line)
+        number += 1
+        if len(line) > limit and len(line.removesuffix(b"\n").removesuffix(b"\r")) > limit:
+            yield number, None
+            position += 0 if line.endswith(b"\n") else _skip_line(stream)
+        elif not line.isspace():
+            yield number, line
+
+
+def _skip_line(stream: io.BufferedReader) -> int:
+    skipped = 0
+    while part := stream.readline(CHUNK):
+        skipped += len(part)
+        if part.endswith(b"\n"):
+            break
+    return skipped
+
+
+def text_file(stream: io.BufferedReader, reading: Reading) -> Records:
+    data = bytearray()
+    while len(data) <= reading.max_record_bytes and (chunk := stream.read(CHUNK)):
+        data += chunk
+    if len(data) > reading.max_record_bytes:
+        yield 1, reading.too_large(", or see --split-text")
+        return
+    try:
+        yield 1, data.decode().replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        yield 1 + data.count(b"\n", 0, error.start), not_unicode(error)
+
+
+def text_lines(lines: Lines, reading: Reading) -> Records:
+    for number, line in lines:
+        yield number, reading.too_large() if line is None else decoded(line.removesuffix(b"\n").removesuffix(b"\r"))
+
+
+def text_paragraphs(lines: Lines, reading: Reading) -> Records:
+    def finished() -> Any:
+        if size > reading.max_record_bytes:
+            return reading.too_large()
+        return decoded(b"".join(parts).replace(b"\r\n", b"\n").removesuffix(b"\n"))
+
+    parts: list[bytes] = []
+    first = previous = size = 0
+    for number, line in lines:
+        if first and number > previous + 1:
+            yield first, finished()
+            parts, first, size = [], 0, 0
+        first, previous = first or number, number
+        size += reading.max_record_bytes + 1 if line is None else len(line)
+        if line and size <= reading.max_record_bytes:
+            parts.append(line)
+    if first:
+        yield first, finished()
+
+
+def json_lines(lines: Lines, reading: Reading) -> Records:
+    decode, name, brackets = msgspec.json.Decoder(dict).decode, reading.text_field, 2 * reading.max_depth
+    for number, line in lines:
+        if line is None:
+            yield number, reading.too_large()
+            continue
+        try:
+            record = decode(line)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            yield number, _leniently(line, reading)
+            continue
+        text = record.get(name)
+        shallow = type(text) is str and len(line) - len(text) < brackets  # The usual case, and much quicker to see.
+        yield number, record if shallow or not reading.is_too_deep(record) else reading.too_deep()
+
+
+def _leniently(line: bytes, reading: Reading) -> Any:
+    """Give a line that the fast parser refused to Python's, which takes the NaN that it writes, and explains more."""
+    try:
+        return _checked(json.loads(line.decode("utf-8-sig").rstrip("\r\n")), reading, bare_text=False)
+    except UnicodeError as error:
+        return not_unicode(error)
+    except RecursionError:
+        return reading.too_deep()
+    except ValueError as error:
+        return RecordError(_not_json(error))
+
+
+def _not_json(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return f"it is not valid JSON ({error})"
+    reason = "more follows the first value" if error.msg == "Extra data" else error.msg.removesuffix(" at")
+    return f"it is not valid JSON ({reason}, at {error.doc[error.pos : error.pos + 20]!r})"
+
+
+def _checked(record: Any, reading: Reading, *, bare_text: bool) -> Any:
+    if type(record) is dict:
+        return reading.too_deep() if reading.is_too_deep(record) else record
+    if bare_text and type(record) is str:
+        return record
+    return RecordError(f"it must be a JSON object, not {json.dumps(record)[:40]}")
+
+
+class JsonValues:
+    """Reads the items of an array, or objects that follow each other, with one at a time in memory.
+
+    After a mistake in the syntax there is no telling where the next item starts, so that ends the file.
+    """
+
+    def __init__(self, stream: io.BufferedReader, reading: Reading, name: str) -> None:
+        self._stream, self._reading, self._name = stream, reading, name
+        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self._parse = json.JSONDecoder().raw_decode
+        self._text, self._at, self._line = "", 0, 1
+
+    def __iter__(self) -> Records:
+        while first := self._peek():
+            if first != "[":
+                yield self._item(bare_text=False)
+                continue
+            self._move(self._at + 1)
+            while self._peek() != "]":
+                yield self._item(bare_text=True)
+                if (after := self._peek()) not in (",", "]"):
+                    raise self._fatal(f"the array {'lacks a comma' if after else 'is cut off'}")
+                self._move(self._at + (after == ","))
+            self._move(self._at + 1)
+
+    def _item(self, *, bare_text: bool) -> tuple[int, Any]:
+        limit, line = self._reading.max_record_bytes, self._line
+        while True:
+            try:
+                record, end = self._parse(self._text, self._at)
+                if end < len(self._text) - 2 or not self._read_more():  # A number may go on in the next chunk.
+                    break
+            except json.JSONDecodeError as error:
+                unfinished = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if unfinished and len(self._text) - self._at > limit:
+                    raise self._fatal(self._reading.too_large()) from None
+                if not (unfinished and self._read_more()):
+                    self._move(error.pos)
+                    raise self._fatal(_not_json(error)) from None
+            except RecursionError:
+                raise self._fatal(self._reading.too_deep()) from None
+            except ValueError as error:
+                raise self._fatal(_not_json(error)) from None
+        if 4 * (end - self._at) > limit and len(self._text[self._at : end].encode(errors="surrogateescape")) > limit:
+            raise self._fatal(self._reading.too_large())
+        self._move(end)
+        return line, _checked(record, self._reading, bare_text=bare_text)
+
+    def _peek(self) -> str:
+        """Go to the next character that is not white space. At the file's end there is none."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._move(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """Double what is unparsed, so that a long item is not parsed anew for every chunk."""
+        data = self._stream.read(max(CHUNK, len(self._text) - self._at))
+        if text := self._decoder.decode(data, final=not data):
+            self._text, self._at = self._text[self._at :] + text, 0
+        return bool(data or text)
+
+    def _fatal(self, reason: object) -> RecordError:
+        return RecordError(
+            f"{self._name}, line {self._line}: {reason}. Nothing after it can be read: correct the file."
+        )

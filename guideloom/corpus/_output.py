@@ -1,0 +1,167 @@
+"""The output directory: what of it is finished, whether it may be replaced, and sealing it.
+
+OUT/build holds the settings, and a report for each shard that is published after the shard's commit. A shard counts as
+finished only if its report names both today's input and the commit records that are there. So a build can be stopped
+anywhere, and array tasks need share nothing but the directory. None of it depends on who did the work, or when.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from guideloom.corpus._summary import BuildSummary
+from guideloom.errors import DatasetNotFoundError, ManifestError, ShardExistsError
+from guideloom.filesystem._catalog import HOLD, MANIFEST, SHARD_FILE, decode, record_name
+from guideloom.filesystem._directory import TEMPORARY, Directory
+from guideloom.filesystem._location import Location
+from guideloom.filesystem._manifest import Hold, hold, seal
+from guideloom.filesystem._open import refuse_guideloom1
+from guideloom.text._tokenizer_base import digest
+
+NOTES, VALIDATION, TOKENIZER = "build", "validation", "tokenizer.json"
+_SETTINGS = "settings.json"
+_REPORT = re.compile(r"shard-([0-9]{7})\.json")
+_HOLD = Hold("Run the same `guideloom build` again to finish it, or wait for its other tasks.")
+
+
+class Report(msgspec.Struct):
+    input: str
+    commits: str
+    limits: list[int] | None  # Only where records were skipped: other limits may then give another shard.
+    summary: BuildSummary
+
+
+def _names(directory: Directory) -> set[str]:
+    with suppress(DatasetNotFoundError):
+        return set(directory.names())
+    return set()
+
+
+def _parsed(data: bytes | None, kind: Any) -> Any:
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        return msgspec.json.decode(data or b"", type=kind)
+
+
+class Output:
+    """`settings` are all that decides a shard besides its input. `limits` are None unless bad records are skipped."""
+
+    def __init__(
+        self, path: str, options: Mapping[str, Any] | None, settings: dict[str, Any], limits: list[int] | None
+    ) -> None:
+        self.location = Location(path, options)
+        self._validation, self._notes = self.location.child(VALIDATION), self.location.child(NOTES)
+        self._settings, self._limits = settings, limits
+
+    def datasets(self) -> list[Directory]:
+        return [self.location.directory(), *([self._validation.directory()] if self._settings["validation"] else [])]
+
+    def objection(self) -> ShardExistsError | None:
+        """Say why what is there should not be written to without the user's word, if so."""
+        # In this order: another task that starts now writes its settings, then the hold, then shards.
+        main, held_out = self.location.directory(), self._validation.directory()
+        used, used_validation = (
+            any(name in (MANIFEST, HOLD) or SHARD_FILE.fullmatch(name) for name in _names(directory))
+            for directory in (main, held_out)
+        )
+        reason, earlier = None, self._earlier_settings()
+        if earlier is None:
+            if used or (used_validation and self._settings["validation"]):
+                reason = "holds a dataset that no build made"
+        elif used and self._report_numbers() and earlier != self._settings:
+            changes = [
+                f"{name} was {earlier.get(name)!r} and is now {value!r}"
+                for name, value in self._settings.items()
+                if earlier.get(name) != value
+            ]
+            reason = f"was built with other settings: {'; '.join(changes)}"
+        elif used and main.read(HOLD) is None:
+            reason = "holds a finished dataset, and the inputs, the limits or its shards have changed since"
+        way_out = "Build into a new directory, or give --overwrite."
+        return ShardExistsError(f"{self.location.path} {reason}. {way_out}") if reason else None
+
+    def claim(self, tokenizer: bytes | None) -> None:
+        """Keep readers out, and note what is being built."""
+        refuse_guideloom1(self.location)
+        notes, earlier = self._notes.directory(), self._earlier_settings()
+        if earlier and earlier.get("validation") and not self._settings["validation"]:
+            self._delete_from(self._validation.directory(), 0, MANIFEST, HOLD)
+        if earlier != self._settings or (tokenizer and TOKENIZER not in _names(notes)):
+            if tokenizer:
+                notes.publish(TOKENIZER, tokenizer, replace=True)
+            elif earlier:
+                notes.delete(TOKENIZER)
+            notes.publish(_SETTINGS, msgspec.json.encode(self._settings, order="deterministic"), replace=True)
+        for directory in self.datasets():
+            hold(directory, _HOLD)
+
+    def report(self, number: int, key: str, summary: BuildSummary) -> None:
+        commits = digest([directory.read(record_name(number)) for directory in self.datasets()])
+        report = Report(self._input(key), commits, self._limits if summary.skipped else None, summary)
+        self._notes.directory().publish(f"shard-{number:07d}.json", msgspec.json.encode(report), replace=True)
+
+    def reports(self, wanted: Callable[[int], bool] = lambda _: True) -> dict[int, Report]:
+        """Read the reports of the shards that are there in full, and that these limits would give again."""
+        numbers = list(filter(wanted, self._report_numbers()))
+        texts = self._notes.directory().read_many([f"shard-{number:07d}.json" for number in numbers])
+        records = [directory.read_many(list(map(record_name, numbers))) for directory in self.datasets()]
+        listings = list(map(_names, self.datasets()))
+        found = {}
+        for number, text, *commits in zip(numbers, texts, *records, strict=True):
+            report = _parsed(text, Report)
+            if report and report.commits == digest(commits) and report.limits in (None, self._limits):
+                with suppress(ManifestError):
+                    shards = [decode(commit or b"", "", number).shards[0] for commit in commits]
+                    if all(shard.names() <= names for shard, names in zip(shards, listings, strict=True)):
+                        found[number] = report
+        return found
+
+    def matches(self, report: Report | None, key: str) -> bool:
+        return report is not None and report.input == self._input(key)
+
+    def has_reports(self, count: int) -> bool:
+        return set(self._report_numbers()) >= set(range(count))
+
+    def has_surplus(self, count: int) -> bool:
+        return any(self._from(directory, count) for directory in self.datasets())
+
+    def line_count(self, key: str) -> int | None:
+        count: int | None = _parsed(self._notes.directory().read(f"lines-{key}.json"), int)
+        return count
+
+    def share_line_count(self, key: str, count: int) -> None:
+        self._notes.directory().publish(f"lines-{key}.json", b"%d" % count, replace=True)
+
+    def seal(self, count: int) -> None:
+        """Remove what is not part of the first `count` shards, and let readers in."""
+        notes = self._notes.directory()
+        for name in _names(notes):
+            report = _REPORT.fullmatch(name)
+            if (report and int(report[1]) >= count) or re.fullmatch(
+                rf"lines-\w{{32}}\.json|\..+\.json\.\w+{TEMPORARY}", name
+            ):
+                notes.delete(name)
+        for directory in reversed(self.datasets()):
+            self._delete_from(directory, count)
+            seal(directory, release=True)
+
+    def _input(self, key: str) -> str:
+        return digest([key, self._settings])
+
+    def _earlier_settings(self) -> dict[str, Any] | None:
+        settings: dict[str, Any] | None = _parsed(self._notes.directory().read(_SETTINGS), dict[str, Any])
+        return settings
+
+    def _report_numbers(self) -> list[int]:
+        return sorted(int(match[1]) for match in map(_REPORT.fullmatch, _names(self._notes.directory())) if match)
+
+    @staticmethod
+    def _from(directory: Directory, first: int) -> Sequence[str]:
+        matches = filter(None, map(SHARD_FILE.fullmatch, _names(directory)))
+        return [match[0] for match in matches if int(match["shard"]) >= first]
+
+    def _delete_from(self, directory: Directory, first: int, *others: str) -> None:
+        for name in (*others, *self._from(directory, first)):
+            (directory.unmark if SHARD_FILE.fullmatch(name) and name.endswith("unfinished") else directory.delete)(name)

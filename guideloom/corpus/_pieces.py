@@ -1,0 +1,200 @@
+"""Cutting the input into shards, and reading a shard's pieces.
+
+The cuts depend on the input and on `shard_bytes` alone. That is why neither workers nor restarts change the output.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from guideloom.corpus import _lines
+from guideloom.corpus._content import CHUNK, open_content
+from guideloom.corpus._records import MISSING, Reading, Records, field, no_field, not_unicode
+from guideloom.corpus._sources import Source
+from guideloom.corpus._tables import Delimited, open_parquet, parquet_rows
+from guideloom.errors import ReadError, RecordError
+from guideloom.text._tokenizer_base import digest
+
+ITEMS_SHARD_BYTES = 16 * 2**20  # For an iterable, whose size is not known, and whose shards pass through memory.
+
+
+class FilePiece(NamedTuple):
+    """A file, or the lines between two of its bytes, or some of its row groups."""
+
+    source: Source
+    size: int
+    start: int = 0
+    end: int | None = None
+    by_lines: bool = False
+    lines_before: int = 0
+
+    @property
+    def file(self) -> str:
+        return self.source.name
+
+    @property
+    def key(self) -> str:
+        return digest([self.source.name, self.source.size, self.source.version, self.start, self.end])
+
+    def records(self, reading: Reading, advance: Callable[[int], None]) -> Records:
+        with open_content(self.source, reading, advance, seekable=self.end is not None) as (stream, format, _):
+            lines = _lines.lines_of(stream, reading.max_record_bytes, self.start, self.end, self.lines_before)
+            if not stream.peek():
+                yield 1, ""
+            elif format == "jsonl":
+                yield from _lines.json_lines(lines, reading)
+            elif format == "json":
+                yield from _lines.JsonValues(stream, reading, self.file)
+            elif format == "parquet":
+                with open_parquet(self.source, advance) as table:
+                    yield from parquet_rows(table, reading, self.file, self.start, self.end)
+            elif format != "text":
+                yield from Delimited(stream, format, reading, self.file)
+            elif reading.split_text == "file":
+                yield from _lines.text_file(stream, reading)
+            else:
+                yield from (_lines.text_lines if reading.split_text == "line" else _lines.text_paragraphs)(
+                    lines, reading
+                )
+
+
+class ItemsPiece(NamedTuple):
+    """Items of an iterable, each as MessagePack or as the reason why it is bad."""
+
+    items: list[bytes | str]
+    size: int
+    first: int
+    file: None = None
+
+    @property
+    def key(self) -> str:
+        return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([self.first, self.items]))
+
+    def records(self, reading: Reading, advance: Callable[[int], None]) -> Records:
+        for number, item in enumerate(self.items, self.first):
+            try:
+                record = RecordError(item) if isinstance(item, str) else msgspec.msgpack.decode(item)
+            except RecursionError:
+                record = reading.too_deep()
+            yield number, reading.too_deep() if type(record) is dict and reading.is_too_deep(record) else record
+
+
+class ShardInput(NamedTuple):
+    number: int
+    pieces: Sequence[FilePiece | ItemsPiece]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    @property
+    def key(self) -> str:
+        return digest([piece.key for piece in self.pieces])
+
+
+def default_shard_bytes(sources: Sequence[Source]) -> int:
+    """Let shards grow with the root of the input: a small corpus keeps all cores busy, and a huge one has few files."""
+    total = sum(source.size or 0 for source in sources)
+    return int(2 ** min(30, max(22, math.isqrt(total * 2**18).bit_length() - 1)))
+
+
+def shards_of_files(sources: Sequence[Source], reading: Reading, shard_bytes: int) -> list[ShardInput]:
+    """Cut large files, and put small ones together."""
+    groups: list[list[FilePiece]] = []
+    filled = 0
+    for source in sources:
+        for piece in _cut(source, reading, shard_bytes):
+            if not groups or filled + piece.size > shard_bytes:
+                groups.append([])
+                filled = 0
+            groups[-1].append(piece)
+            filled += piece.size
+    return [ShardInput(number, pieces) for number, pieces in enumerate(groups)]
+
+
+def _cut(source: Source, reading: Reading, shard_bytes: int) -> list[FilePiece]:
+    whole = FilePiece(source, shard_bytes if source.size is None else source.size)
+    if whole.size <= shard_bytes:
+        return [whole]
+    with open_content(source, reading) as (_, format, verbatim):
+        by_lines = verbatim and (format == "jsonl" or (format == "text" and reading.split_text == "line"))
+    if by_lines and _can_seek(source):
+        count = -(-whole.size // shard_bytes)
+        edges = [whole.size * index // count for index in range(count + 1)]
+        return [FilePiece(source, end - start, start, end, True) for start, end in pairwise(edges)]
+    if format != "parquet":
+        return [whole]
+    with open_parquet(source) as table:
+        groups = [table.metadata.row_group(group) for group in range(table.metadata.num_row_groups)]
+    pieces = [whole._replace(size=0, end=0)]
+    for index, group in enumerate(groups):
+        size = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
+        if pieces[-1].size and pieces[-1].size + size > shard_bytes:
+            pieces.append(FilePiece(source, 0, index))
+        pieces[-1] = pieces[-1]._replace(size=pieces[-1].size + size, end=index + 1)
+    return pieces
+
+
+def _can_seek(source: Source) -> bool:
+    if not source.is_on_web:
+        return True
+    with suppress(ReadError), source.open() as file:
+        file.seek((source.size or 1) - 1)
+        return len(source.read(file, 1)) == 1
+    return False
+
+
+def count_newlines(piece: FilePiece) -> int:
+    count = 0
+    with piece.source.open() as file:
+        file.seek(piece.start)
+        left = piece.size
+        while left and (data := piece.source.read(file, min(CHUNK, left))):
+            count += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            left -= len(data)
+    return count
+
+
+def shards_of_items(items: Iterable[Any], reading: Reading, shard_bytes: int) -> Iterator[ShardInput]:
+    packed: list[bytes | str] = []
+    number, first, size = 0, 1, 0
+    for item in items:
+        if size >= shard_bytes:
+            yield ShardInput(number, [ItemsPiece(packed, size, first)])
+            number, first, size, packed = number + 1, first + len(packed), 0, []
+        packed.append(_pack(item, reading))
+        size += len(packed[-1]) + 32  # Python's own share, which is most of what a tiny item takes.
+    yield ShardInput(number, [ItemsPiece(packed, size, first)])
+
+
+def _pack(item: Any, reading: Reading) -> bytes | str:
+    """Copy what is needed of an item: the rest may not travel, and the iterable may reuse the object."""
+    record = item if isinstance(item, dict | Mapping) else {reading.text_field: item}
+    wanted = {name: value for name in reading.fields if (value := field(record, name)) is not MISSING}
+    if reading.text_field not in wanted:
+        return str(no_field(record, reading.text_field))
+    if type(wanted.get(reading.id_field)) is int and abs(wanted[reading.id_field]) >= 2**63:
+        wanted[reading.id_field] = str(wanted[reading.id_field])
+    try:
+        data = msgspec.msgpack.encode(wanted, enc_hook=_plain)
+    except UnicodeError as error:
+        return str(not_unicode(error))
+    except RecursionError:
+        return str(reading.too_deep())
+    except (TypeError, OverflowError) as error:
+        return str(error)
+    return data if len(data) <= reading.max_record_bytes else str(reading.too_large())
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, str | Mapping | range):
+        return dict(value) if isinstance(value, Mapping) else str(value[:]) if isinstance(value, str) else list(value)
+    raise TypeError(f"it holds an object of the type {type(value).__name__}, which is not text, ids or messages")

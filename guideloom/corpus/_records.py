@@ -1,0 +1,97 @@
+"""What all readers share: their settings, what they yield, and how a field is found in it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from guideloom.errors import RecordError
+
+Format: TypeAlias = Literal["jsonl", "json", "parquet", "csv", "tsv", "tsv-unquoted", "text"]
+SplitText: TypeAlias = Literal["file", "paragraph", "line"]
+
+# Line numbers and records. A record is a dict, a bare text, or the error that says why it could not be read.
+Records: TypeAlias = Iterator[tuple[int, Any]]
+
+MAX_RECORD_BYTES = 64 * 2**20
+MAX_DEPTH = 100
+MISSING: Any = object()
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How files turn into records."""
+
+    text_field: str
+    id_field: str
+    chat: bool
+    format: Format | None
+    encoding: str | None
+    split_text: SplitText
+    max_record_bytes: int
+    max_depth: int
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.text_field, self.id_field, *(("tools",) if self.chat else ()))
+
+    def too_large(self, way_out: str = "") -> RecordError:
+        return RecordError(f"it is larger than {self.max_record_bytes:,} bytes (raise --max-record-bytes{way_out})")
+
+    def too_deep(self) -> RecordError:
+        return RecordError(f"it is nested more than {self.max_depth} levels deep (raise --max-depth)")
+
+    def is_too_deep(self, record: Any) -> bool:
+        level = [record]
+        for _ in range(self.max_depth):
+            contents = [value.values() if type(value) is dict else value for value in level]
+            level = [item for items in contents for item in items if type(item) is dict or type(item) is list]
+            if not level:
+                return False
+        return True
+
+
+def field(record: Any, name: str) -> Any:
+    """Look up a key or, failing that, a path of keys and list positions with dots between them."""
+    if name in record:
+        return record[name]
+    for key in name.split("."):
+        if isinstance(record, dict | Mapping) and key in record:
+            record = record[key]
+        elif isinstance(record, list) and key.isdecimal() and int(key) < len(record):
+            record = record[int(key)]
+        else:
+            return MISSING
+    return record
+
+
+def no_field(record: Any, name: str) -> RecordError:
+    """Name the keys that do exist, at the last level that does."""
+    parent = name
+    while parent := parent.rpartition(".")[0]:
+        if isinstance(inner := field(record, parent), Mapping):
+            return RecordError(f"it has no {name!r} (the keys of {parent!r} are {listed(inner)}; see --text-field)")
+    hint = "--chat" if name == "text" and "messages" in record else "--text-field"
+    return RecordError(f"it has no {name!r} (its keys are {listed(record)}; see {hint})")
+
+
+def listed(names: Any) -> str:
+    shown = [str(name)[:60] for name in names]
+    return str(shown[:30]) + (f" and {len(shown) - 30:,} more" if len(shown) > 30 else "")
+
+
+def not_unicode(error: UnicodeError) -> RecordError:
+    """Readers keep undecodable bytes as the surrogates U+DC80 to U+DCFF, so either kind of error can mean a byte."""
+    if isinstance(error, UnicodeEncodeError):
+        code = ord(error.object[error.start])
+        if not 0xDC80 <= code <= 0xDCFF:
+            return RecordError(f"it is not valid Unicode (it holds the lone surrogate U+{code:04X})")
+    else:
+        code = error.object[error.start] if isinstance(error, UnicodeDecodeError) else 0xFF
+    return RecordError(f"it is not valid Unicode (byte 0x{code & 0xFF:02X}; for a file not in UTF-8, give --encoding)")
+
+
+def decoded(data: bytes) -> str | RecordError:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        return not_unicode(error)

@@ -1,0 +1,150 @@
+"""Finding the files that paths, folders, globs and URLs stand for, and opening them."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+from guideloom.errors import GuideLoomError, ReadError
+from guideloom.io._url import Url, is_url
+
+_CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
+_RECORD_FILE = re.compile(r".*\.(jsonl|ndjson|json|parquet|csv|tsv)(\.\w+)?", re.IGNORECASE)
+_BESIDE_RECORDS = re.compile(r"(README|LICEN[CS]E)(\.(md|txt|rst))?|dataset_infos?\.json|_(common_)?metadata")
+_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
+
+
+class Source(NamedTuple):
+    """One input file."""
+
+    name: str  # As the user gave it, less any secret. This is what is stored and shown.
+    size: int | None
+    version: str  # Differs once the file has changed.
+    path: str
+    filesystem: Any = None  # fsspec's, for a URL.
+    url: Url | None = None  # Knows the secrets that must stay out of messages.
+
+    @property
+    def is_on_web(self) -> bool:
+        return _is_web(self.path)
+
+    @contextmanager
+    def open(self, *, seekable: bool = True) -> Iterator[IO[bytes]]:
+        with _reaching(self.name, self.url):
+            if self.filesystem is None:
+                stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
+            else:  # Not every web server answers for a range, so one request reads the file wherever that will do.
+                streamed = self.is_on_web and not seekable
+                stream = self.filesystem.open(self.path, "rb", block_size=0 if streamed else 8 * 2**20)
+        with stream:
+            yield stream
+
+    def read(self, stream: IO[bytes], size: int) -> bytes:
+        with _reaching(self.name, self.url):
+            return stream.read(size)
+
+
+def find_sources(inputs: Iterable[Any], output: str, storage_options: Mapping[str, Any]) -> list[Source]:
+    """List the files in the order of the inputs, and by name within each. The output is never an input."""
+    found: dict[str, Source] = {}
+    for given in map(os.fspath, inputs):
+        path = given.removeprefix("file://")
+        matches = _remote(path, output, storage_options) if is_url(path) else _local(path, output)
+        if not matches:
+            raise FileNotFoundError(
+                f"There is no input file at {Url(given).path[:200]!r}. Check the path. "
+                "(From Python, a list of strings names files. For a list of texts, pass iter(texts).)"
+            )
+        for source in matches:
+            found.setdefault(source.path, source)
+    return list(found.values())
+
+
+def _is_web(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+@contextmanager
+def _reaching(name: str, url: Url | None) -> Iterator[None]:
+    try:
+        yield
+    except GuideLoomError:
+        raise
+    except Exception as error:  # Each file system has errors of its own.
+        reason = f"{type(error).__name__}: {error}"
+        raise ReadError(f"{name} cannot be read: {url.scrub(reason) if url else reason}") from None
+
+
+def _data_files(names: Iterable[str]) -> list[str]:
+    """Sort a folder's files, without those that only describe the others."""
+    bases = {name: os.path.basename(name) for name in names}
+    data = [name for name, base in bases.items() if not _BESIDE_RECORDS.fullmatch(base)]
+    return sorted(data if any(_RECORD_FILE.fullmatch(bases[name]) for name in data) else bases)
+
+
+def _local(given: str, output: str) -> list[Source]:
+    given, output = os.path.expanduser(given), os.path.realpath(output)
+    if os.path.realpath(given) == output:
+        raise ValueError(f"{given} is both an input and the output. Build into a directory of its own.")
+    matches = [given] if os.path.lexists(given) else sorted(glob.glob(given, recursive=True))
+    names: list[str] = []
+    for match in matches:
+        if match == given or not f"{os.path.realpath(match)}{os.sep}".startswith(output + os.sep):
+            names += _data_files(_walk(match, {output})) if os.path.isdir(match) else [match]
+    sources = []
+    for name in names:
+        status = os.stat(name)
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
+        shown = os.fsencode(name).decode(errors="backslashreplace").removeprefix(f".{os.sep}")
+        sources.append(Source(shown, status.st_size, str(status.st_mtime_ns), os.path.realpath(name)))
+    return sources
+
+
+def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) not in seen:  # Links can form a loop.
+        seen.add(real)
+        for name in sorted(os.listdir(folder)):
+            if not _CLUTTER.fullmatch(name):
+                path = os.path.join(folder, name)
+                yield from _walk(path, seen) if os.path.isdir(path) else [path]
+
+
+def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]:
+    import fsspec
+
+    url = Url(given, options)
+    with _reaching(url.path, url):
+        filesystem, path = fsspec.core.url_to_fs(given, **options)
+        filesystem.invalidate_cache()
+        if glob.has_magic(path) and not _is_web(path):
+            matches = filesystem.glob(path, detail=True)
+        else:
+            try:
+                matches = {path: filesystem.info(path)}
+            except FileNotFoundError:
+                return []
+        files = {}
+        for match, info in sorted(matches.items()):
+            if info["type"] != "directory":
+                files[match] = info
+                continue
+            inside = filesystem.find(match, detail=True)
+            wanted = (name for name in inside if not any(map(_CLUTTER.fullmatch, name[len(match) :].split("/"))))
+            files |= {name: inside[name] for name in _data_files(wanted)}
+    own = filesystem._strip_protocol(output).rstrip("/") + "/" if is_url(output) else "\0"
+    return [
+        Source(
+            url.path if name == path else Url(filesystem.unstrip_protocol(name)).path,
+            info.get("size"),
+            str(next((info[key] for key in _VERSION_KEYS if info.get(key)), "")),
+            name,
+            filesystem,
+            url,
+        )
+        for name, info in files.items()
+        if not name.startswith(own)
+    ]

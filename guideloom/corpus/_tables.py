@@ -1,0 +1,140 @@
+"""Readers of CSV, TSV and Parquet."""
+
+import csv
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any
+
+from guideloom._support import require
+from guideloom.corpus._content import Metered
+from guideloom.corpus._records import Format, Reading, Records, listed, not_unicode
+from guideloom.corpus._sources import Source
+from guideloom.errors import GuideLoomError, RecordError
+
+_TITLE_LINES = 50  # How far down a header is looked for.
+_BATCH_BYTES = 2**20
+
+
+class Delimited:
+    """Reads a table under its header, which is the first line with a cell that names the text field."""
+
+    def __init__(self, stream: io.BufferedReader, format: Format, reading: Reading, name: str) -> None:
+        self._stream, self._reading, self._name = stream, reading, name
+        self._delimiters = ",;\t|" if format == "csv" else "\t,;|"
+        self._quoted = format != "tsv-unquoted"
+        self._padded = False  # Whether a space follows each delimiter, as in a table that was typed.
+        self._line = self._size = 0
+        csv.field_size_limit(max(csv.field_size_limit(), min(reading.max_record_bytes + 2, 2**31 - 1)))
+
+    def __iter__(self) -> Records:
+        lines = iter(self._next_line, "")
+        if not (found := self._header(lines)):
+            return
+        header, delimiter = found
+        columns = {name: at for name in self._reading.fields if (at := _column(header, name)) is not None}
+        width = max(at for at, cell in enumerate(header) if cell.strip()) + 1
+        rows = self._rows(lines, delimiter)
+        while True:
+            first, self._size = self._line + 1, 0
+            try:
+                row = next(rows, None)
+            except csv.Error as error:
+                reason = f"its quotes or line ends are malformed ({error}; for a TSV without quoting, see --format)"
+                if self._line > first:  # It has swallowed an unknown number of records.
+                    raise RecordError(f"{self._name}, line {first}: {reason}. Correct the file.") from None
+                yield first, RecordError(reason)
+                continue
+            if row is None:
+                return
+            if not any(row) or (width > 1 and row == header):
+                continue
+            if len(row) < width or any(row[len(header) :]):
+                yield first, RecordError(f"it has {len(row):,} cells, but the header has {width:,}")
+            else:
+                yield first, {name: row[at] for name, at in columns.items()}
+
+    def _rows(self, lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
+        quoting: Any = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=self._padded)
+
+    def _next_line(self) -> str:
+        limit = self._reading.max_record_bytes
+        line = self._stream.readline(limit + 3)
+        self._line, self._size = self._line + bool(line), self._size + len(line)
+        if self._size > limit + 2:
+            raise RecordError(f"{self._name}, line {self._line}: {self._reading.too_large()}, or a quote is left open.")
+        return line.decode(errors="surrogateescape")
+
+    def _header(self, lines: Iterator[str]) -> tuple[list[str], str] | None:
+        name, widest = self._reading.text_field, list[str]()
+        for line in lines:
+            self._size, readings = 0, []
+            for delimiter in self._delimiters:
+                self._padded = f"{delimiter} " in line
+                with suppress(csv.Error):
+                    readings.append((next(self._rows(iter([line]), delimiter)), delimiter))
+            for header, delimiter in sorted(readings, key=lambda found: -len(found[0])):
+                if (at := _column(header, name)) is not None:
+                    if header.count(header[at]) > 1:
+                        raise RecordError(
+                            f"{self._name}, line {self._line}: two columns are named {name!r}. Rename one."
+                        )
+                    self._padded = len(header) > 1 and line.count(f"{delimiter} ") == len(header) - 1
+                    return header, delimiter
+            widest = max([widest, *(cells for cells, _ in readings if line.strip())], key=len)
+            if self._line >= _TITLE_LINES:
+                break
+        if widest:
+            raise RecordError(
+                f"{self._name} has no header with a column {name!r} in its first {_TITLE_LINES} lines. The widest of "
+                f"them has {listed(widest)}. Name the column with --text-field."
+            )
+        return None
+
+
+def _column(header: list[str], name: str) -> int | None:
+    loosely = (at for at, cell in enumerate(header) if cell.strip().casefold() == name.casefold())
+    return header.index(name) if name in header else next(loosely, None)
+
+
+@contextmanager
+def open_parquet(source: Source, advance: Callable[[int], None] = lambda _: None) -> Iterator[Any]:
+    arrow, parquet = require("pyarrow", "text"), require("pyarrow.parquet", "text")
+    with source.open() as file:
+        try:  # With a buffer, a column is read page by page rather than whole.
+            yield parquet.ParquetFile(Metered(source, file, advance), buffer_size=_BATCH_BYTES, pre_buffer=False)
+        except GuideLoomError:
+            raise
+        except (arrow.ArrowException, OSError) as error:
+            raise RecordError(f"{source.name} is truncated, damaged or not Parquet ({error}). Copy it again.") from None
+
+
+def parquet_rows(file: Any, reading: Reading, name: str, start: int, end: int | None) -> Records:
+    """Read the row groups from `start` to `end`. A row's number, from 1, stands for its line."""
+    names, metadata = file.schema_arrow.names, file.metadata
+    columns = [field if field in names else field.partition(".")[0] for field in reading.fields]
+    if columns[0] not in names:
+        raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. Name one with --text-field.")
+    columns = [column for column in names if column in columns]
+    number = 1 + sum(metadata.row_group(group).num_rows for group in range(start))
+    for group in range(start, metadata.num_row_groups if end is None else end):
+        sizes = metadata.row_group(group)
+        count = min(1024, 1 + _BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size))
+        batches = file.iter_batches(count, [group], columns, use_threads=False)
+        yield from enumerate(chain.from_iterable(_python_rows(batch, reading) for batch in batches), number)
+        number += sizes.num_rows
+
+
+def _python_rows(batch: Any, reading: Reading) -> list[Any]:
+    """Convert a batch or, where that fails, each of its rows."""
+    try:
+        if batch.nbytes <= reading.max_record_bytes:
+            return list(batch.to_pylist())
+        problem = reading.too_large()
+    except UnicodeError as error:
+        problem = not_unicode(error)
+    if len(batch) == 1:
+        return [problem]
+    return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1), reading)]

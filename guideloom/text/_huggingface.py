@@ -1,0 +1,221 @@
+"""Hugging Face tokenizers, on `tokenizers` 0.x and 1.x. Only JSON and template files are read, never a model's code."""
+
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Self, cast
+
+import msgspec
+import numpy as np
+
+from guideloom._support import require
+from guideloom.text._tokenizer_base import Ids, Tokenizer
+
+_USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
+
+# Releases spell the same normalizer or splitting rule in different ways, so a fingerprint takes their effect on these
+# texts instead. Stored fingerprints depend on them: they must never change.
+_PROBES = (
+    "The loom's 12345 threads WEREN'T cut; they'll hold 3.14 kg!",
+    " two  spaces,\ta tab\n\nand lines \r\n    if (x_y[0] != camelCase) {",
+    "Caf\u00e9 cafe\u0301 \ufb01n \uff21\u00b2 Stra\u00dfe \u0416\u0443\u043a \u7e54\u6a5f \ud55c\uae00 \U0001f9f5 ",
+)
+
+
+class HuggingFace(Tokenizer):
+    """`definition` is a tokenizer.json, and `companion` reads the files beside it, giving None for a missing one."""
+
+    def __init__(self, name: str, definition: bytes, companion: Callable[[str], bytes | None]) -> None:
+        self.name, self.definition, self._companion = name, definition, companion
+        self._library = require("tokenizers", "text")
+        self._compiles = hasattr(self._library.Tokenizer, "compile")  # Only from 1.0 on.
+        spec = self._spec()
+        self._plain = self._load(spec, specials_as_text=True)
+        added = self._plain.added_tokens if self._compiles else self._plain.get_added_tokens_decoder()
+        self.special_tokens = {token.content: id for id, token in added.items() if token.special}
+        vocabulary = self._plain.get_vocab()
+        self.prefix, self.suffix = self._affixes(vocabulary)
+        self.vocab_size = max([*vocabulary.values(), *self.prefix, *self.suffix], default=0) + 1
+        hidden = _without_special_pieces(spec, self.special_tokens)
+        self._for_text = self._load(hidden, specials_as_text=True) if hidden else self._plain
+
+    @classmethod
+    def from_path(cls, path: Path) -> Self:
+        file = path / "tokenizer.json" if path.is_dir() else path
+        if not file.is_file():
+            raise FileNotFoundError(f"There is no tokenizer file at {file}. Give a tokenizer.json, or its folder.")
+
+        def companion(name: str) -> bytes | None:
+            beside = file.with_name(name)
+            return beside.read_bytes() if file.name == "tokenizer.json" and beside.is_file() else None
+
+        return cls(Path(os.path.abspath(path)).name, file.read_bytes(), companion)._with_eos()
+
+    @classmethod
+    def from_hub(cls, name: str) -> Self:
+        require("tokenizers", "text")
+        hub = require("huggingface_hub", "text")
+
+        def download(file: str) -> bytes:
+            return Path(hub.hf_hub_download(name, file)).read_bytes()
+
+        def companion(file: str) -> bytes | None:
+            with suppress(require("huggingface_hub.errors", "text").EntryNotFoundError):
+                return download(file)
+            return None
+
+        try:
+            definition = download("tokenizer.json")
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise ValueError(
+                f"The tokenizer {name!r} is not a file or a folder, and the Hugging Face Hub gave no tokenizer.json "
+                f"for it ({reason}). Check the name, and log in if the model is gated."
+            ) from error
+        return cls(name, definition, companion)._with_eos()
+
+    @classmethod
+    def from_object(cls, given: Any) -> Self:
+        """Copy a `tokenizers.Tokenizer`, or a tokenizer of transformers, so that its settings stay as they are."""
+        config = {key: getattr(given, key, None) for key in ("chat_template", *_NAMED_TOKENS)}
+        files = {"tokenizer_config.json": msgspec.json.encode(config, enc_hook=str)}
+        name = str(getattr(given, "name_or_path", "") or "tokenizer.json")
+        definition = getattr(given, "backend_tokenizer", given).to_str().encode()
+        return cls(Path(name).name if os.path.exists(name) else name, definition, files.get)._with_eos()
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        return self._encode(self._for_text, texts, specials_as_text=True)
+
+    def encode_markup(self, texts: Sequence[str]) -> list[Ids]:
+        return self._encode(self._markup, texts, specials_as_text=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._plain.decode(list(ids), skip_special_tokens=False))
+
+    def token_id(self, token: str) -> int | None:
+        id: int | None = self._plain.token_to_id(token)
+        return id
+
+    def chat_settings(self) -> dict[str, str]:
+        settings = {key: token for key in _NAMED_TOKENS if (token := _spelling(self._config.get(key)))}
+        own_file = self._companion("chat_template.jinja")
+        template = own_file.decode("utf-8-sig") if own_file else self._config.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}
+        if isinstance(template, dict):
+            template = template.get("default")
+        return {**settings, "chat_template": template} if template else settings
+
+    def use_threads(self, count: int) -> None:
+        if self._compiles:
+            self._library.set_max_threads(count)
+        elif count > 1:
+            os.environ["RAYON_NUM_THREADS"] = str(count)
+            os.environ.pop("TOKENIZERS_PARALLELISM", None)  # If "true", a fork would wait for its parent's threads.
+        else:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+    def _spec(self) -> dict[str, Any]:
+        try:
+            spec = msgspec.json.decode((self.definition or b"").decode("utf-8-sig"), type=dict[str, Any])
+            if spec["model"].get("dropout"):  # It would make the ids random.
+                spec["model"]["dropout"] = None
+        except (msgspec.DecodeError, UnicodeError, RecursionError, KeyError, AttributeError) as error:
+            raise self._unreadable(error) from None
+        return spec | {"truncation": None, "padding": None}
+
+    def _load(self, spec: dict[str, Any], *, specials_as_text: bool) -> Any:
+        try:
+            loaded = self._library.Tokenizer.from_str(msgspec.json.encode(spec).decode())
+            if self._compiles:
+                return loaded.compile()
+        except Exception as error:  # The library raises plain Exceptions.
+            raise self._unreadable(error) from None
+        loaded.encode_special_tokens = specials_as_text
+        return loaded
+
+    def _unreadable(self, error: Exception) -> ValueError:
+        return ValueError(
+            f"The tokenizer {self.name!r} is not a tokenizer.json that tokenizers {self._library.__version__} can "
+            f"read ({type(error).__name__}: {str(error)[:200]}). transformers' save_pretrained writes one."
+        )
+
+    @cached_property
+    def _markup(self) -> Any:
+        return self._plain if self._compiles else self._load(self._spec(), specials_as_text=False)
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        try:
+            text = (self._companion("tokenizer_config.json") or b"{}").decode("utf-8-sig")
+            return msgspec.json.decode(text, type=dict[str, Any])
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise ValueError(f"The tokenizer_config.json of {self.name!r} is damaged: {error}.") from None
+
+    def _encode(self, loaded: Any, texts: Sequence[str], *, specials_as_text: bool) -> list[Ids]:
+        if self._compiles:
+            found = loaded.encode_batch(texts, add_special_tokens=False, encode_special_tokens=specials_as_text)
+            return cast(list[Ids], [np.from_dlpack(encoding.ids_dlpack) for encoding in found])
+        found = loaded.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in found]
+
+    def _probe(self, text: str, *, affixes: bool = False) -> list[int]:
+        """Encode one text without starting the library's threads, which a forked worker could not use."""
+        try:
+            return list(self._plain.encode(text, add_special_tokens=affixes).ids)
+        except Exception:  # A vocabulary with no token for unknown words.
+            return []
+
+    def _affixes(self, vocabulary: dict[str, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """See what the post-processor puts around a text."""
+        for text in ("a", *sorted(vocabulary.keys() - self.special_tokens.keys(), key=vocabulary.__getitem__)):
+            if bare := self._probe(text):
+                full = self._probe(text, affixes=True)
+                start = next(at for at in range(len(full)) if full[at : at + len(bare)] == bare)
+                return tuple(full[:start]), tuple(full[start + len(bare) :])
+        return (), ()
+
+    def _with_eos(self) -> Self:
+        stated = self.token_id(_spelling(self._config.get("eos_token")) or "")
+        candidates = (stated, *self.suffix[-1:], *map(self.token_id, _USUAL_EOS))
+        self.eos_id = next((id for id in candidates if id is not None), None)
+        return self
+
+    def _essence(self) -> Any:
+        merges = self._spec()["model"].get("merges", ())
+        pairs = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+        return [self._plain.get_vocab(), pairs, list(map(self._probe, _PROBES))]
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return zlib.compress(self.definition or b"", 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By content, since a worker may have neither the file nor a way to the Hub.
+        return _unpack, (self.name, self._packed, self.eos_id)
+
+
+@lru_cache(maxsize=2)  # A worker is sent the tokenizer with every task, and loading it can take seconds.
+def _unpack(name: str, packed: bytes, eos_id: int | None) -> HuggingFace:
+    tokenizer = HuggingFace(name, zlib.decompress(packed), lambda _: None)
+    tokenizer.eos_id = eos_id
+    return tokenizer
+
+
+def _without_special_pieces(spec: dict[str, Any], specials: dict[str, int]) -> dict[str, Any] | None:
+    """Rename the special tokens of a Unigram model. They are among its pieces, so it would find them in any text."""
+    if not specials or not isinstance(pieces := spec["model"].get("vocab"), list):
+        return None
+    names = {token: f"\U0010fffe{token}" for token in specials}
+    model = spec["model"] | {"vocab": [[names.get(piece, piece), score] for piece, score in pieces]}
+    added = [token | {"content": names.get(token["content"], token["content"])} for token in spec["added_tokens"]]
+    return spec | {"model": model, "added_tokens": added}
+
+
+def _spelling(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None

@@ -1,0 +1,37 @@
+"""tiktoken's encodings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from guideloom._support import require
+from guideloom.text._tokenizer_base import Ids, Tokenizer
+
+
+class Tiktoken(Tokenizer):
+    def __init__(self, encoding: Any) -> None:
+        self._encoding = encoding
+        self.name, self.vocab_size = f"tiktoken:{encoding.name}", encoding.n_vocab
+        self.special_tokens = {token: encoding.encode_single_token(token) for token in encoding.special_tokens_set}
+        self.eos_id = self.special_tokens.get("<|endoftext|>")
+
+    @classmethod
+    def named(cls, name: str) -> "Tiktoken":
+        tiktoken = require("tiktoken", "text")
+        if name not in (known := tiktoken.list_encoding_names()):
+            raise ValueError(f"tiktoken has no encoding {name!r}. It has {', '.join(known)}.")
+        return cls(tiktoken.get_encoding(name))
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        return [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._spelling, ids)).decode(errors="replace")
+
+    def _spelling(self, id: int) -> bytes:
+        try:
+            return bytes(self._encoding.decode_single_token_bytes(id))
+        except KeyError:  # The ids have gaps.
+            return b"<%d>" % id
+
+    def _essence(self) -> Any:
+        return [self._encoding._pat_str, sorted(self._encoding._mergeable_ranks.items()), self.special_tokens]

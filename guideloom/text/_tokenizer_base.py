@@ -1,0 +1,106 @@
+"""What every tokenizer offers, whichever library is behind it, and the two that need no library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from guideloom.errors import RecordError
+
+Ids: TypeAlias = NDArray[np.integer[Any]]
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(value, order="deterministic"))
+
+
+class Tokenizer(ABC):
+    """Picklable, and safe to share between threads. Nothing is ever cut or padded."""
+
+    name: str
+    vocab_size: int  # The highest id plus one, added tokens included.
+    special_tokens: dict[str, int]
+    eos_id: int | None = None
+    prefix: tuple[int, ...] = ()  # What the tokenizer itself puts before a text, such as a BOS,
+    suffix: tuple[int, ...] = ()  # and after it.
+    definition: bytes | None = None  # A tokenizer.json, where there is one.
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """Return each text's ids, without prefix or suffix. Text that spells a special token stays text."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """Spell ids out, special tokens too. They must be below `vocab_size`."""
+
+    @abstractmethod
+    def _essence(self) -> Any:
+        """Return what decides the ids of a text. Datasets store its hash, so it must never change."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._essence())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The narrowest type that holds every id and that loaders widen for an embedding."""
+        return np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
+
+    def identity(self) -> dict[str, Any]:
+        """Return what a dataset stores as its "tokenizer" attribute."""
+        return {name: getattr(self, name) for name in ("name", "fingerprint", "vocab_size", "eos_id")}
+
+    def token_id(self, token: str) -> int | None:
+        return self.special_tokens.get(token)
+
+    def encode_markup(self, texts: Sequence[str]) -> list[Ids] | None:
+        """Encode texts in which special tokens count as such, if the library has a way of its own."""
+        return None
+
+    def chat_settings(self) -> dict[str, str]:
+        """Return the "chat_template" that came with the tokenizer, and its named tokens such as "bos_token"."""
+        return {}
+
+    def use_threads(self, count: int) -> None:  # noqa: B027
+        """Limit the library's threads. That holds for the whole process, so it is only for workers of our own."""
+
+
+class ByteTokenizer(Tokenizer):
+    """The bytes of UTF-8 as ids 0 to 255, and 256 for the end of a text."""
+
+    name, vocab_size, eos_id = "bytes", 257, 256
+
+    def __init__(self) -> None:
+        self.special_tokens = {"<|endoftext|>": 256}
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(b"<|endoftext|>" if id == 256 else bytes([id]) for id in ids).decode(errors="replace")
+
+    def _essence(self) -> Any:
+        return "bytes"
+
+
+class IdsOnly(Tokenizer):
+    """Stands for a tokenizer that is not at hand, of which only the size is known."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.name, self.vocab_size, self.special_tokens = f"ids:{vocab_size}", vocab_size, {}
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        if texts:
+            raise RecordError(f"the tokenizer {self.name} takes lists of ids, not text")
+        return []
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(map(str, ids))
+
+    def _essence(self) -> Any:
+        return self.name
