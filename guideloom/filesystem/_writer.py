@@ -131,9 +131,8 @@ class ShardWriter:
                 if spans:
                     draft.offsets["spans"].lengths += spans
                     draft.offsets["payload_offsets"].lengths += map(len, payloads)
-                    for payload in payloads:
-                        draft.data["payloads"].add(payload)
-                        self._buffered += len(payload)
+                    draft.data["payloads"].add(joined := memoryview(b"".join(payloads)))
+                    self._buffered += len(joined)
                 if origins is not None or "origins" in draft.data:
                     self._add_origins(draft, origins or [b""] * len(lengths))
                 draft.rows += len(rows)

@@ -56,16 +56,17 @@ class Mapping(_Memory):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         super().__init__(address, (size,))
         self._unmap = _libc().munmap
-        self.address, self.size, self._advice = address, size, mmap.MADV_NORMAL
+        self.address, self.size, self._scan = address, size, False
         _mapped.add(address)
-        self.expect(scan=False)
+        _libc().madvise(address, size, mmap.MADV_RANDOM)
 
     def expect(self, *, scan: bool) -> None:
         """Turn the kernel's read-ahead on or off. Left on, it reads a hundred times what scattered reads use."""
-        advice = mmap.MADV_SEQUENTIAL if scan else mmap.MADV_RANDOM
-        if advice != self._advice:
-            self._advice = advice
-            _libc().madvise(self.address, self.size, advice)
+        if scan != self._scan:
+            self._scan = scan
+            for name in ("MADV_NORMAL", "MADV_HUGEPAGE") if scan else ("MADV_RANDOM", "MADV_NOHUGEPAGE"):
+                if hasattr(mmap, name):  # With huge pages, Linux reads ahead and maps 2 MiB at a time.
+                    _libc().madvise(self.address, self.size, getattr(mmap, name))
 
     def __del__(self, forget: Callable[[int], None] = _mapped.discard) -> None:
         if self.address:

@@ -7,8 +7,11 @@ from guideloom.errors import ClosedError
 from guideloom.filesystem._catalog import Schema
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._writer import ShardWriter
+from guideloom.storage._bulk import add_together
 
 In = TypeVar("In")
+
+_TOGETHER = 512
 
 
 class Writer(Generic[In]):
@@ -18,9 +21,15 @@ class Writer(Generic[In]):
     """
 
     def __init__(
-        self, location: Location, schema: Schema, add: Callable[[ShardWriter, int, In], None], overwrite: bool
+        self,
+        location: Location,
+        schema: Schema,
+        add: Callable[[ShardWriter, int, In], None],
+        overwrite: bool,
+        storage_format: Any = None,
     ) -> None:
         self._location, self._schema, self._add, self._overwrite = location, schema, add, overwrite
+        self._format = storage_format
         self._shards: ShardWriter | None = None
 
     @property
@@ -40,9 +49,17 @@ class Writer(Generic[In]):
         self._add(self._opened, shard, data)
 
     def extend(self, shard: int, records: Iterable[In]) -> None:
-        """Append each record in turn. If one is refused, those before it stay."""
+        """Append each record in turn. If one is refused, those before it stay. A list of them is quickest."""
         if isinstance(records, str | bytes | Mapping):
             raise TypeError(f"extend takes several records, not one {type(records).__name__}. Use append for one.")
+        if not isinstance(records, list | tuple):  # A generator may refill one buffer, so its records cannot wait.
+            return self._add_each(shard, records)
+        for start in range(0, len(records), _TOGETHER):
+            some = records[start : start + _TOGETHER]
+            if not add_together(self._opened, shard, self._format, some):
+                self._add_each(shard, some)
+
+    def _add_each(self, shard: int, records: Iterable[In]) -> None:
         for data in records:
             self._add(self._opened, shard, data)
 

@@ -58,15 +58,19 @@ class _PlainFormat(DocumentStorageFormat[Any, Any]):
 
     def _plain(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
+        if (
+            kind is dict
+            and self._keys.issuperset(map(type, value))
+            and self._leaves.issuperset(map(type, value.values()))
+        ):
+            return value
         if kind in self._leaves or (kind is float and math.isfinite(value)):
             return value
         if len(path) >= MAX_DEPTH:
             raise RecordError(f"The record is nested more than {MAX_DEPTH} deep, or contains itself.")
-        if isinstance(value, dict | Mapping):
+        if isinstance(value, Mapping):
             if not self._keys.issuperset(map(type, value)):
                 raise self._refusal(next(key for key in value if type(key) not in self._keys), path, "the key ")
-            if kind is dict and self._leaves.issuperset(map(type, value.values())):
-                return value
             return {key: self._plain(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
             if self._leaves.issuperset(map(type, value)):

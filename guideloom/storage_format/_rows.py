@@ -87,7 +87,7 @@ def join_fields(fields: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]
             raise RecordError(f"Field {name!r} has the shape {column.shape}, but must have the shape ({wanted}).")
         columns[name] = column
     if len(names) == 1 and column.ndim == 1:
-        return np.ascontiguousarray(column).view(dtype)
+        return np.ndarray(len(column), dtype, np.ascontiguousarray(column))
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise RecordError(f"The fields of a record must be equally long, but their lengths are {lengths}.")
@@ -101,7 +101,7 @@ def as_rows(data: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return contiguous 1-D rows of a stored dtype, from a mapping of fields or anything like an array."""
     if type(data) is np.ndarray and data.dtype == dtype and data.ndim == 1:
         return np.ascontiguousarray(data)
-    if isinstance(data, dict | Mapping):
+    if type(data) is dict or isinstance(data, Mapping):
         if not dtype.names:
             raise RecordError(f"The record has the fields {list(data)}, but rows of {dtype} have none. Pass an array.")
         return join_fields(data, dtype)

@@ -57,7 +57,7 @@ class StreamSpanFormat(StreamWithMetaStorageFormat[Mapping[str, Any], dict[str, 
             spans = [(length, metadata) for length, metadata in fields.pop("spans")]
         except (KeyError, TypeError, ValueError):
             raise RecordError("A record must be a dict of fields and 'spans', a list of (length, metadata).") from None
-        payloads: list[Buffer] = [_METADATA.pack(metadata) for _, metadata in spans]
+        payloads = self._payloads([metadata for _, metadata in spans])
         return join_fields(fields, self.stream_dtype), [length for length, _ in spans], payloads
 
     def unpack(
@@ -70,6 +70,10 @@ class StreamSpanFormat(StreamWithMetaStorageFormat[Mapping[str, Any], dict[str, 
         """Return a view of each field, with the spans."""
         spans = self._metadata(document_data, document_shard)
         return {**split_fields(stream_data), "span_index": document_index, "spans": spans}
+
+    @staticmethod
+    def _payloads(metadata: Sequence[Any]) -> list[Buffer]:
+        return list(map(_METADATA.pack, metadata))
 
     @staticmethod
     def _metadata(payloads: Sequence[memoryview], shards: Ints) -> list[Any]:

@@ -3,7 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -17,8 +17,10 @@ from guideloom import (
     DocumentStorageFormat,
     StreamDataset,
     StreamNumpyFormat,
+    StreamSpanFormat,
     StreamStorage,
     StreamStorageFormat,
+    StreamWithMetaStorage,
     open_storage,
 )
 from guideloom.errors import RecordError, SchemaError
@@ -65,6 +67,34 @@ def test_a_bad_record_is_named_and_leaves_nothing_behind(tmp_path, record, words
         writer.append(0, {"mask": np.array([0.0]), "tokens": np.array([65535], np.int64)})
     assert all(word in str(caught.value) for word in words), caught.value
     assert [sample["tokens"].tolist() for sample in DocumentDataset(storage)] == [[5], [65535]]
+
+
+ARRAYS = st.builds(
+    np.array, st.lists(st.sampled_from([0, 1, 255, 300]), max_size=2), st.sampled_from(["u2", "i8", "f4"])
+)
+SPANS = st.lists(st.tuples(st.integers(-1, 2), st.sampled_from(["a", {"b": 1}, {2}])), max_size=2)
+GOOD = st.integers(0, 3).map(lambda n: {"tokens": np.arange(n), "mask": np.ones(n, "u1"), "spans": [(n, {"id": n})]})
+DOUBTFUL = st.fixed_dictionaries({"tokens": ARRAYS, "mask": ARRAYS, "spans": SPANS}, optional={"more": ARRAYS})
+
+
+@settings(max_examples=150)
+@given(st.lists(GOOD, max_size=2), st.lists(DOUBTFUL, max_size=2), st.booleans())
+def test_extend_with_a_list_does_what_append_does(tmp_path_factory, good, doubtful, with_spans):
+    records = [{key: value for key, value in r.items() if with_spans or key != "spans"} for r in good + doubtful + good]
+    outcomes = []
+    for form in (list, iter):
+        folder = tmp_path_factory.mktemp("extend")
+        kind, storage_format = (
+            (StreamWithMetaStorage, StreamSpanFormat) if with_spans else (StreamStorage, StreamNumpyFormat)
+        )
+        with kind(folder, storage_format(FIELDS)).sync_writer() as writer:
+            try:
+                outcomes.append(writer.extend(0, form(records)))
+            except RecordError as error:
+                outcomes.append(str(error))
+            writer.commit(0)
+        outcomes.append((folder / "0000000.json").read_text())
+    assert outcomes[:2] == outcomes[2:]
 
 
 @given(st.sampled_from(NUMBERS).flatmap(lambda kind: arrays.arrays(kind, 2)), st.sampled_from(NUMBERS), st.booleans())

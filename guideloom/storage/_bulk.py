@@ -1,0 +1,57 @@
+"""Many small records at once, for the built-in stream formats, whose cost is otherwise Python's for each record.
+
+This only ever takes a short cut. Whatever is unusual or wrong is left to `append`, which has the one set of rules.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from guideloom._support import running_total
+from guideloom.filesystem._writer import ShardWriter
+from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
+from guideloom.storage_format._rows import join_fields
+
+_MEAN_ROWS = 8192  # Records longer than this gain nothing from being joined.
+
+
+def add_together(writer: ShardWriter, shard: int, storage_format: Any, records: Sequence[Any]) -> bool:
+    """Add all the records and return True, or add none."""
+    with_spans = type(storage_format) is StreamSpanFormat
+    if not with_spans and type(storage_format) is not StreamNumpyFormat:
+        return False
+    try:
+        rows, lengths = _rows(records, storage_format.stream_dtype, extra_keys=with_spans)
+        spans, payloads = _spans(records, lengths, storage_format) if with_spans else ([], [])
+    except (ValueError, TypeError, KeyError):
+        return False
+    writer.add(shard, rows, lengths, spans=spans, payloads=payloads)
+    return True
+
+
+def _expect(usual: bool) -> None:
+    if not usual:
+        raise ValueError
+
+
+def _rows(records: Sequence[Any], dtype: np.dtype[Any], extra_keys: int) -> tuple[Any, list[int]]:
+    names = dtype.names or ()
+    _expect(bool(names) and {*map(type, records)} == {dict} and {*map(len, records)} == {len(names) + extra_keys})
+    fields, lengths = {}, list(map(len, (record[names[0]] for record in records)))
+    _expect(sum(lengths) < _MEAN_ROWS * len(records))
+    for name in names:
+        columns = [record[name] for record in records]
+        _expect({*map(type, columns)} == {np.ndarray} and list(map(len, columns)) == lengths)
+        fields[name] = np.concatenate(columns, casting="no")
+    return join_fields(fields, dtype), lengths
+
+
+def _spans(records: Sequence[Any], lengths: list[int], storage_format: StreamSpanFormat) -> tuple[list[int], list[Any]]:
+    lists = [record["spans"] for record in records]
+    _expect({*map(type, lists)} == {list})
+    spans, metadata = zip(*chain.from_iterable(lists), strict=True)
+    _expect({*map(type, spans)} == {int} and 0 <= min(spans) <= max(spans) <= max(lengths))
+    _expect(np.array_equal(running_total(spans)[running_total(list(map(len, lists)))], running_total(lengths)))
+    return list(spans), storage_format._payloads(metadata)
