@@ -21,8 +21,15 @@ environment() {
     echo "Installing into $folder. The first time takes a few minutes." >&2
     interpreter=$(find_python)
     [ -x "$folder/bin/pip" ] || "$interpreter" -m venv "$folder"
-    "$folder/bin/python" -m pip install --quiet --requirement "tools/requirements/$requirements.txt"
+    "$folder/bin/python" -m pip install --quiet 'pip>=25'
+    "$folder/bin/python" -m pip install --quiet -r "tools/requirements/$requirements.txt" -c tools/requirements/versions.txt
     echo "$stamp" >"$folder/$requirements.stamp"
   fi
   export VIRTUAL_ENV="$PWD/$folder" PATH="$PWD/$folder/bin:$PATH"
+}
+
+# transformers needs tokenizers 0.x, so 1.x goes beside it, for the programs that put this folder on their path.
+tokenizers_beside() {
+  local folder=$VIRTUAL_ENV/tokenizers-1
+  [ -d "$folder/tokenizers" ] || pip install --quiet --no-deps --target "$folder" 'tokenizers>=1,<2'
 }
