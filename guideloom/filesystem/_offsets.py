@@ -42,6 +42,8 @@ class Overlaps(NamedTuple):
 class Offsets(ABC):
     """For each shard, `counts + 1` entries that rise from 0 to `totals`, however a layout stores them."""
 
+    repair = REPAIR
+
     def __init__(self, files: Files, counts: Ints, totals: Ints) -> None:
         self.files, self.counts, self.totals = files, counts, totals
 
@@ -84,7 +86,7 @@ class Offsets(ABC):
     def refuse(self, shards: Ints, wrong: Any) -> None:
         if wrong.any():
             path = self.files.path(int(shards[wrong.argmax()]))
-            raise ShardCorruptError(f"{path} holds offsets that are out of order or out of range. {REPAIR}")
+            raise ShardCorruptError(f"{path} holds offsets that are out of order or out of range. {self.repair}")
 
 
 class StoredOffsets(Offsets):

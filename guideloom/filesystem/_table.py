@@ -13,6 +13,8 @@ from guideloom.filesystem._directory import Directory
 from guideloom.filesystem._offsets import Offsets, StoredOffsets
 from guideloom.io._files import Files
 
+BOUNDARIES = "document_boundaries"  # An attribute, False for data that was converted from files that have none.
+
 
 class Part(NamedTuple):
     """One file of each shard."""
@@ -31,6 +33,7 @@ class ShardTable(NamedTuple):
     uniform: bool = False  # Whether all records are known to be equally long.
     header_sizes: Ints | None = None  # Bytes before each shard's first row.
     has_boundaries: bool = True  # False if the layout does not say where documents end: each shard is then one record.
+    layout: str = "guideloom"
 
 
 def _fingerprint(catalog: Catalog) -> str:
@@ -59,4 +62,7 @@ def table_of(directory: Directory, catalog: Catalog) -> ShardTable:
     has_origins = any("origins" in shard.files for shard in shards)
     parts = {name: part(name) for name in (*catalog.schema.parts, *(ORIGIN_PARTS if has_origins else ()))}
     uniform = int(longest.max()) * int(records.sum()) == int(rows.sum())
-    return ShardTable(catalog.schema, rows, records, parts, offsets, _fingerprint(catalog), uniform)
+    bounded = catalog.schema.attributes.get(BOUNDARIES) is not False
+    return ShardTable(
+        catalog.schema, rows, records, parts, offsets, _fingerprint(catalog), uniform, has_boundaries=bounded
+    )

@@ -3,16 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from guideloom._support import flag
 from guideloom.errors import SchemaError, UnsafeDataError
 from guideloom.filesystem._catalog import Schema
 from guideloom.filesystem._location import Location, PathLike
-from guideloom.storage._storages import FORMAT_NAMES, DocumentStorage, StreamStorage, StreamWithMetaStorage
+from guideloom.filesystem._open import open_at
+from guideloom.storage._storages import (
+    FORMAT_NAMES,
+    DocumentStorage,
+    StreamStorage,
+    StreamWithMetaStorage,
+    checked_backend,
+)
 from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
-from guideloom.storage_format._rows import stored_dtype
 from guideloom.types import Backend, DocumentStorageFormat
 
 
@@ -27,25 +32,24 @@ def open_storage(
 ) -> Any:
     """Return the storage that fits the data at `path`, with its built-in format.
 
-    A `dtype`, if given, must be the stored one. Pickled documents run code when read, so they need `allow_pickle`.
+    `path` is a dataset of ours, or other tools' token files: a file, a prefix, a glob or a directory. Those are read
+    in place and never written to. Their `layout` is recognised, or is one of "megatron", "llm.c", "datatrove", "npy",
+    "dolma", "raw" and "guideloom1". Files that do not declare a `dtype` need one; otherwise it must be the stored one.
+    Pickled documents run code when read, so they need `allow_pickle`.
     """
-    if layout not in (None, "guideloom"):
-        raise ValueError(f"layout must be 'guideloom' or None, not {layout!r}.")
     location = Location(path, storage_options)
-    schema = location.table().schema
-    if dtype is not None:
-        _check_dtype(location, schema.dtype, stored_dtype(np.dtype(dtype)))
+    shards = open_at(location, layout, dtype, checked_backend(read_interface))
+    shards.close()
+    schema = shards.table.schema
     if schema.format == "pickle" and not flag("allow_pickle", allow_pickle):
         raise UnsafeDataError(
             f"{location.path} holds pickles, and reading them runs code. If you trust it, pass allow_pickle=True."
         )
     storage_class, storage_format = _built_in(location, schema)
-    return storage_class(path, storage_format, read_interface, storage_options=storage_options)
-
-
-def _check_dtype(location: Location, stored: np.dtype[Any], given: np.dtype[Any]) -> None:
-    if given != stored and not (len(stored.names or ()) == 1 and given == stored[0]):
-        raise SchemaError(f"{location.path} has rows of {stored}, but dtype is {given}. Leave dtype out.")
+    storage = storage_class(path, storage_format, read_interface, storage_options=storage_options)
+    if shards.table.layout != "guideloom":
+        storage._foreign = layout, dtype
+    return storage
 
 
 def _built_in(location: Location, schema: Schema) -> tuple[Any, Any]:

@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from guideloom import storage_format as formats
 from guideloom._support import flag
-from guideloom.errors import RecordError, SchemaError
+from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
 from guideloom.filesystem._catalog import Kind, Schema, describe_dtype
 from guideloom.filesystem._location import Location, PathLike
 from guideloom.filesystem._manifest import seal
+from guideloom.filesystem._open import open_at, refuse_guideloom1
+from guideloom.filesystem._shards import FileSystemStream
 from guideloom.filesystem._writer import ShardWriter
 from guideloom.storage._decoders import Decoder, DocumentDecoder, MetaDecoder, StreamDecoder
 from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
@@ -34,10 +37,17 @@ FORMAT_NAMES: dict[type, str] = {
 }
 
 
+def checked_backend(read_interface: Backend | None) -> Backend | None:
+    if isinstance(read_interface, type) or not isinstance(read_interface, Backend | None):
+        raise TypeError(f"read_interface must be a backend, such as PosixPreadIO(), not {read_interface!r}.")
+    return read_interface
+
+
 class Storage(ABC, Generic[In, Out]):
     _kind: ClassVar[Kind]
     _format_base: ClassVar[type[Any]]
     _decoder: ClassVar[type[Decoder]]
+    _foreign: tuple[str | None, DTypeLike | None] | None = None  # For other tools' files, the layout and dtype given.
 
     def __init__(
         self,
@@ -52,10 +62,8 @@ class Storage(ABC, Generic[In, Out]):
                 f"{type(self).__name__} needs an instance of a {self._format_base.__name__} as its storage_format, "
                 f"not {storage_format!r}."
             )
-        if isinstance(read_interface, type) or not isinstance(read_interface, Backend | None):
-            raise TypeError(f"read_interface must be a backend, such as PosixPreadIO(), not {read_interface!r}.")
         self._location = Location(storage_dir, storage_options)
-        self.storage_format, self.read_interface = storage_format, read_interface
+        self.storage_format, self.read_interface = storage_format, checked_backend(read_interface)
         self._dtype = stored_dtype(np.dtype("u1" if self._kind == "documents" else storage_format.stream_dtype))
 
     @property
@@ -65,11 +73,20 @@ class Storage(ABC, Generic[In, Out]):
 
     def sync_writer(self, overwrite: bool = False) -> Writer[In]:
         """Make a writer. A committed shard is replaced only with `overwrite=True`, and then atomically."""
-        return Writer(self._location, self._schema(), self._add, flag("overwrite", overwrite))
+        return Writer(self._writable(), self._schema(), self._add, flag("overwrite", overwrite))
 
     def seal(self) -> None:
         """Write the manifest, once all writers are done: opening then takes one read, and a lost last shard shows."""
-        seal(self._location.directory())
+        seal(self._writable().directory())
+
+    def _writable(self) -> Location:
+        if self._foreign is not None:
+            raise ShardExistsError(
+                f"{self.storage_dir} holds another tool's files, which are read-only. "
+                "Run `guideloom convert` to make a dataset that can be written to."
+            )
+        refuse_guideloom1(self._location)
+        return self._location
 
     @abstractmethod
     def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
@@ -78,8 +95,22 @@ class Storage(ABC, Generic[In, Out]):
     def _schema(self) -> Schema:
         return Schema(self._kind, describe_dtype(self._dtype), FORMAT_NAMES.get(type(self.storage_format), "custom"))
 
+    def _open_shards(self) -> FileSystemStream:
+        if self._foreign is not None:
+            return open_at(self._location, *self._foreign, self.read_interface)
+        try:
+            return self._location.open(self.read_interface)
+        except DatasetNotFoundError as error:
+            absent = error
+        from guideloom.filesystem.layouts._open import open_guideloom1
+
+        dtype = "u1" if self._kind == "documents" else self.storage_format.stream_dtype
+        if shards := open_guideloom1(self._location, dtype, self.read_interface):
+            return shards
+        raise absent
+
     def _open(self) -> Decoder:
-        shards = self._location.open(self.read_interface)
+        shards = self._open_shards()
         if not shards.table.schema.accepts(self._schema()):
             shards.close()
             raise SchemaError(

@@ -1,0 +1,83 @@
+"""Writing a source as Megatron's `.bin` and `.idx`, each record a document of one sequence, in constant memory."""
+
+import os
+import shutil
+
+import numpy as np
+
+from guideloom._support import running_total
+from guideloom.errors import RecordError, SchemaError, ShardExistsError
+from guideloom.filesystem._location import Location
+from guideloom.filesystem.conversion._chunks import Progress, Source
+from guideloom.filesystem.layouts._assemble import DType
+from guideloom.filesystem.layouts._megatron import DTYPES, HEADER, MAGIC
+from guideloom.filesystem.layouts._probe import Probe
+from guideloom.storage_format._rows import cast
+
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def _tokens(source: Source) -> tuple[str | None, DType]:
+    """Return the field to export, and the type that Megatron will hold it in."""
+    schema, row = source.schema, source.schema.dtype
+    if schema.kind == "documents":
+        raise SchemaError(f"{source.path} holds documents, not tokens. For MDS, name the tokens with column.")
+    names, field = list(row.names or ()), source.picked
+    if field is not None and field not in names:
+        raise SchemaError(f"{source.path} has no field {field!r}. Its rows are {row}.")
+    if field is None and (len(names) > 1 or (names and schema.kind != "stream")):
+        extra = f"the fields {names}" + " and metadata" * (schema.kind != "stream")
+        raise SchemaError(f"{source.path} has {extra}, but Megatron holds only tokens. Pick a field with column.")
+    field = field or next(iter(names), None)
+    token = row[field] if field else row
+    if token.kind not in "iu":
+        raise SchemaError(f"{source.path} holds {token}, but tokens are integers.")
+    return field, token if token in _CODES else np.dtype(f"<i{token.itemsize}")  # It has no uint32 or uint64.
+
+
+def write_megatron(source: Source, target: Location, progress: Progress) -> None:
+    field, token = _tokens(source)
+    parent, prefix = target.split()
+    prefix = prefix[:-4] if prefix.endswith((".bin", ".idx")) else prefix
+    directory, marker = parent.directory(), f"{prefix}.unfinished"
+    data, index = f"{prefix}.bin", f"{prefix}.idx"
+    has_data, has_index = Probe(target.backend()).exist([directory.file(data), directory.file(index)])
+    if has_index or (has_data and marker not in directory.names()):
+        taken = directory.file(index if has_index else data)
+        raise ShardExistsError(f"{taken} exists already. Choose another prefix, or delete it.")
+    staged = os.path.join(directory.mark(marker), os.urandom(8).hex())
+    try:
+        _write(source, field, token, staged, progress)
+    except BaseException:
+        if not has_data:
+            directory.unmark(marker)
+        raise
+    directory.put(f"{staged}.bin", data)
+    directory.put(f"{staged}.idx", index)  # Last, since Megatron cannot open the data without it.
+    directory.unmark(marker)
+
+
+def _write(source: Source, field: str | None, token: DType, staged: str, progress: Progress) -> None:
+    count = size = 0
+    with open(f"{staged}.bin", "wb") as tokens, open(f"{staged}.idx", "wb") as index, open(staged, "w+b") as starts:
+        index.seek(HEADER.size)
+        for shard in range(len(source.sizes)):
+            for chunk in source.read(shard, progress):
+                rows = cast(chunk.rows[field] if field else chunk.rows, token, f"Shard {shard} of {source.path}")
+                tokens.write(np.ascontiguousarray(rows).data)
+                lengths = np.array(chunk.lengths, np.int64)
+                if (lengths >= 2**31).any():
+                    raise RecordError(
+                        f"{source.path} has a record of {lengths.max():,} tokens, and Megatron needs fewer than 2**31. "
+                        "If it is a file without boundaries, find them with eos_id or bos_id."
+                    )
+                edges = size + running_total(lengths) * token.itemsize
+                index.write(lengths.astype("<i4").data)
+                starts.write(edges[:-1].astype("<i8").data)
+                count, size = count + len(lengths), int(edges[-1])
+        starts.seek(0)
+        shutil.copyfileobj(starts, index)
+        for first in range(0, count + 1, 2**20):
+            index.write(np.arange(first, min(first + 2**20, count + 1), dtype="<i8").data)
+        index.seek(0)
+        index.write(HEADER.pack(MAGIC, 1, _CODES[token], count, count + 1))

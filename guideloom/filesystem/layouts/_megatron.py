@@ -1,0 +1,133 @@
+"""Megatron's indexed datasets: tokens in `X.bin`, and in `X.idx` a header and three arrays.
+
+The arrays are each sequence's length (int32), each sequence's first byte (int64), and each document's first sequence
+(int64, with one more entry for the end). Our records are its documents, which may hold several sequences or none.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from guideloom._support import Ints, running_total
+from guideloom.errors import SchemaError
+from guideloom.filesystem._table import ShardTable
+from guideloom.filesystem.layouts._assemble import DType, agreed, indexed_table, stream_of, whole_rows
+from guideloom.filesystem.layouts._boundaries import IndexOffsets, runs
+from guideloom.filesystem.layouts._probe import Probe, damaged
+from guideloom.io._files import Files
+from guideloom.io._plan import Plan, together
+
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype code, sequences, documents + 1.
+DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
+_SAMPLED = 1024  # Sequences at each end of an index that are checked on opening.
+
+
+class _Index(NamedTuple):
+    path: str
+    dtype: DType
+    sequences: int
+    documents: int
+    data_size: int
+
+    def ranges(self, first: int, count: int) -> list[tuple[str, int, int]]:
+        """Say where a run of sequences has its lengths, and its starts along with the next one's."""
+        starts = HEADER.size + 4 * self.sequences
+        return [(self.path, HEADER.size + 4 * first, 4 * count), (self.path, starts + 8 * first, 8 * count + 8)]
+
+    def check(self, first: int, lengths: bytes, starts: bytes) -> None:
+        """Refuse sequences that do not lie back to back: windows are read without the index."""
+        sizes = np.frombuffer(lengths, "<i4").astype(np.int64) * self.dtype.itemsize
+        edges = np.frombuffer(starts, "<i8").copy()
+        if first + len(sizes) == self.sequences:
+            end = int(edges[-2]) + int(sizes[-1]) if len(sizes) else 0
+            if end != self.data_size:
+                reason = f"has {self.data_size:,} bytes, but {self.path} calls for {end:,}"
+                raise damaged(f"{self.path.removesuffix('.idx')}.bin", reason)
+            edges[-1] = end
+        if (first == 0 and edges[0]) or (sizes < 0).any() or (np.diff(edges) != sizes).any():
+            raise damaged(self.path, "lists sequences that do not follow one another")
+
+
+def _parse(path: str, head: bytes, size: int, data_size: int) -> _Index:
+    if head.startswith(b"TNTIDX"):
+        raise SchemaError(f"{path} is in Megatron's retired 'lazy' format. Preprocess the data again.")
+    if not head.startswith(MAGIC) or len(head) < HEADER.size:
+        raise damaged(path, "does not begin as a Megatron index does")
+    _, version, code, sequences, edges = HEADER.unpack_from(head)
+    if version != 1 or code not in DTYPES or not edges:
+        raise damaged(path, f"has a header that is not known: version {version}, dtype code {code}, {edges} boundaries")
+    expected = HEADER.size + 12 * sequences + 8 * edges
+    if sequences and size == expected + sequences:
+        raise SchemaError(f"{path} is multimodal, so its data is not only tokens. Preprocess the text alone.")
+    if size != expected:
+        raise damaged(path, f"has {size:,} bytes, but its header calls for {expected:,}")
+    return _Index(path, DTYPES[code], sequences, edges - 1, data_size)
+
+
+def _indexes(probe: Probe, paths: Sequence[str]) -> list[_Index]:
+    names = [f"{path.removesuffix('.bin')}.idx" for path in paths]
+    sizes, data_sizes = probe.part(names).sizes.tolist(), probe.part(paths).sizes.tolist()
+    return list(map(_parse, names, probe.heads(names), sizes, data_sizes))
+
+
+def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
+    indexes = _indexes(probe, paths)
+    token = agreed(paths, [index.dtype for index in indexes], dtype)
+    ranges = []
+    for index in indexes:
+        count, documents = min(_SAMPLED, index.sequences), HEADER.size + 12 * index.sequences
+        ranges += [(index.path, documents, 8), (index.path, documents + 8 * index.documents, 8)]
+        ranges += index.ranges(index.sequences - count, count) + index.ranges(0, count)
+    replies = iter(probe.read(ranges))
+    for index in indexes:
+        if struct.unpack("<2q", next(replies) + next(replies)) != (0, index.sequences):
+            raise damaged(index.path, "lists documents that do not cover its sequences")
+        for first in (max(0, index.sequences - _SAMPLED), 0):
+            index.check(first, next(replies), next(replies))
+    parts = {"rows": probe.part(paths), "offsets": probe.part([index.path for index in indexes])}
+    sequences, records = np.array([(index.sequences, index.documents) for index in indexes], np.int64).T.copy()
+    rows = whole_rows(parts["rows"], token)
+    return indexed_table(
+        probe,
+        stream_of(token),
+        parts,
+        rows,
+        records,
+        lambda files: _Documents(files["offsets"], records, rows, sequences, token.itemsize).held_if_small(),
+    )
+
+
+def audit(probe: Probe, paths: Sequence[str]) -> None:
+    """Check every sequence, where opening checks only those at the ends."""
+    for index in _indexes(probe, paths):
+        for first in range(0, index.sequences, 2**20):
+            index.check(first, *probe.read(index.ranges(first, min(2**20, index.sequences - first))))
+
+
+class _Documents(IndexOffsets):
+    def __init__(self, files: Files, counts: Ints, totals: Ints, sequences: Ints, itemsize: int) -> None:
+        super().__init__(files, counts, totals)
+        self._sequences, self._itemsize = sequences, itemsize
+
+    def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
+        sequences, owner = self._sequences[shards], np.repeat(shards, count)
+        starts_at = HEADER.size + 4 * sequences
+        plans = [self.integers(shards, starts_at + 8 * (sequences + first), count)]
+        if (sequences == self.counts[shards]).all():  # Then document n is most likely sequence n: save a round.
+            plans.append(self.integers(shards, starts_at + 8 * first, count))
+        numbers, *guessed = yield from together(*plans)
+        if guessed and (numbers == runs(first, count)).all():
+            starts = guessed[0]
+        else:
+            edges = running_total(np.broadcast_to(count, len(shards)))
+            low, high = numbers[edges[:-1]], numbers[edges[1:] - 1]
+            self.refuse(shards, (low < 0) | (high > sequences))
+            self.refuse(owner, (numbers < np.repeat(low, count)) | (numbers > np.repeat(high, count)))
+            between = yield from self.integers(shards, starts_at + 8 * low, high - low + 1)
+            starts = between[numbers + np.repeat(running_total(high - low + 1)[:-1] - low, count)]
+        # The starts have no entry for the end. What was read in its place is the next array's first.
+        entries: Ints = np.where(numbers == self._sequences[owner], self.totals[owner], starts // self._itemsize)
+        return entries

@@ -1,0 +1,87 @@
+"""Opening other tools' files: the table of layouts, and the ways in."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from guideloom.errors import DatasetNotFoundError, SchemaError
+from guideloom.filesystem._catalog import Schema, describe_dtype
+from guideloom.filesystem._location import Location
+from guideloom.filesystem._shards import FileSystemStream
+from guideloom.filesystem._table import ShardTable
+from guideloom.filesystem.layouts import _datatrove, _dolma, _guideloom1, _llmc, _megatron, _npy, _raw
+from guideloom.filesystem.layouts._assemble import DType
+from guideloom.filesystem.layouts._find import Found, find, guideloom1_files
+from guideloom.filesystem.layouts._masked import MaskedStream
+from guideloom.filesystem.layouts._probe import Probe
+from guideloom.storage_format._rows import stored_dtype
+from guideloom.types import Backend
+
+
+def _mds(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
+    raise SchemaError(f"{os.path.dirname(paths[0])} is in MDS, which is not read in place. Run `guideloom convert`.")
+
+
+_LAYOUTS: dict[str, Callable[[Probe, Sequence[str], DType | None], ShardTable]] = {
+    "megatron": _megatron.table,
+    "llm.c": _llmc.table,
+    "datatrove": _datatrove.table,
+    "npy": _npy.table,
+    "dolma": _dolma.table,
+    "raw": _raw.table,
+    "guideloom1": _guideloom1.table,
+    "mds": _mds,
+}
+
+
+def checked_dtype(dtype: DTypeLike | None) -> DType | None:
+    """Refuse a dtype whose bytes we would read otherwise than it says."""
+    if dtype is None:
+        return None
+    given = np.dtype(dtype)
+    if given != stored_dtype(given):
+        raise SchemaError(f"Rows of {given} are big-endian or padded, so they cannot be read in place.")
+    return given
+
+
+def search(location: Location, layout: str | None, backend: Backend | None = None) -> tuple[Probe, Found | None]:
+    if layout is not None and layout not in list(_LAYOUTS):
+        raise ValueError(f"layout must be one of {['guideloom', *_LAYOUTS]} or None, not {layout!r}.")
+    probe = Probe(location.backend(backend, scan=True))
+    found = find(location, probe, layout)
+    if found is None and layout is not None:
+        raise DatasetNotFoundError(f"{location.path} names no files of the {layout} layout. Check the path.")
+    return probe, found
+
+
+def describe(probe: Probe, found: Found, dtype: DType | None) -> ShardTable:
+    return _LAYOUTS[found.layout](probe, found.paths, dtype)._replace(layout=found.layout)
+
+
+def opened(table: ShardTable, backend: Backend) -> FileSystemStream:
+    return (MaskedStream if "loss_mask" in table.parts else FileSystemStream)(table, backend)
+
+
+def open_foreign(
+    location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None
+) -> FileSystemStream | None:
+    """Open whatever another tool left at a location, if anything."""
+    probe, found = search(location, layout, backend)
+    if found is None:
+        return None
+    return opened(describe(probe, found, checked_dtype(dtype)), location.backend(backend))
+
+
+def open_guideloom1(location: Location, dtype: DTypeLike, backend: Backend | None) -> FileSystemStream | None:
+    """Open a 1.x directory, if it is one, with the rows of the user's format."""
+    probe = Probe(location.backend(backend, scan=True))
+    if not (paths := guideloom1_files(location, probe)):
+        return None
+    if not paths[0].endswith(_guideloom1.ROWS):
+        table = describe(probe, Found("guideloom1", paths), None)
+    else:
+        table = describe(probe, Found("guideloom1", paths), checked_dtype(dtype))
+        table = table._replace(schema=Schema("stream", describe_dtype(np.dtype(dtype)), "custom"))
+    return opened(table, location.backend(backend))
