@@ -1,0 +1,71 @@
+"""Inputs and outputs at URLs, on servers that the tests run on loopback."""
+
+import gzip
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from corpus_support import jsonl, origins, prose, texts, tree
+from support import free_port
+
+from guideloom.corpus import build
+from guideloom.errors import ShardExistsError
+
+TEXTS = prose(100)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    jsonl(tmp_path / "in/a.jsonl", TEXTS[:60])
+    pq.write_table(pa.table({"text": TEXTS[60:99]}), tmp_path / "in/b.parquet", row_group_size=10)
+    (tmp_path / "in/c.txt.gz").write_bytes(gzip.compress(TEXTS[99].encode()))
+    return tmp_path / "in"
+
+
+def test_from_s3_to_s3(tmp_path, folder):
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    server.start()
+    try:
+        options = {"endpoint_url": f"http://127.0.0.1:{port}"}
+        store = fsspec.filesystem("s3", **options)
+        store.mkdir("corpus")
+        store.put(str(folder), "corpus/in", recursive=True)
+        settings = {"storage_options": options, "shard_bytes": 3000, "workers": 2}
+        summary = build("s3://corpus/in", "s3://corpus/in/out", **settings)
+        assert texts("s3://corpus/in/out", storage_options=options) == TEXTS
+        assert build("s3://corpus/in/", "s3://corpus/in/out", **settings).shards_kept == summary.shards > 3
+        build("s3://corpus/in/*.jsonl", tmp_path / "out", **settings)
+        assert origins(tmp_path / "out") == [("s3://corpus/in/a.jsonl", line, None) for line in range(1, 61)]
+        store.pipe("corpus/in/a.jsonl", (folder / "a.jsonl").read_bytes().replace(b"warp", b"weft"))
+        with pytest.raises(ShardExistsError, match="have changed"):
+            build("s3://corpus/in/*.jsonl", tmp_path / "out", **settings)
+    finally:
+        server.stop()
+
+
+def test_a_web_server_without_ranges_and_a_signed_link(tmp_path, folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            root = f"http://127.0.0.1:{server.server_port}"
+            links = [f"{root}/{name}?signature=hush-hush" for name in ("a.jsonl", "c.txt.gz")]
+            build(links, tmp_path / "out", shard_bytes=3000, workers=2)
+            with pytest.raises(FileNotFoundError, match="absent.jsonl") as caught:
+                build(f"{root}/absent.jsonl?signature=hush-hush", tmp_path / "none")
+        finally:
+            server.shutdown()
+    assert texts(tmp_path / "out") == [*TEXTS[:60], TEXTS[99]]
+    assert origins(tmp_path / "out")[0] == (f"{root}/a.jsonl", 1, None)
+    assert "hush" not in f"{tree(tmp_path / 'out')}{caught.value}"
+
+
+def test_into_memory(tmp_path, folder):
+    url = f"memory://{tmp_path.name}"
+    build(folder, url, shard_bytes=3000, validation=0.3)
+    assert sorted(texts(url) + texts(f"{url}/validation")) == sorted(TEXTS)
