@@ -1,11 +1,13 @@
 """Shuffled int64 batches of 32 x 2048 from 2 GiB of uint16 in 64 shards, with default settings.
 
-Measures warm and cold speed against a bare `np.memmap` loop, start-up time, and private memory.
+Measures warm and cold speed against a bare `np.memmap` loop, workers, a cold scan, start-up time and private memory.
 """
 
 import os
 import subprocess
 import sys
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -14,7 +16,7 @@ import numpy as np
 import torch
 from _harness import bytes_from_disk, evict, interleaved, scratch, seconds, table, target
 
-from guideloom import StatefulDataLoader, StreamNumpyFormat, StreamStorage, merge, open_storage
+from guideloom import BatchLoader, StatefulDataLoader, StreamNumpyFormat, StreamStorage, merge, open_storage
 
 SHARDS, SHARD_TOKENS, BATCH, LENGTH = 64, 2**24, 32, 2048
 WINDOWS = SHARDS * SHARD_TOKENS // LENGTH
@@ -29,8 +31,8 @@ def write(folder: Path) -> None:
     storage.seal()
 
 
-def ours(folder: Path) -> Iterator[object]:
-    options = {"local_batch_size": BATCH, "shuffle": True, "device": "cpu"}
+def ours(folder: Path, **changes: object) -> Iterator[object]:
+    options = {"local_batch_size": BATCH, "shuffle": True, "device": "cpu", **changes}
     with StatefulDataLoader.from_storage(open_storage(folder), sequence_length=LENGTH, **options) as loader:
         while True:
             yield from loader
@@ -92,6 +94,52 @@ def cold(folder: Path) -> None:
     target("bytes read for each byte used", np.median(overread["GuideLoom"]), at_most=2.5)
 
 
+def waiting(batches: Iterator[object]) -> float:
+    """Return the percentage of its time that a loop waits, when each step is 5 ms with the GIL released."""
+    waited = 0.0
+    for _ in range(300):
+        waited += seconds(lambda: next(batches))
+        time.sleep(0.005)
+    return 100 * waited / (waited + 300 * 0.005)
+
+
+def workers(folder: Path) -> None:
+    loaders = {
+        "inline": ours(folder),
+        "prefetch=32": ours(folder, prefetch=32),
+        "2 threads, prefetch=32": ours(folder, num_workers=2, prefetch=32),
+        "2 processes, prefetch=32": ours(folder, num_workers=2, prefetch=32, parallel_method="process"),
+    }
+    for batches in reversed(loaders.values()):  # Processes first, so that they are forked without threads.
+        rate(batches, WINDOWS // BATCH - 1)
+    rates = interleaved({name: lambda batches=batches: rate(batches, 4096) for name, batches in loaders.items()})
+    table("Warm, with workers", rates, "windows/s")
+    target("2 threads, as a share of inline", rates["2 threads, prefetch=32"] / rates["inline"], at_least=0.6)
+    waits = interleaved({name: lambda batches=batches: waiting(batches) for name, batches in loaders.items()}, 3)
+    table("Time that a 5 ms step waits for data", waits, "%")
+    target("with 2 threads", waits["2 threads, prefetch=32"], at_most=2)
+
+
+def scan(folder: Path) -> None:
+    def from_disk(read: Callable[[], object]) -> float:
+        evict(folder)
+        return 2048 / seconds(read)
+
+    def numpy_epoch() -> None:
+        with BatchLoader.from_storage(open_storage(folder), sequence_length=LENGTH, local_batch_size=BATCH) as loader:
+            deque(loader, 0)
+
+    readers = {
+        "NumPy batches": numpy_epoch,
+        "int64 tensors": lambda: rate(ours(folder, shuffle=False), WINDOWS // BATCH),
+        "cat": lambda: subprocess.run(["cat", *sorted(folder.glob("*.rows"))], stdout=subprocess.DEVNULL, check=True),
+    }
+    rates = interleaved({name: lambda read=read: from_disk(read) for name, read in readers.items()})
+    table("A cold pass in order", rates, "MiB/s")
+    target("NumPy batches, as a share of cat", rates["NumPy batches"] / rates["cat"], at_least=0.8)
+    target("int64 tensors, as a share of cat", rates["int64 tensors"] / rates["cat"], at_least=0.8)
+
+
 OPEN = """
 import sys, guideloom
 storage = guideloom.open_storage(sys.argv[1])
@@ -130,5 +178,7 @@ if __name__ == "__main__":
     with scratch() as root:
         write(root / "data")
         cold(root / "data")
+        scan(root / "data")
         warm(root / "data")
+        workers(root / "data")
         start_and_memory(root / "data", root / "larger")
