@@ -3,10 +3,17 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
+from guideloom._support import checked_indices
 from guideloom.dataset._plain import DocumentDataset
+from guideloom.dataset._samples import Samples
 from guideloom.dataset._view import View, ViewReader
 from guideloom.engine._checkpoint import fingerprint_of
 from guideloom.engine._stages import groups
+from guideloom.io._plan import run
+from guideloom.shuffle._feistel import MAX_LENGTH
+from guideloom.shuffle._order import InOrder, Order, Permutation
 from guideloom.storage._storages import Storage
 
 _GROUP = 256
@@ -21,25 +28,51 @@ def as_records(source: Any) -> Any:
     return source
 
 
+def _samples_of(source: Any) -> Samples | None:
+    reader = source._reader() if isinstance(source, View) else source
+    return reader._opened if isinstance(reader, ViewReader) else None
+
+
 def identity_of(source: Any) -> dict[str, Any]:
     """Return what a checkpoint knows a source by."""
-    reader = source._reader() if isinstance(source, View) else source
-    if isinstance(reader, ViewReader):
-        view, fingerprint = reader._opened.description, reader._opened.fingerprint
-    else:
-        view, fingerprint = "sequence", fingerprint_of(source)
+    samples = _samples_of(source)
+    view, fingerprint = (samples.description, samples.fingerprint) if samples else ("sequence", fingerprint_of(source))
     return {"view": view, "data_fingerprint": fingerprint, "num_samples": len(source)}
+
+
+def first_index(source: Any, epoch: int) -> int:
+    """Say where an epoch's records begin: each epoch of a mix goes on where the last one stopped."""
+    samples = _samples_of(source)
+    return epoch * samples.length if samples and samples.endless else 0
+
+
+class _OwnOrder(InOrder):
+    def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
+        return lambda positions: epoch * length + positions
+
+
+def order_for(source: Any, wanted: Order) -> Order:
+    """Return the order to read a source in. A mix keeps its own."""
+    samples = _samples_of(source)
+    if samples and samples.endless:
+        return _OwnOrder()
+    if samples and samples.staged and not isinstance(wanted, InOrder):
+        raise ValueError("Shuffling would undo the stages of the mix in this view. Pass shuffle=False.")
+    return wanted
 
 
 def read_records(source: Any, indices: Iterable[int]) -> Iterator[Any]:
     """Read records as they are asked for: in groups, where the source has a way to."""
-    read_many = getattr(source, "__getitems__", None)
-    if not callable(read_many):
+    if samples := _samples_of(source):
+        limit = MAX_LENGTH if samples.endless else samples.length
+        for group in groups(indices, min(_GROUP, samples.group_size)):
+            yield from run(samples.items(checked_indices(np.array(group), limit)))
+    elif callable(getattr(source, "__getitems__", None)):
+        for group in groups(indices, _GROUP):
+            records = source.__getitems__(group)
+            if not isinstance(records, list | tuple) or len(records) != len(group):
+                raise ValueError(f"{type(source).__name__}.__getitems__ must give a list of one record for each index.")
+            yield from records
+    else:
         for index in indices:
             yield source[index]
-        return
-    for group in groups(indices, _GROUP):
-        records = read_many(group)
-        if not isinstance(records, list | tuple) or len(records) != len(group):
-            raise ValueError(f"{type(source).__name__}.__getitems__ must give a list of one record for each index.")
-        yield from records

@@ -39,8 +39,11 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
 def fingerprint_of(source: Any) -> str:
     """Hash a few samples of a list, tuple, range or array.
 
-    Reading any other sequence could be slow, random or have effects, so it is known by its length alone.
+    Reading any other sequence could be slow, random or have effects, so it is known by its length alone, unless
+    it is one of ours and knows its own fingerprint.
     """
+    if own := getattr(type(source), "_guideloom_fingerprint", None):
+        return str(own(source))
     digest = xxhash.xxh3_128()
     if type(source) in (list, tuple, range) or isinstance(source, np.ndarray):
         for probe in range(_PROBES if len(source) else 0):

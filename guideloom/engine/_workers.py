@@ -11,9 +11,11 @@ import os
 import pickle
 import signal
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from itertools import repeat, takewhile
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
@@ -35,12 +37,40 @@ def _collect(produce: Callable[[], Iterable[Any]]) -> _Outcome:
     return items, None
 
 
+class LastingProcesses:
+    """A method for `in_parallel` whose processes outlive a run that went to its end, for the next run of that job."""
+
+    def __init__(self) -> None:
+        self._started: tuple[int, Job, Callable[[], Any]] | None = None
+
+    def start(self, job: Job, count: int) -> Job:
+        if self._started is None or self._started[0] != os.getpid():
+            with ExitStack() as resources:
+                produce = _start_children(job, count, resources)
+                stop = weakref.finalize(self, _close_own, os.getpid(), resources.pop_all())
+            self._started = os.getpid(), produce, stop
+        return self._started[1]
+
+    def close(self) -> None:
+        started, self._started = self._started, None
+        if started is not None:
+            started[2]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LastingProcesses, ()
+
+
+def _close_own(owner: int, resources: ExitStack) -> None:
+    if os.getpid() == owner:
+        resources.close()
+
+
 def in_parallel(
     job: Job,
     tasks: Iterable[Any],
     *,
     workers: int,
-    method: str,
+    method: str | LastingProcesses,
     ahead: int,
     finish: Callable[[Any], Any] | None = None,
 ) -> Generator[Any, None, None]:
@@ -54,12 +84,17 @@ def in_parallel(
     with ExitStack() as resources:
         pool = ThreadPoolExecutor(workers, "guideloom")
         resources.callback(_shut_down, pool)
-        produce = _start_children(job, workers, resources) if method == "process" else job
+        pending: deque[Future[_Outcome]] = deque()
+        error = None
+        if isinstance(method, LastingProcesses):
+            produce = method.start(job, workers)
+            resources.callback(lambda: method.close() if pending or error else None)  # Some are busy, or dead.
+        else:
+            produce = _start_children(job, workers, resources) if method == "process" else job
 
         def work(task: Any) -> _Outcome:
             return _collect(lambda: produce(task) if finish is None else (finish(item) for item in produce(task)))
 
-        pending: deque[Future[_Outcome]] = deque()
         remaining = iter(tasks)
         try:
             while True:
@@ -67,7 +102,8 @@ def in_parallel(
                     pending.append(pool.submit(work, task))
                 if not pending:
                     return
-                items, error = pending.popleft().result()
+                items, error = pending[0].result()
+                pending.popleft()
                 if (task := next(remaining, pending)) is not pending:
                     pending.append(pool.submit(work, task))
                 items.reverse()
@@ -78,6 +114,14 @@ def in_parallel(
         finally:
             if os.getpid() != owner:  # After a fork, these workers are the parent's.
                 resources.pop_all()
+
+
+def in_background(items: Iterable[Any], ahead: int) -> Generator[Any, None, None]:
+    """Yield the items of a stream that one thread reads, up to `ahead` early."""
+    remaining, end = iter(items), object()
+    results = in_parallel(lambda _: [next(remaining, end)], repeat(None), workers=1, method="thread", ahead=ahead)
+    with closing(results):
+        yield from takewhile(lambda item: item is not end, results)
 
 
 def _shut_down(pool: Any) -> None:
@@ -137,6 +181,9 @@ def _serve(job: Job, pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent acts on it.
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its thread pool does not survive a fork.
+        torch.default_generator.seed()  # Or all forked workers would draw the same "random" augmentations.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
     parent: Any = multiprocessing.parent_process()
 
     def follow_parent() -> None:

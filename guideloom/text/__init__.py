@@ -1,1 +1,5 @@
 """Tokenizers, and batches straight from text."""
+
+from guideloom.text._pipeline import DataPipeline
+
+__all__ = ["DataPipeline"]

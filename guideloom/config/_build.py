@@ -1,0 +1,123 @@
+"""`build_dataloader`: from a config to its source, and to the loader that fits it."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from guideloom._support import flag, whole_number
+from guideloom.config._config import ConfigError, DataConfig
+from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
+from guideloom.config._loaders import Delivery, IndexedLoader, StreamingLoader
+from guideloom.dataset import CausalLMDataset, MixedDataset, View
+from guideloom.dataset._records import as_records
+from guideloom.engine._ranks import check_ranks
+from guideloom.engine._streams import is_indexable
+from guideloom.errors import UnsafeDataError
+from guideloom.storage import open_storage
+from guideloom.storage._storages import AnyStreamStorage
+
+BLOCK_SIZE, VOCAB_SIZE, PREFETCH_FACTOR = 128, 512, 2
+
+
+def build_dataloader(
+    config: DataConfig,
+    *,
+    dataset: Any = None,
+    tokenizer: Any = None,
+    pin_memory_device: bool = False,
+    vocab_size: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> IndexedLoader | StreamingLoader:
+    """Make a loader of CPU tensors. One loop over it is one epoch, and it has `state_dict` and `load_state_dict`.
+
+    The source is the first that is given of `dataset`, `config.text_path`, `config.dataset`, `config.shards` and
+    synthetic data.
+
+    Args:
+        dataset: A torch dataset, a view, a storage, a sequence or a stream.
+        tokenizer: For `text_path`: an object with `encode`, a function, or a tokenizer's name. The default takes bytes.
+        pin_memory_device: Whether to pin batches if the config does not say.
+        vocab_size: The model's. The config's own holds if it has one, and must not be larger.
+        rank: This process's share of the data. It is found as by `StatefulDataLoader`.
+        world_size: The number of shares.
+    """
+    if not isinstance(config, DataConfig):
+        raise TypeError(f"config must be a DataConfig, not {type(config).__name__}. See DataConfig.from_dict.")
+    config = replace(config, vocab_size=_vocab_size(config, vocab_size))  # This also checks what was changed since.
+    source = _chosen_source(config, tokenizer) if dataset is None else _given_source(config, dataset)
+    delivery = Delivery(
+        config.vocab_size,
+        flag("pin_memory_device", pin_memory_device) if config.pin_memory is None else config.pin_memory,
+        config.num_workers * (config.prefetch_factor or PREFETCH_FACTOR),
+        *check_ranks(rank, world_size),
+    )
+    return (IndexedLoader if is_indexable(source) else StreamingLoader)(source, config, delivery)
+
+
+def _vocab_size(config: DataConfig, of_model: int | None) -> int | None:
+    if of_model is None:
+        return config.vocab_size
+    if whole_number("vocab_size", of_model, 1) < (config.vocab_size or 0):
+        raise ConfigError(
+            f"The config's vocab_size is {config.vocab_size:,}, but the one passed in is only {of_model:,}. "
+            "Make them equal, or leave one out."
+        )
+    return config.vocab_size or of_model
+
+
+def _chosen_source(config: DataConfig, tokenizer: Any) -> Any:
+    block_size, vocab_size = config.block_size or BLOCK_SIZE, config.vocab_size or VOCAB_SIZE
+    if config.text_path is not None:
+        return TextFileTokenDataset(config.text_path, block_size, tokenizer, vocab_size)
+    if isinstance(config.dataset, str | os.PathLike):
+        return _deserialized(os.path.expanduser(config.dataset), config.trust_dataset)
+    if config.dataset is not None:
+        return _given_source(config, config.dataset)
+    if isinstance(config.shards, Mapping):
+        # By place, not by path: a copy of the data elsewhere must give the same mix.
+        views = {str(n): _given_source(config, open_storage(path)) for n, path in enumerate(config.shards)}
+        for path, view in zip(config.shards, views.values(), strict=True):
+            if not len(view):
+                raise ConfigError(f"{path} in shards has too few tokens for one block of {block_size:,}.")
+        weights = dict(zip(views, config.shards.values(), strict=True))
+        length = sum(len(view) for name, view in views.items() if weights[name])
+        return MixedDataset(views, weights, num_samples=max(1, length), seed=config.seed or 0)
+    if config.shards is not None:
+        return _given_source(config, open_storage(config.shards))
+    if config.synthetic:
+        return SyntheticTokenDataset(config.num_tokens, block_size, vocab_size, config.seed or 0)
+    raise ConfigError("No data is configured: set text_path, dataset or shards, or turn synthetic on.")
+
+
+def _given_source(config: DataConfig, dataset: Any) -> Any:
+    if isinstance(dataset, AnyStreamStorage):
+        return CausalLMDataset(dataset, config.block_size or BLOCK_SIZE)
+    dataset = as_records(dataset)
+    if isinstance(dataset, str | bytes | Mapping) or not (is_indexable(dataset) or isinstance(dataset, Iterable)):
+        raise ConfigError(
+            f"dataset must have __len__ and __getitem__, or be a stream of samples, but it is a "
+            f"{type(dataset).__name__}. For a path, set the config's dataset, text_path or shards."
+        )
+    return dataset
+
+
+def _deserialized(path: str, trusted: bool) -> Any:
+    if not os.path.isfile(path):
+        raise ConfigError(f"There is no serialized dataset at {path}. For a folder of shards, use the key shards.")
+    if not trusted:
+        raise UnsafeDataError(
+            f"{path} is a serialized dataset, and loading it runs the code in it. If you trust the file, set "
+            "`trust_dataset: true`."
+        )
+    try:
+        dataset = torch.load(path, map_location="cpu", weights_only=False)
+    except Exception as error:  # Unpickling can raise anything.
+        raise ConfigError(f"torch cannot load the dataset {path}: {type(error).__name__}: {error}") from error
+    if not isinstance(dataset, Dataset | View):
+        raise ConfigError(f"{path} must hold a Dataset or an IterableDataset, not a {type(dataset).__name__}.")
+    return dataset

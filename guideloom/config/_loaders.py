@@ -1,0 +1,137 @@
+"""The two loaders that `build_dataloader` gives: one for samples with random access, and one for streams."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from guideloom.config._collate import collate_batch
+from guideloom.config._config import DataConfig
+from guideloom.config._datasets import TextFileTokenDataset
+from guideloom.dataset import View, ViewReader
+from guideloom.engine._collate import cut
+from guideloom.engine._passes import Batches, StreamLoader, count_batches
+from guideloom.engine._ranks import resolve_ranks
+from guideloom.engine._stages import State, batched
+from guideloom.engine._streams import marking_last, replayed
+from guideloom.engine._workers import LastingProcesses, in_background
+from guideloom.errors import RecordError
+from guideloom.pytorch import StatefulDataLoader
+from guideloom.pytorch._tensors import choose_device, pinned, to_tensors
+
+
+class Delivery(NamedTuple):
+    """How batches reach the caller, once the config's blanks are filled."""
+
+    vocab_size: int | None
+    pin_memory: bool
+    prefetch: int
+    rank: int | None
+    world_size: int | None
+
+    def finisher(self) -> Callable[[Any], Any]:
+        if not (self.pin_memory and torch.cuda.is_available()):
+            return self._checked
+        device = choose_device(None)
+        return lambda batch: pinned(self._checked(batch), device)
+
+    def _checked(self, batch: Any) -> Any:
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        if self.vocab_size is None or not isinstance(ids, torch.Tensor) or not ids.numel():
+            return batch
+        labels = batch.get("labels")
+        tokens = [ids, labels] if isinstance(labels, torch.Tensor) and labels.shape == ids.shape else [ids]
+        if (highest := max(int(each.max()) for each in tokens)) >= self.vocab_size:
+            raise RecordError(
+                f"The data has the token id {highest:,}, but vocab_size is {self.vocab_size:,}. Set vocab_size to that "
+                "of the tokenizer."
+            )
+        return batch
+
+
+def _collated(samples: list[Any], examples: Any) -> Any:
+    """A rank's share of the last step may be empty, and then takes its fields from the first of `examples`."""
+    return collate_batch(samples) if samples else cut(collate_batch([examples[0]]), 0, 0)
+
+
+def _from_view(batch: Any) -> Any:
+    """Finish what a view has stacked itself. A mask of all ones would hide the documents that position_ids mark."""
+    if isinstance(batch, list):
+        return collate_batch(batch) if batch else batch
+    batch = to_tensors(batch)
+    if isinstance(batch, dict) and "input_ids" in batch and not batch.keys() & {"attention_mask", "position_ids"}:
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"], dtype=torch.bool)
+    return batch
+
+
+class IndexedLoader(StatefulDataLoader):
+    """Views are read by threads. Other datasets are read by processes, which last from one epoch to the next."""
+
+    def __init__(self, dataset: Any, config: DataConfig, delivery: Delivery) -> None:
+        stored = isinstance(dataset, View | ViewReader)
+        super().__init__(
+            dataset,
+            None if stored else partial(_collated, examples=dataset),
+            local_batch_size=config.micro_batch_size,
+            shuffle=config.shuffle,
+            shuffle_seed=config.seed or 0,
+            drop_last=config.drop_last,
+            rank=delivery.rank,
+            world_size=delivery.world_size,
+            num_workers=config.num_workers,
+            prefetch=delivery.prefetch,
+            device="cpu",
+        )
+        self.batch_size, self.num_workers = config.micro_batch_size, config.num_workers
+        self.pin_memory, self._delivery = delivery.pin_memory, delivery
+        self._processes = LastingProcesses()
+        if not stored:
+            self._workers = self._workers._replace(method=self._processes)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Data smaller than one step gives no batches, which `infinite_batches` reports."""
+        return super().__iter__() if len(self) else iter(())
+
+    def close(self) -> None:
+        super().close()
+        self._processes.close()
+
+    def _finisher(self) -> Callable[[Any], Any]:
+        finish = self._delivery.finisher()
+        return finish if self._collate_fn is not None else lambda batch: finish(_from_view(batch))
+
+
+class StreamingLoader(StreamLoader):
+    """A stream is read once, in order: by the caller, or with any number of workers by one thread.
+
+    A text file's samples are dealt to the ranks. Any other stream may divide itself between them, so it is left whole.
+    """
+
+    def __init__(self, dataset: Iterable[Any], config: DataConfig, delivery: Delivery) -> None:
+        self._text = dataset if isinstance(dataset, TextFileTokenDataset) else None
+        keys = ("text_offset", "token_offset") if self._text is not None else ("observation_offset", "checksum")
+        super().__init__(keys, one_shot=isinstance(dataset, Iterator))
+        self.dataset, self.batch_size, self.num_workers = dataset, config.micro_batch_size, config.num_workers
+        self.pin_memory, self._delivery, self._drop_last = delivery.pin_memory, delivery, config.drop_last
+
+    def __len__(self) -> int:
+        return count_batches(self.dataset, self.batch_size, self._drop_last)
+
+    def _batches(self, epoch: int, start: State) -> Batches:
+        batches = self._read(start, self._delivery.finisher())
+        with closing(batches):
+            yield from in_background(batches, self._delivery.prefetch) if self.num_workers else batches
+
+    def _read(self, start: State, finish: Callable[[Any], Any]) -> Batches:
+        if self._text is None:
+            items, rank, ranks = replayed(self.dataset, *start), 0, 1
+        else:
+            items = self._text._items(start)
+            rank, ranks = resolve_ranks(self._delivery.rank, self._delivery.world_size)
+        for (samples, _, state), last in marking_last(batched(items, self.batch_size * ranks, self._drop_last, list)):
+            yield finish(_collated(samples[rank::ranks], samples)), None if last else state
+
+    def _settings(self) -> dict[str, Any]:
+        return {} if self._text is None else self._text._identity

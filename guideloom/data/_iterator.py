@@ -1,0 +1,104 @@
+"""A run of a `DataLoader`, and its checkpoint."""
+
+import json
+import math
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from guideloom.data._pipeline import Pipeline, Workers
+from guideloom.engine._checkpoint import check_state, differences
+from guideloom.engine._stages import Item
+from guideloom.errors import CheckpointError
+
+STATE_VERSION = 1
+_LONGEST_STATE = 2**20
+
+
+class DataLoaderIterator(Iterator[Any]):
+    """What `iter(loader)` gives. Nothing is read or started before the first `next()`.
+
+    Its position moves only when a result is delivered. After an error or `close()`, `next()` goes on from there.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        workers: Workers,
+        settings: Callable[[], dict[str, Any]],
+        place: Callable[[Any], Any] | None,
+    ) -> None:
+        self._pipeline, self._workers, self._settings, self._place = pipeline, workers, settings, place
+        self._state = pipeline.beginning
+        self._first_offset = 0
+        self._items: Generator[Item, None, None] | None = None
+
+    def __next__(self) -> Any:
+        self._items = self._items or self._pipeline.run(self._state, self._workers)
+        try:
+            value, _, state = next(self._items)
+            if self._place is not None:
+                value = self._place(value)
+        except StopIteration:
+            raise
+        except BaseException:
+            self.close()
+            raise
+        self._state = state
+        return value
+
+    def close(self) -> None:
+        """Stop the workers."""
+        items, self._items = self._items, None
+        if items is not None:
+            items.close()
+
+    def get_state(self) -> bytes:
+        """Return the position after the last delivered result, as JSON. It holds no records."""
+        return json.dumps(self._saved()).encode()
+
+    def set_state(self, state: bytes | str) -> None:
+        """Go to a position from `get_state`, under any number of workers.
+
+        The source, the order's settings and the operations must be the same. The shards may differ only if they all
+        move in step, which they do without Filter, FlatMap, BatchMap and Pack.
+        """
+        current = self._saved()
+        saved = check_state(_parsed(state), current)
+        shards = {key: current[key] for key in ("shard_index", "shard_count")}
+        if changes := differences(saved, self._settings()):
+            raise CheckpointError(
+                f"The state belongs to other data or settings: {'; '.join(changes)}. Change them back to resume."
+            )
+        if (changes := differences(saved, shards)) and (culprit := self._out_of_step()):
+            raise CheckpointError(
+                f"The state belongs to another shard: {'; '.join(changes)}. After {culprit}, each shard has a position "
+                "of its own, so keep the number of shards and give each the state that it saved."
+            )
+        skips = saved["skips"]
+        if len(skips) != len(current["skips"]) or not all(type(skip) is int and skip >= 0 for skip in skips):
+            raise CheckpointError(f"The state's skips must be {len(current['skips'])} whole numbers.")
+        self.close()
+        self._state, self._first_offset = (saved["offset"], *skips), saved["offset"]
+
+    def _saved(self) -> dict[str, Any]:
+        pipeline, (offset, *skips) = self._pipeline, self._state
+        if not self._out_of_step():
+            # Count a short last batch as whole, or a shard that ran out first would leave others' records as unread.
+            step = pipeline.shard_count * math.prod(operation._group or 1 for operation in pipeline.operations)
+            offset += (self._first_offset - offset) % step
+        shards = {"shard_index": pipeline.shard_index, "shard_count": pipeline.shard_count}
+        return {"version": STATE_VERSION, "offset": offset, "skips": skips, **shards, **self._settings()}
+
+    def _out_of_step(self) -> str | None:
+        """Name the first operation after which shards no longer take equal numbers of records for each result."""
+        return next((op._describe() for op in self._pipeline.operations if op._buffers or not op._regular), None)
+
+
+def _parsed(state: Any) -> dict[str, Any]:
+    try:
+        parsed = json.loads(state) if len(state) <= _LONGEST_STATE else None
+    except (TypeError, ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict) or "offset" not in parsed:
+        raise CheckpointError(f"The state must be the JSON that get_state() gave, not {repr(state)[:80]}.")
+    return parsed

@@ -1,0 +1,108 @@
+"""A source and its operations, run from any state: in this process, or with the leading operations on workers.
+
+All epochs form one sequence of positions. A state's first number is the offset of the next round of that sequence, in
+which shard k takes position `offset + k`. So shards that move in step have equal states.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from guideloom.data._base import Context, Operation
+from guideloom.data._grain import GrainSampler
+from guideloom.dataset._records import read_records
+from guideloom.engine._positions import generator_at, indices_at, runs
+from guideloom.engine._stages import Item, Items, Origin, State
+from guideloom.engine._workers import in_parallel
+from guideloom.shuffle._order import Order
+
+_TASK = 256  # Records that a worker takes at once: enough to hide the hand-over, few enough to share heavy work.
+
+
+class Workers(NamedTuple):
+    number: int
+    method: str
+    buffer_size: int
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    source: Any
+    length: int
+    operations: Sequence[Operation]
+    order: Order | GrainSampler
+    seed: int
+    end: int  # The number of positions, over all epochs and shards.
+    shard_index: int
+    shard_count: int
+
+    @property
+    def beginning(self) -> State:
+        return (0,) * (1 + sum(operation._buffers for operation in self.operations))
+
+    def run(self, start: State, workers: Workers) -> Generator[Item, None, None]:
+        positions = range(start[0] + self.shard_index, self.end, self.shard_count)
+        if not workers.number:
+            yield from self._task((positions, start[1:]))
+            return
+        count, unit = self._divisible()
+        leading = replace(self, operations=self.operations[:count])
+        tasks = leading._tasks(positions, start[1 : len(leading.beginning)], unit)
+        ahead = workers.number * workers.buffer_size
+        items = in_parallel(leading._task, tasks, workers=workers.number, method=workers.method, ahead=ahead)
+        with closing(items):
+            yield from self._apply(items, start, count)
+
+    def _divisible(self) -> tuple[int, int]:
+        """Count the leading operations that give the same results on separate runs of records, and say of how many."""
+        unit, aligned = 1, True
+        for count, operation in enumerate(self.operations):
+            group = operation._group
+            if group is None or (group > 1 and not aligned):
+                return count, unit
+            unit *= group
+            aligned = aligned and operation._regular and not operation._buffers
+        return len(self.operations), unit
+
+    def _tasks(self, positions: range, skips: State, unit: int) -> Iterator[tuple[range, State]]:
+        """Divide the work. The first task gets the skips, so it must reach the record that they lie in."""
+        reach = 0
+        if any(skips):  # Filters may drop any number of records before that one, so look for the first result.
+            first = next(self._task((positions, skips)), None)
+            reach = len(positions) if first is None else (positions.index(first[1][0]) // unit + 1) * unit
+        rest = ((run, (0,) * len(skips)) for run in runs(positions[reach:], unit, _TASK))
+        return chain([(positions[:reach], skips)], rest) if reach else rest
+
+    def _task(self, task: tuple[range, State]) -> Items:
+        positions, skips = task
+        return self._apply(self._read(positions), (positions.start - self.shard_index, *skips), 0)
+
+    def _read(self, positions: range) -> Iterator[Item]:
+        if isinstance(self.order, GrainSampler):
+            indices = self.order.indices(positions)
+        else:
+            indices = indices_at(positions, self.length, self.order, self.seed)
+        to_next_round = self.shard_count - self.shard_index
+        for position, record in zip(positions, read_records(self.source, indices), strict=True):
+            yield record, (position,), (position + to_next_round,)
+
+    def _apply(self, items: Items, start: State, first: int) -> Items:
+        width, draws = 1, 0
+        for number, operation in enumerate(self.operations):
+            width += operation._buffers
+            if number >= first:
+                items = operation._run(items, Context(start[:width], self.shard_count, partial(self._generator, draws)))
+            draws += operation._draws
+        return items
+
+    def _generator(self, stage: int, origin: Origin) -> np.random.Generator:
+        own = self.order.generator(origin) if isinstance(self.order, GrainSampler) else None
+        if own is None:
+            return generator_at(self.seed, stage, origin)
+        # A sampler has one generator for each position. Whatever comes after its first user gets one derived from it.
+        return own if (stage, len(origin)) == (0, 1) else generator_at(int(own.integers(2**63)), stage, origin)

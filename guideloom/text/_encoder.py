@@ -1,0 +1,92 @@
+"""Calling whatever a user gives as a tokenizer, with the ids that it would give for each text alone."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from guideloom._support import Ints
+from guideloom.errors import RecordError
+
+
+def as_ids(values: Any, name: str) -> Ints:
+    """Return one sequence of whole numbers, which may come as a batch of one."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.array(None)
+    if array.ndim == 2 and len(array) == 1:
+        array = array[0]
+    whole = array.dtype.kind in "biu" or (array.dtype.kind == "f" and bool((array == np.trunc(array)).all()))
+    if array.ndim != 1 or not whole:
+        raise RecordError(f"{name} must be one sequence of whole numbers, not {str(values)[:80]!r}.")
+    return array.astype(np.int64, copy=False)
+
+
+def _field(result: Any, name: str) -> Any:
+    return result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+
+
+def _ids_in(result: Any) -> Any:
+    return next((ids for name in ("input_ids", "ids") if (ids := _field(result, name)) is not None), result)
+
+
+class Encoder:
+    """A tokenizer's name or path, a library's tokenizer, a function of a text, or an object with `encode`."""
+
+    def __init__(self, tokenizer: Any, *, prefer_encode: bool = False) -> None:
+        self._loaded = None
+        self._takes_lists: bool | None = None  # Unknown until it is tried.
+        if isinstance(tokenizer, str | os.PathLike) or any(
+            hasattr(tokenizer, n) for n in ("to_str", "encode_ordinary")
+        ):
+            from guideloom.text._tokenizers import load_tokenizer
+
+            self._loaded = load_tokenizer(tokenizer)
+            return
+        ways = (getattr(tokenizer, "encode", None), tokenizer)
+        function = next(filter(callable, ways if prefer_encode else reversed(ways)), None)
+        if function is None:
+            raise TypeError(f"tokenizer must be a name, a function or an object with encode(), not {tokenizer!r}.")
+        self._function = function
+        self._many = function if function is tokenizer else getattr(tokenizer, "encode_batch", None)
+        # transformers would warn of texts longer than its model takes, which we cut ourselves.
+        self._options = {"verbose": False} if _from_transformers(tokenizer) else {}
+
+    def one(self, text: str) -> Ints:
+        if self._loaded is not None:
+            return self.many([text])[0]
+        return as_ids(_ids_in(self._function(text, **self._options)), "What the tokenizer returns")
+
+    def many(self, texts: list[str]) -> list[Ints]:
+        if (loaded := self._loaded) is not None:
+            prefix, suffix = np.array(loaded.prefix, np.int64), np.array(loaded.suffix, np.int64)
+            found = loaded.encode_markup(texts) or loaded.encode(texts)
+            return [np.concatenate([prefix, ids, suffix], dtype=np.int64) for ids in found]
+        if self._takes_lists:
+            return self._together(texts)
+        if self._takes_lists is None and self._many is not None and len(texts) > 1:
+            self._takes_lists = False
+            with suppress(Exception):  # A real failure comes again below, for the one text that causes it.
+                ids = self._together(texts)
+                self._takes_lists = True
+                return ids
+        return [self.one(text) for text in texts]
+
+    def _together(self, texts: list[str]) -> list[Ints]:
+        assert self._many is not None
+        result = self._many(list(texts), **self._options)
+        rows: Sequence[Any] = _ids_in(result)
+        if len(rows) != len(texts):
+            raise RecordError(f"The tokenizer gave {len(rows):,} results for {len(texts):,} texts.")
+        ids = [as_ids(_ids_in(row), "What the tokenizer returns") for row in rows]
+        masks = _field(result, "attention_mask")
+        if masks is None or len(set(map(len, ids))) > 1:
+            return ids
+        return [row[np.asarray(mask) != 0] for row, mask in zip(ids, masks, strict=True)]  # It padded them.
+
+
+def _from_transformers(tokenizer: Any) -> bool:
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(tokenizer).__mro__)

@@ -1,0 +1,104 @@
+"""`DataPipeline`: its arguments, its order and its checkpoint. The engine does the running."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+from guideloom._support import flag, whole_number
+from guideloom.dataset._records import as_records, first_index, identity_of, read_records
+from guideloom.engine._passes import Batches, StreamLoader, count_batches
+from guideloom.engine._stages import Items, State, batched
+from guideloom.engine._streams import is_indexable, marking_last, replayed, shuffled, shuffled_indices
+from guideloom.shuffle._keys import derive_key
+from guideloom.text._encoder import Encoder
+from guideloom.text._rows import RowCollator
+
+
+class DataPipeline(StreamLoader):
+    """Padded NumPy batches of token ids from rows of text or ids. One loop over it is one epoch.
+
+    Args:
+        source: A list, a Hugging Face `Dataset` or `IterableDataset`, a view, a storage or any iterable. Its rows are
+            strings, dicts, or lists or arrays of ids.
+        tokenizer: Needed for text. It is called with a batch's texts, or with one at a time if it takes no list.
+        batch_size: Rows in each batch.
+        max_length: Every row is cut or padded on the right to this length.
+        mode: "lm" gives an int32 array of ids, and "embed" a dict of `input_ids` and `attention_mask`.
+        shuffle_buffer: How many rows are held to draw from at random. 0 keeps the source's order.
+        text_column: Where a dict has its text.
+        ids_column: Where a dict has its ids, which win over its text.
+        mask_column: Where a dict with ids may have its attention mask.
+        pad_id: What pads the ids.
+        drop_last: Whether to drop a last batch that is not full.
+        label_column: Where a dict has its label: a number, or a list with one for each token. With this, a batch is
+            always a dict, and has `labels` too.
+        label_pad_id: What pads lists of labels.
+        seed: With the epoch, it decides the shuffle.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        tokenizer: Any = None,
+        batch_size: int = 8,
+        max_length: int = 512,
+        mode: Literal["lm", "embed"] = "lm",
+        shuffle_buffer: int = 0,
+        text_column: str = "text",
+        ids_column: str = "input_ids",
+        mask_column: str = "attention_mask",
+        pad_id: int = 0,
+        drop_last: bool = False,
+        label_column: str | None = None,
+        label_pad_id: int = -100,
+        seed: int = 0,
+    ) -> None:
+        source = as_records(source)
+        if isinstance(source, str | bytes | Mapping) or not (isinstance(source, Iterable) or is_indexable(source)):
+            raise TypeError(
+                f"source must be a list, a dataset or a stream of rows, not {type(source).__name__}. Load a path or a "
+                "name first, and pick one split of a DatasetDict."
+            )
+        if mode not in ("lm", "embed"):
+            raise ValueError(f"mode must be 'lm' or 'embed', not {mode!r}.")
+        if pad_id is None:
+            raise TypeError("pad_id is None. If the tokenizer has no pad token, give its end-of-text id.")
+        super().__init__(("observation_offset", "checksum"), one_shot=isinstance(source, Iterator))
+        self.source = source
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self._buffer = whole_number("shuffle_buffer", shuffle_buffer)
+        self._drop_last = flag("drop_last", drop_last)
+        self._seed = whole_number("seed", seed)
+        self._collate = RowCollator(
+            encoder=None if tokenizer is None else Encoder(tokenizer),
+            max_length=whole_number("max_length", max_length, 1),
+            ids_only=mode == "lm" and label_column is None,
+            text_column=text_column,
+            ids_column=ids_column,
+            mask_column=mask_column,
+            pad_id=whole_number("pad_id", pad_id, -(2**31), 2**31 - 1),
+            label_column=label_column,
+            label_pad_id=whole_number("label_pad_id", label_pad_id, -(2**63), 2**63 - 1),
+        )
+
+    def __len__(self) -> int:
+        """Count the batches of an epoch. A stream has no length."""
+        return count_batches(self.source, self.batch_size, self._drop_last)
+
+    def _batches(self, epoch: int, start: State) -> Batches:
+        groups = batched(self._rows(epoch, start), self.batch_size, self._drop_last, list)
+        for (rows, _, state), last in marking_last(groups):
+            yield self._collate(rows), None if last else state
+
+    def _rows(self, epoch: int, start: State) -> Items:
+        source, key, done = self.source, derive_key("buffer", self._seed, epoch), start[0]
+        if not is_indexable(source):
+            return replayed(shuffled(source, self._buffer, key) if self._buffer else source, *start)
+        indices = shuffled_indices(len(source), self._buffer, key, done) if self._buffer else range(done, len(source))
+        first = first_index(source, epoch)
+        rows = read_records(source, (first + index for index in indices))
+        return ((row, (), (count, 0)) for count, row in enumerate(rows, done + 1))
+
+    def _settings(self) -> dict[str, Any]:
+        stream = {"view": "stream", "data_fingerprint": "", "num_samples": 0}
+        identity = identity_of(self.source) if is_indexable(self.source) else stream
+        return {"shuffle_buffer": self._buffer, "shuffle_seed": self._seed if self._buffer else 0, **identity}
