@@ -79,7 +79,7 @@ class TokenSamples(StoredSamples):
 
     @property
     def draft_size(self) -> int:
-        return min(2048, max(1, 4 * 2**20 // self.draft_bytes))
+        return min(2048, max(1, 2 * 2**20 // self.draft_bytes))
 
     @abstractmethod
     def draft(self, indices: Ints) -> Plan[TokenRows]: ...

@@ -51,7 +51,7 @@ class TokenRows:
         labels = tokens[:, shift:].astype(np.int64)
         batch = {"input_ids": tokens[:, :length].astype(np.int64), "labels": labels}
         if self.loss_mask is not None:
-            np.copyto(labels, IGNORED, where=self.loss_mask[part][:, shift:] == 0)
+            np.copyto(labels, IGNORED, where=np.logical_not(self.loss_mask[part][:, shift:]))
         if self.runs is not None:
             start = part.start or 0
             first, last = self.runs.rows.searchsorted((start, start + len(tokens))).tolist()

@@ -21,7 +21,7 @@ from guideloom.io._plan import Plan, run, together
 from guideloom.storage._decoders import Decoder
 from guideloom.storage._storages import AnyStreamStorage
 
-MAX_PIECES = 500_000_000  # Planning takes about 60 bytes for each.
+MAX_PIECES = 500_000_000  # Planning takes about 75 bytes for each.
 _SHARDS_AT_ONCE = 256
 
 
@@ -144,6 +144,11 @@ class _Packs(TokenSamples):
         self.packing = _packings[key] = packing
         self.length, self._pad_id = packing.report.packs, view.pad_id
         self.description = f"PackedDataset({view._settings()})"
+
+    @property
+    def draft_size(self) -> int:
+        # Each document is read as an object of its own, and thousands of those at once set off the garbage collector.
+        return min(super().draft_size, max(1, 1024 * self.length // max(1, len(self.packing.starts))))
 
     def _pieces(self, indices: Ints) -> tuple[Pieces, Ints]:
         """Return the packs' documents, and where each pack starts and ends among them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, overload
 
@@ -104,6 +104,9 @@ class _SequencePart(Sequence[Any]):
         if isinstance(key, slice):
             return _SequencePart(self._source, self._indices[key])
         return self._source[int(self._indices[range(len(self))[key]])]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._source[int(index)] for index in self._indices)  # The default would swallow an IndexError.
 
     def __getitems__(self, keys: Iterable[int]) -> list[Any]:
         indices = self._indices[list(keys)].tolist()

@@ -31,6 +31,8 @@ class StatefulDataLoader(BatchLoader):
             as `mesh["dp"]`. Processes with the same place in their groups get the same batches.
     """
 
+    batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
+
     def __init__(
         self,
         dataset: Any,

@@ -11,6 +11,11 @@ from guideloom.dataset._drafts import IGNORED
 from guideloom.errors import CheckpointError
 from guideloom.pytorch._loader import StatefulDataLoader
 
+if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+    raise ImportError(
+        f"transformers {transformers.__version__} is too old for this Trainer. Upgrade to 5.27.1 or later."
+    )
+
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """A `transformers.Trainer` whose `train_dataset` is a view, or a `StatefulDataLoader` that is used as it is.
@@ -40,7 +45,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
         return StatefulDataLoader(
             data,
-            None if self.data_collator is transformers.default_data_collator else self.data_collator,
+            None if self.data_collator is transformers.default_data_collator else self._collate,
             local_batch_size=self._train_batch_size,
             shuffle=args.train_sampling_strategy != "sequential",
             shuffle_seed=args.seed if args.data_seed is None else args.data_seed,
@@ -68,6 +73,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             fill = {"labels": IGNORED}
             inputs = {key: value.new_full((1, *value.shape[1:]), fill.get(key, 0)) for key, value in inputs.items()}
         return super().training_step(model, inputs, *more, **options)
+
+    def _collate(self, samples: list[Any]) -> Any:
+        """Apply the user's collator, which need not know what to do with no samples."""
+        batch = self.data_collator(samples or [self.train_dataset[0]])
+        if not samples:
+            batch["labels"] = batch["labels"].new_full(batch["labels"].shape, IGNORED)
+        return batch
 
     def _check_labels(self, data: Any) -> None:
         own_loss = self.compute_loss_func or type(self).compute_loss is not transformers.Trainer.compute_loss

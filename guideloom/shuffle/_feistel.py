@@ -59,7 +59,8 @@ def shuffle_each(indices: Ints, lengths: Ints, keys: NDArray[np.uint64]) -> Ints
             values[walking] = moved = _rounds(values[walking], width, height, ((key ^ a, key ^ b) for a, b in pairs))
             walking = walking[moved >= length]
         for place in walking.tolist():
-            length, width, height, seed = *grids[:, place].tolist(), int(keys[place])
+            length, width, height = grids[:, place].tolist()
+            seed = int(keys[place])
             own = [(seed ^ a, seed ^ b) for a, b in pairs]
             value = _rounds(int(values[place]), width, height, own)
             while value >= length:
