@@ -39,7 +39,7 @@ def build(
     max_record_bytes: Annotated[int | None, _option("N", "Refuse larger records.  [default: 64 MiB]")] = None,
     max_depth: Annotated[int | None, _option("N", "Refuse records nested more deeply.  [default: 100]")] = None,
     shard_bytes: Annotated[int | None, _option("N", "Input for each shard.  [default: by the corpus's size]")] = None,
-    workers: Annotated[int | None, _option("N", "Local processes.  [default: one for each core]")] = None,
+    workers: Annotated[int | None, _option("N", "Local processes.  [default: a few more than cores]")] = None,
     scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask scheduler.")] = None,
     task: Annotated[int | None, _option("I", "This job's number in an array, from 0.")] = None,
     tasks: Annotated[int | None, _option("N", "The number of jobs in the array.")] = None,

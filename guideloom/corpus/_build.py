@@ -17,7 +17,7 @@ from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import ShardInput
 from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, Reading, SplitText
 from guideloom.corpus._run import Run
-from guideloom.corpus._runners import Local, OnExecutor, Progress, dask_executor, usable_cores
+from guideloom.corpus._runners import Local, OnExecutor, Progress, dask_executor, default_workers
 from guideloom.corpus._shard import Job
 from guideloom.corpus._sources import Source, find_sources
 from guideloom.corpus._summary import BuildSummary
@@ -79,7 +79,7 @@ def build(
         max_record_bytes: A larger record is a bad one.
         max_depth: A record that is nested more deeply is a bad one. At most 300.
         shard_bytes: The input that goes into one shard. By default it grows with the corpus, from 4 MiB to 1 GiB.
-        workers: Local processes, by default one for each core. With an executor, how many it has.
+        workers: Local processes, by default a few more than cores. With an executor, how many it has.
         executor: Runs the shards instead of local processes. Its workers must reach the inputs and the output.
         scheduler: The address of a Dask scheduler to run them on.
         task: This job's number among `tasks` independent ones, from 0. The last to finish seals the dataset.
@@ -100,7 +100,7 @@ def build(
         raise ValueError("Give either a concurrent.futures.Executor as executor, or an address as scheduler.")
     if not isinstance(output, str | os.PathLike) or not os.fspath(output):
         raise TypeError(f"output must be a path or a URL, not {output!r}.")
-    cores = usable_cores() if workers is None else whole_number("workers", workers, 1)
+    count = default_workers() if workers is None else whole_number("workers", workers, 1)
     shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes, 1)
     skip, overwrite = _choice("on_error", on_error, ("stop", "skip")) == "skip", flag("overwrite", overwrite)
     reading = Reading(
@@ -130,9 +130,9 @@ def build(
     with nullcontext(executor) if scheduler is None else dask_executor(scheduler) as pool:
         if pool and hasattr(pool, "get_executor"):  # A Dask client, which has a `submit` but futures of another kind.
             pool = pool.get_executor(pure=False)
-        in_flight = _IN_FLIGHT if workers is None and items is None else 2 * cores
+        in_flight = _IN_FLIGHT if workers is None and items is None else 2 * count
         # What a process writes to its own memory:// is lost with it.
-        runner = OnExecutor(pool, in_flight) if pool else Local(1 if output.startswith("memory:") else cores)
+        runner = OnExecutor(pool, in_flight) if pool else Local(1 if output.startswith("memory:") else count)
         run = Run(job, runner, task, tasks, overwrite)
         run.make(shards, progress)
     if changed := {source[:3] for source in files} ^ {source[:3] for source in sources()}:

@@ -28,7 +28,7 @@ def lines_of(stream: io.BufferedReader, limit: int, start: int = 0, end: int | N
     readline, position = stream.readline, 0 if end is None else stream.tell()
     if start:
         position, number = stream.seek(start) + _skip_line(stream), number + 1
-    last = sys.maxsize if end is None else end
+    last = sys.maxsize if end is None else end if start else max(end, position)  # Line 1 may follow a mark.
     while position <= last and (line := readline(limit + 2)):
         position += len(line)
         number += 1

@@ -18,8 +18,10 @@ from guideloom.errors import GuideLoomError
 Progress: TypeAlias = Callable[[int, int | None], None]
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def default_workers() -> int:
+    """Take a quarter more than there are cores, so that none is idle while a worker waits for its commit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return cores + -(-cores // 4)
 
 
 class Meter:

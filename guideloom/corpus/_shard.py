@@ -79,7 +79,8 @@ class _Maker:
     def add(self, file: str | None, line: int, record: Any) -> None:
         reading, id = self.job.reading, None
         if type(record) is dict:
-            value, id = field(record, reading.text_field), field(record, reading.id_field)
+            value = record.get(reading.text_field) or field(record, reading.text_field)  # The first is only quicker.
+            id = record.get(reading.id_field) or field(record, reading.id_field)
             if type(id) is not int and not (type(id) is str and id.isascii()):
                 id = _storable(id)
         else:

@@ -49,7 +49,7 @@ class Source(NamedTuple):
 
 def find_sources(inputs: Iterable[Any], output: str, storage_options: Mapping[str, Any]) -> list[Source]:
     """List the files in the order of the inputs, and by name within each. The output is never an input."""
-    found: dict[str, Source] = {}
+    found: dict[tuple[type, str], Source] = {}
     for given in map(os.fspath, inputs):
         path = given.removeprefix("file://")
         matches = _remote(path, output, storage_options) if is_url(path) else _local(path, output)
@@ -59,7 +59,7 @@ def find_sources(inputs: Iterable[Any], output: str, storage_options: Mapping[st
                 "(From Python, a list of strings names files. For a list of texts, pass iter(texts).)"
             )
         for source in matches:
-            found.setdefault(source.path, source)
+            found.setdefault((type(source.filesystem), source.path), source)
     return list(found.values())
 
 
@@ -100,7 +100,9 @@ def _local(given: str, output: str) -> list[Source]:
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
         shown = os.fsencode(name).decode(errors="backslashreplace").removeprefix(f".{os.sep}")
-        sources.append(Source(shown, status.st_size, str(status.st_mtime_ns), os.path.realpath(name)))
+        # Two links to one file count twice, but two spellings of one name do not.
+        path = os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name))
+        sources.append(Source(shown, status.st_size, str(status.st_mtime_ns), path))
     return sources
 
 

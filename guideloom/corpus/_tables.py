@@ -48,7 +48,7 @@ class Delimited:
                 continue
             if row is None:
                 return
-            if not any(row) or (width > 1 and row == header):
+            if not any(row) or (width > 1 and (row == header or (len(row) == 1 and row[0].isspace()))):
                 continue
             if len(row) < width or any(row[len(header) :]):
                 yield first, RecordError(f"it has {len(row):,} cells, but the header has {width:,}")

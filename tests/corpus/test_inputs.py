@@ -122,7 +122,7 @@ def test_files_as_people_save_them(built, name, saved):
 @pytest.mark.parametrize(
     "content",
     [
-        "id;text\n1;a, b\n2;c\n",
+        "id;text\n1;a, b\n  \n2;c\n",
         "id\ttext\n1\ta, b\n2\tc\n",
         'Export of the text, 2025\n\nid,text\n1,"a, b"\n,\n2,c\n',
         "sep=;\nID; Text ;\n1;a, b;\n2;c;\n",
@@ -327,7 +327,7 @@ def test_any_unicode_survives_any_cut(documents, format, shard_bytes):
 
 
 def test_a_cut_at_every_byte_keeps_lines_and_their_numbers(built):
-    built("a.txt", "a\n\nbc\nd\r\nefg\nh", split_text="line", shard_bytes=1)
+    built("a.txt", "\ufeffa\n\nbc\nd\r\nefg\nh", split_text="line", shard_bytes=1)
     assert texts(built.out) == ["a", "bc", "d", "efg", "h"]
     assert [line for _, line, _ in origins(built.out)] == [1, 3, 4, 5, 6]
 

@@ -1,0 +1,132 @@
+"""JSON Lines to sealed shards with GPT-2's tokenizer, against the bare tokenizer and datatrove; and peak memory.
+
+    python benchmarks/build.py [0.x] [1.x] [memory] [--rounds N]
+
+The text is the source of Python's standard library, in documents of about 4 kB, repeated where more is needed. Each
+measurement has a process of its own and all cores. A pipeline's time includes loading the tokenizer and starting
+workers. The bare tokenizer's does not: it is given lists of strings, and its results are thrown away unread.
+"""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+from _harness import interleaved, scratch, seconds, table, target
+
+CORES = len(os.sched_getaffinity(0))
+RELEASES = {"0.x": {}, "1.x": {"PYTHONPATH": str(Path(sys.prefix) / "tokenizers-1")}}
+
+
+def documents() -> Iterator[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    for path in sorted(library.rglob("*.py")):
+        if "site-packages" not in path.relative_to(library).parts:
+            with path.open(encoding="utf-8", errors="replace") as file:
+                while lines := file.readlines(4096):
+                    yield "".join(lines)
+
+
+def write_corpus(folder: Path, megabytes: int, files: int = 1) -> Path:
+    """Write one large file, which we split. datatrove cannot, so it gets the same lines in a file for each core."""
+    folder.mkdir()
+    texts = enumerate(cycle(map(json.dumps, documents())))
+    for number in range(files):
+        with (folder / f"{number}.jsonl").open("wb") as file:
+            while file.tell() < megabytes * 10**6 / files:
+                file.write(('{{"id": "{}", "text": {}}}\n'.format(*next(texts))).encode())
+    os.sync()  # Or writing the input would compete with the build for the disk.
+    return folder
+
+
+def bare(corpus: Path, tokenizer_file: str, _: Path) -> float:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(tokenizer_file)
+    encode = tokenizer.compile().encode_batch if hasattr(tokenizer, "compile") else tokenizer.encode_batch_fast
+    texts = [json.loads(line)["text"] for path in corpus.iterdir() for line in path.open()]
+    batches = [texts[start : start + 1000] for start in range(0, len(texts), 1000)]
+    return seconds(lambda: [len(encode(batch, add_special_tokens=False)) for batch in batches])
+
+
+def ours(corpus: Path, tokenizer_file: str, output: Path) -> float:
+    from guideloom.corpus import build
+
+    return seconds(lambda: build(corpus, output, tokenizer=tokenizer_file))
+
+
+def datatrove(corpus: Path, tokenizer_file: str, output: Path) -> float:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    writer = DocumentTokenizer(str(output), tokenizer_file, eos_token="<|endoftext|>", shuffle_documents=False)
+    pipeline = [JsonlReader(str(corpus)), writer]
+    return seconds(LocalPipelineExecutor(pipeline, CORES, logging_dir=str(output / "logs"), start_method="fork").run)
+
+
+def peak(corpus: Path, tokenizer_file: str, output: Path) -> float:
+    ours(corpus, tokenizer_file, output)
+    # getrusage would count this process as at least as large as the one that started it.
+    own = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) / 1024
+
+
+def measure(function: str, release: str, corpus: Path) -> float:
+    output = corpus.parent / "output"
+    paths = filter(None, [RELEASES[release].get("PYTHONPATH"), os.environ.get("PYTHONPATH")])
+    command = [sys.executable, __file__, "--child", function, corpus, corpus.parent / "tokenizer.json", output]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, capture_output=True)
+    if result.returncode:
+        raise RuntimeError(result.stderr.decode())
+    shutil.rmtree(output, ignore_errors=True)
+    return float(result.stdout.split()[-1])
+
+
+def speed(folder: Path, release: str, megabytes: int, goal: float, rounds: int) -> None:
+    corpus = write_corpus(folder / release, megabytes)
+    contenders = {"The bare tokenizer": partial(measure, "bare", release, corpus)}
+    contenders["guideloom build"] = partial(measure, "ours", release, corpus)
+    if release == "0.x":  # datatrove does not run on 1.x.
+        contenders["datatrove"] = partial(measure, "datatrove", release, write_corpus(folder / "cut", megabytes, CORES))
+    rates = {name: megabytes / time for name, time in interleaved(contenders, rounds).items()}
+    table(f"{megabytes:,} MB of JSON Lines, tokenizers {release}, {CORES} cores", rates, "MB/s")
+    target("guideloom build / bare", rates["guideloom build"] / rates["The bare tokenizer"], at_least=goal)
+
+
+def memory(folder: Path) -> None:
+    peaks = {f"{size:,} MB": measure("peak", "1.x", write_corpus(folder / str(size), size)) for size in (100, 1000)}
+    table("Peak resident memory of the largest process, tokenizers 1.x", peaks, "MiB")
+    target("Ten times the corpus / one", peaks["1,000 MB"] / peaks["100 MB"], at_most=1.1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["0.x", "1.x", "memory"])
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    from huggingface_hub import hf_hub_download
+
+    with scratch() as folder:
+        shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "tokenizer.json")
+        if "0.x" in arguments.parts:
+            speed(folder, "0.x", 24, 0.85, arguments.rounds)
+        if "1.x" in arguments.parts:
+            speed(folder, "1.x", 1000, 0.5, arguments.rounds)
+        if "memory" in arguments.parts:
+            memory(folder)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        print(globals()[sys.argv[2]](Path(sys.argv[3]), sys.argv[4], Path(sys.argv[5])))
+    else:
+        main()
