@@ -44,7 +44,7 @@ class FsspecIO(BuiltInBackend):
     def __init__(
         self,
         *,
-        concurrency: int = 64,
+        concurrency: int = 128,
         retries: int = 10,
         timeout: float = 30.0,
         cache_dir: str | os.PathLike[str] | None = None,

@@ -50,12 +50,9 @@ class Spans:
         columns = zip(self._spans[own].tolist(), self._offsets[own].tolist(), self._sizes[own].tolist(), strict=True)
         views = [cover[span][offset : offset + size] if size else EMPTY for span, offset, size in columns]
         if not isinstance(request, Blocks):  # A small sample that the user keeps must not keep a large span alive.
-            views = [view if view.nbytes == getattr(view.obj, "__len__", int)() else _copy(view) for view in views]
+            wholes = [len(cover[span]) if cover else 0 for span in self._spans[own].tolist()]
+            views = [v if len(v) == whole else memoryview(v.tobytes()) for v, whole in zip(views, wholes, strict=True)]
         return as_reply(request, views)
-
-
-def _copy(view: memoryview) -> memoryview:
-    return memoryview(view.tobytes())
 
 
 class _Round:

@@ -53,7 +53,8 @@ class Url:
     def at(self, path: str) -> Url:
         """Return another path, with these options and, on the same host, this login and query."""
         url = Url(path, self.options)
-        url._hidden |= {root: hidden for root, hidden in self._hidden.items() if not any(url._hidden.get(root, "x"))}
+        for root, own in url._hidden.items():
+            url._hidden[root] = own if any(own) else self._hidden.get(root, own)
         return url
 
     def join(self, name: str) -> str:
@@ -101,7 +102,8 @@ class Url:
     def scrub(self, text: str) -> str:
         """Take whatever could be a secret out of another library's message."""
         parts = [part for hidden in self._hidden.values() for part in re.split("[:@?&=]", "".join(hidden))]
-        secrets = {*parts, *map(unquote, parts), *_strings(self.options)}
+        values = [value for value in _strings(self.options) if not re.fullmatch(r"https?://[\w.:-]+/?", value)]
+        secrets = {*parts, *map(unquote, parts), *values}
         text = re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "", text)
         for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "***") if len(secret) > 3 else text

@@ -46,7 +46,7 @@ def test_expired_credentials_are_looked_up_again(moto, tmp_path, monkeypatch):
             moto.client.put_object(Bucket="bucket", Key=f"renewed/{path.name}", Body=path.read_bytes())
         view = DocumentDataset(open_storage("s3://bucket/renewed", storage_options=options))
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "renewed")
-        front.fault_for = lambda seen: None if "Credential=renewed/" in seen.headers["Authorization"] else "expired"
+        front.fault_for = lambda seen: None if "Credential=renewed" in repr(seen) else "expired"
         assert epoch(view) == epoch(DocumentDataset(local))
 
 
@@ -76,6 +76,29 @@ def test_secrets_in_a_url_stay_out_of_errors(web, tmp_path, fault):
     with pytest.raises((ReadError, ShardCorruptError), match=web.url) as failure:
         StreamDataset(open_storage(url, read_interface=FsspecIO(retries=0)), 16)[0]
     assert SECRET not in told(failure)
+
+
+@pytest.mark.parametrize("fault", ["503", "reset", "cut", "expired", "403"])
+def test_faults_of_presigned_requests_change_nothing(bucket, tmp_path, fault):
+    numbered_windows(tmp_path / "data", 10, shards=1)
+    bucket.upload(tmp_path / "data")
+    view = StreamDataset(bucket.open(), 512)
+    assert [view[index]["tokens"][0] for index in range(3)] == [0, 1, 2]
+    assert ["X-Amz-Signature" in seen.path for seen in bucket.front.data_requests()] == [False, True, True]
+    bucket.front.play(fault, "X-Amz-Signature", times=2)
+    assert [view[index]["tokens"][0] for index in range(10)] == list(range(10))
+    assert bucket.front.played == (1 if fault in ("expired", "403") else 2)
+
+
+def test_a_presigned_url_stays_out_of_errors(bucket, tmp_path):
+    numbered_windows(tmp_path / "data", 10, shards=1)
+    bucket.upload(tmp_path / "data")
+    view = StreamDataset(bucket.open(FsspecIO(retries=0)), 512)
+    view[0]
+    bucket.front.play("reset")
+    with pytest.raises(ReadError, match=bucket.url) as failure:
+        view[1]
+    assert "X-Amz" not in told(failure) and KEY not in told(failure)
 
 
 def test_a_wrong_secret_is_refused_by_a_real_server(seaweedfs):

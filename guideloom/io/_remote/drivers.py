@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import html
 import re
+import time
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -26,6 +27,7 @@ from guideloom.io._url import Url
 _CONTENT_RANGE = re.compile(r"bytes[ =]([0-9]+)-[0-9]+/([0-9]+|\*)")
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
 _WHOLE = 16 * 2**20  # Files up to this size are taken whole from a server that ignores ranges.
+_SIGNED_SECONDS = 60  # Temporary credentials are renewed well over a minute before they end.
 _INDEX_PAGE = 64 * 2**20
 
 
@@ -63,7 +65,10 @@ class Driver:
         return Info(info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
 
     async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
-        return await self.call("cat_file", name, start=start, end=start + size), Info()
+        data = await self.call("cat_file", name, start=start, end=start + size)
+        if isinstance(data, Exception):  # As a filesystem that is built on `cat_ranges` may do.
+            raise data
+        return data, Info()
 
     async def whole(self, name: str, limit: int) -> bytes:
         size = min((await self.info(name)).size or 0, limit)
@@ -88,17 +93,58 @@ def _check_small(size: int | None) -> None:
 
 
 class _S3(Driver):
-    async def _object(self, method: str, name: str, **options: Any) -> Any:
-        bucket, key, _ = self.fs.split_path(name)
+    """botocore spends milliseconds on building, signing and parsing each request, which would limit a full shuffle.
+
+    So once an ordinary read has worked, ranges go to presigned URLs, through the client's own session and thus with
+    its proxies and certificates. If such a reply is anything but a range, an ordinary read finds out what is wrong.
+    """
+
+    def __init__(self, filesystem: Any) -> None:
+        super().__init__(filesystem)
+        self._signed: dict[str, tuple[str, float]] = {}
+        self._is_working, self._takes_signed = False, True
+
+    def _parameters(self, name: str) -> dict[str, str]:
+        bucket, _, key = name.partition("/")
         if not key:
             raise FileNotFoundError
-        return await self.fs._call_s3(method, Bucket=bucket, Key=key, **options, **self.fs.req_kw)
+        key, _, version = key.partition("?versionId=")
+        return {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {}), **self.fs.req_kw}
+
+    async def _object(self, method: str, name: str, **options: Any) -> Any:
+        return await self.fs._call_s3(method, **self._parameters(name), **options)
+
+    async def _send_signed(self, name: str, wanted: str) -> Any:
+        from botocore.awsrequest import AWSPreparedRequest
+
+        client = await self.fs.get_s3(name.partition("/")[0])
+        if name not in self._signed or self._signed[name][1] < time.monotonic():
+            client.meta.events.register_first("choose-signer.s3.GetObject", _keep_version_4, "guideloom")
+            url = await client.generate_presigned_url("get_object", self._parameters(name))
+            self._signed[name] = url, time.monotonic() + _SIGNED_SECONDS
+        request = AWSPreparedRequest("GET", self._signed[name][0], {"Range": wanted}, None, stream_output=True)
+        return await client._endpoint.http_session.send(request)
 
     async def info(self, name: str) -> Info:
         reply = await self._object("head_object", name)
         return Info(reply["ContentLength"], reply.get("ETag"))
 
     async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
+        status = None
+        if self._is_working and self._takes_signed:
+            reply = await self._send_signed(name, f"bytes={start}-{start + size - 1}")
+            async with reply.raw as raw:
+                if (status := raw.status) == 206:
+                    info = Info(_total_size(raw.headers.get("Content-Range", ""), start), raw.headers.get("ETag"))
+                    return await raw.read(), info
+            self._is_working = False
+        result = await self._ordinary_range(name, start, size)
+        self._is_working = True
+        if status and status < 500 and status not in (408, 416, 429):  # A policy may forbid presigned URLs.
+            self._takes_signed = False
+        return result
+
+    async def _ordinary_range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
         try:
             reply = await self._object("get_object", name, Range=f"bytes={start}-{start + size - 1}")
         except OSError as error:
@@ -120,6 +166,11 @@ class _S3(Driver):
             return await _read_up_to(reply["Body"], limit)
         finally:
             reply["Body"].close()
+
+
+def _keep_version_4(signature_version: object, **_: Any) -> object:
+    """Left to itself, botocore presigns with version 2, which newer buckets refuse."""
+    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
 
 
 async def _read_up_to(stream: Any, limit: int) -> bytes:

@@ -11,10 +11,12 @@ import os
 import random
 import selectors
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from itertools import count
 from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io._remote.drivers import Driver, Info, Settings, connect
@@ -31,10 +33,17 @@ class _Process:
     def __init__(self) -> None:
         # An epoll set is shared with forked children, and one that closes its copy of a socket would deafen ours.
         self.loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
-        self.connections: dict[tuple[str, str, Settings], _Connection] = {}
+        self.connections: WeakValueDictionary[object, _Connection] = WeakValueDictionary()
+        self.recent: deque[_Connection] = deque(maxlen=8)  # Kept while no reader is open, since making one is slow.
 
 
-_processes: dict[int, _Process] = {}  # A parent's entry stays, so that a child never closes what the parent is using.
+# A child holds on to what it inherits, so that it never closes what its parent is using.
+_processes: dict[int, _Process] = {}
+_inherited: list[_Connection] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        after_in_child=lambda: _inherited.extend(c for p in _processes.values() for c in p.connections.values())
+    )
 
 
 def _process() -> _Process:
@@ -101,14 +110,18 @@ class Remote:
         self.url, self._settings, self._retries = url, settings, retries
         self._key = (url.root(), repr(url.options), settings)
         self._name: str | None = None
+        self._kept: _Connection | None = None
         self.describes_replies = url.protocols in (["s3"], ["s3a"], ["http"], ["https"])
 
     @property
     def connection(self) -> _Connection:
-        connections = _process().connections
-        if self._key not in connections:
-            connections[self._key] = _Connection(self.url, self._settings)
-        return connections[self._key]
+        process = _process()
+        connection = process.connections.get(self._key)
+        if connection is None:
+            connection = process.connections[self._key] = _Connection(self.url, self._settings)
+            process.recent.append(connection)
+        self._kept = connection
+        return connection
 
     async def request(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]]) -> T:
         """Make a request until it works or is hopeless. No library's own error gets out: it may hold a secret."""
