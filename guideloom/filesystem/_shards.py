@@ -10,7 +10,7 @@ from guideloom._support import Ints, running_total
 from guideloom.errors import ShardCorruptError
 from guideloom.filesystem._offsets import Overlaps, Pieces
 from guideloom.filesystem._table import ShardTable
-from guideloom.io._files import REPAIR, open_files
+from guideloom.io._files import REPAIR, Arrays, open_files
 from guideloom.io._plan import Blocks, Plan, Ranges, together
 from guideloom.types import Backend
 
@@ -41,6 +41,15 @@ class FileSystemDocument:
         """Read the bytes of each piece."""
         views: list[memoryview] = (yield [self._ranges(pieces)])[0]
         return views
+
+    def fetch_arrays(self, pieces: Pieces, dtype: np.dtype[Any]) -> Plan[list[NDArray[Any]]]:
+        """Read each piece as a read-only array, of any dtype whose items are as large as a row."""
+        request = Arrays(*self._ranges(pieces))
+        request.dtype = dtype
+        replies: list[Any] = (yield [request])[0]
+        return (
+            [np.frombuffer(view, dtype) for view in replies] if replies and type(replies[0]) is memoryview else replies
+        )
 
     def record_offsets(self, shard: int, first: int, count: int) -> Plan[Ints]:
         """Read the `count + 1` row offsets, within their shard, of a run of its records."""
@@ -102,12 +111,18 @@ class FileSystemStream(FileSystemDocument):
 
     def windows(self, pieces: Pieces, length: int) -> Plan[NDArray[Any]]:
         """Read runs of equal length into one new array, with a row for each."""
-        count = int(pieces.reads[-1]) + 1 if len(pieces.reads) else 0
-        if count == len(pieces.reads):
-            starts = self._byte_offsets(pieces.shards, pieces.starts)
-            (block,) = yield [Blocks(self._files["rows"], pieces.shards, starts, length * self.dtype.itemsize)]
-        else:
+        count, size = int(pieces.reads[-1]) + 1 if len(pieces.reads) else 0, length * self.dtype.itemsize
+        files, shards, starts = self._files["rows"], pieces.shards, self._byte_offsets(pieces.shards, pieces.starts)
+        if count == len(shards):
+            (block,) = yield [Blocks(files, shards, starts, size)]
+        elif (cut := pieces.lengths < length).all():
             block = bytearray().join((yield from self.fetch(pieces)))
+        else:  # The few that cross a shard's edge are patched in, over copies of one that does not.
+            chosen = np.full(count, cut.argmin())
+            chosen[pieces.reads[~cut]] = (~cut).nonzero()[0]
+            rest = Pieces(*(column[cut] for column in pieces))
+            block, views = yield [Blocks(files, shards[chosen], starts[chosen], size), self._ranges(rest)]
+            block[sorted(set(rest.reads.tolist()))] = np.frombuffer(b"".join(views), np.uint8).reshape(-1, size)
         return np.ndarray((count, length), self.dtype, block)
 
     def records_in(self, pieces: Pieces) -> Plan[Overlaps]:

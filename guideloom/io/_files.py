@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,12 @@ from guideloom.types import Backend, Buffer
 
 REPAIR = "Copy the shard again, or rewrite it with sync_writer(overwrite=True)."
 EMPTY = memoryview(b"")
+
+
+class Arrays(Ranges):
+    """Ranges that will become arrays of `dtype`. A backend that can make those more cheaply may reply with them."""
+
+    dtype: np.dtype[Any]
 
 
 def each_range(request: Request) -> Iterator[tuple[int, int, int]]:
@@ -182,7 +190,11 @@ def scan_file(backend: Backend, path: str, size: int) -> Iterator[memoryview]:
             files._check_size(0, backend.size(path))
         except FileNotFoundError:
             raise files._missing(0) from None
-        for start in range(0, size, chunk):
-            yield from files.start(Ranges(files, *np.array([[0], [start], [min(chunk, size - start)]])))()
+        chunks = (np.array([[0], [start], [min(chunk, size - start)]]) for start in range(0, size, chunk))
+        started = (files.start(Ranges(files, *columns)) for columns in chunks)
+        waiting = deque(islice(started, 7))  # A store downloads these meanwhile.
+        while waiting:
+            waiting.extend(islice(started, 1))
+            yield from waiting.popleft()()
     finally:
         files.close()

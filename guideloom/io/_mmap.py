@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from guideloom._support import Ints
-from guideloom.io._files import EMPTY, Files, as_reply, each_range
+from guideloom.io._files import EMPTY, Arrays, Files, as_reply, each_range
 from guideloom.io._memory import Mapping, can_gather, gather, will_need
-from guideloom.io._plan import Blocks, Request
+from guideloom.io._plan import Blocks, Ranges, Request
 from guideloom.io._positional import LocalBackend, PreadFiles
 from guideloom.io._readahead import is_cold
 
@@ -26,6 +27,7 @@ class _Maps:
         self.addresses = np.full(count, _UNOPENED, np.int64)
         self.mappings: dict[int, Mapping] = {}
         self.views: dict[int, memoryview] = {}
+        self.arrays: dict[np.dtype[Any], dict[int, NDArray[Any]]] = {}
         self.highest = 0
 
     def add(self, file: int, mapping: Mapping) -> None:
@@ -33,6 +35,15 @@ class _Maps:
         self.views[file] = np.asarray(mapping).data
         self.highest = max(self.highest, mapping.address + mapping.size)
         self.addresses[file] = mapping.address
+
+    def slices(self, request: Arrays) -> list[NDArray[Any]]:
+        """Slice arrays of whole files: three times as fast as by way of memoryviews, which also burden the collector."""
+        size, ids = request.dtype.itemsize, request.ids.tolist()
+        arrays = self.arrays.setdefault(request.dtype, {})
+        for file in set(ids).difference(arrays):
+            arrays[file] = np.frombuffer(self.views[file], request.dtype, len(self.views[file]) // size)
+        starts, ends = (request.starts // size).tolist(), ((request.starts + request.sizes) // size).tolist()
+        return [arrays[file][start:end] for file, start, end in zip(ids, starts, ends, strict=True)]
 
 
 class _MappedFiles(PreadFiles):
@@ -80,15 +91,18 @@ class _MappedFiles(PreadFiles):
     def _copy_or_view(maps: _Maps, request: Request, addresses: Ints) -> Any:
         if isinstance(request, Blocks) and can_gather(maps.highest, request.sizes):
             return gather(addresses, request.sizes)
+        if isinstance(request, Arrays) and not (request.starts % request.dtype.itemsize).any():
+            return maps.slices(request)
         views = maps.views
         return as_reply(request, [views[file][start : start + size] for file, start, size in each_range(request)])
 
     def _read_now(self, request: Request) -> Any:
-        reply = super()._read_now(request)
-        if not isinstance(request, Blocks):
-            for view in reply:
-                view[::4096].tobytes()  # Page faults belong in this thread, not in the event loop's.
-        return reply
+        if isinstance(request, Blocks):
+            return super()._read_now(request)
+        views = super()._read_now(Ranges(*request))
+        for view in views:
+            view[::4096].tobytes()  # Page faults belong in this thread, not in the event loop's.
+        return views
 
 
 class MmapIO(LocalBackend):

@@ -65,7 +65,7 @@ def try_settings(
         tried.read_interface = backend
         if cold:
             _evict(storage)
-        fixed = {"local_batch_size": batch_size, "shuffle_seed": turn, "world_size": 1}
+        fixed: dict[str, Any] = {"local_batch_size": batch_size, "shuffle_seed": turn, "world_size": 1}
         with BatchLoader.from_storage(tried, sequence_length=sequence_length, **fixed, **options) as loader:
             steps = _steps_per_second(loader, seconds / _ROUNDS, step_seconds)
         rates[turn % len(candidates)].append(batch_size * steps)

@@ -70,12 +70,13 @@ class StreamDecoder(Decoder):
     _built_in_unpack = StreamNumpyFormat.unpack
 
     def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
-        views, dtype = (yield from self.shards.fetch(pieces)), self.shards.dtype
-        if self.is_built_in and len(views) == count:
-            if dtype.names and len(dtype.names) == 1:
-                name, field, frombuffer = dtype.names[0], dtype[0], np.frombuffer
-                return [{name: frombuffer(view, field)} for view in views]
-            return [split_fields(np.frombuffer(view, dtype)) for view in views]
+        dtype = self.shards.dtype
+        if self.is_built_in and len(pieces.reads) == count:
+            if dtype.names and len(dtype.names) == 1 and dtype[0].itemsize == dtype.itemsize and not dtype[0].shape:
+                name = dtype.names[0]
+                return [{name: rows} for rows in (yield from self.shards.fetch_arrays(pieces, dtype[0]))]
+            return [split_fields(rows) for rows in (yield from self.shards.fetch_arrays(pieces, dtype))]
+        views = yield from self.shards.fetch(pieces)
         return [
             self.format.unpack(self._rows(views[group]), pieces.lengths[group], pieces.shards[group])
             for group in _groups(pieces.reads, count)

@@ -19,6 +19,7 @@ from guideloom import (
     DocumentDataset,
     DocumentJsonFormat,
     DocumentStorage,
+    FsspecIO,
     MmapIO,
     PosixPreadIO,
     SeekIO,
@@ -55,7 +56,7 @@ class Complete(Minimal):
 BUILT_IN = [MmapIO, PosixPreadIO, SeekIO]
 
 
-@pytest.fixture(params=[*BUILT_IN, Minimal, Complete])
+@pytest.fixture(params=[*BUILT_IN, FsspecIO, Minimal, Complete])
 def backend(request):
     return pickle.loads(pickle.dumps(request.param()))
 
