@@ -5,6 +5,8 @@ import typer
 
 from guideloom import filesystem
 from guideloom.cli._display import Json, StorageOptions, progress_bar, say, say_json, storage_options_from
+from guideloom.errors import DatasetNotFoundError
+from guideloom.filesystem._location import Location
 
 
 def verify(
@@ -13,12 +15,23 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every byte of a dataset, and list each problem. The status is 1 if there is one."""
+    options = storage_options_from(storage_options)
     with progress_bar("Verifying") as progress:
-        problems = filesystem.verify(dataset, storage_options=storage_options_from(storage_options), progress=progress)
+        problems = filesystem.verify(dataset, storage_options=options, progress=progress)
     if as_json:
         say_json({"ok": not problems, "problems": [asdict(problem) for problem in problems]})
     else:
         for problem in problems:
             say(problem.message)
         say(f"{len(problems):,} problem{'s' * (len(problems) != 1)} found." if problems else "No problems found.")
+        if not problems and not _has_checksums(Location(dataset, options)):
+            say("These files have no checksums, so a changed token would not show.")
     raise typer.Exit(1 if problems else 0)
+
+
+def _has_checksums(location: Location) -> bool:
+    try:
+        location.table()
+    except DatasetNotFoundError:
+        return False
+    return True

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from guideloom.errors import FormatVersionError, GuideLoomError, ShardCorruptError
+from guideloom.errors import DatasetNotFoundError, FormatVersionError, GuideLoomError, ShardCorruptError
 from guideloom.filesystem._catalog import HOLD, MANIFEST, Catalog, Shard, marker_name, record_name
 from guideloom.filesystem._location import Location, PathLike
 from guideloom.filesystem._manifest import Listing, check_not_held, mixed_schemas, not_found, read_manifest, read_record
@@ -34,9 +34,22 @@ def verify(
 ) -> list[Problem]:
     """Check a dataset's records, sizes, checksums and offsets, and return every problem: none if it is sound.
 
-    Nothing is decoded, so this is safe on any data. `progress` is called with the bytes done and the total.
+    Nothing is decoded, so this is safe on any data. Other tools' files have no checksums, so only their headers, sizes
+    and indexes are checked. `progress` is called with the bytes done and the total.
     """
     location = Location(path, storage_options)
+    try:
+        return _verify_ours(location, progress)
+    except DatasetNotFoundError:
+        from guideloom.filesystem.layouts._verify import foreign_problems
+
+        found = foreign_problems(location, progress)
+        if found is None:
+            raise
+    return [Problem(*problem) for problem in found]
+
+
+def _verify_ours(location: Location, progress: Callable[[int, int], None] | None) -> list[Problem]:
     directory, backend = location.directory(), location.backend(scan=True)
     problems: list[Problem] = []
     shards = _committed_shards(Listing(directory), problems)
