@@ -60,6 +60,7 @@ def convert(
         say_json({"path": path, "kind": table.schema.kind, **counts, "document_boundaries": table.has_boundaries})
         return
     size = f"{counts['rows']:,} " + ("bytes" if table.schema.kind == "documents" else f"rows of {table.schema.dtype}")
-    say(f"Wrote {counts['records']:,} records ({size}) to {path}")
+    place = f"{table.parts['rows'].path(0)} and its .idx" if to == Target.megatron else path
+    say(f"Wrote {counts['records']:,} record{'s' * (counts['records'] != 1)} ({size}) to {place}")
     if not table.has_boundaries and table.schema.kind == "stream":
         say("The source has no document boundaries, so each file is one record. --eos-id or --bos-id finds them.")

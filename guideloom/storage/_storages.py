@@ -73,7 +73,7 @@ class Storage(ABC, Generic[In, Out]):
 
     def sync_writer(self, overwrite: bool = False) -> Writer[In]:
         """Make a writer. A committed shard is replaced only with `overwrite=True`, and then atomically."""
-        return Writer(self._writable(), self._schema(), self._add, flag("overwrite", overwrite))
+        return Writer(self._writable(), self._schema(), self._add, flag("overwrite", overwrite), self.storage_format)
 
     def seal(self) -> None:
         """Write the manifest, once all writers are done: opening then takes one read, and a lost last shard shows."""

@@ -94,6 +94,8 @@ def test_sources_and_outputs_that_make_no_sense(tmp_path):
     for output in (tmp_path, tmp_path / "out"):
         with pytest.raises(ShardExistsError, match="not empty"):
             convert(tmp_path, output)
+    with pytest.raises(ValueError, match="Give a prefix"):
+        convert(tmp_path / "out", tmp_path, to="megatron")
     with pytest.raises(ShardExistsError, match=r"a\.idx exists"):
         convert(tmp_path / "out", tmp_path / "a.bin", to="megatron")
 
@@ -196,6 +198,7 @@ def test_a_damaged_mds_shard_is_named(tmp_path, name):
         ('"samples": 3', '"samples": 2', "the 2 samples"),
         ('"xxh64": "', '"xxh64": "0', "xxh64 checksum"),
         ('"column_sizes": [null]', '"column_sizes": [4]', "do not add up"),
+        ('"shards"', '"chunks"', "not an index of MDS"),
         ("]", "", "not an index of MDS"),
     ],
 )

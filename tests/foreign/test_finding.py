@@ -243,9 +243,10 @@ def test_arrays_that_cannot_be_read_in_place(tmp_path, array, message):
         open_storage(tmp_path, allow_pickle=True)
 
 
-def test_nanogpts_pickle_is_left_alone(tmp_path):
+def test_what_lies_beside_nanogpts_tokens_is_left_alone(tmp_path):
     files.raw(tmp_path, "train", DOCUMENTS)
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps(Trap()))
+    (tmp_path / "train.csv.gz").write_bytes(gzip.compress(b"the text that was tokenized"))
     assert tokens_in(open_storage(tmp_path, dtype="uint16")) == flat(DOCUMENTS)
 
 

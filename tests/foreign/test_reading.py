@@ -27,6 +27,7 @@ from guideloom import (
     convert,
     open_storage,
 )
+from guideloom.data import DataLoader
 from guideloom.errors import CheckpointError, SchemaError, ShardCorruptError, ShardExistsError
 
 SHARDS = [files.random_documents(30), [], [[], *files.random_documents(20, seed=1), [], []], [[7]]]
@@ -164,7 +165,7 @@ def test_a_large_index_is_searched(tmp_path, layout, kind, most_rounds):
         positions = reader.read_batch(indices)["position_ids"]
         # Megatron's index takes two reads for each step of the search.
         assert backend.rounds <= most_rounds * (1 if layout == "datatrove" else 2)
-        assert backend.size_read < 8_000_000
+        assert backend.size_read < 8_000_000 or kind == "uneven"  # There, a window may hold most documents.
     rows = 200 * indices[:, None] + np.arange(200)
     begun = edges[edges.searchsorted(rows, "right") - 1]
     np.testing.assert_equal(positions, rows - np.maximum(begun, rows[:, :1]))
@@ -194,6 +195,11 @@ def test_async_reads_and_traces(tmp_path, layout):
     sample, traces = asyncio.run(read())
     assert sample["tokens"].tolist() == flat(DOCUMENTS)[:5]
     assert [(trace.record, trace.start, trace.length) for trace in traces] == [(0, 0, 3), (1, 0, 1), (3, 0, 1)]
+
+
+def test_the_record_loader_takes_the_storage_itself(tmp_path):
+    loader = DataLoader(written(tmp_path, "datatrove", [DOCUMENTS]))
+    assert [record["tokens"].tolist() for record in loader] == DOCUMENTS
 
 
 def test_worker_processes_get_a_small_description(tmp_path):

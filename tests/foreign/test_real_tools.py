@@ -119,7 +119,7 @@ def test_datatrove_files_shuffled_merged_and_cut_into_contexts(tmp_path):
 def test_a_datatrove_loss_mask_reaches_the_labels(tmp_path):
     tokenizer, texts, documents = corpus(tmp_path, 100)
     for text in texts[::2]:
-        text.metadata["no_loss_ranges"] = [(0, 1)]
+        text.metadata["no_loss_ranges"] = [(0, text.text.rindex("w"))]
     options = {"eos_token": "<eos>", "shuffle_documents": False, "save_loss_metadata": True}
     DocumentTokenizer(str(tmp_path / "out"), tokenizer, **options).run(iter(texts))
     (loss,) = (np.fromfile(path, "u1") for path in (tmp_path / "out").glob("*.loss"))

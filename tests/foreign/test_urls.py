@@ -54,6 +54,7 @@ def test_a_directory_or_a_glob_in_a_bucket(bucket, folder):
 
 
 def test_a_directory_of_guideloom_1_by_url(site, folder):
+    site.front.lists = False  # A web server then has to be asked for each number.
     site.upload(files.old_stream(folder, np.split(np.arange(70, dtype="<u2"), 35)))
     storage = StreamStorage(site.url, StreamNumpyFormat([("tokens", "u2")]), storage_options=site.options)
     assert tokens_in(storage) == list(range(70))

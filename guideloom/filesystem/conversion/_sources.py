@@ -18,7 +18,7 @@ from guideloom.filesystem.conversion._chunks import Source
 from guideloom.filesystem.conversion._mds import mds_source
 from guideloom.filesystem.conversion._spans import numbered, spans_source
 from guideloom.filesystem.conversion._streams import Delimiter, delimited_source, stored_source
-from guideloom.filesystem.layouts import _dolma, _guideloom1, _megatron
+from guideloom.filesystem.layouts import _guideloom1, _megatron
 from guideloom.filesystem.layouts._assemble import DType
 from guideloom.filesystem.layouts._find import Found
 from guideloom.filesystem.layouts._open import checked_dtype, describe, opened, search
@@ -37,7 +37,7 @@ def open_source(
     export: bool,
 ) -> Iterator[Source]:
     location = Location(source, storage_options)
-    probe, found = search(location, None if layout == "guideloom" else layout)
+    probe, found = search(location, None if layout == "guideloom" else layout, patient=True)
     path, given = location.path, checked_dtype(dtype)
     is_mds = found is not None and found.layout == "mds"
     has_spans = found is not None and found.layout == "guideloom1" and _guideloom1.has_metadata(found.paths)
@@ -58,7 +58,7 @@ def open_source(
             data = spans_source(path, use(stream), use(payloads))
         else:
             if found and layout != "guideloom":
-                shards = use(_foreign_table(probe, found, given, recognised=layout is None))
+                shards = use(_foreign_table(probe, found, given))
             else:
                 shards = stack.enter_context(closing(open_at(location, "guideloom", dtype, probe.backend)))
                 if not export:
@@ -69,12 +69,9 @@ def open_source(
         yield data._replace(picked=column)
 
 
-def _foreign_table(probe: Probe, found: Found, dtype: DType | None, *, recognised: bool) -> ShardTable:
-    """Take the time for what opening leaves out: the copy will be trusted."""
-    if recognised and found.layout == "raw" and any(probe.exist(_dolma.sidecars(found.paths))):
-        found = found._replace(layout="dolma")
+def _foreign_table(probe: Probe, found: Found, dtype: DType | None) -> ShardTable:
     table = describe(probe, found, dtype)
-    if found.layout == "megatron":
+    if found.layout == "megatron":  # Opening checks only the ends of an index, and the copy will be trusted.
         _megatron.audit(probe, found.paths)
     if found.layout == "guideloom1" and dtype is not None:  # Exactly these rows, so that the user's format reads them.
         return table._replace(schema=msgspec.structs.replace(table.schema, row=describe_dtype(dtype)))

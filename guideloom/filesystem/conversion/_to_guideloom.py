@@ -19,7 +19,7 @@ def write_guideloom(source: Source, target: Location, progress: Progress) -> Non
         listing, held = Listing(directory), read_hold(directory)
         if any(not name.startswith(".") for name in listing.names) and not (held and held.job == job):
             state = "holds another job's unfinished work" if held else "is not empty"
-            raise ShardExistsError(f"{directory.path} {state}. Convert into a new directory.")
+            raise ShardExistsError(f"{directory.path} {state}. Convert into a new or empty directory.")
         done = listing.committed
     hold(directory, Hold("Run the same convert again to finish it.", job))
     writer = ShardWriter(directory, source.schema)

@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from contextlib import suppress
 
 import numpy as np
 
 from guideloom._support import running_total
-from guideloom.errors import RecordError, SchemaError, ShardExistsError
+from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
 from guideloom.filesystem._location import Location
 from guideloom.filesystem.conversion._chunks import Progress, Source
 from guideloom.filesystem.layouts._assemble import DType
@@ -37,6 +38,9 @@ def _tokens(source: Source) -> tuple[str | None, DType]:
 
 def write_megatron(source: Source, target: Location, progress: Progress) -> None:
     field, token = _tokens(source)
+    with suppress(DatasetNotFoundError):
+        target.directory().names()
+        raise ValueError(f"{target.path} is a directory. Give a prefix for the two files, such as {target.path}/data.")
     parent, prefix = target.split()
     prefix = prefix[:-4] if prefix.endswith((".bin", ".idx")) else prefix
     directory, marker = parent.directory(), f"{prefix}.unfinished"
@@ -52,9 +56,10 @@ def write_megatron(source: Source, target: Location, progress: Progress) -> None
         if not has_data:
             directory.unmark(marker)
         raise
-    directory.put(f"{staged}.bin", data)
-    directory.put(f"{staged}.idx", index)  # Last, since Megatron cannot open the data without it.
-    directory.unmark(marker)
+    with directory.committing(marker):  # Removing the marker takes a rival export's files with it.
+        directory.put(f"{staged}.bin", data)
+        directory.put(f"{staged}.idx", index)  # Last, since Megatron cannot open the data without it.
+        directory.unmark(marker)
 
 
 def _write(source: Source, field: str | None, token: DType, staged: str, progress: Progress) -> None:

@@ -20,9 +20,10 @@ _SPREAD = 15  # Evenly spaced entries that each later round reads.
 
 def runs(first: Ints, count: Ints | int) -> Ints:
     """Return `count` numbers from each `first` on, as one flat array."""
-    counts = np.broadcast_to(count, len(first))
-    edges = running_total(counts)
-    return np.arange(edges[-1]) + np.repeat(first - edges[:-1], counts)
+    if isinstance(count, int):
+        return (first[:, None] + np.arange(count)).ravel()
+    edges = running_total(count)
+    return np.arange(edges[-1]) + np.repeat(first - edges[:-1], count)
 
 
 class EvenOffsets(Offsets):
@@ -111,13 +112,15 @@ class IndexOffsets(Offsets):
             side = wide[:, live].argmax(0)
             below, above = low[side, live], high[side, live]
             if step < _AIMED_ROUNDS:
+                width = _WINDOW if step else 1  # The first aim is far off, whatever the width.
                 slope = abs(seen[1, live] - seen[0, live]) / np.maximum(1, abs(rows[1, live] - rows[0, live]))
                 guess = seen[1, live] + (targets[side, live] - rows[1, live]) * slope
-                first = np.clip(guess - _WINDOW // 2, below + 1, above - _WINDOW).astype(np.int64)
-                numbers = first[:, None] + np.arange(_WINDOW)
-                found = (yield from self.entries(shards[live], first, _WINDOW)).reshape(numbers.shape)
-                seen[:, live] = seen[1, live], numbers[:, _WINDOW // 2]
-                rows[:, live] = rows[1, live], found[:, _WINDOW // 2]
+                guess += (side == 0) * np.minimum(lengths[live] * slope / 2, width // 4)  # To catch the last row too.
+                first = np.clip(guess - width // 2, below + 1, above - width).astype(np.int64)
+                numbers = first[:, None] + np.arange(width)
+                found = (yield from self.entries(shards[live], first, width)).reshape(numbers.shape)
+                seen[:, live] = seen[1, live], numbers[:, width // 2]
+                rows[:, live] = rows[1, live], found[:, width // 2]
             else:
                 numbers = below[:, None] + (above - below)[:, None] * np.arange(1, _SPREAD + 1) // (_SPREAD + 1)
                 found = yield from self.entries(shards[live].repeat(_SPREAD), numbers.ravel(), 1)
@@ -128,4 +131,5 @@ class IndexOffsets(Offsets):
             low[:, live] = np.maximum(low[:, live], np.where(passed > 0, before, 0))
             high[:, live] = np.minimum(high[:, live], np.where(passed < numbers.shape[1], after, high[:, live]))
         self.refuse(shards, high[1] <= low[0])
-        return low[0], high[1] - low[0] + 1
+        first = np.maximum(low[0] - 1, 0)  # One more on each side, so that an entry out of order shows.
+        return first, np.minimum(high[1] + 1, self.counts[shards]) - first + 1

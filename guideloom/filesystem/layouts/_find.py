@@ -31,14 +31,14 @@ class Found(NamedTuple):
     paths: list[str]
 
 
-def find(location: Location, probe: Probe, layout: str | None) -> Found | None:
-    """Return None if nothing there is another tool's."""
+def find(location: Location, probe: Probe, layout: str | None, *, patient: bool) -> Found | None:
+    """Return None if nothing there is another tool's. A `patient` caller will read Dolma's sidecars, however large."""
     directory, names = location.directory(probe.backend), _names(location, probe)
     if layout is None and any(name == HOLD or SHARD_FILE.fullmatch(name) for name in names or ()):
         return None
     if layout in (None, "guideloom1") and (paths := guideloom1_files(location, probe, names)):
         return Found("guideloom1", paths)
-    if layout in (None, "mds") and _is_mds(probe, directory.file(MDS_INDEX)):
+    if layout in (None, "mds") and _is_mds(probe, directory.file(MDS_INDEX), names or ()):
         return Found("mds", [directory.file(MDS_INDEX)])
     if layout in ("guideloom1", "mds"):
         return None
@@ -49,7 +49,7 @@ def find(location: Location, probe: Probe, layout: str | None) -> Found | None:
         paths = _named(location, probe, suffixes, may_be_file=names is None)
     for path in filter(lambda path: _guideloom1.FILE.fullmatch(os.path.basename(path)), paths):
         raise SchemaError(f"{path} is part of a GuideLoom 1.x dataset. Give its directory, and leave layout out.")
-    return Found(layout or _recognise(probe, paths), paths) if paths else None
+    return Found(layout or _recognise(probe, paths, patient), paths) if paths else None
 
 
 def guideloom1_files(location: Location, probe: Probe, names: Sequence[str] | None = None) -> list[str]:
@@ -81,7 +81,9 @@ def _visible(names: Sequence[str]) -> list[str]:
     return [name for name in names if not name.startswith(".")]
 
 
-def _is_mds(probe: Probe, index: str) -> bool:
+def _is_mds(probe: Probe, index: str, names: Sequence[str]) -> bool:
+    if any(re.match(r"shard\.[0-9]+\.mds", name) for name in names):
+        return True
     return probe.exist([index])[0] and b'"shards"' in probe.heads([index])[0]
 
 
@@ -146,7 +148,7 @@ def _glob(folder: Location, probe: Probe, pattern: Sequence[str], depth: int = 0
             yield from _glob(folder.child(name), probe, pattern if step == "**" else rest, depth + 1)
 
 
-def _recognise(probe: Probe, paths: Sequence[str]) -> str:
+def _recognise(probe: Probe, paths: Sequence[str], patient: bool) -> str:
     indexed = probe.exist([f"{path.removesuffix('.bin')}.idx" for path in paths])
     layouts: dict[str, str] = {}
     for path, head, has_index in zip(paths, probe.heads(paths), indexed, strict=True):
@@ -157,8 +159,8 @@ def _recognise(probe: Probe, paths: Sequence[str]) -> str:
             f"{first} has the {one} layout, but {second} has the {other} layout. "
             "Name the files of one of them with a glob or with layout. If a header or an index was lost, copy it again."
         )
-    if "raw" in layouts and any(probe.exist(sidecars := _dolma.sidecars(paths))):
-        return "dolma" if not all(probe.exist(sidecars)) or _dolma.is_quick(probe, sidecars) else "raw"
+    if layouts.get("raw", "").endswith(".npy") and any(found := probe.exist(sidecars := _dolma.sidecars(paths))):
+        return "raw" if all(found) and not (patient or _dolma.is_quick(probe, sidecars)) else "dolma"
     return next(iter(layouts))
 
 

@@ -113,21 +113,23 @@ class _Documents(IndexOffsets):
         self._sequences, self._itemsize = sequences, itemsize
 
     def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
-        sequences, owner = self._sequences[shards], np.repeat(shards, count)
+        sequences, edges = self._sequences[shards], running_total(count + 0 * shards)
         starts_at = HEADER.size + 4 * sequences
         plans = [self.integers(shards, starts_at + 8 * (sequences + first), count)]
         if (sequences == self.counts[shards]).all():  # Then document n is most likely sequence n: save a round.
             plans.append(self.integers(shards, starts_at + 8 * first, count))
         numbers, *guessed = yield from together(*plans)
-        if guessed and (numbers == runs(first, count)).all():
+        low, high = numbers[edges[:-1]], numbers[edges[1:] - 1]
+        if guessed and np.array_equal(numbers, runs(first, count)):
             starts = guessed[0]
         else:
-            edges = running_total(np.broadcast_to(count, len(shards)))
-            low, high = numbers[edges[:-1]], numbers[edges[1:] - 1]
             self.refuse(shards, (low < 0) | (high > sequences))
-            self.refuse(owner, (numbers < np.repeat(low, count)) | (numbers > np.repeat(high, count)))
+            outside = (numbers < np.repeat(low, count)) | (numbers > np.repeat(high, count))
+            self.refuse(np.repeat(shards, count), outside)
             between = yield from self.integers(shards, starts_at + 8 * low, high - low + 1)
             starts = between[numbers + np.repeat(running_total(high - low + 1)[:-1] - low, count)]
-        # The starts have no entry for the end. What was read in its place is the next array's first.
-        entries: Ints = np.where(numbers == self._sequences[owner], self.totals[owner], starts // self._itemsize)
+        entries: Ints = starts >> (self._itemsize.bit_length() - 1)
+        if (high == sequences).any():  # The starts have no entry for the end: what was read is the next array's first.
+            owner = np.repeat(shards, count)
+            return np.where(numbers == self._sequences[owner], self.totals[owner], entries)
         return entries

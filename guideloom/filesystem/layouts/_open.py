@@ -46,11 +46,13 @@ def checked_dtype(dtype: DTypeLike | None) -> DType | None:
     return given
 
 
-def search(location: Location, layout: str | None, backend: Backend | None = None) -> tuple[Probe, Found | None]:
+def search(
+    location: Location, layout: str | None, backend: Backend | None = None, *, patient: bool = False
+) -> tuple[Probe, Found | None]:
     if layout is not None and layout not in list(_LAYOUTS):
         raise ValueError(f"layout must be one of {['guideloom', *_LAYOUTS]} or None, not {layout!r}.")
     probe = Probe(location.backend(backend, scan=True))
-    found = find(location, probe, layout)
+    found = find(location, probe, layout, patient=patient)
     if found is None and layout is not None:
         raise DatasetNotFoundError(f"{location.path} names no files of the {layout} layout. Check the path.")
     return probe, found

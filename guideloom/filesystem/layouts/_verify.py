@@ -1,14 +1,15 @@
 """Checking other tools' files. With no checksums, a changed token cannot be found, but a broken structure can."""
 
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import compress
 
 import numpy as np
 
 from guideloom.errors import SchemaError, ShardCorruptError
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._table import ShardTable
-from guideloom.filesystem.layouts import _megatron
+from guideloom.filesystem.layouts import _guideloom1, _megatron
 from guideloom.filesystem.layouts._find import Found
 from guideloom.filesystem.layouts._open import describe, opened, search
 from guideloom.filesystem.layouts._probe import Probe
@@ -25,43 +26,56 @@ def foreign_problems(
 
     Headers, sizes and every entry of the indexes are checked against each other, and every byte is read.
     """
-    probe, found = search(location, None)
+    probe, found = search(location, None, patient=True)
     if found is None:
         return None
-    if found.layout in ("raw", "mds") or any(path.endswith("in_band.bin") for path in found.paths):
-        way_out = "`guideloom convert` makes a dataset that can be verified."
-        reason = "is checked as it is converted" if found.layout == "mds" else "has no header, index or checksum"
+    if reason := _unverifiable(probe, found):
+        way_out = "`guideloom convert` makes a dataset that can be."
         raise SchemaError(f"{location.path} cannot be verified: it {reason}. {way_out}")
-    groups = [found.paths] if found.layout == "guideloom1" else [[path] for path in found.paths]
-    sizes = [probe.part([path]).sizes.item() if probe.exist([path])[0] else 0 for path, *_ in groups]
-    problems = []
-    for number, paths in enumerate(groups):
-        problems += _attempt(_check, probe, Found(found.layout, paths), location)
-        if progress:
-            progress(sum(sizes[: number + 1]), sum(sizes))
-    return problems or _attempt(_describe, probe, found, location)  # What is wrong only between files.
+    data = [path for path in found.paths if not path.endswith(_guideloom1.INDEX)]
+    done, total = 0, int(probe.part(list(compress(data, probe.exist(data)))).sizes.sum())
+    problems: list[tuple[str, str]] = []
+    for paths in [found.paths] if found.layout == "guideloom1" else [[path] for path in found.paths]:
+        with _reporting(problems, paths[0] if len(paths) == 1 else location.path):
+            for size in _check(probe, Found(found.layout, paths)):
+                done += size
+                if progress:
+                    progress(done, total)
+    if not problems:
+        with _reporting(problems, location.path):  # What is wrong only between files.
+            _describe(probe, found)
+    return problems
 
 
-def _attempt(
-    check: Callable[[Probe, Found], object], probe: Probe, found: Found, location: Location
-) -> list[tuple[str, str]]:
+def _unverifiable(probe: Probe, found: Found) -> str | None:
+    layout, paths = found
+    if layout == "mds":
+        return "is checked as it is converted"
+    bare = layout == "raw" or any(path.endswith(_guideloom1.ROWS) for path in paths)
+    if layout == "datatrove":
+        bare = not any(probe.exist([path + suffix for path in paths for suffix in (".index", ".metadata")]))
+    return "has no header, index or checksum" if bare else None
+
+
+@contextmanager
+def _reporting(problems: list[tuple[str, str]], path: str) -> Iterator[None]:
     try:
-        check(probe, found)
+        yield
     except (ShardCorruptError, SchemaError, OSError) as error:
-        return [(found.paths[0] if len(found.paths) == 1 else location.path, str(error))]
-    return []
+        problems.append((path, str(error)))
 
 
-def _check(probe: Probe, found: Found) -> None:
+def _check(probe: Probe, found: Found) -> Iterator[int]:
+    """Raise at the first problem, and yield the size of each chunk of data on the way."""
     with closing(opened(_describe(probe, found), probe.backend)) as shards:
         if found.layout == "megatron":
             _megatron.audit(probe, found.paths)
         for shard, records in enumerate(shards.table.records.tolist()):
             for first in range(0, records, _STEP):
                 run(shards.record_offsets(shard, first, min(_STEP, records - first)))
-            for path, sizes in shards.table.parts.values():
-                for _ in scan_file(probe.backend, path(shard), int(sizes[shard])):
-                    pass
+            for name, (path, sizes) in shards.table.parts.items():
+                for chunk in scan_file(probe.backend, path(shard), int(sizes[shard])):
+                    yield len(chunk) if name == "rows" else 0
 
 
 def _describe(probe: Probe, found: Found) -> ShardTable:
