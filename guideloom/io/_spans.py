@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from guideloom._support import running_total
 from guideloom.io._files import EMPTY, Files, as_reply
+from guideloom.io._memory import can_gather, gather
 from guideloom.io._plan import Blocks, Plan, Ranges, Request, Running
 
 T = TypeVar("T")
@@ -44,15 +44,27 @@ class Spans:
         self._spans[order] = spans = begins.cumsum() - 1
         self._offsets[order] = first - first[heads][spans]
 
-    def reply(self, number: int, cover: Sequence[memoryview]) -> Any:
-        """Cut the reply to one of the requests out of the reply to `request`."""
+    def receive(self, cover: Sequence[memoryview]) -> None:
+        """Take the reply to `request`."""
+        self._cover = cover
+        arrays = [np.frombuffer(view, np.uint8) for view in cover]
+        assert [len(array) for array in arrays] == self.request.sizes.tolist()  # `gather` checks no bounds.
+        self._addresses = np.array([array.__array_interface__["data"][0] for array in arrays], np.int64)
+
+    def reply(self, number: int) -> Any:
+        """Cut out the reply to one of the requests."""
         request, own = self._requests[number], slice(*self._edges[number : number + 2])
-        columns = zip(self._spans[own].tolist(), self._offsets[own].tolist(), self._sizes[own].tolist(), strict=True)
-        views = [cover[span][offset : offset + size] if size else EMPTY for span, offset, size in columns]
-        if not isinstance(request, Blocks):  # A small sample that the user keeps must not keep a large span alive.
-            wholes = [len(cover[span]) if cover else 0 for span in self._spans[own].tolist()]
-            views = [v if len(v) == whole else memoryview(v.tobytes()) for v, whole in zip(views, wholes, strict=True)]
-        return as_reply(request, views)
+        spans, offsets, sizes = self._spans[own], self._offsets[own], self._sizes[own]
+        if isinstance(request, Blocks) and sizes.any():
+            addresses = self._addresses[spans] + offsets
+            if addresses.min() > 0 and can_gather(int(addresses.max()), request.sizes):
+                return gather(addresses, request.sizes)
+        return as_reply(request, list(map(self._view, spans.tolist(), offsets.tolist(), sizes.tolist())))
+
+    def _view(self, span: int, offset: int, size: int) -> memoryview:
+        """Copy, since a small sample that the user keeps must not keep a large span alive."""
+        whole = self._cover[span] if size else EMPTY
+        return whole if size == len(whole) else memoryview(whole[offset : offset + size].tobytes())
 
 
 class _Round:
@@ -60,15 +72,18 @@ class _Round:
 
     def __init__(self) -> None:
         self.requests: dict[Files, list[Request]] = defaultdict(list)
-        self.covers: dict[Files, tuple[Spans, list[memoryview]]] = {}
+        self.spans: dict[Files, Spans] = {}
 
     def add(self, request: Request) -> Callable[[], Any]:
         self.requests[request.files].append(request)
-        return partial(self._reply, request.files, len(self.requests[request.files]) - 1)
+        number = len(self.requests[request.files]) - 1
+        return lambda: self.spans[request.files].reply(number)
 
-    def _reply(self, files: Files, number: int) -> Any:
-        spans, cover = self.covers[files]
-        return spans.reply(number, cover)
+    def read(self) -> Plan[None]:
+        self.spans = {files: Spans(requests) for files, requests in self.requests.items()}
+        covers = yield [spans.request for spans in self.spans.values()]
+        for spans, cover in zip(self.spans.values(), covers, strict=True):
+            spans.receive(cover)
 
 
 def jointly(plans: Iterable[Plan[T]]) -> Plan[list[Callable[[], T]]]:
@@ -80,9 +95,7 @@ def jointly(plans: Iterable[Plan[T]]) -> Plan[list[Callable[[], T]]]:
     round_ = _Round()
     runs = waiting = [Running(plan, round_.add) for plan in plans]
     while waiting := [run for run in waiting if run.requests]:
-        spans = [Spans(requests) for requests in round_.requests.values()]
-        covers = yield [own.request for own in spans]
-        round_.covers = dict(zip(round_.requests, zip(spans, covers, strict=True), strict=True))
+        yield from round_.read()
         round_, scout = _Round(), max(waiting, key=lambda run: run.requests)
         scout.advance(round_.add)
         if not scout.requests:

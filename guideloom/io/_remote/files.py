@@ -35,7 +35,8 @@ class _Download:
         self._spans, self.pending, self.done = spans, pending, pending.done
 
     def __call__(self) -> Any:
-        return self._spans.reply(0, [memoryview(data) for data in self.pending()])
+        self._spans.receive([memoryview(data) for data in self.pending()])
+        return self._spans.reply(0)
 
 
 class RemoteFiles(Files):
