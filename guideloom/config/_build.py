@@ -79,19 +79,26 @@ def _chosen_source(config: DataConfig, tokenizer: Any) -> Any:
     if config.dataset is not None:
         return _given_source(config, config.dataset)
     if isinstance(config.shards, Mapping):
-        # By place, not by path: a copy of the data elsewhere must give the same mix.
-        views = {str(n): _given_source(config, open_storage(path)) for n, path in enumerate(config.shards)}
-        for path, view in zip(config.shards, views.values(), strict=True):
-            if not len(view):
-                raise ConfigError(f"{path} in shards has too few tokens for one block of {block_size:,}.")
-        weights = dict(zip(views, config.shards.values(), strict=True))
-        length = sum(len(view) for name, view in views.items() if weights[name])
-        return MixedDataset(views, weights, num_samples=max(1, length), seed=config.seed or 0)
+        return _mix(config, config.shards)
     if config.shards is not None:
         return _given_source(config, open_storage(config.shards))
     if config.synthetic:
         return SyntheticTokenDataset(config.num_tokens, block_size, vocab_size, config.seed or 0)
     raise ConfigError("No data is configured: set text_path, dataset or shards, or turn synthetic on.")
+
+
+def _mix(config: DataConfig, shards: Mapping[Any, float]) -> View[Any]:
+    """Name the sources by place and not by path, so that a copy of the data elsewhere gives the same mix."""
+    views = {str(place): _given_source(config, open_storage(path)) for place, path in enumerate(shards)}
+    weights = dict(zip(views, shards.values(), strict=True))
+    length = sum(len(view) for name, view in views.items() if weights[name])
+    try:
+        mix = MixedDataset(views, weights, num_samples=max(1, length), seed=config.seed or 0)
+        len(mix)  # Opens it, which checks that the sources fit together.
+    except ValueError as error:
+        places = ", ".join(f"'{place}' is {os.fspath(path).partition('?')[0]}" for place, path in enumerate(shards))
+        raise ConfigError(f"shards cannot be mixed. {error} Source {places}.") from None
+    return mix
 
 
 def _given_source(config: DataConfig, dataset: Any) -> Any:

@@ -61,8 +61,8 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         return yaml.load(data, _Loader)  # From bytes, it knows UTF-8 and UTF-16 and their byte-order marks.
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        raise ValueError(
-            f"Line {mark.line + 1}, column {mark.column + 1} is not valid YAML: {error.problem}."
-        ) from None
+        place = f"Line {mark.line + 1}, column {mark.column + 1}"
+        hint = " The file has no-break spaces: replace them with plain ones." if "\xa0" in (mark.buffer or "") else ""
+        raise ValueError(f"{place} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"The file is not text in UTF-8 ({str(error).splitlines()[0]}). Save it as UTF-8.") from None

@@ -92,7 +92,7 @@ class DataLoader:
         return {
             **identity_of(self.source),
             "order": self._sampler.describe() if self._sampler else repr(self._order),
-            "seed": 0 if self._sampler else self._seed,
+            "seed": self._seed,
             "num_epochs": "the sampler's" if self._sampler else str(self._num_epochs),
             "operations": ", ".join(operation._describe() for operation in operations),
         }

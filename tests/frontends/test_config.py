@@ -85,6 +85,7 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("dataa: {}", "no `data:` section.*dataa"),
         ("data: [1]", "must be a mapping"),
         ("data:\n\tseed: 1", "Line 2, column 1"),
+        ("data:\n  seed:\xa01\n  shuffle: no", "no-break spaces"),
         ("data:\n  seed: 1\n  seed: 2", "Line 3 repeats the key 'seed'"),
         (b"data: {text_path: caf\xe9}", "UTF-8"),
         ("data: {seed: !!python/object/apply:builtins.len [[1]]}", "seed must be a single value"),
@@ -93,7 +94,7 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (ALIASES + "data: {seed: *a60}", "seed must be a single value"),
         ("".join(f"k{n}: 1\n" for n in range(10_001)), "more than 10,000 keys"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_files_are_refused_by_name(read, content, message):
     with pytest.raises(ConfigError, match=rf"run\.yaml: .*{message}"):

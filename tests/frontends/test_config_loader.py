@@ -141,6 +141,12 @@ def test_a_weighted_mix_survives_a_move(tmp_path):
     assert before + inputs(restorer) == whole
 
 
+def test_a_source_that_cannot_be_mixed_is_named(tmp_path):
+    weights = {counting_storage(tmp_path / name, [size]).storage_dir: 1 for name, size in (("big", 9), ("tiny", 2))}
+    with pytest.raises(ConfigError, match=r"'1' has no samples.*'1' is \S*tiny"):
+        loader_of(shards=weights, block_size=4)
+
+
 @pytest.fixture(params=["synthetic", "text", "shards", "stream"])
 def source(request, tmp_path):
     (tmp_path / "a.txt").write_text("".join(map(chr, range(40, 74))))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import token_storage
 
-from guideloom import CausalLMDataset, DataPipeline
+from guideloom import CausalLMDataset, DataPipeline, MixedDataset
 from guideloom.errors import CheckpointError, ClosedError
 
 TEXTS = ["Warp runs lengthwise.", "", "Weft goes over and under, again and again and again.", "Shuttle", "Selvedge é"]
@@ -169,6 +169,14 @@ def test_real_tokenizers_and_datasets(name):
         len(DataPipeline(table.to_iterable_dataset(), tokenizer))
 
 
+def test_a_tiktoken_encoding():
+    import tiktoken
+
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"ab": 256}
+    encoding = tiktoken.Encoding("tiny", pat_str=r"\S+|\s", mergeable_ranks=ranks, special_tokens={"<e>": 257})
+    assert only(DataPipeline(["ab c", "<e>"], encoding, max_length=3)) == [[256, 32, 99], list(b"<e>")]
+
+
 def test_a_shuffled_hugging_face_stream_resumes_exactly():
     def pipeline():
         stream = datasets.Dataset.from_dict({"input_ids": numbered(60)}).to_iterable_dataset(3)
@@ -185,6 +193,12 @@ def test_views_and_storages_are_sources(tmp_path):
     assert only(DataPipeline(storage, max_length=2)) == [[1, 2], [4, 0], [5, 0]]
     windows = DataPipeline(CausalLMDataset(storage, 2), max_length=2, label_column="labels")
     assert only(windows)["labels"] == [[2, 3], [4, 5]]
+
+
+def test_a_mix_goes_on_in_the_next_epoch(tmp_path):
+    mix = MixedDataset({"a": CausalLMDataset(token_storage(tmp_path, [[range(9)]]), 1)}, {"a": 1}, num_samples=4)
+    pipeline = DataPipeline(mix, max_length=1, shuffle_buffer=2)
+    assert sorted(firsts(pipeline) + firsts(pipeline)) == list(range(8))
 
 
 def test_the_shuffle_buffer_works_on_an_endless_stream():
