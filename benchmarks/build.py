@@ -118,7 +118,7 @@ def main() -> None:
     with scratch() as folder:
         shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "tokenizer.json")
         if "0.x" in arguments.parts:
-            speed(folder, "0.x", 24, 0.85, arguments.rounds)
+            speed(folder, "0.x", 48, 0.85, arguments.rounds)
         if "1.x" in arguments.parts:
             speed(folder, "1.x", 1000, 0.5, arguments.rounds)
         if "memory" in arguments.parts:

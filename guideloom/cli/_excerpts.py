@@ -63,12 +63,12 @@ def _plain(field: Any) -> list[Any]:
     return list(map(str, field))  # What JSON has no form for.
 
 
-def lines_of(excerpt: dict[str, Any]) -> Iterator[str]:
+def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
     """Every line of content has a margin, so that none can pass for a heading. Where the loss counts, it is a +."""
     source = [f"{excerpt['file']}"] if excerpt["file"] is not None else []
     source += [f"{name} {excerpt[name]}" for name in ("line", "id") if excerpt[name] is not None]
     rows = f", rows {excerpt['start']:,} to {excerpt['start'] + excerpt['length']:,}" if "fields" in excerpt else ""
-    yield f"document {excerpt['record']}{rows}{': ' * bool(source)}{', '.join(source)}".replace("\n", "\\n")
+    yield f"{noun} {excerpt['record']}{rows}{': ' * bool(source)}{', '.join(source)}".replace("\n", "\\n")
     fields = excerpt.get("fields", {})
     if "text" in excerpt:
         for part in excerpt.get("parts", [excerpt]):

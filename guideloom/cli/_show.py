@@ -74,6 +74,7 @@ def show(
             order = BlockShuffle(*_block_sizes(block_shuffle)) if block_shuffle else shuffle
             settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed or 0}
             result = _batch(reader, step, epoch, rank, world_size, drop_last=drop_last, **settings)
+        noun = "document" if decoder.shards.table.has_boundaries else "file"
         excerpts = Excerpts(location, decoder, tokenizer, whole_number("--limit", limit, 1))
         for sample in result["samples"]:
             sample["documents"] = list(map(excerpts.of, reader.trace(sample["index"])))
@@ -86,7 +87,7 @@ def show(
         if step is not None:
             say(f"\n== sample {sample['index']}, row {sample['row']} on rank {sample['rank']}")
         for excerpt in sample["documents"]:
-            say("\n".join(lines_of(excerpt)))
+            say("\n".join(lines_of(excerpt, noun)))
 
 
 def _view(storage: Any, view: View | None, length: int | None, shift_labels: bool, overflow: Any) -> views.View[Any]:

@@ -71,7 +71,7 @@ class _InChild:
     def __call__(self, shard: ShardInput) -> Iterator[tuple[int, int] | Exception]:
         self.job.tokenizer.use_threads(self.threads)
         try:
-            self.job(shard, lambda size: self.meter.advance(shard, size))
+            self.job(shard, lambda size: self.meter.advance(shard, size), self.threads)
             yield shard.number, shard.size
         except (GuideLoomError, OSError) as error:  # Raised here, its message would gain this process's traceback.
             yield error

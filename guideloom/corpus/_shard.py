@@ -1,5 +1,6 @@
 """Making one shard: records are checked, encoded in batches, and written with their origins."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,7 +22,6 @@ from guideloom.filesystem._writer import ShardWriter
 from guideloom.text._chat import Chat, Rendered
 from guideloom.text._tokenizer_base import Ids, Tokenizer
 
-_BATCH_BYTES = 2**20
 _PER_DOCUMENT = 128  # What a document counts for beyond its text, so that a batch of tiny ones is bounded too.
 
 
@@ -47,13 +47,17 @@ class Job:
     def dtype(self) -> np.dtype[Any]:
         return np.dtype([("tokens", self.tokenizer.dtype), *([("loss_mask", "u1")] if self.chat else [])])
 
-    def __call__(self, shard: ShardInput, advance: Callable[[int], None] = lambda _: None) -> None:
+    def __call__(self, shard: ShardInput, advance: Callable[[int], None] = lambda _: None, threads: int = 0) -> None:
+        """Make and commit a shard. `threads` are the tokenizer's, if they are not one for each core."""
+        threads = threads or os.cpu_count() or 1
+        # One thread is fastest on a batch that fits its cache. Several need enough documents to share.
+        batch_bytes = 2**17 if threads == 1 else min(2**23, threads * 2**19)
         schema = Schema("stream", describe_dtype(self.dtype), "numpy", {"tokenizer": self.identity})
         with ExitStack() as cleanup:
             writers = [ShardWriter(directory, schema, overwrite=True) for directory in self.output.datasets()]
             for writer in writers:
                 cleanup.callback(writer.abandon)
-            maker = _Maker(self, shard.number, writers)
+            maker = _Maker(self, shard.number, writers, batch_bytes)
             for piece in shard.pieces:
                 for line, record in piece.records(self.reading, advance):
                     maker.add(piece.file, line, record)
@@ -69,8 +73,8 @@ class _Encoded(NamedTuple):
 
 
 class _Maker:
-    def __init__(self, job: Job, number: int, writers: Sequence[ShardWriter]) -> None:
-        self.job, self.number, self.writers = job, number, writers
+    def __init__(self, job: Job, number: int, writers: Sequence[ShardWriter], batch_bytes: int) -> None:
+        self.job, self.number, self.writers, self.batch_bytes = job, number, writers, batch_bytes
         self.summary = BuildSummary(shards=1)
         self._values: list[Any] = []  # Texts, arrays of ids, or rendered conversations.
         self._origins: list[_Origin] = []
@@ -100,7 +104,7 @@ class _Maker:
         self._values.append(value)
         self._origins.append(_Origin(line, file, id))
         self._size += size + _PER_DOCUMENT
-        if self._size >= _BATCH_BYTES:
+        if self._size >= self.batch_bytes:
             self.flush()
 
     def _prepared(self, value: Any, record: Any) -> Any:

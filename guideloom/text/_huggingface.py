@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -12,7 +13,7 @@ import msgspec
 import numpy as np
 
 from guideloom._support import require
-from guideloom.text._tokenizer_base import Ids, Tokenizer
+from guideloom.text._tokenizer_base import Ids, Tokenizer, digest
 
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
@@ -40,6 +41,8 @@ class HuggingFace(Tokenizer):
         vocabulary = self._plain.get_vocab()
         self.prefix, self.suffix = self._affixes(vocabulary)
         self.vocab_size = max([*vocabulary.values(), *self.prefix, *self.suffix], default=0) + 1
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"].get("merges", ())]
+        self.fingerprint = digest([vocabulary, merges, list(map(self._probe, _PROBES))])
         hidden = _without_special_pieces(spec, self.special_tokens)
         self._for_text = self._load(hidden, specials_as_text=True) if hidden else self._plain
 
@@ -172,8 +175,8 @@ class HuggingFace(Tokenizer):
 
     def _affixes(self, vocabulary: dict[str, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """See what the post-processor puts around a text."""
-        for text in ("a", *sorted(vocabulary.keys() - self.special_tokens.keys(), key=vocabulary.__getitem__)):
-            if bare := self._probe(text):
+        for text in chain("a", vocabulary):
+            if text not in self.special_tokens and (bare := self._probe(text)):
                 full = self._probe(text, affixes=True)
                 start = next(at for at in range(len(full)) if full[at : at + len(bare)] == bare)
                 return tuple(full[:start]), tuple(full[start + len(bare) :])
@@ -184,11 +187,6 @@ class HuggingFace(Tokenizer):
         candidates = (stated, *self.suffix[-1:], *map(self.token_id, _USUAL_EOS))
         self.eos_id = next((id for id in candidates if id is not None), None)
         return self
-
-    def _essence(self) -> Any:
-        merges = self._spec()["model"].get("merges", ())
-        pairs = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
-        return [self._plain.get_vocab(), pairs, list(map(self._probe, _PROBES))]
 
     @cached_property
     def _packed(self) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from guideloom._support import require
-from guideloom.text._tokenizer_base import Ids, Tokenizer
+from guideloom.text._tokenizer_base import Ids, Tokenizer, digest
 
 
 class Tiktoken(Tokenizer):
@@ -13,6 +13,7 @@ class Tiktoken(Tokenizer):
         self.name, self.vocab_size = f"tiktoken:{encoding.name}", encoding.n_vocab
         self.special_tokens = {token: encoding.encode_single_token(token) for token in encoding.special_tokens_set}
         self.eos_id = self.special_tokens.get("<|endoftext|>")
+        self.fingerprint = digest([encoding._pat_str, sorted(encoding._mergeable_ranks.items()), self.special_tokens])
 
     @classmethod
     def named(cls, name: str) -> "Tiktoken":
@@ -32,6 +33,3 @@ class Tiktoken(Tokenizer):
             return bytes(self._encoding.decode_single_token_bytes(id))
         except KeyError:  # The ids have gaps.
             return b"<%d>" % id
-
-    def _essence(self) -> Any:
-        return [self._encoding._pat_str, sorted(self._encoding._mergeable_ranks.items()), self.special_tokens]

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import msgspec
@@ -23,6 +22,7 @@ class Tokenizer(ABC):
     """Picklable, and safe to share between threads. Nothing is ever cut or padded."""
 
     name: str
+    fingerprint: str  # A hash of what decides a text's ids. Datasets store it, so its recipe must never change.
     vocab_size: int  # The highest id plus one, added tokens included.
     special_tokens: dict[str, int]
     eos_id: int | None = None
@@ -37,14 +37,6 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Spell ids out, special tokens too. They must be below `vocab_size`."""
-
-    @abstractmethod
-    def _essence(self) -> Any:
-        """Return what decides the ids of a text. Datasets store its hash, so it must never change."""
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return digest(self._essence())
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -73,7 +65,7 @@ class Tokenizer(ABC):
 class ByteTokenizer(Tokenizer):
     """The bytes of UTF-8 as ids 0 to 255, and 256 for the end of a text."""
 
-    name, vocab_size, eos_id = "bytes", 257, 256
+    name, fingerprint, vocab_size, eos_id = "bytes", digest("bytes"), 257, 256
 
     def __init__(self) -> None:
         self.special_tokens = {"<|endoftext|>": 256}
@@ -84,15 +76,13 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(b"<|endoftext|>" if id == 256 else bytes([id]) for id in ids).decode(errors="replace")
 
-    def _essence(self) -> Any:
-        return "bytes"
-
 
 class IdsOnly(Tokenizer):
     """Stands for a tokenizer that is not at hand, of which only the size is known."""
 
     def __init__(self, vocab_size: int) -> None:
         self.name, self.vocab_size, self.special_tokens = f"ids:{vocab_size}", vocab_size, {}
+        self.fingerprint = digest(self.name)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         if texts:
@@ -101,6 +91,3 @@ class IdsOnly(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(map(str, ids))
-
-    def _essence(self) -> Any:
-        return self.name

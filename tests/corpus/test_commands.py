@@ -108,6 +108,12 @@ def test_users_text_stays_text(tmp_path):
     assert as_json("show", tmp_path / "out")["samples"][0]["documents"][0]["text"].startswith(NASTY)
 
 
+def test_a_terminal_without_unicode(tmp_path):
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    cli("build", jsonl(tmp_path / "é.jsonl", ["Café"]), "-o", tmp_path / "out", env=plain)
+    assert r"| Caf\xe9" in cli("show", tmp_path / "out", env=plain).stdout
+
+
 @pytest.mark.parametrize(
     ("view", "order", "flags"),
     [
@@ -212,4 +218,5 @@ def test_another_tools_files(tmp_path):
     facts = as_json("inspect", file, "--dtype", "uint16")
     assert (facts["rows"], facts["documents"], facts["lengths"]) == (13, None, None)
     flags = ["--dtype", "uint16", "--layout", "raw", "--tokenizer", "bytes"]
-    assert "|  and\n" in cli("show", file, 1, "--sequence-length", 4, *flags).stdout
+    assert cli("show", file, 1, "--sequence-length", 4, *flags).stdout == "file 0, rows 4 to 8\n  |  and\n"
+    assert "where its documents end" in failure("show", file, *flags)

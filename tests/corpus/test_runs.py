@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from corpus_support import WORDS, jsonl, origins, prose, texts, tree, word_tokenizer
-from support import cli, token_storage
+from support import cli, python, token_storage
 
 from guideloom import StreamDataset, merge, open_storage, verify
 from guideloom.corpus import build
@@ -61,6 +61,19 @@ def test_any_workers_give_the_same_bytes(tmp_path, corpus, how):
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
     assert verify(tmp_path / "out") == verify(tmp_path / "out/validation") == []
     assert not multiprocessing.active_children()
+
+
+def test_workers_that_are_spawned_get_the_tokenizer_and_the_template(tmp_path):
+    chats = [{"messages": [{"role": "assistant", "content": text}]} for text in TEXTS[:20]]
+    options = {"tokenizer": str(word_tokenizer(tmp_path / "t.json", WORDS)), "chat": True, "shard_bytes": 1000}
+    code = """
+        import json, multiprocessing, sys, guideloom
+        multiprocessing.set_start_method("spawn")
+        guideloom.corpus.build(*sys.argv[1:3], workers=2, **json.loads(sys.argv[3]))
+    """
+    python(code, jsonl(tmp_path / "a.jsonl", chats), tmp_path / "out", json.dumps(options))
+    assert build(tmp_path / "a.jsonl", tmp_path / "clean", workers=1, **options).shards > 2
+    assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 
 def test_array_tasks_one_after_another(tmp_path, corpus):
