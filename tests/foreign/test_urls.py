@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from foreign import files, make_mds
 from foreign.files import DOCUMENTS, LAYOUTS, WITH_BOUNDARIES, documents_in, flat, tokens_in
-from remote.conftest import bucket, moto, seaweedfs, site  # noqa: F401
+from remote.conftest import bucket, moto, seaweedfs, site, web  # noqa: F401
 
 from guideloom import (
     BatchLoader,
@@ -17,7 +17,7 @@ from guideloom import (
     convert,
     open_storage,
 )
-from guideloom.errors import ShardExistsError
+from guideloom.errors import ReadError, ShardExistsError
 
 
 @pytest.fixture
@@ -54,12 +54,22 @@ def test_a_directory_or_a_glob_in_a_bucket(bucket, folder):
 
 
 def test_a_directory_of_guideloom_1_by_url(site, folder):
-    site.front.lists = False  # A web server then has to be asked for each number.
+    if not site.server:
+        site.front.play(404, f"/{site.prefix}/?$")  # Without a listing, it has to be asked for each number.
     site.upload(files.old_stream(folder, np.split(np.arange(70, dtype="<u2"), 35)))
     storage = StreamStorage(site.url, StreamNumpyFormat([("tokens", "u2")]), storage_options=site.options)
     assert tokens_in(storage) == list(range(70))
+    assert site.server or site.front.played
     with pytest.raises(ShardExistsError, match="read-only"):
         storage.sync_writer()
+
+
+def test_a_sidecar_that_may_be_forbidden_is_not_taken_to_be_absent(web, folder):
+    files.datatrove(folder, "a", DOCUMENTS, loss=True)
+    web.upload(folder)
+    web.front.play(403, r"\.loss")
+    with pytest.raises(ReadError, match=r"a\.ds\.loss.*403"):
+        web.open(name="a.ds")
 
 
 def test_converting_from_a_url(site, tmp_path):
