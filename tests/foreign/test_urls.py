@@ -55,11 +55,11 @@ def test_a_directory_or_a_glob_in_a_bucket(bucket, folder):
 
 def test_a_directory_of_guideloom_1_by_url(site, folder):
     if not site.server:
-        site.front.play(404, f"/{site.prefix}/?$")  # Without a listing, it has to be asked for each number.
+        site.front.play("404", f"/{site.prefix}/?$")  # Without a listing, it has to be asked for each number.
     site.upload(files.old_stream(folder, np.split(np.arange(70, dtype="<u2"), 35)))
     storage = StreamStorage(site.url, StreamNumpyFormat([("tokens", "u2")]), storage_options=site.options)
     assert tokens_in(storage) == list(range(70))
-    assert site.server or site.front.played
+    assert site.server or any("0000035" in seen.path for seen in site.front.seen)
     with pytest.raises(ShardExistsError, match="read-only"):
         storage.sync_writer()
 
@@ -67,7 +67,7 @@ def test_a_directory_of_guideloom_1_by_url(site, folder):
 def test_a_sidecar_that_may_be_forbidden_is_not_taken_to_be_absent(web, folder):
     files.datatrove(folder, "a", DOCUMENTS, loss=True)
     web.upload(folder)
-    web.front.play(403, r"\.loss")
+    web.front.play("403", r"\.loss")
     with pytest.raises(ReadError, match=r"a\.ds\.loss.*403"):
         web.open(name="a.ds")
 
