@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from guideloom.config._collate import collate_batch
-from guideloom.config._config import DataConfig
+from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._datasets import TextFileTokenDataset
 from guideloom.dataset import View, ViewReader
 from guideloom.engine._collate import cut
-from guideloom.engine._passes import Batches, StreamLoader, count_batches
+from guideloom.engine._cursor import Batches
+from guideloom.engine._passes import StreamLoader, count_batches
 from guideloom.engine._ranks import resolve_ranks
 from guideloom.engine._stages import State, batched
 from guideloom.engine._streams import marking_last, replayed
@@ -38,7 +39,7 @@ class Delivery(NamedTuple):
         return lambda batch: pinned(self._checked(batch), device)
 
     def _checked(self, batch: Any) -> Any:
-        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        ids = batch.get("input_ids", batch.get("tokens")) if isinstance(batch, Mapping) else None
         if self.vocab_size is None or not isinstance(ids, torch.Tensor) or not ids.numel():
             return batch
         labels = batch.get("labels")
@@ -111,6 +112,11 @@ class StreamingLoader(StreamLoader):
 
     def __init__(self, dataset: Iterable[Any], config: DataConfig, delivery: Delivery) -> None:
         self._text = dataset if isinstance(dataset, TextFileTokenDataset) else None
+        if self._text is None and (delivery.rank or (delivery.world_size or 1) > 1):
+            raise ConfigError(
+                "rank and world_size cannot divide a stream, so every rank would get all of it. Give each rank a "
+                "stream of its own share, and leave them out."
+            )
         keys = ("text_offset", "token_offset") if self._text is not None else ("observation_offset", "checksum")
         super().__init__(keys, one_shot=isinstance(dataset, Iterator))
         self.dataset, self.batch_size, self.num_workers = dataset, config.micro_batch_size, config.num_workers

@@ -12,7 +12,7 @@ from guideloom.data._batch import Batch
 from guideloom.data._grain import GrainSampler, as_operation
 from guideloom.data._iterator import DataLoaderIterator
 from guideloom.data._pipeline import Pipeline, Workers
-from guideloom.dataset._records import as_records, identity_of, order_for
+from guideloom.dataset._records import as_records, identity_of, order_for, samples_of
 from guideloom.engine._streams import is_indexable
 from guideloom.shuffle._order import FullShuffle, InOrder
 
@@ -81,7 +81,7 @@ class DataLoader:
     def __iter__(self) -> DataLoaderIterator:
         length = len(self.source)
         end = self._sampler.length if self._sampler else min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
-        order = self._sampler or order_for(self.source, self._order)
+        order = self._sampler or order_for(samples_of(self.source), self._order)
         pipeline = Pipeline(self.source, length, self._operations, order, self._seed, end, *self._shard)
         return DataLoaderIterator(pipeline, self._workers, cache(self._settings), self._place)
 

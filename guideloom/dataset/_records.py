@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._support import checked_indices
+from guideloom._support import checked_indices, whole_number
 from guideloom.dataset._plain import DocumentDataset
 from guideloom.dataset._samples import Samples
 from guideloom.dataset._view import View, ViewReader
@@ -28,32 +28,32 @@ def as_records(source: Any) -> Any:
     return source
 
 
-def _samples_of(source: Any) -> Samples | None:
+def samples_of(source: Any) -> Samples | None:
     reader = source._reader() if isinstance(source, View) else source
     return reader._opened if isinstance(reader, ViewReader) else None
 
 
 def identity_of(source: Any) -> dict[str, Any]:
     """Return what a checkpoint knows a source by."""
-    samples = _samples_of(source)
+    samples = samples_of(source)
     view, fingerprint = (samples.description, samples.fingerprint) if samples else ("sequence", fingerprint_of(source))
     return {"view": view, "data_fingerprint": fingerprint, "num_samples": len(source)}
 
 
 def first_index(source: Any, epoch: int) -> int:
     """Say where an epoch's records begin: each epoch of a mix goes on where the last one stopped."""
-    samples = _samples_of(source)
+    samples = samples_of(source)
     return epoch * samples.length if samples and samples.endless else 0
 
 
 class _OwnOrder(InOrder):
     def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
-        return lambda positions: epoch * length + positions
+        first = whole_number("epoch", epoch, 0, MAX_LENGTH // length - 1) * length
+        return lambda positions: first + positions
 
 
-def order_for(source: Any, wanted: Order) -> Order:
-    """Return the order to read a source in. A mix keeps its own."""
-    samples = _samples_of(source)
+def order_for(samples: Samples | None, wanted: Order) -> Order:
+    """Return the order to read in. A mix keeps its own."""
     if samples and samples.endless:
         return _OwnOrder()
     if samples and samples.staged and not isinstance(wanted, InOrder):
@@ -63,7 +63,7 @@ def order_for(source: Any, wanted: Order) -> Order:
 
 def read_records(source: Any, indices: Iterable[int]) -> Iterator[Any]:
     """Read records as they are asked for: in groups, where the source has a way to."""
-    if samples := _samples_of(source):
+    if samples := samples_of(source):
         limit = MAX_LENGTH if samples.endless else samples.length
         for group in groups(indices, min(_GROUP, samples.group_size)):
             yield from run(samples.items(checked_indices(np.array(group), limit)))

@@ -36,6 +36,15 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
     return [f"{key} was {saved[key]!r} and is now {value!r}" for key, value in current.items() if saved[key] != value]
 
 
+def check_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """Refuse a state of other data or settings, as a strict `load_state_dict` does."""
+    if changes := differences(saved, current):
+        raise CheckpointError(
+            f"The state belongs to other data or settings: {'; '.join(changes)}. Change them back to resume "
+            "exactly, or pass strict=False to go on from the same position with other samples."
+        )
+
+
 def fingerprint_of(source: Any) -> str:
     """Hash a few samples of a list, tuple, range or array.
 

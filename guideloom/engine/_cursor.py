@@ -8,49 +8,34 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
+from guideloom.engine._stages import State
 from guideloom.errors import ClosedError
 
-
-class Position(NamedTuple):
-    epoch: int
-    offset: int  # Samples of this epoch that were delivered, over all ranks.
-
-
-class Pass(NamedTuple):
-    """The rest of an epoch: `steps` batches from `start` on, each of which moves the offset by `stride`."""
-
-    start: Position
-    steps: int
-    stride: int
-    batches: Generator[Any, None, None]
-
-
-Starter: TypeAlias = Callable[[Position], Pass]
+# The rest of an epoch. Each batch comes with the state that resumes after it, or with None if it is the last.
+Batches: TypeAlias = Generator[tuple[Any, State | None], None, None]
+Starter: TypeAlias = Callable[[int, State], Batches]  # Runs an epoch from a state.
 
 
 class Cursor:
-    def __init__(self) -> None:
-        self.epoch = self.offset = 0
-        self.pass_start = Position(0, 0)
+    """An epoch, and a state within it: `width` numbers, which are all 0 at its start."""
+
+    def __init__(self, width: int) -> None:
+        self.beginning: State = (0,) * width
+        self.epoch, self.state = self._pass_start = 0, self.beginning
         self._current: weakref.ref[EpochIterator] | None = None  # Weak, so that `break` stops the workers.
 
-    @property
-    def position(self) -> Position:
-        return Position(self.epoch, self.offset)
-
-    def move_to(self, position: Position) -> None:
-        """Go somewhere else. An iterator that is under way goes on from there."""
+    def move_to(self, epoch: int, state: State | None = None) -> None:
+        """Go somewhere else, by default to an epoch's start. An iterator that is under way goes on from there."""
         if iterator := self._iterator():
-            iterator.stop()
-        self.pass_start = position
-        self.epoch, self.offset = position
+            iterator._stop()
+        self.epoch, self.state = self._pass_start = epoch, state or self.beginning
 
     def iterate(self, starter: Starter) -> EpochIterator:
         """Retire the old iterator, and go back to where its pass began."""
         self.retire()
-        self.move_to(self.pass_start)
+        self.move_to(*self._pass_start)
         iterator = EpochIterator(self, starter)
         self._current = weakref.ref(iterator)
         return iterator
@@ -71,42 +56,46 @@ class EpochIterator(Iterator[Any]):
 
     def __init__(self, cursor: Cursor, starter: Starter) -> None:
         self._cursor, self._starter = cursor, starter
-        self._batches: Generator[Any, None, None] | None = None
-        self._left = self._stride = 0
+        self._batches: Batches | None = None
         self._finished = self._retired = False
 
     def __next__(self) -> Any:
         cursor = self._cursor
         batches = self._batches or self._start()
         try:
-            batch = next(batches)
+            batch, state = next(batches)
+        except StopIteration:
+            self._stop()
+            if not any(cursor.state):
+                self._finished = True
+                raise
+            # Restored under a larger batch, the rest of an epoch may not fill one step. Then that epoch is over.
+            cursor.move_to(cursor.epoch + 1)
+            return next(self)
         except BaseException:
-            self.stop()
+            self._stop()
             raise
-        self._left -= 1
-        if self._left:
-            cursor.offset += self._stride
-        else:  # Trainers stop after len(loader) batches and never ask for more, so the epoch must turn now.
-            cursor.move_to(Position(cursor.epoch + 1, 0))
+        if state is None:  # Trainers stop after len(loader) batches and never ask for more, so the epoch must turn now.
+            cursor.move_to(cursor.epoch + 1)
             self._finished = True
+        else:
+            cursor.state = state
         return batch
 
-    def _start(self) -> Generator[Any, None, None]:
+    def close(self) -> None:
+        """Stop the workers, and retire this iterator."""
+        self._retired = True
+        self._stop()
+
+    def _start(self) -> Batches:
         if self._finished:
             raise StopIteration
         if self._retired:
             raise ClosedError("This iterator was retired by close() or by a newer iter(loader). Use a new one.")
-        start, self._left, self._stride, self._batches = self._starter(self._cursor.position)
-        if start != self._cursor.position:
-            self._cursor.pass_start = start
-            self._cursor.epoch, self._cursor.offset = start
+        self._batches = self._starter(self._cursor.epoch, self._cursor.state)
         return self._batches
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         batches, self._batches = self._batches, None
         if batches is not None:
             batches.close()
-
-    def close(self) -> None:
-        self._retired = True
-        self.stop()

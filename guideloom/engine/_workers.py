@@ -214,19 +214,3 @@ def _portable(error: BaseException) -> BaseException:
         error = WorkerError(f"{type(error).__name__}: {error}")
     error.add_note(note)
     return error
-
-
-def one_ahead(items: Iterable[Any], begin: Callable[[Any], Callable[[], Any]]) -> Iterator[Any]:
-    """Begin work on each item before the one ahead of it is delivered. A failure waits for its turn."""
-    waiting = None
-    try:
-        for item in items:
-            previous, waiting = waiting, begin(item)
-            if previous is not None:
-                yield previous()
-    except Exception:
-        if waiting is not None:
-            yield waiting()
-        raise
-    if waiting is not None:
-        yield waiting()

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from typing import Any, Literal, Self
 
 from guideloom._support import flag, require, whole_number
 from guideloom.dataset import DocumentDataset, StreamDataset
-from guideloom.engine._checkpoint import check_state, differences
-from guideloom.engine._cursor import Cursor, Pass, Position
+from guideloom.dataset._records import as_records, order_for
+from guideloom.engine._checkpoint import check_settings, check_state
+from guideloom.engine._cursor import Batches, Cursor
 from guideloom.engine._ranks import check_ranks, resolve_ranks
+from guideloom.engine._stages import State
 from guideloom.errors import CheckpointError
 from guideloom.loader._fetch import Fetch, Workers, check_dataset
 from guideloom.loader._stats import LoaderStats, Meter
-from guideloom.shuffle._feistel import MAX_LENGTH
 from guideloom.shuffle._order import FullShuffle, InOrder, Order, Permutation, Steps
 
 STATE_VERSION = 1
@@ -73,8 +75,8 @@ class BatchLoader:
         self._check_seed(world_size or 1)
         workers = whole_number("num_workers", num_workers)
         self._workers = Workers(workers, parallel_method, whole_number("prefetch", prefetch))
-        self._fetch = Fetch(dataset, collate_fn, self._batch_size)
-        self._cursor, self._meter = Cursor(), Meter()
+        self._fetch = Fetch(as_records(dataset), collate_fn, self._batch_size)
+        self._cursor, self._meter = Cursor(1), Meter()  # Its state counts the epoch's samples, over all ranks.
 
     @classmethod
     def from_storage(
@@ -100,12 +102,13 @@ class BatchLoader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch. It turns as soon as an epoch's last batch is delivered."""
-        return self._settled(self._cursor.position).epoch
+        (offset,) = self._cursor.state  # Restored under a larger batch, the rest of an epoch may not fill one step.
+        return self._cursor.epoch + bool(offset and not self._steps(offset).total)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. For the current one, do nothing, so that a restored position stays."""
         if whole_number("epoch", epoch) != self.epoch:
-            self._cursor.move_to(Position(int(epoch), 0))
+            self._cursor.move_to(int(epoch))
 
     def __len__(self) -> int:
         """Count the steps of a whole epoch, which are the same on every rank."""
@@ -113,7 +116,7 @@ class BatchLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """Start from where this epoch's pass began: its start, or the restored position. Older iterators retire."""
-        return self._cursor.iterate(self._start)
+        return self._cursor.iterate(self._run)
 
     def sample_ids(self, step: int) -> list[int]:
         """Return this rank's sample indices at a step of the current epoch, counted from its start. Reads nothing.
@@ -128,7 +131,7 @@ class BatchLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last delivered batch, as a flat, JSON-safe dict, equal on all ranks."""
-        epoch, offset = self._cursor.position
+        epoch, (offset,) = self._cursor.epoch, self._cursor.state
         return {"version": STATE_VERSION, "epoch": epoch, "observation_offset": offset, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
@@ -140,16 +143,13 @@ class BatchLoader:
         saved, current = check_state(state, self.state_dict()), self._settings()
         if self._seed_is_drawn or not self._shuffled:
             del current["shuffle_seed"]
-        if flag("strict", strict) and (changes := differences(saved, current)):
-            raise CheckpointError(
-                f"The state belongs to other data or settings: {'; '.join(changes)}. Change them back to resume "
-                "exactly, or pass strict=False to go on from the same position with other samples."
-            )
+        if flag("strict", strict):
+            check_settings(saved, current)
         if saved["observation_offset"] > saved["num_samples"]:
             raise CheckpointError(f"The state's observation_offset is beyond its {saved['num_samples']:,} samples.")
         if self._seed_is_drawn:
             self._seed = saved["shuffle_seed"]
-        self._cursor.move_to(Position(saved["epoch"], saved["observation_offset"]))
+        self._cursor.move_to(saved["epoch"], (saved["observation_offset"],))
 
     def stats(self, reset: bool = False) -> LoaderStats:
         """Return this rank's throughput, and the share of the loop's time that went into waiting for batches.
@@ -198,24 +198,12 @@ class BatchLoader:
         self._check_seed(world_size)
         return Steps(self._fetch.identity["num_samples"], offset, self._batch_size, rank, world_size, self._drop_last)
 
-    def _settled(self, position: Position) -> Position:
-        """Restored under a larger batch, the rest of an epoch may not fill one step. Then that epoch is over."""
-        return (
-            Position(position.epoch + 1, 0) if position.offset and not self._steps(position.offset).total else position
-        )
-
     def _permutation(self, epoch: int) -> Permutation:
         samples = self._fetch.samples
-        if samples.endless:
-            first = whole_number("epoch", epoch, 0, MAX_LENGTH // samples.length - 1) * samples.length
-            return lambda positions: first + positions
-        if samples.staged and self._shuffled:
-            raise ValueError("Shuffling would undo the stages of the mix in this view. Pass shuffle=False.")
-        return self._order._permutation(samples.length, self._seed, epoch)
+        return order_for(samples, self._order)._permutation(samples.length, self._seed, epoch)
 
-    def _start(self, position: Position) -> Pass:
-        position = self._settled(position)
-        steps = self._steps(position.offset)
+    def _run(self, epoch: int, start: State) -> Batches:
+        steps = self._steps(0)
         if not steps.length:
             raise ValueError("The dataset has no samples. If it is a stream, is sequence_length longer than the data?")
         if not steps.total:
@@ -223,9 +211,15 @@ class BatchLoader:
                 f"The dataset has {steps.length:,} samples, fewer than one global batch of {steps.batch_size:,} x "
                 f"{steps.world_size:,} ranks. Lower local_batch_size, or pass drop_last=False."
             )
-        samples = len(range(steps.offset + steps.rank, steps.length, steps.world_size))
-        batches = self._meter.watch(self._batches(steps, position.epoch), steps.batch_size, samples)
-        return Pass(position, steps.total, steps.batch_size * steps.world_size, batches)
+        steps = self._steps(*start)
+        if not (left := steps.total):
+            return
+        offset, stride = steps.offset, steps.batch_size * steps.world_size
+        samples = len(range(offset + steps.rank, steps.length, steps.world_size))
+        with closing(self._meter.watch(self._batches(steps, epoch), steps.batch_size, samples)) as batches:
+            for batch in batches:
+                left, offset = left - 1, offset + stride
+                yield batch, (offset,) if left else None
 
     def _batches(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
         return self._fetch.batches(steps, self._order, self._permutation(epoch), self._workers, self._finisher())

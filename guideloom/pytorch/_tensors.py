@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from guideloom.engine._collate import map_leaves
-from guideloom.engine._workers import one_ahead
+from guideloom.engine._streams import marking_last
 
 _WIDENED = frozenset(map(np.dtype, ("i2", "u2", "i4", "u4")))
 
@@ -80,4 +80,4 @@ def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
 
         return deliver
 
-    return one_ahead(batches, begin)
+    return (deliver() for deliver, _ in marking_last(begin(batch) for batch in batches))  # That reads one ahead.

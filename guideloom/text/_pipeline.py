@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from guideloom._support import flag, whole_number
 from guideloom.dataset._records import as_records, first_index, identity_of, read_records
-from guideloom.engine._passes import Batches, StreamLoader, count_batches
+from guideloom.engine._cursor import Batches
+from guideloom.engine._passes import StreamLoader, count_batches
 from guideloom.engine._stages import Items, State, batched
 from guideloom.engine._streams import is_indexable, marking_last, replayed, shuffled, shuffled_indices
 from guideloom.shuffle._keys import derive_key
