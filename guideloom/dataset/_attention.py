@@ -18,9 +18,16 @@ def _positions(batch: Mapping[str, Any]) -> Any:
     return batch["position_ids"]
 
 
+def _starts(batch: Mapping[str, Any]) -> Any:
+    """Mark where documents begin. A row begins one at any position: `Pack` counts on in a record that it splits."""
+    zeros = _positions(batch) == 0
+    row = zeros[:1] if zeros.ndim > 1 else zeros
+    return zeros | ((row | True).cumsum(-1) == 1)  # With no assignment, which JAX's arrays would refuse.
+
+
 def segment_ids(batch: Mapping[str, Any]) -> Any:
     """Give each token the number of its document within its row, from 0. A pack's padding counts as a document."""
-    return (_positions(batch) == 0).cumsum(-1) - 1
+    return _starts(batch).cumsum(-1) - 1
 
 
 def block_causal_mask(batch: Mapping[str, Any], dtype: Any = None) -> Any:
@@ -46,11 +53,11 @@ def flash_attention_arguments(batch: Mapping[str, Any]) -> dict[str, Any]:
 
     They describe the batch's rows laid end to end, padding included.
     """
-    positions = _positions(batch).reshape(-1)
-    if is_tensor(positions):
-        starts = (positions == 0).nonzero().flatten()
-        edges = sys.modules["torch"].cat([starts, starts.new_tensor([len(positions)])]).int()
+    starts = _starts(batch).reshape(-1)
+    if is_tensor(starts):
+        firsts = starts.nonzero().flatten()
+        edges = sys.modules["torch"].cat([firsts, firsts.new_tensor([len(starts)])]).int()
     else:
-        edges = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int32)
-    longest = int(positions.max()) + 1 if len(positions) else 0
+        edges = np.append(np.flatnonzero(starts), len(starts)).astype(np.int32)
+    longest = int((edges[1:] - edges[:-1]).max()) if len(starts) else 0
     return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}

@@ -74,7 +74,8 @@ class _Gathered:
 
     def __getitem__(self, part: slice) -> NDArray[Any]:
         rows = self._rows[part]
-        return np.concatenate(rows).reshape(len(rows), *self._shape)
+        # A rank's last batch may be empty, and still has a dtype.
+        return np.concatenate(rows or [self._rows[0][:0]]).reshape(len(rows), *self._shape)
 
 
 def interleave(drafts: Sequence[Any], order: Ints) -> Any:

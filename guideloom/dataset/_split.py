@@ -13,9 +13,11 @@ from guideloom._support import Ints, flag, whole_number
 from guideloom.dataset._joined import digest
 from guideloom.dataset._mixed import MixedDataset
 from guideloom.dataset._parts import Selection, Subset
+from guideloom.dataset._records import as_records
 from guideloom.dataset._samples import Samples
 from guideloom.dataset._view import View
 from guideloom.engine._checkpoint import fingerprint_of
+from guideloom.engine._streams import is_indexable
 from guideloom.shuffle._feistel import FeistelShuffler
 from guideloom.shuffle._keys import derive_key
 
@@ -34,13 +36,14 @@ def train_validation_split(source: Any, validation_size: float, *, shuffle: bool
     """Return `(train, validation)`, which share no sample and copy none. A view gives views, in constant memory.
 
     Args:
-        source: A view, or anything with `len` and integer indexing.
+        source: A view, a storage (for its records), or anything with `len` and integer indexing.
         validation_size: A count, or a fraction between 0 and 1. Neither part may be empty.
         shuffle: Whether to choose at random. If not, validation is the first samples and train is the rest.
         seed: Decides the choice.
     """
-    if isinstance(source, str | bytes | Mapping) or not all(hasattr(source, n) for n in ("__len__", "__getitem__")):
-        raise TypeError(f"source must be a view or a sequence of samples, not {type(source).__name__}.")
+    source = as_records(source)
+    if isinstance(source, str | bytes | Mapping) or not is_indexable(source):
+        raise TypeError(f"source must be a view, a storage or a sequence of samples, not {type(source).__name__}.")
     shuffle, seed, length = flag("shuffle", shuffle), whole_number("seed", seed), len(source)
     held_out = _count(validation_size, length)
     if isinstance(source, View):
@@ -68,9 +71,13 @@ def _check_mix(view: View[Any], shuffle: bool) -> None:
     way_out = "Split each source first, and mix the parts."
     if shuffle and view._reader()._opened.staged:
         raise ValueError(f"A shuffled split would undo the stages of this mix. {way_out}")
-    for name, report in view.report().items() if isinstance(view, MixedDataset) else ():
+    if not isinstance(view, MixedDataset):
+        return
+    for name, report in view.report().items():
         if report.passes > 1:
             raise ValueError(f"The mix repeats source {name!r}, so both parts would have the same samples. {way_out}")
+        if report.samples:
+            _check_mix(view.sources[name], shuffle=False)
 
 
 class _Shuffled(View[T]):

@@ -136,3 +136,11 @@ def test_attention_helpers(library):
 
     with pytest.raises(ValueError, match="document_masking=True"):
         segment_ids({"input_ids": batch["position_ids"]})
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_row_that_begins_in_mid_document_is_a_segment_of_its_own(library):
+    batch = {"position_ids": pytest.importorskip(library).asarray([[0, 1, 2], [3, 4, 0]])}
+    assert segment_ids(batch).tolist() == [[0, 0, 0], [0, 0, 1]]
+    flash = flash_attention_arguments(batch)
+    assert (flash["cu_seq_lens_q"].tolist(), flash["max_length_q"]) == ([0, 3, 5, 6], 3)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import python
+from support import python, token_storage
 from training_support import numbered_view, numbers
 
 from guideloom import BatchLoader, ConcatDataset, MixedDataset, Subset, View, train_validation_split
@@ -122,3 +122,31 @@ def test_a_split_sequence_resumes_in_a_new_process():
 def test_bad_splits_are_refused(source, size, error):
     with pytest.raises(error, match="validation_size|source"):
         train_validation_split(source, size)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_ranks_last_batch_of_joined_views_may_be_empty(view, prefetch):
+    joined = ConcatDataset([Subset(view, range(6)), Subset(view, range(10, 13))])
+    batches = list(BatchLoader(joined, local_batch_size=2, drop_last=False, rank=1, world_size=2, prefetch=prefetch))
+    assert numbers(batches) == [[1, 3], [5, 11], []]
+    assert (batches[2]["labels"].shape, batches[2]["labels"].dtype) == ((0, 2), np.int64)
+
+
+def test_repeats_in_an_inner_mix_forbid_a_split(view):
+    inner = MixedDataset({"a": view}, {"a": 1}, num_samples=100)
+    with pytest.raises(ValueError, match="repeats source 'a'"):
+        train_validation_split(MixedDataset({"inner": inner}, {"inner": 1}, num_samples=50), 5)
+
+
+def test_a_storage_splits_by_records(tmp_path):
+    parts = train_validation_split(token_storage(tmp_path, [[[1, 2], []], [[3]]]), 1, shuffle=False)
+    assert [[record["tokens"].tolist() for record in part] for part in parts] == [[[], [3]], [[1, 2]]]
+
+
+def test_pandas_is_split_and_loaded_by_position():
+    import pandas
+
+    frame = pandas.DataFrame({"n": [5, 6, 7]}, index=[2, 1, 0])
+    assert list(train_validation_split(frame, 1, shuffle=False)[1]) == [{"n": 5}]
+    assert list(train_validation_split(frame["n"], 1, shuffle=False)[0]) == [6, 7]
+    assert next(iter(BatchLoader(frame["n"], local_batch_size=3))).tolist() == [5, 6, 7]
