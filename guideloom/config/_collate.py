@@ -38,7 +38,11 @@ def collate_causal(batch: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """
     if not len(batch):
         raise ValueError("Cannot collate an empty batch.")
-    return _fields([_with_mask(sample) for sample in batch])
+    collated = _fields([_with_mask(sample) for sample in batch])
+    labels = collated.get("labels")
+    if isinstance(labels, torch.Tensor) and labels.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
+        collated["labels"] = labels.long()  # As losses take them, whether or not this batch needed padding.
+    return collated
 
 
 def _with_mask(sample: Mapping[str, Any]) -> dict[str, Any]:

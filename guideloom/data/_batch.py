@@ -6,6 +6,7 @@ from typing import Any
 
 from guideloom._support import flag
 from guideloom.data._base import Context, Operation, checked_count, checked_function
+from guideloom.dataset._records import as_records
 from guideloom.engine._collate import stack_leaves
 from guideloom.engine._stages import Items, batched, mapped_in_groups
 
@@ -58,7 +59,7 @@ class BatchMap(_Grouping):
 
     def _apply(self, records: list[Any]) -> list[Any]:
         count = len(records)
-        result = self.function(records)
+        result = as_records(self.function(records))
         if not (isinstance(result, Mapping) and result):
             return _rows(result, count, "result")
         columns = [_rows(column, count, f"column {key!r}") for key, column in result.items()]

@@ -33,6 +33,16 @@ def _ids_in(result: Any) -> Any:
     return next((ids for name in ("input_ids", "ids") if (ids := _field(result, name)) is not None), result)
 
 
+def _without_padding(ids: Ints, mask: Any) -> Ints:
+    real: Ints = ids if mask is None else ids[np.ravel(mask) != 0]
+    return real
+
+
+def _unpadded(result: Any) -> Ints:
+    """Return the ids in what a tokenizer gave for one text, less those that it marks as padding."""
+    return _without_padding(as_ids(_ids_in(result), "What the tokenizer returns"), _field(result, "attention_mask"))
+
+
 class Encoder:
     """A tokenizer's name or path, a library's tokenizer, a function of a text, or an object with `encode`."""
 
@@ -58,7 +68,7 @@ class Encoder:
     def one(self, text: str) -> Ints:
         if self._loaded is not None:
             return self.many([text])[0]
-        return as_ids(_ids_in(self._function(text, **self._options)), "What the tokenizer returns")
+        return _unpadded(self._function(text, **self._options))
 
     def many(self, texts: list[str]) -> list[Ints]:
         if (loaded := self._loaded) is not None:
@@ -81,11 +91,11 @@ class Encoder:
         rows: Sequence[Any] = _ids_in(result)
         if len(rows) != len(texts):
             raise RecordError(f"The tokenizer gave {len(rows):,} results for {len(texts):,} texts.")
-        ids = [as_ids(_ids_in(row), "What the tokenizer returns") for row in rows]
+        ids = [_unpadded(row) for row in rows]
         masks = _field(result, "attention_mask")
         if masks is None or len(set(map(len, ids))) > 1:
             return ids
-        return [row[np.asarray(mask) != 0] for row, mask in zip(ids, masks, strict=True)]  # It padded them.
+        return [_without_padding(row, mask) for row, mask in zip(ids, masks, strict=True)]
 
 
 def _from_transformers(tokenizer: Any) -> bool:

@@ -96,6 +96,8 @@ class RowCollator:
                 f"A label in {self.label_column!r} must be a number or a list of numbers, not {repr(value)[:80]}. "
                 "Map class names to numbers first."
             )
+        if not label.ndim and np.isnan(label):
+            raise RecordError(f"A label in {self.label_column!r} is NaN, as an empty cell is. Leave such rows out.")
         return label.astype(np.float32) if label.dtype.kind == "f" and not hasattr(value, "dtype") else label
 
     def _padded(self, rows: list[NDArray[Any]], fill: int) -> NDArray[Any]:

@@ -266,3 +266,20 @@ def test_tuples_tensors_and_anything_else():
     for bad in ([], [(1,), (1, 2)], [(torch.ones(1),), (torch.ones(2),)], [{"a": 1}, {"b": 1}], [{"a": 1}, {"a": [1]}]):
         with pytest.raises(ValueError, match="Cannot"):
             collate_batch(bad)
+
+
+def test_ranks_that_are_passed_with_a_stream_are_not_ignored():
+    with pytest.raises(ConfigError, match="cannot divide a stream"):
+        build_dataloader(DataConfig(), dataset=Counting(), rank=0, world_size=2)
+    assert len(list(build_dataloader(DataConfig(), dataset=Counting(), rank=0, world_size=1))) == 11
+
+
+def test_the_vocabulary_size_holds_for_stored_documents_too(tmp_path):
+    with pytest.raises(ValueError, match="token id 9, but vocab_size is 9"):
+        list(loader_of(DocumentDataset(token_storage(tmp_path, [[[1], [2, 9]]])), vocab_size=9))
+
+
+@pytest.mark.parametrize("row", [np.ones(2, np.uint8), torch.ones(2, dtype=torch.int32)])
+def test_narrow_labels_are_widened_like_the_ids(row):
+    for other in row, row[:1]:
+        assert collate_batch([{"input_ids": ids, "labels": ids} for ids in (row, other)])["labels"].dtype == torch.int64

@@ -209,6 +209,8 @@ def test_pandas_is_read_by_position():
 
     frame = pandas.DataFrame({"n": [5, 6]}, index=[1, 0])
     assert (list(DataLoader(frame)), list(DataLoader(frame["n"]))) == ([{"n": 5}, {"n": 6}], [5, 6])
+    to_frame = BatchMap(lambda rows: pandas.DataFrame({"n": rows, "m": 0}), 2)
+    assert list(DataLoader([5, 6], operations=[to_frame])) == [{"n": 5, "m": 0}, {"n": 6, "m": 0}]
 
 
 def test_splitting_a_source():

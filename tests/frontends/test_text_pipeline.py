@@ -320,3 +320,38 @@ def test_a_failing_stream_delivers_what_came_before():
     with pytest.raises(OSError, match="gone"):
         seen.extend(pipeline)
     assert (firsts(seen), pipeline.state_dict()["observation_offset"]) == ([0, 1, 2, 3], 4)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("takes_lists", [False, True])
+def test_a_tokenizers_own_padding_is_never_attended_to(batch_size, takes_lists):
+    def padding(text):
+        if takes_lists and isinstance(text, list):
+            return [padding(each) for each in text]
+        return {"input_ids": letters(text.ljust(3)), "attention_mask": [n < len(text) for n in range(3)]}
+
+    pipeline = DataPipeline(["a", "bc"], padding, batch_size, max_length=3, mode="embed")
+    assert [row for batch in pipeline for row in batch["attention_mask"].tolist()] == [[1, 0, 0], [1, 1, 0]]
+
+
+def test_an_empty_cell_is_no_label():
+    with pytest.raises(ValueError, match="'stars' is NaN"):
+        list(DataPipeline([{"input_ids": [1], "stars": float("nan")}], label_column="stars"))
+
+
+@pytest.mark.parametrize("interrupt", [DataPipeline.close, lambda pipeline: pipeline.set_epoch(1)])
+def test_an_interrupted_generator_says_that_it_lost_rows(interrupt):
+    pipeline = DataPipeline(iter(numbered(9)), batch_size=2, max_length=1)
+    next(iter(pipeline))
+    interrupt(pipeline)
+    with pytest.warns(UserWarning, match="read ahead are lost"):
+        assert firsts(pipeline) == list(range(4, 9))
+
+
+def test_a_generator_is_not_skipped_again_after_an_error():
+    batches = iter(DataPipeline(("text" if n == 1 else [n] for n in range(6)), batch_size=1, max_length=1))
+    next(batches)
+    with pytest.raises(ValueError, match="needs a tokenizer"):
+        next(batches)
+    with pytest.warns(UserWarning, match="read ahead are lost"):
+        assert firsts(batches) == [3, 4, 5]
