@@ -2,27 +2,35 @@ from typing import Annotated
 
 import typer
 
-from guideloom.cli._display import Json, StorageOptions, progress_bar, say, say_json, storage_options_from
+from guideloom.cli._display import progress_bar, say, say_json
+from guideloom.cli._options import (
+    AllowPickle,
+    Dataset,
+    DType,
+    Json,
+    Layout,
+    StorageOptions,
+    storage_from,
+)
 from guideloom.loader._trials import Trial, try_settings
-from guideloom.storage import DocumentStorage, open_storage
+from guideloom.storage import DocumentStorage
 
 
 def bench(
-    dataset: Annotated[str, typer.Argument(help="The dataset's directory or URL, or another tool's files.")],
+    dataset: Dataset,
     sequence_length: Annotated[int, typer.Option(min=0, help="Rows in a stream's window; 0 for whole records.")] = 2048,
     batch_size: Annotated[int, typer.Option(min=1, help="Samples in a batch.")] = 32,
     step_ms: Annotated[float, typer.Option(min=0, help="Pause after each batch, as a training step would.")] = 0,
     seconds: Annotated[float | None, typer.Option(min=0, help="For each setting: 1.5, or 15 for a URL.")] = None,
     cold: Annotated[bool, typer.Option("--cold", help="Evict the files from the page cache before each try.")] = False,
-    dtype: Annotated[str | None, typer.Option(help="The token type of files that do not declare one.")] = None,
-    layout: Annotated[str | None, typer.Option(help="Another tool's layout, if it is not recognised.")] = None,
-    allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Trust pickled documents.")] = False,
+    dtype: DType = None,
+    layout: Layout = None,
+    allow_pickle: AllowPickle = False,
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
     """Try backends and worker settings on your own data, and print the fastest."""
-    options = storage_options_from(storage_options)
-    storage = open_storage(dataset, dtype=dtype, layout=layout, allow_pickle=allow_pickle, storage_options=options)
+    storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
     with progress_bar("Trying settings", in_bytes=False) as progress:
         trials = try_settings(
             storage,

@@ -5,7 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from guideloom.cli._display import Json, StorageOptions, progress_bar, say, say_json, storage_options_from
+from guideloom.cli._display import progress_bar, say, say_json
+from guideloom.cli._options import (
+    Json,
+    StorageOptions,
+    not_empty,
+    output_option,
+    storage_options_from,
+)
 
 _LISTED = 20
 
@@ -15,8 +22,10 @@ def _option(metavar: str, help: str) -> Any:
 
 
 def build(
-    inputs: Annotated[list[str], typer.Argument(help="Files, directories, globs or URLs, in order.")],
-    output: Annotated[str, typer.Option("--output", "-o", help="The dataset's directory or URL.")],
+    inputs: Annotated[
+        list[str], typer.Argument(callback=not_empty, help="Files, directories, globs or URLs, in order.")
+    ],
+    output: Annotated[str, output_option("The dataset's directory or URL.")],
     tokenizer: Annotated[
         str, typer.Option(help="bytes; a Hugging Face name, tokenizer.json or folder; tiktoken:NAME; or ids:SIZE.")
     ] = "bytes",

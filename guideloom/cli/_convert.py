@@ -1,15 +1,23 @@
-import ast
 from contextlib import closing
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
 from guideloom import filesystem
-from guideloom.cli._display import Json, StorageOptions, progress_bar, say, say_json, storage_options_from
+from guideloom.cli._display import progress_bar, say, say_json
+from guideloom.cli._options import (
+    Dataset,
+    DType,
+    Json,
+    Layout,
+    StorageOptions,
+    dtype_from,
+    output_option,
+    storage_options_from,
+)
 from guideloom.filesystem._location import Location
-from guideloom.filesystem._open import open_shards
+from guideloom.filesystem._open import open_at
 
 
 class Target(StrEnum):
@@ -17,21 +25,12 @@ class Target(StrEnum):
     megatron = "megatron"
 
 
-def dtype_from(text: str | None) -> np.dtype[Any] | None:
-    try:
-        return None if text is None else np.dtype(ast.literal_eval(text) if text.startswith("[") else text)
-    except (TypeError, ValueError, SyntaxError, RecursionError):
-        raise ValueError(
-            f"--dtype must be a NumPy type such as uint16, or fields such as \"[('tokens', 'u2')]\", not {text!r}."
-        ) from None
-
-
 def convert(
-    source: Annotated[str, typer.Argument(help="A directory, a file, a prefix, or a glob in quotes.")],
-    output: Annotated[str, typer.Option("--output", "-o", help="A new directory or, for Megatron, a prefix.")],
+    source: Dataset,
+    output: Annotated[str, output_option("A new directory or, for Megatron, a prefix.")],
     to: Annotated[Target, typer.Option(help="The format to write.")] = Target.guideloom,
-    layout: Annotated[str | None, typer.Option(help="The source's layout, if it is not recognised.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="The type of the source's rows, if it does not say.")] = None,
+    layout: Layout = None,
+    dtype: DType = None,
     column: Annotated[str | None, typer.Option(help="The MDS column, or the field to export, with the tokens.")] = None,
     eos_id: Annotated[int | None, typer.Option(help="Find documents by the token that ends each.")] = None,
     bos_id: Annotated[int | None, typer.Option(help="Find documents by the token that begins each.")] = None,
@@ -53,8 +52,9 @@ def convert(
             storage_options=options,
             progress=progress,
         )
-    with closing(open_shards(output, layout=to.value, storage_options=options)) as shards:
-        table, path = shards.table, Location(output, options).path
+    location = Location(output, options)
+    with closing(open_at(location, to.value, None)) as shards:
+        table, path = shards.table, location.path
         counts = {"shards": len(table.rows), "records": shards.num_records, "rows": shards.num_rows}
     if as_json:
         say_json({"path": path, "kind": table.schema.kind, **counts, "document_boundaries": table.has_boundaries})

@@ -1,18 +1,11 @@
-"""What the commands share: safe text, JSON output, a progress bar and common options."""
+"""What the commands share: safe text, JSON output and a progress bar."""
 
 import json
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, TypeAlias
-
-import typer
-
-Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-StorageOptions: TypeAlias = Annotated[
-    str | None, typer.Option("--storage-options", metavar="JSON", help="Options for fsspec, for URLs.")
-]
+from typing import Any
 
 # Control characters other than newline and tab, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,16 +23,6 @@ def say(text: str = "") -> None:
 
 def say_json(result: Any) -> None:
     print(json.dumps(result, indent=2))
-
-
-def storage_options_from(text: str | None) -> dict[str, Any] | None:
-    try:
-        options = None if text is None else json.loads(text)
-    except (ValueError, RecursionError):
-        options = text
-    if not isinstance(options, dict | None):  # The text is not repeated, since it may hold a secret.
-        raise ValueError("""--storage-options must be a JSON object, such as '{"anon": true}'.""")
-    return options
 
 
 @contextmanager

@@ -1,22 +1,25 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Annotated, Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import typer
 
 from guideloom._support import Ints
-from guideloom.cli._convert import dtype_from
-from guideloom.cli._display import Json, StorageOptions, say, say_json, storage_options_from
+from guideloom.cli._display import say, say_json
+from guideloom.cli._options import (
+    Dataset,
+    DType,
+    Json,
+    Layout,
+    StorageOptions,
+    dtype_from,
+    storage_options_from,
+)
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._open import open_at
 from guideloom.filesystem._shards import FileSystemStream
 from guideloom.io._plan import run
-
-Dataset: TypeAlias = Annotated[str, typer.Argument(help="The dataset's directory or URL, or another tool's files.")]
-Layout: TypeAlias = Annotated[str | None, typer.Option(help="For another tool's files: their layout, if not detected.")]
-DType: TypeAlias = Annotated[str | None, typer.Option(help="For another tool's files: their type, if not stored.")]
 
 _MEASURED = 2**24  # Past this many records, the histogram is of evenly spaced runs of them.
 _RUN = 2**16

@@ -3,13 +3,20 @@ from typing import Annotated
 import typer
 
 from guideloom import filesystem
-from guideloom.cli._display import Json, StorageOptions, progress_bar, say, say_json, storage_options_from
+from guideloom.cli._display import progress_bar, say, say_json
+from guideloom.cli._options import (
+    Json,
+    StorageOptions,
+    not_empty,
+    output_option,
+    storage_options_from,
+)
 from guideloom.filesystem._location import Location
 
 
 def merge(
-    inputs: Annotated[list[str], typer.Argument(help="Datasets of one schema, in order.")],
-    output: Annotated[str, typer.Option("--output", "-o", help="A new directory.")],
+    inputs: Annotated[list[str], typer.Argument(callback=not_empty, help="Datasets of one schema, in order.")],
+    output: Annotated[str, output_option("A new directory.")],
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:

@@ -6,15 +6,19 @@ import typer
 
 from guideloom import dataset as views
 from guideloom._support import whole_number
-from guideloom.cli._convert import dtype_from
-from guideloom.cli._display import Json, StorageOptions, say, say_json, storage_options_from
+from guideloom.cli._display import say, say_json
 from guideloom.cli._excerpts import Excerpts, lines_of
-from guideloom.cli._inspect import Dataset, DType, Layout
-from guideloom.errors import UnsafeDataError
-from guideloom.filesystem._location import Location
+from guideloom.cli._options import (
+    AllowPickle,
+    Dataset,
+    DType,
+    Json,
+    Layout,
+    StorageOptions,
+    storage_from,
+)
 from guideloom.loader import BatchLoader
 from guideloom.shuffle import BlockShuffle
-from guideloom.storage import open_storage
 
 
 class View(StrEnum):
@@ -46,7 +50,7 @@ def show(
     rank: Annotated[int | None, typer.Option(help="Show only this rank's samples.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Decode with this one, not the dataset's own.")] = None,
     limit: Annotated[int, typer.Option(help="The most tokens to show of one document.")] = 10_000,
-    allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Unpickle, which runs the data's code.")] = False,
+    allow_pickle: AllowPickle = False,
     layout: Layout = None,
     dtype: DType = None,
     storage_options: StorageOptions = None,
@@ -57,16 +61,7 @@ def show(
         raise ValueError("Give a document's number or --step, not both.")
     if seed is not None and not (shuffle or block_shuffle):
         raise ValueError("A seed has no effect without --shuffle. Give that too if the loader shuffled.")
-    options = storage_options_from(storage_options)
-    location = Location(dataset, options)
-    try:
-        storage = open_storage(
-            dataset, dtype=dtype_from(dtype), layout=layout, allow_pickle=allow_pickle, storage_options=options
-        )
-    except UnsafeDataError:
-        raise UnsafeDataError(
-            f"{location.path} holds pickles, and reading them runs code. If you trust it, give --allow-pickle."
-        ) from None
+    storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
     samples = _view(storage, view, sequence_length, shift_labels, overflow)
     result: dict[str, Any] = {"samples": [{"index": index or 0}]}
     with samples.sync_reader() as reader, closing(storage._open()) as decoder:
@@ -75,7 +70,7 @@ def show(
             settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed or 0}
             result = _batch(reader, step, epoch, rank, world_size, drop_last=drop_last, **settings)
         noun = "document" if decoder.shards.table.has_boundaries else "file"
-        excerpts = Excerpts(location, decoder, tokenizer, whole_number("--limit", limit, 1))
+        excerpts = Excerpts(storage._location, decoder, tokenizer, whole_number("--limit", limit, 1))
         for sample in result["samples"]:
             sample["documents"] = list(map(excerpts.of, reader.trace(sample["index"])))
     if as_json:

@@ -1,16 +1,21 @@
 from dataclasses import asdict
-from typing import Annotated
 
 import typer
 
 from guideloom import filesystem
-from guideloom.cli._display import Json, StorageOptions, progress_bar, say, say_json, storage_options_from
+from guideloom.cli._display import progress_bar, say, say_json
+from guideloom.cli._options import (
+    Dataset,
+    Json,
+    StorageOptions,
+    storage_options_from,
+)
 from guideloom.errors import DatasetNotFoundError
 from guideloom.filesystem._location import Location
 
 
 def verify(
-    dataset: Annotated[str, typer.Argument(help="The dataset's directory or URL.")],
+    dataset: Dataset,
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:

@@ -1,33 +1,21 @@
 """Opening whatever lies at a path: our own format if it is that, and otherwise another tool's files."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError, SchemaError, ShardExistsError
-from guideloom.filesystem._location import Location, PathLike
+from guideloom.filesystem._location import Location
 from guideloom.filesystem._shards import FileSystemStream
 from guideloom.storage_format._rows import stored_dtype
 from guideloom.types import Backend
 
 
-def open_shards(
-    path: PathLike,
-    *,
-    layout: str | None = None,
-    dtype: DTypeLike | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> FileSystemStream:
-    """Open the data that `open_storage` would, with no format, so that nothing is decoded. The caller closes it."""
-    return open_at(Location(path, storage_options), layout, dtype)
-
-
 def open_at(
     location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None = None
 ) -> FileSystemStream:
+    """Open the data that `open_storage` would, with no format, so that nothing is decoded. The caller closes it."""
     absent: Exception | None = None
     if layout in (None, "guideloom"):
         try:

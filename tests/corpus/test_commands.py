@@ -220,3 +220,18 @@ def test_another_tools_files(tmp_path):
     flags = ["--dtype", "uint16", "--layout", "raw", "--tokenizer", "bytes"]
     assert cli("show", file, 1, "--sequence-length", 4, *flags).stdout == "file 0, rows 4 to 8\n  |  and\n"
     assert "where its documents end" in failure("show", file, *flags)
+
+
+def test_commands_take_the_same_dtype(tmp_path):
+    np.ones(64, [("tokens", "u2"), ("loss_mask", "u1")]).tofile(file := tmp_path / "train.bin")
+    settings = ["--sequence-length", 4, "--batch-size", 2, "--seconds", 0]
+    assert as_json("bench", file, "--dtype", "[('tokens', 'u2'), ('loss_mask', 'u1')]", *settings)
+    for command in (["bench"], ["inspect"], ["show"], ["convert", "-o", tmp_path / "out"]):
+        assert "--dtype must be a NumPy type" in failure(*command, file, "--dtype", "uint17")
+
+
+def test_an_empty_argument_is_named(tmp_path):
+    for arguments in (["inspect", ""], ["build", __file__, "-o", ""], ["merge", "", "-o", tmp_path]):
+        result = cli(*arguments, check=False)
+        assert result.returncode == 2 and "it is empty" in result.stderr
+    assert "text_field" in failure("build", __file__, "-o", tmp_path, "--text-field", "")

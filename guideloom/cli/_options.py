@@ -1,0 +1,68 @@
+"""The arguments and options that several commands take."""
+
+import ast
+import json
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+import typer
+
+from guideloom.errors import UnsafeDataError
+from guideloom.filesystem._location import Location
+from guideloom.storage import open_storage
+
+
+def not_empty(paths: Any) -> Any:
+    """An unset variable in a script leaves an empty argument."""
+    if "" in ([paths] if isinstance(paths, str) else paths or ()):
+        raise typer.BadParameter("it is empty. Give a path or a URL.")
+    return paths
+
+
+def output_option(help: str) -> Any:
+    return typer.Option("--output", "-o", callback=not_empty, help=help)
+
+
+Dataset: TypeAlias = Annotated[
+    str, typer.Argument(callback=not_empty, help="A directory or URL, or another tool's file, prefix or quoted glob.")
+]
+Layout: TypeAlias = Annotated[str | None, typer.Option(help="For another tool's files: their layout, if not detected.")]
+DType: TypeAlias = Annotated[str | None, typer.Option(help="For another tool's files: their type, if not stored.")]
+AllowPickle: TypeAlias = Annotated[bool, typer.Option("--allow-pickle", help="Unpickle, which runs the data's code.")]
+Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+StorageOptions: TypeAlias = Annotated[
+    str | None, typer.Option("--storage-options", metavar="JSON", help="Options for fsspec, for URLs.")
+]
+
+
+def dtype_from(text: str | None) -> np.dtype[Any] | None:
+    try:
+        return None if text is None else np.dtype(ast.literal_eval(text) if text.startswith("[") else text)
+    except (TypeError, ValueError, SyntaxError, RecursionError):
+        raise ValueError(
+            f"--dtype must be a NumPy type such as uint16, or fields such as \"[('tokens', 'u2')]\", not {text!r}."
+        ) from None
+
+
+def storage_options_from(text: str | None) -> dict[str, Any] | None:
+    try:
+        options = None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        options = text
+    if not isinstance(options, dict | None):  # The text is not repeated, since it may hold a secret.
+        raise ValueError("""--storage-options must be a JSON object, such as '{"anon": true}'.""")
+    return options
+
+
+def storage_from(
+    dataset: str, layout: str | None, dtype: str | None, allow_pickle: bool, storage_options: str | None
+) -> Any:
+    options = storage_options_from(storage_options)
+    try:
+        return open_storage(
+            dataset, dtype=dtype_from(dtype), layout=layout, allow_pickle=allow_pickle, storage_options=options
+        )
+    except UnsafeDataError:
+        raise UnsafeDataError(
+            f"{Location(dataset).path} holds pickles, and reading them runs code. If you trust it, give --allow-pickle."
+        ) from None
