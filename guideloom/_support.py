@@ -49,8 +49,14 @@ def checked_indices(indices: Any, length: int, *, negative: bool = False) -> Int
 def running_total(counts: Any) -> Ints:
     """Return the n + 1 offsets at which items of these n sizes start and end."""
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
-    return offsets
+    offsets[1:] = counts
+    return offsets.cumsum(out=offsets)
+
+
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """Join `arange(start, start + count)` for all pairs."""
+    joined: Ints = np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)
+    return joined
 
 
 def require(module: str, extra: str) -> Any:

@@ -91,11 +91,11 @@ class TokenSamples(StoredSamples):
         batch = yield from self.batch(indices)
         return [dict(zip(batch, rows, strict=True)) for rows in zip(*batch.values(), strict=True)]
 
-    def fields(self, rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        """Return the tokens, and the loss mask if one is stored."""
+    def fields(self, rows: Any) -> tuple[Any, NDArray[Any] | None]:
+        """Return the tokens, and the loss mask if one is stored, from rows or a dict of their fields."""
         if self._field is None:
             return rows, None
-        return rows[self._field], rows["loss_mask"] if "loss_mask" in (rows.dtype.names or ()) else None
+        return rows[self._field], rows["loss_mask"] if "loss_mask" in (self.shards.dtype.names or ()) else None
 
 
 def _token_field(path: str, dtype: np.dtype[Any]) -> str | None:
@@ -120,7 +120,7 @@ class _NextTokens(TokenSamples):
 
     def draft(self, indices: Ints) -> Plan[TokenRows]:
         pieces = self.shards.split(indices * self.rows, self.width)
-        windows = self.shards.windows(pieces, self.width)
+        windows = self.shards.pending_windows(pieces, self.width)
         if not self._masking:
             return TokenRows(*self.fields((yield from windows)), None, self.shifted)
         rows, records = yield from together(windows, self.shards.records_in(pieces))

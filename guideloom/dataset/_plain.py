@@ -46,6 +46,13 @@ class _Windows(StoredSamples):
         self.divisible = decoder.is_built_in
         self.form, self.rows = f"windows of {size:,} rows of {self.stored_form()}", size
 
+    @property
+    def draft_size(self) -> int:
+        return min(8192, max(1, 4 * 2**20 // self.sample_bytes))
+
+    def draft(self, indices: Ints) -> Plan[Any]:
+        return self.decoder.draft(indices * self._size, self._size)
+
     def items(self, indices: Ints) -> Plan[list[Any]]:
         return self.decoder.decode(self.shards.split(indices * self._size, self._size), len(indices))
 

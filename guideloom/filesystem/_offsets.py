@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from guideloom._support import Ints, running_total
+from guideloom._support import Ints, ranges, running_total
 from guideloom.errors import ShardCorruptError
 from guideloom.filesystem._catalog import INDEX_STRIDE
 from guideloom.io._files import REPAIR, Files
@@ -100,6 +100,12 @@ class StoredOffsets(Offsets):
     def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
         if isinstance(count, int):
             blocks = yield from self._read(Blocks(self.files, shards, 8 * first, 8 * count))
+        elif len(count) > 1 and (width := int(count.max())) <= min(
+            128, (stored := self.files.sizes[shards] // 8).min()
+        ):
+            starts = np.minimum(first, stored - width)  # One gather of equal blocks beats slicing out each short run.
+            entries = yield from self.entries(shards, starts, width)
+            return entries[ranges(width * np.arange(len(count)) + first - starts, count)]
         else:
             blocks = b"".join((yield from self._read(Ranges(self.files, shards, 8 * first, 8 * count))))
         return np.frombuffer(blocks, "<i8")
@@ -120,7 +126,7 @@ class StoredOffsets(Offsets):
         shards = np.array(sorted(set(request.ids[new].tolist())))
         reply, contents = yield [request, Ranges(self.files, shards, np.zeros_like(shards), self.files.sizes[shards])]
         for shard, content in zip(shards.tolist(), contents, strict=True):
-            if xxhash.xxh3_64_hexdigest(content) != self._checksum(shard):
+            if self._unchecked[shard] and xxhash.xxh3_64_hexdigest(content) != self._checksum(shard):
                 raise ShardCorruptError(f"{self.files.path(shard)} does not match its checksum. {REPAIR}")
         self._unchecked[shards] = False
         return reply

@@ -1,5 +1,7 @@
 """Open shards, and the plans that read rows, records and spans from them, a batch at a time."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,7 +12,7 @@ from guideloom._support import Ints, running_total
 from guideloom.errors import ShardCorruptError
 from guideloom.filesystem._offsets import Overlaps, Pieces
 from guideloom.filesystem._table import ShardTable
-from guideloom.io._files import REPAIR, Arrays, open_files
+from guideloom.io._files import REPAIR, Arrays, Rows, open_files, typed
 from guideloom.io._plan import Blocks, Plan, Ranges, together
 from guideloom.types import Backend
 
@@ -44,9 +46,7 @@ class FileSystemDocument:
 
     def fetch_arrays(self, pieces: Pieces, dtype: np.dtype[Any]) -> Plan[list[NDArray[Any]]]:
         """Read each piece as a read-only array, of any dtype whose items are as large as a row."""
-        request = Arrays(*self._ranges(pieces))
-        request.dtype = dtype
-        replies: list[Any] = (yield [request])[0]
+        replies: list[Any] = (yield [typed(Arrays, dtype, *self._ranges(pieces))])[0]
         return (
             [np.frombuffer(view, dtype) for view in replies] if replies and type(replies[0]) is memoryview else replies
         )
@@ -111,19 +111,35 @@ class FileSystemStream(FileSystemDocument):
 
     def windows(self, pieces: Pieces, length: int) -> Plan[NDArray[Any]]:
         """Read runs of equal length into one new array, with a row for each."""
+        block = yield from self._blocks(pieces, length, Blocks)
+        return np.ndarray((len(block), length), self.dtype, block)
+
+    def pending_windows(self, pieces: Pieces, length: int) -> Plan[Any]:
+        """Read the same as a dict of fields, if rows have fields. Each may put off its copy until it is sliced."""
+        names = self.dtype.names
+        field = self.dtype[0] if names else self.dtype
+        if len(names or ()) > 1 or field.itemsize != self.dtype.itemsize or field.shape:
+            rows = yield from self.windows(pieces, length)
+            return {name: np.ascontiguousarray(rows[name]) for name in names or ()}
+        block = yield from self._blocks(pieces, length, partial(typed, Rows, field))
+        values = block.view(field) if isinstance(block, np.ndarray) else block
+        return {names[0]: values} if names else values
+
+    def _blocks(self, pieces: Pieces, length: int, request: Callable[..., Blocks]) -> Plan[Any]:
         count, size = int(pieces.reads[-1]) + 1 if len(pieces.reads) else 0, length * self.dtype.itemsize
         files, shards, starts = self._files["rows"], pieces.shards, self._byte_offsets(pieces.shards, pieces.starts)
         if count == len(shards):
-            (block,) = yield [Blocks(files, shards, starts, size)]
-        elif (cut := pieces.lengths < length).all():
-            block = bytearray().join((yield from self.fetch(pieces)))
-        else:  # The few that cross a shard's edge are patched in, over copies of one that does not.
-            chosen = np.full(count, cut.argmin())
-            chosen[pieces.reads[~cut]] = (~cut).nonzero()[0]
-            rest = Pieces(*(column[cut] for column in pieces))
-            block, views = yield [Blocks(files, shards[chosen], starts[chosen], size), self._ranges(rest)]
-            block[sorted(set(rest.reads.tolist()))] = np.frombuffer(b"".join(views), np.uint8).reshape(-1, size)
-        return np.ndarray((count, length), self.dtype, block)
+            return (yield [request(files, shards, starts, size)])[0]
+        cut = pieces.lengths < length
+        if cut.all():
+            return np.ndarray((count, size), np.uint8, bytearray().join((yield from self.fetch(pieces))))
+        # The few that cross a shard's edge are patched in, over copies of one that does not.
+        chosen = np.full(count, cut.argmin())
+        chosen[pieces.reads[~cut]] = (~cut).nonzero()[0]
+        rest = Pieces(*(column[cut] for column in pieces))
+        block, views = yield [request(files, shards[chosen], starts[chosen], size), self._ranges(rest)]
+        block[sorted(set(rest.reads.tolist()))] = np.frombuffer(b"".join(views), np.uint8).reshape(-1, size)
+        return block
 
     def records_in(self, pieces: Pieces) -> Plan[Overlaps]:
         """Find the records that the pieces run through."""

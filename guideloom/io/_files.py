@@ -26,6 +26,19 @@ class Arrays(Ranges):
     dtype: np.dtype[Any]
 
 
+class Rows(Blocks):
+    """Blocks of `dtype` that will be used a slice at a time. A backend may reply with `PendingRows`."""
+
+    dtype: np.dtype[Any]
+
+
+def typed(kind: type[Arrays | Rows], dtype: np.dtype[Any], *fields: Any) -> Any:
+    """Make one of these requests. To a backend that does not know them, they are plain `Ranges` and `Blocks`."""
+    request = kind(*fields)
+    request.dtype = dtype
+    return request
+
+
 def each_range(request: Request) -> Iterator[tuple[int, int, int]]:
     """Iterate over (file, start, size) as Python ints."""
     sizes = [request.sizes] * len(request.ids) if isinstance(request, Blocks) else request.sizes.tolist()

@@ -1,4 +1,4 @@
-"""Memory maps through libc. Every raw address in the package is handled here or in `_mmap`.
+"""Memory maps through libc, and copies from raw addresses. Only `_mmap` and `_spans` make such addresses.
 
 Python's own `mmap` objects keep a descriptor each before 3.13, which would limit a process to a few hundred shards.
 """
@@ -6,7 +6,7 @@ Python's own `mmap` objects keep a descriptor each before 3.13, which would limi
 import ctypes
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from guideloom._support import Ints
 
 _MAX_MAPPINGS = 32_000  # For the process: half of what Linux allows by default.
+_MAX_VECTORS = 1024  # That one system call takes.
 _FAILED = ctypes.c_void_p(-1).value
 _mapped: set[int] = set()
 
@@ -77,19 +78,69 @@ class Mapping(_Memory):
 def will_need(addresses: Ints, sizes: Ints | int) -> None:
     """Have the kernel start reading these ranges."""
     pages = addresses & -mmap.PAGESIZE
-    madvise = _libc().madvise
-    for page, size in zip(pages.tolist(), (addresses - pages + sizes).tolist(), strict=True):
-        madvise(page, size, mmap.MADV_WILLNEED)
+    vectors = np.stack([pages, addresses - pages + sizes], axis=1)
+    for first in range(0, len(vectors), _MAX_VECTORS):
+        some = vectors[first : first + _MAX_VECTORS]
+        if not _advise_together(some):
+            for page, size in some.tolist():
+                _libc().madvise(page, size, mmap.MADV_WILLNEED)
+
+
+def _advise_together(vectors: Ints) -> bool:
+    """Hint at all ranges in one call, and so without the GIL. Linux allows that to every user from 6.13 on."""
+    try:
+        advise, process = _libc().process_madvise, os.pidfd_open(os.getpid())
+    except (AttributeError, OSError):
+        return False
+    try:
+        count = ctypes.c_size_t(len(vectors))
+        return bool(advise(process, ctypes.c_void_p(vectors.ctypes.data), count, mmap.MADV_WILLNEED, 0) != -1)
+    finally:
+        os.close(process)
+
+
+def _indexer(*shape: int) -> Callable[[Ints], NDArray[np.uint8]]:
+    """Return the function that copies from the addresses one past those that it is given.
+
+    The array behind it has an item at every address, mapped or not, so it must never get a name that a debugger or a
+    traceback could print. The caller keeps the memory alive, and has checked that each range lies within it.
+    """
+    return np.asarray(_Memory(1, shape)).__getitem__
 
 
 def gather(addresses: Ints, size: int) -> NDArray[np.uint8]:
-    """Copy `size` bytes from each address, in one NumPy call however many files they lie in.
+    """Copy `size` bytes from each address, in one NumPy call however many files they lie in."""
+    return _indexer(int(addresses.max()), size)(addresses - 1)
 
-    The array that is indexed has a row at every address, mapped or not, so it must never get a name that a debugger
-    or a traceback could print. The caller keeps the mappings alive, and has checked that each range lies in one.
-    """
-    rows: NDArray[np.uint8] = np.asarray(_Memory(1, (int(addresses.max()), size)))[addresses - 1]
-    return rows
+
+class PendingRows:
+    """Rows that are copied only when they are sliced, so that one step's rows stay in the processor's cache."""
+
+    def __init__(self, addresses: Ints, size: int, dtype: np.dtype[Any], owner: object, *, cold: bool) -> None:
+        self._places, self._dtype, self._owner = addresses - 1, dtype, owner
+        highest = int(addresses.max())
+        self._copy, self._touch = _indexer(highest, size), None if cold else _indexer(highest)
+        self._patches: dict[int, NDArray[np.uint8]] = {}
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, part: slice) -> NDArray[Any]:
+        places = self._places[part]
+        if self._touch:  # These loads overlap, where a copy waits for each page in turn. But they hold the GIL.
+            self._touch(places)
+        rows = self._copy(places)
+        if self._patches:
+            start = part.start or 0
+            for number in self._patches.keys() & range(start, start + len(rows)):
+                rows[number - start] = self._patches[number]
+        return rows.view(self._dtype)
+
+    def __setitem__(self, numbers: list[int], rows: NDArray[np.uint8]) -> None:
+        self._patches.update(zip(numbers, rows, strict=True))
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return iter(self[:])
 
 
 def can_gather(highest_address: int, size: int) -> bool:

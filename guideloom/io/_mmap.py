@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._support import Ints
-from guideloom.io._files import EMPTY, Arrays, Files, as_reply, each_range
-from guideloom.io._memory import Mapping, can_gather, gather, will_need
+from guideloom.io._files import EMPTY, Arrays, Files, Rows, as_reply, each_range
+from guideloom.io._memory import Mapping, PendingRows, can_gather, gather, will_need
 from guideloom.io._plan import Blocks, Ranges, Request
 from guideloom.io._positional import LocalBackend, PreadFiles
 from guideloom.io._readahead import is_cold
@@ -37,7 +37,7 @@ class _Maps:
         self.addresses[file] = mapping.address
 
     def slices(self, request: Arrays) -> list[NDArray[Any]]:
-        """Slice arrays of whole files: three times as fast as by way of memoryviews, which also burden the collector."""
+        """Slice arrays of whole files: memoryviews are slower to turn into arrays, and burden the collector."""
         size, ids = request.dtype.itemsize, request.ids.tolist()
         arrays = self.arrays.setdefault(request.dtype, {})
         for file in set(ids).difference(arrays):
@@ -79,17 +79,19 @@ class _MappedFiles(PreadFiles):
             if bases.min() == _REFUSED:
                 return super()._start(request)
         addresses = bases + starts
-        if is_cold(len(ids)):
+        if cold := is_cold(len(ids)):
             scan = self._scans.is_scan(request)
             for file in maps.mappings.keys() & set(ids.tolist()):
                 maps.mappings[file].expect(scan=scan)
             if not scan:
                 will_need(addresses, sizes)
-        return partial(self._copy_or_view, maps, request, addresses)
+        return partial(self._copy_or_view, maps, request, addresses, cold)
 
     @staticmethod
-    def _copy_or_view(maps: _Maps, request: Request, addresses: Ints) -> Any:
+    def _copy_or_view(maps: _Maps, request: Request, addresses: Ints, cold: bool) -> Any:
         if isinstance(request, Blocks) and can_gather(maps.highest, request.sizes):
+            if isinstance(request, Rows):
+                return PendingRows(addresses, request.sizes, request.dtype, maps, cold=cold)
             return gather(addresses, request.sizes)
         if isinstance(request, Arrays) and not (request.starts % request.dtype.itemsize).any():
             return maps.slices(request)
@@ -98,7 +100,7 @@ class _MappedFiles(PreadFiles):
 
     def _read_now(self, request: Request) -> Any:
         if isinstance(request, Blocks):
-            return super()._read_now(request)
+            return super()._read_now(Blocks(*request))
         views = super()._read_now(Ranges(*request))
         for view in views:
             view[::4096].tobytes()  # Page faults belong in this thread, not in the event loop's.

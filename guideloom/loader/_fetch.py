@@ -20,6 +20,10 @@ from guideloom.storage._storages import Storage
 
 Task: TypeAlias = tuple[Ints, int]  # Indices, and the number of steps that they make up.
 
+# Once glibc has seen a block this large freed (this one is never touched), it keeps that much for reuse. Otherwise it
+# can return each group's memory to the kernel, and faulting it in again costs more than the read.
+np.empty(16 * 2**20, np.uint8)
+
 
 class Workers(NamedTuple):
     number: int
@@ -139,10 +143,10 @@ class Fetch:
     ) -> Generator[Any, None, None]:
         """Run one pass. `finish` is applied to each batch in this process."""
         samples, in_background = self.samples, bool(workers.number or workers.prefetch)
-        # A collate_fn may be slow, and is then what the workers are there to share.
-        singly = not samples.divisible or (in_background and self._collate_fn is not None)
         most = samples.group_size if in_background or self._collate_fn is not None else samples.draft_size
-        size = 1 if singly else max(1, most // self._batch_size)
+        size = max(1, most // self._batch_size) if samples.divisible else 1
+        if in_background and self._collate_fn is not None:  # It may be slow, so run no further ahead than was asked.
+            size = max(1, min(size, workers.prefetch // (2 * (workers.number or 1))))
         method = workers.method if workers.number else "thread"
         tasks: Iterable[Any] = steps.groups(permutation, size)
         job: Callable[[Any], Iterator[Any]] = self

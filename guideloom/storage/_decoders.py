@@ -56,6 +56,10 @@ class Decoder(ABC):
             return stack([], like=(yield from self.read_rows(0, length))[0])
         return stack((yield from self.decode(self.shards.split(starts, length), len(starts))))
 
+    def draft(self, starts: Ints, length: int) -> Plan[Any]:
+        """Read the same, as something whose slices are batches."""
+        return self.windows(starts, length)
+
     def _rows(self, views: list[memoryview]) -> NDArray[Any]:
         return np.frombuffer(views[0] if len(views) == 1 else b"".join(views), self.shards.dtype)
 
@@ -86,6 +90,11 @@ class StreamDecoder(Decoder):
         if not self.is_built_in:
             return (yield from super().windows(starts, length))
         return _contiguous_fields((yield from self.shards.windows(self.shards.split(starts, length), length)))
+
+    def draft(self, starts: Ints, length: int) -> Plan[Any]:
+        if not self.is_built_in:
+            return super().draft(starts, length)
+        return self.shards.pending_windows(self.shards.split(starts, length), length)
 
 
 class MetaDecoder(Decoder):

@@ -24,7 +24,9 @@ from guideloom import (
     PosixPreadIO,
     SeekIO,
     StreamDataset,
+    StreamNumpyFormat,
     StreamSpanFormat,
+    StreamStorage,
     StreamWithMetaStorage,
     open_storage,
 )
@@ -277,3 +279,14 @@ def test_offsets_beyond_32_bits(kind, tmp_path):
     with StreamDataset(storage, 1).sync_reader() as reader:
         assert reader.read_batch([-1, -3]).tolist() == [[3], [1]]
         assert (reader.trace(-4)[0].start, reader.trace(-2)[0].record) == (size - 4, 1)
+
+
+@pytest.mark.parametrize("dtype", [TOKENS, [("tokens", "u2"), ("other", "u2")]])
+def test_a_loader_reads_windows_across_the_edges_of_shards(backend, tmp_path, dtype):
+    storage = StreamStorage(tmp_path, StreamNumpyFormat(dtype), backend)
+    with storage.sync_writer() as writer:
+        for shard, rows in enumerate(np.split(np.arange(3000), [400, 403, 403, 1111, 2222])):
+            writer.append(shard, dict.fromkeys(np.dtype(dtype).names, rows))
+    with BatchLoader.from_storage(storage, sequence_length=7, local_batch_size=4, shuffle=True) as loader:
+        expected = 7 * np.array([loader.sample_ids(step) for step in range(len(loader))])[..., None] + np.arange(7)
+        np.testing.assert_array_equal([batch["tokens"] for batch in loader], expected)
