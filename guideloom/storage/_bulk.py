@@ -5,6 +5,7 @@ This only ever takes a short cut. Whatever is unusual or wrong is left to `appen
 
 from collections.abc import Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,10 @@ def _expect(usual: bool) -> None:
 def _rows(records: Sequence[Any], dtype: np.dtype[Any], extra_keys: int) -> tuple[Any, list[int]]:
     names = dtype.names or ()
     _expect(bool(names) and {*map(type, records)} == {dict} and {*map(len, records)} == {len(names) + extra_keys})
-    fields, lengths = {}, list(map(len, (record[names[0]] for record in records)))
+    fields, lengths = {}, list(map(len, map(itemgetter(names[0]), records)))
     _expect(sum(lengths) < _MEAN_ROWS * len(records))
     for name in names:
-        columns = [record[name] for record in records]
+        columns = list(map(itemgetter(name), records))
         _expect({*map(type, columns)} == {np.ndarray} and list(map(len, columns)) == lengths)
         fields[name] = np.concatenate(columns, casting="no")
     return join_fields(fields, dtype), lengths

@@ -26,7 +26,7 @@ class Writer(Generic[In]):
         schema: Schema,
         add: Callable[[ShardWriter, int, In], None],
         overwrite: bool,
-        storage_format: Any = None,
+        storage_format: Any,
     ) -> None:
         self._location, self._schema, self._add, self._overwrite = location, schema, add, overwrite
         self._format = storage_format

@@ -2,7 +2,8 @@
 
 import math
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any, ClassVar
 
 import msgspec
@@ -44,8 +45,16 @@ class _PlainFormat(DocumentStorageFormat[Any, Any]):
 
     def pack(self, data: Any) -> bytes:
         """Encode one value, or name the part of it that would not come back."""
+        return self._pack_all((data,))[0]
+
+    def _pack_all(self, values: Sequence[Any]) -> list[bytes]:
+        flat = (  # The usual span metadata, which can be checked without a step of Python for each.
+            {*map(type, values)} == {dict}
+            and self._keys.issuperset(map(type, chain.from_iterable(values)))
+            and self._leaves.issuperset(map(type, chain.from_iterable(map(dict.values, values))))
+        )
         try:
-            return type(self)._encode(self._plain(data, ()))
+            return list(map(type(self)._encode, values if flat else [self._plain(value, ()) for value in values]))
         except (OverflowError, UnicodeError) as error:
             raise RecordError(f"The record cannot be stored as {self._name}: {error}.") from None
 
@@ -58,12 +67,6 @@ class _PlainFormat(DocumentStorageFormat[Any, Any]):
 
     def _plain(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
-        if (
-            kind is dict
-            and self._keys.issuperset(map(type, value))
-            and self._leaves.issuperset(map(type, value.values()))
-        ):
-            return value
         if kind in self._leaves or (kind is float and math.isfinite(value)):
             return value
         if len(path) >= MAX_DEPTH:

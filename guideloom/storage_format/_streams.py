@@ -10,7 +10,7 @@ from guideloom._support import Ints
 from guideloom.errors import RecordError, SchemaError
 from guideloom.storage_format._objects import DocumentMsgpackFormat
 from guideloom.storage_format._rows import as_rows, join_fields, split_fields, stored_dtype
-from guideloom.types import Buffer, StreamStorageFormat, StreamWithMetaStorageFormat
+from guideloom.types import StreamStorageFormat, StreamWithMetaStorageFormat
 
 _METADATA = DocumentMsgpackFormat()
 
@@ -50,7 +50,7 @@ class StreamSpanFormat(StreamWithMetaStorageFormat[Mapping[str, Any], dict[str, 
                 f"[('tokens', 'u2')], but stream_dtype is {self.stream_dtype}."
             )
 
-    def pack_spans(self, data: Mapping[str, Any]) -> tuple[NDArray[Any], list[int], list[Buffer]]:
+    def pack_spans(self, data: Mapping[str, Any]) -> tuple[NDArray[Any], list[int], list[bytes]]:
         """Check the fields and encode each span's metadata."""
         try:
             fields = dict(data)
@@ -72,8 +72,8 @@ class StreamSpanFormat(StreamWithMetaStorageFormat[Mapping[str, Any], dict[str, 
         return {**split_fields(stream_data), "span_index": document_index, "spans": spans}
 
     @staticmethod
-    def _payloads(metadata: Sequence[Any]) -> list[Buffer]:
-        return list(map(_METADATA.pack, metadata))
+    def _payloads(metadata: Sequence[Any]) -> list[bytes]:
+        return _METADATA._pack_all(metadata)
 
     @staticmethod
     def _metadata(payloads: Sequence[memoryview], shards: Ints) -> list[Any]:
