@@ -10,10 +10,21 @@ import numpy as np
 import xxhash
 
 from guideloom.errors import DatasetNotFoundError, SchemaError, ShardCorruptError, ShardExistsError
-from guideloom.filesystem._catalog import HOLD, MANIFEST, MAX_SHARD, Catalog, File, encode, marker_name, record_name
+from guideloom.filesystem._catalog import (
+    HOLD,
+    MANIFEST,
+    MAX_SHARD,
+    Catalog,
+    File,
+    Schema,
+    encode,
+    marker_name,
+    record_name,
+)
 from guideloom.filesystem._directory import Directory
 from guideloom.filesystem._location import Location, PathLike
 from guideloom.filesystem._manifest import Hold, Listing, hold, read_catalog, read_hold, seal
+from guideloom.filesystem._open import refuse_guideloom1
 from guideloom.filesystem._staging import StagedFile
 from guideloom.io._files import REPAIR, scan_file
 
@@ -38,7 +49,7 @@ def merge(
     catalogs = [read_catalog(source.directory()) for source in sources]
     schema = catalogs[0].schema
     for source, catalog in zip(sources, catalogs, strict=True):
-        if catalog.schema != schema:
+        if _identity(catalog.schema) != _identity(schema):
             raise SchemaError(
                 f"{source.path} holds {catalog.schema}, but {sources[0].path} holds {schema}. "
                 "Only datasets of one schema can be merged."
@@ -46,7 +57,9 @@ def merge(
     shards = [(source, shard) for source, catalog in zip(sources, catalogs, strict=True) for shard in catalog.shards]
     if len(shards) > MAX_SHARD + 1:
         raise ValueError(f"The inputs have {len(shards):,} shards, and a dataset can have {MAX_SHARD + 1:,}.")
-    target = Location(output, storage_options).directory()
+    location = Location(output, storage_options)
+    refuse_guideloom1(location)
+    target = location.directory()
     _claim(target, xxhash.xxh3_128_hexdigest(b"".join(map(encode, catalogs))))
     for number, (source, shard) in enumerate(shards):
         renumbered = msgspec.structs.replace(shard, number=number)
@@ -60,6 +73,14 @@ def merge(
         if progress:
             progress(number + 1, len(shards))
     seal(target, release=True)
+
+
+def _identity(schema: Schema) -> Schema:
+    """Leave out the tokenizer's name: one tokenizer may have been given by name here, and by file there."""
+    tokenizer = schema.attributes.get("tokenizer")
+    if not isinstance(tokenizer, dict) or "fingerprint" not in tokenizer:
+        return schema
+    return msgspec.structs.replace(schema, attributes={**schema.attributes, "tokenizer": {**tokenizer, "name": None}})
 
 
 def _claim(target: Directory, job: str) -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from core import by_hand
 from support import cli, token_storage
 
 from guideloom import DocumentDataset, merge, open_storage, verify
@@ -75,3 +76,15 @@ def test_other_schemas_and_used_outputs_are_refused(inputs, tmp_path):
     with pytest.raises(ShardExistsError, match="new directory"):
         merge(inputs, inputs[0])
     assert records(inputs[0]) == ALL[:3]
+
+
+def test_one_tokenizer_under_two_names_merges_and_another_does_not(tmp_path):
+    for name, fingerprint in [("by name", "same"), ("by file", "same"), ("other", "other")]:
+        token_storage(tmp_path / name, [[[1]]], seal=False)
+        content = by_hand.load(tmp_path / name / "0000000.json")
+        content["schema"]["attributes"] = {"tokenizer": {"name": name, "fingerprint": fingerprint}}
+        by_hand.save(tmp_path / name / "0000000.json", content)
+    with pytest.raises(SchemaError, match="other"):
+        merge([tmp_path / "by name", tmp_path / "other"], tmp_path / "out")
+    merge([tmp_path / "by name", tmp_path / "by file"], tmp_path / "out")
+    assert records(tmp_path / "out") == [[1], [1]]
