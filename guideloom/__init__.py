@@ -3,23 +3,122 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from guideloom.dataset import *  # noqa: F403
-from guideloom.errors import GuideLoomError as GuideLoomError
-from guideloom.filesystem import *  # noqa: F403
-from guideloom.io import *  # noqa: F403
-from guideloom.loader import *  # noqa: F403
-from guideloom.shuffle import *  # noqa: F403
-from guideloom.storage import *  # noqa: F403
-from guideloom.storage_format import *  # noqa: F403
-from guideloom.types import *  # noqa: F403
+from guideloom.dataset import (
+    AsyncViewReader,
+    CausalLMDataset,
+    ConcatDataset,
+    DocumentDataset,
+    MixedDataset,
+    PackedDataset,
+    PackingReport,
+    SourceReport,
+    StreamDataset,
+    Subset,
+    Trace,
+    View,
+    ViewReader,
+    block_causal_mask,
+    flash_attention_arguments,
+    segment_ids,
+    train_validation_split,
+)
+from guideloom.errors import GuideLoomError
+from guideloom.filesystem import Problem, convert, merge, verify
+from guideloom.io import FsspecIO, MmapIO, PosixPreadIO, SeekIO
+from guideloom.loader import BatchLoader, LoaderStats
+from guideloom.shuffle import BlockShuffle, FeistelShuffler
+from guideloom.storage import (
+    AsyncDocumentReader,
+    AsyncStreamReader,
+    DocumentReader,
+    DocumentStorage,
+    StreamReader,
+    StreamStorage,
+    StreamWithMetaStorage,
+    Writer,
+    open_storage,
+)
+from guideloom.storage_format import (
+    DocumentJsonFormat,
+    DocumentMsgpackFormat,
+    DocumentNumpyFormat,
+    DocumentPickleFormat,
+    StreamNumpyFormat,
+    StreamSpanFormat,
+)
+from guideloom.types import Backend, DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 
 if TYPE_CHECKING:
+    from guideloom.config import DataConfig as DataConfig
+    from guideloom.config import build_dataloader as build_dataloader
+    from guideloom.config import collate_batch as collate_batch
+    from guideloom.config import infinite_batches as infinite_batches
     from guideloom.pytorch import StatefulDataLoader as StatefulDataLoader
+    from guideloom.text import DataPipeline as DataPipeline
 
 __version__ = "0.1.0"
 
+__all__ = [
+    "AsyncDocumentReader",
+    "AsyncStreamReader",
+    "AsyncViewReader",
+    "Backend",
+    "BatchLoader",
+    "BlockShuffle",
+    "CausalLMDataset",
+    "ConcatDataset",
+    "DocumentDataset",
+    "DocumentJsonFormat",
+    "DocumentMsgpackFormat",
+    "DocumentNumpyFormat",
+    "DocumentPickleFormat",
+    "DocumentReader",
+    "DocumentStorage",
+    "DocumentStorageFormat",
+    "FeistelShuffler",
+    "FsspecIO",
+    "GuideLoomError",
+    "LoaderStats",
+    "MixedDataset",
+    "MmapIO",
+    "PackedDataset",
+    "PackingReport",
+    "PosixPreadIO",
+    "Problem",
+    "SeekIO",
+    "SourceReport",
+    "StreamDataset",
+    "StreamNumpyFormat",
+    "StreamReader",
+    "StreamSpanFormat",
+    "StreamStorage",
+    "StreamStorageFormat",
+    "StreamWithMetaStorage",
+    "StreamWithMetaStorageFormat",
+    "Subset",
+    "Trace",
+    "View",
+    "ViewReader",
+    "Writer",
+    "block_causal_mask",
+    "convert",
+    "flash_attention_arguments",
+    "merge",
+    "open_storage",
+    "segment_ids",
+    "train_validation_split",
+    "verify",
+]
+
 # These load at first use: they need an extra, or would slow down every other program's start.
-_LAZY = {"StatefulDataLoader": "pytorch", "DataPipeline": "text", "DataConfig": "config", "build_dataloader": "config"}
+_LAZY = {
+    "DataConfig": "config",
+    "DataPipeline": "text",
+    "StatefulDataLoader": "pytorch",
+    "build_dataloader": "config",
+    "collate_batch": "config",
+    "infinite_batches": "config",
+}
 
 
 def __getattr__(name: str) -> Any:

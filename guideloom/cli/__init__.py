@@ -1,21 +1,27 @@
 """The command line: arguments and display only. Progress goes to stderr, and results to stdout."""
 
-import importlib
-import importlib.util
 import sys
 from typing import Annotated
 
 import typer
 
 from guideloom import __version__
+from guideloom.cli import _bench, _build, _convert, _inspect, _merge, _show, _verify
 from guideloom.cli._display import printable
 from guideloom.errors import GuideLoomError
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for _name in ("build", "inspect", "show", "verify", "merge", "convert", "bench"):
-    if importlib.util.find_spec(f"guideloom.cli._{_name}"):
-        _app.command(_name)(getattr(importlib.import_module(f"guideloom.cli._{_name}"), _name))
+for _command in (
+    _build.build,
+    _inspect.inspect,
+    _show.show,
+    _verify.verify,
+    _merge.merge,
+    _convert.convert,
+    _bench.bench,
+):
+    _app.command()(_command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,57 @@
+"""The package as users get it: installed elsewhere, with no extras."""
+
+import shutil
+import sys
+
+import pytest
+from support import ROOT, counting_storage, python, run
+
+USE = """
+import guideloom, guideloom.data, pathlib, sys
+assert pathlib.Path(guideloom.__file__).is_relative_to(sys.prefix)
+assert (pathlib.Path(guideloom.__file__).parent / "py.typed").exists()
+loader = guideloom.BatchLoader.from_storage(guideloom.open_storage("data"), sequence_length=3)
+print([bytes(batch["tokens"][0, :2].tolist()) for batch in loader])
+print(list(guideloom.data.DataLoader([1, 2], batch_size=2))[0], len(guideloom.DataPipeline([[1, 2]])))
+try:
+    guideloom.StatefulDataLoader
+except ImportError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_build_and_load_work_without_torch(tmp_path, source):
+    checkout = tmp_path / "checkout"
+    shutil.copytree(ROOT / "guideloom", checkout / "guideloom", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, checkout)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, checkout)
+        (requirement,) = tmp_path.glob("*-py3-none-any.whl")
+    else:
+        git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Add everything"]):
+            run(*git, *command)
+        requirement = f"git+{checkout.as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    programs, work = tmp_path / "venv" / "bin", tmp_path / "work"
+    run(sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-compile", requirement)
+    work.mkdir()
+    (work / "corpus.jsonl").write_text('{"text": "ab"}\n{"text": "cd"}\n')
+    run(programs / "guideloom", "build", "corpus.jsonl", "-o", "data", cwd=work)
+    run(programs / "guideloom", "inspect", "data", cwd=work)
+    batches, others, advice = run(programs / "python", "-c", USE, cwd=work).stdout.splitlines()
+    assert (batches, others) == ("[b'ab', b'cd']", "[1 2] 1")
+    assert "pip install '.[torch]'" in advice
+
+
+def test_loading_imports_no_extra_and_nothing_slow(tmp_path):
+    counting_storage(tmp_path, [4])
+    code = """
+        import sys, guideloom
+        next(iter(guideloom.BatchLoader.from_storage(guideloom.open_storage(sys.argv[1]), sequence_length=2)))
+        print(*{name.partition(".")[0] for name in sys.modules} - (sys.stdlib_module_names - {"asyncio"}))
+    """
+    loaded = set(python(code, tmp_path).stdout.split()) - set(python("import sys; print(*sys.modules)").stdout.split())
+    assert loaded <= {"guideloom", "numpy", "msgspec", "xxhash", "typing_extensions"}
