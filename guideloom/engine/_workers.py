@@ -61,7 +61,7 @@ class LastingProcesses:
 
 
 def _close_own(owner: int, resources: ExitStack) -> None:
-    if os.getpid() == owner:
+    if os.getpid() == owner:  # After a fork, the workers are the parent's.
         resources.close()
 
 
@@ -80,8 +80,10 @@ def in_parallel(
     """
     from concurrent.futures import Future, ThreadPoolExecutor
 
-    owner = os.getpid()
-    with ExitStack() as resources:
+    resources = ExitStack()
+    # This also runs at exit: a generator that is still held then is closed only after the modules have been emptied.
+    stop = weakref.finalize(resources, _close_own, os.getpid(), resources)
+    try:
         pool = ThreadPoolExecutor(workers, "guideloom")
         resources.callback(_shut_down, pool)
         pending: deque[Future[_Outcome]] = deque()
@@ -96,24 +98,22 @@ def in_parallel(
             return _collect(lambda: produce(task) if finish is None else (finish(item) for item in produce(task)))
 
         remaining = iter(tasks)
-        try:
-            while True:
-                while len(pending) < ahead and (task := next(remaining, pending)) is not pending:
-                    pending.append(pool.submit(work, task))
-                if not pending:
-                    return
-                items, error = pending[0].result()
-                pending.popleft()
-                if (task := next(remaining, pending)) is not pending:
-                    pending.append(pool.submit(work, task))
-                items.reverse()
-                while items:
-                    yield items.pop()
-                if error is not None:
-                    raise error
-        finally:
-            if os.getpid() != owner:  # After a fork, these workers are the parent's.
-                resources.pop_all()
+        while True:
+            while len(pending) < ahead and (task := next(remaining, pending)) is not pending:
+                pending.append(pool.submit(work, task))
+            if not pending:
+                return
+            items, error = pending[0].result()
+            pending.popleft()
+            if (task := next(remaining, pending)) is not pending:
+                pending.append(pool.submit(work, task))
+            items.reverse()
+            while items:
+                yield items.pop()
+            if error is not None:
+                raise error
+    finally:
+        stop()
 
 
 def in_background(items: Iterable[Any], ahead: int) -> Generator[Any, None, None]:
