@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._support import Ints
+from guideloom._support import Ints, ranges
 
 IGNORED = -100  # The label that torch's cross entropy, and so every trainer, leaves out of the loss.
 
@@ -104,9 +104,3 @@ def _interleave_tokens(drafts: Sequence[TokenRows], order: Ints) -> TokenRows:
         picked = ranges(firsts[order], counts)
         runs = Runs(np.arange(len(order)).repeat(counts), columns[picked], lengths[picked])
     return TokenRows(tokens, loss_mask, runs, drafts[0].shifted)
-
-
-def ranges(starts: Ints, counts: Ints) -> Ints:
-    """Join `arange(start, start + count)` for all pairs."""
-    joined: Ints = np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)
-    return joined

@@ -7,10 +7,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from guideloom._support import Ints, flag, running_total, whole_number
+from guideloom._support import Ints, flag, ranges, running_total, whole_number
 from guideloom.dataset._best_fit import best_fit
 from guideloom.dataset._causal import MAX_SEQUENCE_LENGTH, TokenSamples
-from guideloom.dataset._drafts import Runs, TokenRows, ranges
+from guideloom.dataset._drafts import Runs, TokenRows
 from guideloom.dataset._plain import checked_stream
 from guideloom.dataset._samples import Samples, Trace
 from guideloom.dataset._view import View
