@@ -1,6 +1,6 @@
 """GuideLoom beside other loaders, on the same tokens, each at the best of its settings.
 
-Every workload runs on 192 MiB in 8 shards, and on ten times that. Cold means the first 2% of an epoch after the files
+Every workload runs on 96 MiB in 4 shards, and on ten times that. Cold means the first 2% of an epoch after the files
 were evicted, counted from the first batch on: read-around brings all of a small dataset into memory soon after.
 """
 
@@ -118,7 +118,7 @@ def judge(work: Workload, warm: dict[str, float], cold: dict[str, float]) -> Non
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--shards", nargs="+", type=int, default=[8, 80], help="sizes to run, in shards of 24 MiB")
+    parser.add_argument("--shards", nargs="+", type=int, default=[4, 40], help="sizes to run, in shards of 24 MiB")
     parser.add_argument("--chart", type=Path, help="where to draw the figures of the last size, as a PNG")
     arguments = parser.parse_args()
     found = {name: [compare(WORKLOADS[name], size) for size in arguments.shards][-1] for name in arguments.workloads}

@@ -99,9 +99,9 @@ def fio_reads(folder: Path) -> float | None:
     """Return the random 4 KiB reads a second that fio gets from these files at depth 64, if fio is installed."""
     if not shutil.which("fio"):
         return None
-    files = ":".join(str(path) for path in sorted(folder.glob("*.rows")))
+    files = ":".join(path.name for path in sorted(folder.glob("*.rows"))[:128])  # Its options hold 4,096 characters.
     options = "--rw=randread --bs=4k --iodepth=64 --ioengine=libaio --direct=1 --runtime=1 --time_based --readonly"
     report = subprocess.check_output(
-        ["fio", "--name=limit", "--output-format=json", *options.split(), f"--filename={files}"]
+        ["fio", "--name=limit", "--output-format=json", *options.split(), f"--filename={files}"], cwd=folder
     )
     return float(json.loads(report)["jobs"][0]["read"]["iops"])
