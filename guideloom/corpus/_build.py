@@ -4,7 +4,6 @@ import codecs
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
 from itertools import chain, islice
 from numbers import Real
 from typing import Any, Literal, get_args
@@ -17,11 +16,12 @@ from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import ShardInput
 from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, Reading, SplitText
 from guideloom.corpus._run import Run
-from guideloom.corpus._runners import Local, OnExecutor, Progress, dask_executor, default_workers
+from guideloom.corpus._runners import Local, OnExecutor, Progress, default_workers, executor_for
 from guideloom.corpus._shard import Job
 from guideloom.corpus._sources import Source, find_sources
 from guideloom.corpus._summary import BuildSummary
 from guideloom.errors import UnfinishedError
+from guideloom.filesystem._location import Location
 from guideloom.text._chat import Chat
 from guideloom.text._tokenizer_base import digest
 from guideloom.text._tokenizers import load_tokenizer
@@ -114,10 +114,11 @@ def build(
         whole_number("max_depth", max_depth, 1, 300),
     )
     output = os.fspath(output)
+    own = Location(output).path
     paths, items = _paths_or_items(inputs)
 
     def sources() -> list[Source]:
-        return find_sources(paths, output, storage_options or {})
+        return find_sources(paths, own, storage_options or {})
 
     files = sources()
     limits = [reading.max_record_bytes, reading.max_depth] if skip else None
@@ -127,9 +128,7 @@ def build(
         shards = _pieces.shards_of_files(files, reading, shard_bytes or _pieces.default_shard_bytes(files))
     else:
         shards = _pieces.shards_of_items(items, reading, shard_bytes or _pieces.ITEMS_SHARD_BYTES)
-    with nullcontext(executor) if scheduler is None else dask_executor(scheduler) as pool:
-        if pool and hasattr(pool, "get_executor"):  # A Dask client, which has a `submit` but futures of another kind.
-            pool = pool.get_executor(pure=False)
+    with executor_for(executor, scheduler) as pool:
         in_flight = _IN_FLIGHT if workers is None and items is None else 2 * count
         # What a process writes to its own memory:// is lost with it.
         runner = OnExecutor(pool, in_flight) if pool else Local(1 if output.startswith("memory:") else count)
@@ -193,7 +192,7 @@ def _choice(name: str, value: Any, allowed: Sequence[Any]) -> Any:
 
 def _key(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
-        raise TypeError(f"{name} must be the name of a key, not {value!r}.")
+        raise (ValueError if value == "" else TypeError)(f"{name} must be the name of a key, not {value!r}.")
     return value
 
 

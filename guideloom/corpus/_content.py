@@ -25,6 +25,7 @@ _MAGIC = re.compile(
 )
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _ARCHIVE = re.compile(rb"PK\x03\x04|.{257}ustar(\x00|  \x00)", re.DOTALL)
+_TWO_OBJECTS = re.compile(rb'\s*\{ ?"[^\n]*\}\s*\n\{ ?"')
 _SUFFIXES: dict[str, Format] = {
     "jsonl": "jsonl",
     "ndjson": "jsonl",
@@ -108,6 +109,8 @@ def open_content(
         if head.startswith(b"PAR1\x15") and reading.format in (None, "parquet"):
             yield Content(raw, "parquet", True)
             return
+        if name.endswith((".arrow", ".feather")) and head.startswith((b"ARROW1", b"\xff" * 4)):
+            raise RecordError(f"{source.name} is an Arrow file. Save it as Parquet, or pass its rows from Python.")
         if magic := _MAGIC.match(head):
             stream = _stream(_decompressed(raw, magic.lastgroup or "", source.name))
         elif head and _COMPRESSED.search(name):
@@ -133,7 +136,8 @@ def _format(suffix: str, head: bytes, reading: Reading) -> Format:
     first, _, rest = head.lstrip().partition(b"\n")
     if format is None:  # Taken for text, JSON Lines would be trained on with all their braces.
         key = re.escape(reading.text_field.partition(".")[0].encode())
-        return "jsonl" if first.startswith(b"{") and re.search(rb'"%s"\s*:' % key, first) else "text"
+        has_text = first.startswith(b"{") and re.search(rb'"%s"\s*:' % key, first)
+        return "jsonl" if has_text or _TWO_OBJECTS.match(head) else "text"
     if format == "jsonl" and not reading.format and re.match(rb"\s*\[\s*\{", head):
         return "json"
     if format == "json" and first.startswith(b"{") and (first.rstrip().endswith(b"}") or not rest):

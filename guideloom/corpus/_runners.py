@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -136,6 +136,11 @@ class OnExecutor:
 
 
 @contextmanager
-def dask_executor(address: str) -> Iterator[Executor]:
-    with require("distributed", "dask").Client(address, set_as_default=False) as client:
-        yield client.get_executor(pure=False)
+def executor_for(given: Any, address: str | None) -> Iterator[Executor | None]:
+    """Give what the user chose to run on, if anything."""
+    chosen = (
+        nullcontext(given) if address is None else require("distributed", "dask").Client(address, set_as_default=False)
+    )
+    with chosen as pool:
+        # A Dask client has a `submit` too, but futures of another kind.
+        yield pool.get_executor(pure=False) if hasattr(pool, "get_executor") else pool

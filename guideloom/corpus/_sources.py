@@ -7,14 +7,21 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
+from urllib.parse import urlsplit
 
+from guideloom._support import require
 from guideloom.errors import GuideLoomError, ReadError
+from guideloom.io._remote.faults import diagnose
 from guideloom.io._url import Url, is_url
 
 _CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
 _RECORD_FILE = re.compile(r".*\.(jsonl|ndjson|json|parquet|csv|tsv)(\.\w+)?", re.IGNORECASE)
-_BESIDE_RECORDS = re.compile(r"(README|LICEN[CS]E)(\.(md|txt|rst))?|dataset_infos?\.json|_(common_)?metadata")
-_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
+_BESIDE_RECORDS = re.compile(
+    r"(README|LICEN[CS]E|(MD5|SHA[0-9]+|CHECK)SUMS?)(\.(md|txt|rst))?|.*\.(md5|sha1|sha256|sha512)"
+    r"|dataset_infos?\.json|_(common_)?metadata|_(started|committed)_\w+",
+    re.IGNORECASE,
+)
+_TOKEN_FILE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.rows")
 
 
 class Source(NamedTuple):
@@ -29,7 +36,7 @@ class Source(NamedTuple):
 
     @property
     def is_on_web(self) -> bool:
-        return _is_web(self.path)
+        return self.url is not None and self.url.is_web
 
     @contextmanager
     def open(self, *, seekable: bool = True) -> Iterator[IO[bytes]]:
@@ -55,16 +62,17 @@ def find_sources(inputs: Iterable[Any], output: str, storage_options: Mapping[st
         matches = _remote(path, output, storage_options) if is_url(path) else _local(path, output)
         if not matches:
             raise FileNotFoundError(
-                f"There is no input file at {Url(given).path[:200]!r}. Check the path. "
-                "(From Python, a list of strings names files. For a list of texts, pass iter(texts).)"
+                f"There is no input file at {Url(given).path[:200]!r}. Check the path, and that it is outside the "
+                "output. (From Python, a list of strings names files. For a list of texts, pass iter(texts).)"
             )
         for source in matches:
+            if _TOKEN_FILE.fullmatch(os.path.basename(source.path)):  # Its bytes can pass for UTF-16.
+                raise ValueError(
+                    f"{source.name} belongs to a GuideLoom dataset, which is no text. Move that out of the inputs, or "
+                    "name them with a glob."
+                )
             found.setdefault((type(source.filesystem), source.path), source)
     return list(found.values())
-
-
-def _is_web(path: str) -> bool:
-    return path.startswith(("http://", "https://"))
 
 
 @contextmanager
@@ -74,8 +82,9 @@ def _reaching(name: str, url: Url | None) -> Iterator[None]:
     except GuideLoomError:
         raise
     except Exception as error:  # Each file system has errors of its own.
-        reason = f"{type(error).__name__}: {error}"
-        raise ReadError(f"{name} cannot be read: {url.scrub(reason) if url else reason}") from None
+        fault = url and diagnose(error, url)
+        reason = f"{fault.reason}. {fault.advice}" if fault else f"{type(error).__name__}: {error}"
+        raise ReadError(f"{name} cannot be read: {reason}") from None
 
 
 def _data_files(names: Iterable[str]) -> list[str]:
@@ -118,17 +127,14 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
 def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]:
     import fsspec
 
+    from guideloom.io._remote.drivers import version_in
+
     url = Url(given, options)
     with _reaching(url.path, url):
-        filesystem, path = fsspec.core.url_to_fs(given, **options)
+        filesystem, path = fsspec.core.url_to_fs(given, **_options(url))
         filesystem.invalidate_cache()
-        if glob.has_magic(path) and not _is_web(path):
-            matches = filesystem.glob(path, detail=True)
-        else:
-            try:
-                matches = {path: filesystem.info(path)}
-            except FileNotFoundError:
-                return []
+        is_glob = glob.has_magic(path) and not url.is_web
+        matches = filesystem.glob(path, detail=True) if is_glob else _entry(filesystem, path, url)
         files = {}
         for match, info in sorted(matches.items()):
             if info["type"] != "directory":
@@ -142,7 +148,7 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
         Source(
             url.path if name == path else Url(filesystem.unstrip_protocol(name)).path,
             info.get("size"),
-            str(next((info[key] for key in _VERSION_KEYS if info.get(key)), "")),
+            version_in(info) or "",
             name,
             filesystem,
             url,
@@ -150,3 +156,26 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
         for name, info in files.items()
         if not name.startswith(own)
     ]
+
+
+def _options(url: Url) -> dict[str, Any]:
+    """aiohttp gives a request five minutes, but ours lasts as long as its file takes to tokenize."""
+    options = url.filesystem_options()
+    if not url.is_web:
+        return options
+    timeout = require("aiohttp", "remote").ClientTimeout(sock_connect=30, sock_read=300)
+    return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
+
+
+def _entry(filesystem: Any, path: str, url: Url) -> dict[str, Any]:
+    """Describe the file or folder at a path, if there is one."""
+    try:
+        info = filesystem.info(path)
+    except FileNotFoundError as error:  # Over HTTP, fsspec calls every failure that.
+        cause = error.__cause__
+        if url.is_web and isinstance(cause, Exception) and diagnose(cause, url).kind is not FileNotFoundError:
+            raise cause from None
+        return {}
+    if info.get("mimetype") == "text/html" and urlsplit(info.get("url", path)).path[-1:] in ("", "/"):
+        raise ReadError(f"{url.path} is a folder's page on a web server. Give the URL of each file.")
+    return {path: info}

@@ -68,7 +68,7 @@ class Delimited:
         return line.decode(errors="surrogateescape")
 
     def _header(self, lines: Iterator[str]) -> tuple[list[str], str] | None:
-        name, widest = self._reading.text_field, list[str]()
+        name, widest, above = self._reading.text_field, list[str](), list[str]()
         for line in lines:
             self._size, readings = 0, []
             for delimiter in self._delimiters:
@@ -82,7 +82,9 @@ class Delimited:
                             f"{self._name}, line {self._line}: two columns are named {name!r}. Rename one."
                         )
                     self._padded = len(header) > 1 and line.count(f"{delimiter} ") == len(header) - 1
+                    self._refuse_row_as_header(above, header, delimiter)
                     return header, delimiter
+            above.append(line)
             widest = max([widest, *(cells for cells, _ in readings if line.strip())], key=len)
             if self._line >= _TITLE_LINES:
                 break
@@ -92,6 +94,23 @@ class Delimited:
                 f"them has {listed(widest)}. Name the column with --text-field."
             )
         return None
+
+    def _refuse_row_as_header(self, above: list[str], header: list[str], delimiter: str) -> None:
+        """A cell of data can say "text" too. Then the real header is among the lines that were taken for a title."""
+        for number, line in enumerate(above, 1):
+            cells: list[str] = []
+            with suppress(csv.Error):
+                cells = next(self._rows(iter([line]), delimiter))
+            if len(header) > 1:  # A title has fewer cells, or spaces after its commas.
+                is_rival = len(cells) == len(header) and all(cell[:1].strip() for cell in cells[1:])
+            else:  # A title has several words.
+                is_rival = len(line.split()) == 1 and not line.startswith("sep=")
+            if is_rival:
+                raise RecordError(
+                    f"{self._name}, line {number}: this seems to be the header, but {listed(cells)} has no column "
+                    f"{self._reading.text_field!r}. Name the column with --text-field or, if this line is a title "
+                    f"and line {self._line} the header, delete it."
+                )
 
 
 def _column(header: list[str], name: str) -> int | None:

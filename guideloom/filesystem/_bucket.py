@@ -40,7 +40,7 @@ class BucketDirectory(Directory):
         return self._url.join(name)
 
     def names(self) -> list[str]:
-        is_web = self._url.protocols[0] in ("http", "https")
+        is_web = self._url.is_web
         remote, names = self._backend._remote(self.path), []
         try:
             names = Pending(lambda: remote.request("list", lambda driver, name: driver.names(name)))()

@@ -75,6 +75,19 @@ class Url:
     def protocols(self) -> list[str]:
         return [link.partition("://")[0].lower() for link in _links(self.path)[0]] if is_url(self.path) else ["file"]
 
+    def filesystem_options(self) -> dict[str, Any]:
+        """Return the options or, if they are keyed by protocol, those of this one. fsspec does so for a chain."""
+        import fsspec
+
+        known, options = fsspec.available_protocols(), self.options
+        if len(self.protocols) == 1 and all(key in known and isinstance(options[key], Mapping) for key in options):
+            return dict(options.get(self.protocols[0], {}))
+        return options
+
+    @property
+    def is_web(self) -> bool:
+        return self.protocols[0] in ("http", "https")
+
     def root(self) -> str:
         """Return what all URLs that can share a connection have in common, secrets included."""
         links, main = self._real_links()

@@ -128,6 +128,9 @@ def test_files_as_people_save_them(built, name, saved):
         "sep=;\nID; Text ;\n1;a, b;\n2;c;\n",
         'id, text\n1, "a, b"\nid, text\n2, c\n',
         'text\n"a, b"\nc\n',
+        'Our export\ntext\n"a, b"\nc\n',
+        'Export, May\nid,text\n1,"a, b"\n2,c\n',
+        'Export,\nid,text\n1,"a, b"\n2,c\n',
     ],
 )
 def test_tables_as_spreadsheets_save_them(built, content):
@@ -139,6 +142,9 @@ def test_tables_as_spreadsheets_save_them(built, content):
     ("content", "message"),
     [
         ("id,body\n1,a\n", r"no header with a column 'text'.*\['id', 'body'\]"),
+        ("id,type,body\n1,text,a\n2,image,b\n", r"line 1: .*\['id', 'type', 'body'\] has no column 'text'"),
+        (",type\n0,Text\n1,image\n", "line 1: this seems to be the header"),
+        ("word\nloom\ntext\nwarp\n", "line 1: this seems to be the header"),
         ("text,text\na,b\n", "line 1: two columns"),
         ("id,text\n1,a\n2,b,c\n", "line 3: it has 3 cells, but the header has 2"),
         ('id,text\n1,"a\n2,b\n', "line 2: its quotes"),
@@ -159,6 +165,22 @@ def test_options_settle_what_is_ambiguous(built):
     assert texts(built.out) == ["a"]
     built("part-00000", '{"text": "a"}\n', format="text")
     assert texts(built.out) == ['{"text": "a"}\n']
+
+
+def test_json_lines_without_the_text_field_are_not_taken_for_text(built):
+    with pytest.raises(RecordError, match=r"line 1: it has no 'text' \(its keys are \['content'\]"):
+        built("part-00000", '{"content": "a"}\r\n{"content": "b"}\r\n')
+    built("notes", '{"a": 1}\nis an object.')
+    assert texts(built.out) == ['{"a": 1}\nis an object.']
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_an_arrow_file_is_not_skipped_as_one_bad_record(built, writer):
+    data, rows = io.BytesIO(), pa.table({"text": TEXTS})
+    with writer(data, rows.schema) as file:
+        file.write(rows)
+    with pytest.raises(RecordError, match="a.arrow is an Arrow file"):
+        built("a.arrow", data.getvalue(), on_error="skip")
 
 
 def test_plain_text(built):
@@ -296,6 +318,24 @@ def test_folders_and_globs(tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match=r"iter\(texts\)"):
         build(["A text, not a path."], "nothing")
     assert not Path("nothing").exists()
+
+
+def test_what_describes_the_records_is_no_document(tmp_path):
+    jsonl(tmp_path / "in/a.jsonl", ["a"])
+    for name in ("readme.md", "SHA256SUMS", "checksums.txt", "a.jsonl.md5", "_committed_4711"):
+        (tmp_path / "in" / name).write_text("About")
+    build(tmp_path / "in", tmp_path / "out")
+    assert texts(tmp_path / "out") == ["a"]
+
+
+@pytest.mark.parametrize("spelling", ["~", "file://{}"])
+def test_tokens_are_never_read_as_text(tmp_path, monkeypatch, spelling):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    jsonl(tmp_path / "a.jsonl", ["some text"])
+    for kept in (0, 1):
+        assert build(tmp_path, f"{spelling.format(tmp_path)}/out").shards_kept == kept
+    with pytest.raises(ValueError, match=r"out.0000000\.\w+\.rows belongs to a GuideLoom dataset"):
+        build(tmp_path, tmp_path / "other", on_error="skip")
 
 
 def test_iterables(tmp_path):

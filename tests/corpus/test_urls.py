@@ -2,9 +2,11 @@
 
 import gzip
 import threading
+import time
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import aiohttp
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +15,7 @@ from corpus_support import jsonl, origins, prose, texts, tree
 from support import free_port
 
 from guideloom.corpus import build
-from guideloom.errors import ShardExistsError
+from guideloom.errors import ReadError, ShardExistsError
 
 TEXTS = prose(100)
 
@@ -49,20 +51,58 @@ def test_from_s3_to_s3(tmp_path, folder):
         server.stop()
 
 
-def test_a_web_server_without_ranges_and_a_signed_link(tmp_path, folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+class Handler(SimpleHTTPRequestHandler):
+    def send_head(self):
+        if self.path.startswith("/private") and self.headers.get("X-Key") != "open":
+            return self.send_error(403)
+        return super().send_head()
+
+    def copyfile(self, source, destination):
+        time.sleep(0.5 * self.path.startswith("/slow"))
+        super().copyfile(source, destination)
+
+
+@pytest.fixture
+def root(folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever).start()
-        try:
-            root = f"http://127.0.0.1:{server.server_port}"
-            links = [f"{root}/{name}?signature=hush-hush" for name in ("a.jsonl", "c.txt.gz")]
-            build(links, tmp_path / "out", shard_bytes=3000, workers=2)
-            with pytest.raises(FileNotFoundError, match="absent.jsonl") as caught:
-                build(f"{root}/absent.jsonl?signature=hush-hush", tmp_path / "none")
-        finally:
-            server.shutdown()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_web_server_without_ranges_and_a_signed_link(tmp_path, root):
+    links = [f"{root}/{name}?signature=hush-hush" for name in ("a.jsonl", "c.txt.gz")]
+    build(links, tmp_path / "out", shard_bytes=3000, workers=2)
+    with pytest.raises(FileNotFoundError, match="absent.jsonl") as caught:
+        build(f"{root}/absent.jsonl?signature=hush-hush", tmp_path / "none")
     assert texts(tmp_path / "out") == [*TEXTS[:60], TEXTS[99]]
     assert origins(tmp_path / "out")[0] == (f"{root}/a.jsonl", 1, None)
     assert "hush" not in f"{tree(tmp_path / 'out')}{caught.value}"
+
+
+def test_a_refusal_is_named_and_options_can_be_keyed_by_protocol(tmp_path, folder, root):
+    jsonl(folder / "private.jsonl", ["a"])
+    with pytest.raises(ReadError, match="private.jsonl cannot be read: the server answered 403") as caught:
+        build(f"{root}/private.jsonl?signature=hush-hush", tmp_path / "out")
+    assert "hush" not in str(caught.value)
+    options = {"s3": {"anon": True}, "http": {"headers": {"X-Key": "open"}}}
+    build(f"{root}/private.jsonl", tmp_path / "out", storage_options=options)
+    assert texts(tmp_path / "out") == ["a"]
+
+
+@pytest.mark.parametrize("path", ["", "/more", "/more/"])
+def test_a_web_folders_page_is_no_document(tmp_path, folder, root, path):
+    jsonl(folder / "more/a.jsonl", ["a"])
+    with pytest.raises(ReadError, match="URL of each file"):
+        build(root + path, tmp_path / "out")
+
+
+def test_a_download_may_outlast_aiohttps_limit(tmp_path, folder, root, monkeypatch):
+    monkeypatch.setattr(aiohttp.client, "DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=0.2))  # For its five minutes.
+    fsspec.get_filesystem_class("http").clear_instance_cache()
+    jsonl(folder / "slow.jsonl", ["a"])
+    build(f"{root}/slow.jsonl", tmp_path / "out")
+    assert texts(tmp_path / "out") == ["a"]
 
 
 def test_into_memory(tmp_path, folder):

@@ -25,7 +25,8 @@ from guideloom.io._remote.faults import WrongReply
 from guideloom.io._url import Url
 
 _CONTENT_RANGE = re.compile(r"bytes[ =]([0-9]+)-[0-9]+/([0-9]+|\*)")
-_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "CRC")
+_TIME_KEYS = ("LastModified", "Last-Modified", "mtime", "last_modified", "created")
 _WHOLE = 16 * 2**20  # Files up to this size are taken whole from a server that ignores ranges.
 _SIGNED_SECONDS = 60  # Temporary credentials are renewed well over a minute before they end.
 _INDEX_PAGE = 64 * 2**20
@@ -34,6 +35,11 @@ _INDEX_PAGE = 64 * 2**20
 class Info(NamedTuple):
     size: int | None = None
     version: str | None = None  # Changes whenever the content does.
+
+
+def version_in(info: Mapping[str, Any]) -> str | None:
+    """Take the best that fsspec's description of a file has. Each filesystem has its own names."""
+    return next((str(info[key]) for key in (*_VERSION_KEYS, *_TIME_KEYS) if info.get(key)), None)
 
 
 class Settings(NamedTuple):
@@ -62,7 +68,7 @@ class Driver:
         info = await self.call("info", name)
         if info.get("type") == "directory":
             raise FileNotFoundError
-        return Info(info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
+        return Info(info.get("size"), version_in(info))
 
     async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
         data = await self.call("cat_file", name, start=start, end=start + size)
@@ -257,16 +263,13 @@ def _http_options(options: dict[str, Any], settings: Settings) -> dict[str, Any]
 
 def connect(url: Url, settings: Settings, loop: asyncio.AbstractEventLoop) -> Driver:
     """Make a filesystem of our own: a shared one would bring a listing cache that never expires. This may block."""
-    protocols, options = url.protocols, url.options
-    protocol, known = protocols[0], fsspec.available_protocols()
-    if len(protocols) == 1 and options and all(key in known and isinstance(options[key], Mapping) for key in options):
-        options = dict(options.get(protocol, {}))
-    options = {**options, "skip_instance_cache": True}
+    protocols, options = url.protocols, {**url.filesystem_options(), "skip_instance_cache": True}
+    protocol = protocols[0]
     try:
         if len(protocols) > 1 or protocol == "file":  # Only local files are known to bear several threads.
             filesystem = fsspec.url_to_fs(url.root(), **options)[0]
             return Driver(filesystem, threads=1 if len(protocols) > 1 else min(16, settings.concurrency))
-        if protocol in ("http", "https"):
+        if url.is_web:
             return _Http(fsspec.filesystem(protocol, **_http_options(options, settings) | {"loop": loop}))
         if protocol in ("s3", "s3a"):
             filesystem = fsspec.filesystem(protocol, **_s3_options(options, settings) | {"loop": loop})
