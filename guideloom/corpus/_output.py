@@ -85,6 +85,8 @@ class Output:
     def claim(self, tokenizer: bytes | None) -> None:
         """Keep readers out, and note what is being built."""
         refuse_guideloom1(self.location)
+        if self._settings["validation"]:
+            refuse_guideloom1(self._validation)
         notes, earlier = self._notes.directory(), self._earlier_settings()
         if earlier and earlier.get("validation") and not self._settings["validation"]:
             self._delete_from(self._validation.directory(), 0, MANIFEST, HOLD)

@@ -202,6 +202,18 @@ def test_another_dataset_is_not_replaced_unasked(tmp_path):
     assert (texts(tmp_path), verify(tmp_path), (tmp_path / "notes.txt").read_text()) == (["a"], [], "Mine")
 
 
+@pytest.mark.parametrize("folder", ["", "validation"])
+@pytest.mark.parametrize("name", ["0000000.in_band.bin", "0000000.out_of_band.index"])
+def test_a_directory_of_version_1_is_never_written_to(tmp_path, folder, name):
+    (tmp_path / folder).mkdir(exist_ok=True)
+    (tmp_path / folder / name).write_bytes(bytes(8))
+    before = tree(tmp_path)
+    for overwrite in (False, True):
+        with pytest.raises(ShardExistsError, match=r"GuideLoom 1\.x"):
+            build(iter(["a"]), tmp_path, validation=0.5, overwrite=overwrite)
+    assert tree(tmp_path) == before
+
+
 def test_an_iterable_that_failed_goes_on(tmp_path):
     def failing():
         yield from TEXTS[:200]
