@@ -6,7 +6,7 @@ from itertools import count as count_up
 
 import numpy as np
 
-from guideloom._support import Ints, running_total
+from guideloom._support import Ints, ranges, running_total
 from guideloom.filesystem._offsets import Offsets, Pieces
 from guideloom.filesystem.layouts._probe import RECOPY
 from guideloom.io._files import Files
@@ -22,8 +22,7 @@ def runs(first: Ints, count: Ints | int) -> Ints:
     """Return `count` numbers from each `first` on, as one flat array."""
     if isinstance(count, int):
         return (first[:, None] + np.arange(count)).ravel()
-    edges = running_total(count)
-    return np.arange(edges[-1]) + np.repeat(first - edges[:-1], count)
+    return ranges(first, count)
 
 
 class EvenOffsets(Offsets):
