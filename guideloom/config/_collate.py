@@ -34,11 +34,15 @@ def collate_batch(batch: Sequence[Any]) -> Any:
 def collate_causal(batch: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Pad dicts to the longest: `input_ids` with 0, `labels` with -100 and `attention_mask` with False.
 
-    A sample without a mask attends to all of its ids. Other keys are kept, as by `collate_batch`.
+    A sample without a mask attends to all of its ids. Other keys are kept, as by `collate_batch`. Unpadded samples with
+    `position_ids` get no mask, since one would hide their document boundaries from the model.
     """
     if not len(batch):
         raise ValueError("Cannot collate an empty batch.")
     collated = _fields([_with_mask(sample) for sample in batch])
+    masked = any("attention_mask" in sample for sample in batch)
+    if "position_ids" in collated and not masked and collated["attention_mask"].all():
+        del collated["attention_mask"]
     labels = collated.get("labels")
     if isinstance(labels, torch.Tensor) and labels.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
         collated["labels"] = labels.long()  # As losses take them, whether or not this batch needed padding.

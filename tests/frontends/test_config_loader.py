@@ -283,3 +283,10 @@ def test_the_vocabulary_size_holds_for_stored_documents_too(tmp_path):
 def test_narrow_labels_are_widened_like_the_ids(row):
     for other in row, row[:1]:
         assert collate_batch([{"input_ids": ids, "labels": ids} for ids in (row, other)])["labels"].dtype == torch.int64
+
+
+def test_packed_samples_get_a_mask_only_if_they_are_padded():
+    packed = {"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}
+    assert collate_batch([packed, packed]).keys() == packed.keys()
+    padded = collate_batch([packed, {"input_ids": [4], "position_ids": [0]}])
+    assert padded["attention_mask"].tolist() == [[True, True, True], [True, False, False]]
