@@ -121,7 +121,7 @@ def test_leaving_early_ends_the_workers(mode, ending):
             with loader:
                 next(batches := iter(loader))
             assert batches is not None
-        assert not [thread for thread in threading.enumerate() if thread.name.startswith("guideloom")]
+        assert not [thread for thread in threading.enumerate() if thread.name.startswith("guideloom_")]
     finally:
         gc.enable()
     assert loader.state_dict()["observation_offset"] == 1

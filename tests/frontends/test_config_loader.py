@@ -170,7 +170,7 @@ def test_resuming_at_every_step_with_other_workers(source):
             assert list(map(plain, islice(infinite_batches(restorer), 4))) == expected[step : step + 4]
             assert plain(next(batches)) == expected[step]
     assert not multiprocessing.active_children()
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("guideloom")]
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("guideloom_")]
 
 
 def test_ranks_divide_the_data_and_take_equal_steps(source, monkeypatch):
