@@ -1,12 +1,16 @@
 """What the benchmarks share: interleaved timing, cache control and the report."""
 
+import ctypes
+import mmap
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import numpy as np
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 
@@ -41,6 +45,21 @@ def evict(folder: Path) -> None:
             os.fsync(descriptor)
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             os.close(descriptor)
+
+
+@contextmanager
+def in_memory(folder: Path) -> Iterator[None]:
+    """Lock a folder's files into the page cache, if permitted: some virtual machines drop idle pages within seconds."""
+    with ExitStack() as maps:
+        for path in folder.rglob("*"):
+            if path.is_file() and path.stat().st_size:
+                with path.open("rb") as stream:
+                    mapped = maps.enter_context(mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ))
+                    while stream.read(2**20):
+                        pass
+                address = np.frombuffer(mapped, np.uint8).ctypes.data
+                ctypes.CDLL(None).mlock(ctypes.c_void_p(address), ctypes.c_size_t(len(mapped)))
+        yield
 
 
 def bytes_from_disk() -> int:

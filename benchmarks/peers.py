@@ -6,14 +6,14 @@ were evicted, counted from the first batch on: read-around brings all of a small
 
 import argparse
 import statistics
-import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from _harness import evict, interleaved, scratch, target
+from _harness import evict, in_memory, interleaved, scratch, target
 from _peers.chart import draw
 from _peers.contenders import CONTENDERS, Contender, RamGather
 from _peers.measure import child, fio_reads, in_child, speed, warm_rounds
@@ -30,15 +30,10 @@ class Entry:
         self.contender, self.work, self.folder = contender, work, root / type(contender).__name__
         self.cold_steps = int(0.02 * shards * SHARD_TOKENS / (work.length or 500) / work.batch)
         self.folder.mkdir()
-        in_child(lambda: contender.write(self.folder, work, map(Shard.make, range(shards))))
+        self.write = lambda: iter([contender.write(self.folder, work, map(Shard.make, range(shards)))])
 
     def open(self, setting: Any, resume: bool = False) -> Any:
         return self.contender.batches(self.folder, self.work, setting, resume)
-
-    def cache(self) -> None:
-        """Read the files afresh, so that the cache holds them as after any other program's pass over them."""
-        evict(self.folder)
-        subprocess.run(["cat", *filter(Path.is_file, self.folder.rglob("*"))], stdout=subprocess.DEVNULL, check=True)
 
     def trial(self, setting: Any, *, cold: bool) -> float:
         def run() -> float:
@@ -66,16 +61,20 @@ class Entry:
 
 
 def compare(work: Workload, shards: int) -> dict[str, dict[str, float]]:
-    with scratch() as root:
+    with scratch() as root, ExitStack() as warm:
         entries = {c.name: Entry(c, work, root, shards) for c in CONTENDERS if work.kind in c.kinds}
+        with ExitStack() as children:
+            writers = [children.enter_context(child(entry.write)) for entry in entries.values()]
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(lambda advance: advance(), writers))
         loaders = {name: entry for name, entry in entries.items() if not isinstance(entry.contender, RamGather)}
         cold_settings = {name: entry.best(cold=True) for name, entry in loaders.items()}
         cold = {name: partial(entry.trial, cold_settings[name], cold=True) for name, entry in loaders.items()}
         if work.kind == "windows" and fio_reads(entries["GuideLoom"].folder):
             cold[FIO] = partial(fio_reads, entries["GuideLoom"].folder)
         results = {"cold": interleaved(cold, 3)}
-        for entry in entries.values():
-            entry.cache()
+        evict(root)
+        warm.enter_context(in_memory(root))
         for column in ("first", "resume"):
             results[column] = interleaved(
                 {n: partial(e.wait, resume=column == "resume") for n, e in loaders.items()}, 3

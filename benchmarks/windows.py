@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from _harness import bytes_from_disk, evict, interleaved, scratch, seconds, table, target
+from _harness import bytes_from_disk, evict, in_memory, interleaved, scratch, seconds, table, target
 
 from guideloom import BatchLoader, StatefulDataLoader, StreamNumpyFormat, StreamStorage, merge, open_storage
 
@@ -179,6 +179,8 @@ if __name__ == "__main__":
         write(root / "data")
         cold(root / "data")
         scan(root / "data")
-        warm(root / "data")
-        workers(root / "data")
-        start_and_memory(root / "data", root / "larger")
+        evict(root / "data")
+        with in_memory(root / "data"):
+            warm(root / "data")
+            workers(root / "data")
+            start_and_memory(root / "data", root / "larger")
