@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -158,6 +159,8 @@ class Fetch:
                 tasks = map(_Finished, tasks)
             else:
                 method = "thread"  # What was read lies in this process, and there is no collate_fn to share out.
+        elif in_background and method == "thread" and self._collate_fn is None and samples.rows is not None:
+            job, finish = partial(self._in_one_piece, finish), None
         if in_background:
             from guideloom.engine._workers import in_parallel
 
@@ -180,6 +183,12 @@ class Fetch:
 
     def __call__(self, task: Task) -> Iterator[Any]:
         return self._batches(*run(self._read(task)))
+
+    def _in_one_piece(self, finish: Callable[[Any], Any] | None, task: Task) -> Iterator[Any]:
+        """Finish a group before cutting it. Threads gain from a few long copies: each one hands the GIL over."""
+        group, steps = run(self._read(task))
+        whole = group if steps == 1 else cut(group, 0, steps * self._batch_size)
+        return self._batches(whole if finish is None else finish(whole), steps)
 
     def _finish(self, read: Callable[[], tuple[Any, int]]) -> Iterator[Any]:
         return self._batches(*read())

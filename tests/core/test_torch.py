@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import counting_storage, token_storage, torchrun
 
-from guideloom import BatchLoader, StatefulDataLoader, StreamNumpyFormat, StreamStorage
+from guideloom import BatchLoader, CausalLMDataset, StatefulDataLoader, StreamDataset, StreamNumpyFormat, StreamStorage
 
 Pair = namedtuple("Pair", ["inputs", "names"])
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -115,3 +115,13 @@ def test_batches_on_cuda_are_right_while_the_gpu_is_busy(tmp_path, pin_memory, p
 @needs_cuda
 def test_pinned_batches_can_stay_on_the_host():
     assert next(iter(StatefulDataLoader(range(3), device="cpu", pin_memory=True))).is_pinned()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_threads_give_the_same_tensors(tmp_path, masked):
+    storage = counting_storage(tmp_path, [700, 501])
+    view = CausalLMDataset(storage, 5, document_masking=True) if masked else StreamDataset(storage, 5)
+    options = {"local_batch_size": 7, "shuffle": True, "drop_last": False, "device": "cpu"}
+    threaded, inline = (list(StatefulDataLoader(view, num_workers=workers, **options)) for workers in (2, 0))
+    torch.testing.assert_close(threaded, inline, rtol=0, atol=0)
+    assert all(tensor.is_contiguous() for batch in threaded for tensor in batch.values())
