@@ -13,7 +13,7 @@ def draw(panels: dict[str, dict[str, float]], path: Path) -> None:
         colours = ["#1565c0" if n == "GuideLoom" else "#e0e0e0" if n.startswith("Limit") else "#90a4ae" for n in names]
         bars = axes.barh(names, [rates[name] / 1000 for name in names], color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.set_title(title, loc="right", fontsize=10, fontweight="bold")
         axes.set(xticks=[], xlim=(0, 1.12 * max(rates.values()) / 1000))
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)

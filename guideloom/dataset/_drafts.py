@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._support import Ints, ranges
+from guideloom.io._memory import PendingRows
 
 IGNORED = -100  # The label that torch's cross entropy, and so every trainer, leaves out of the loss.
 
@@ -85,6 +86,8 @@ def interleave(drafts: Sequence[Any], order: Ints) -> Any:
         return _interleave_tokens(drafts, order)
     if isinstance(first, dict):
         return {key: interleave([draft[key] for draft in drafts], order) for key in first}
+    if (pending := PendingRows.join(drafts, order)) is not None:
+        return pending
     # Iterating gives views of an array's rows, so nothing is copied yet.
     rows = list(chain.from_iterable(draft._rows if isinstance(draft, _Gathered) else draft for draft in drafts))
     rows = [rows[number] for number in order.tolist()]
@@ -94,7 +97,7 @@ def interleave(drafts: Sequence[Any], order: Ints) -> Any:
 def _interleave_tokens(drafts: Sequence[TokenRows], order: Ints) -> TokenRows:
     tokens, loss_mask, runs = interleave([draft.tokens for draft in drafts], order), None, None
     if any(draft.loss_mask is not None for draft in drafts):
-        ones = np.ones(tokens._shape, bool)
+        ones = np.ones(tokens[:1].shape[1:], bool)
         masks = [_Gathered([ones] * len(d), ones.shape) if d.loss_mask is None else d.loss_mask for d in drafts]
         loss_mask = interleave(masks, order)
     if parts := [draft.runs for draft in drafts if draft.runs is not None]:

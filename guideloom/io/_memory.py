@@ -6,14 +6,14 @@ Python's own `mmap` objects keep a descriptor each before 3.13, which would limi
 import ctypes
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._support import Ints
+from guideloom._support import Ints, running_total
 
 _MAX_MAPPINGS = 32_000  # For the process: half of what Linux allows by default.
 _MAX_VECTORS = 1024  # That one system call takes.
@@ -118,9 +118,25 @@ class PendingRows:
 
     def __init__(self, addresses: Ints, size: int, dtype: np.dtype[Any], owner: object, *, cold: bool) -> None:
         self._places, self._dtype, self._owner = addresses - 1, dtype, owner
-        highest = int(addresses.max())
+        self.size, highest = size, int(addresses.max())
         self._copy, self._touch = _indexer(highest, size), None if cold else _indexer(highest)
         self._patches: dict[int, NDArray[np.uint8]] = {}
+
+    @classmethod
+    def join(cls, parts: Sequence[Any], order: Ints) -> Self | None:
+        """Interleave without copying, if all parts are pending and alike. Row i is number `order[i]` of them all."""
+        first = parts[0]
+        if not all(isinstance(part, cls) and (part.size, part._dtype) == (first.size, first._dtype) for part in parts):
+            return None
+        addresses = np.concatenate([part._places for part in parts])[order] + 1
+        if not can_gather(int(addresses.max()), first.size):
+            return None
+        cold = any(part._touch is None for part in parts)
+        joined = cls(addresses, first.size, first._dtype, [part._owner for part in parts], cold=cold)
+        for start, part in zip(running_total(list(map(len, parts))).tolist(), parts, strict=False):
+            for number, row in part._patches.items():
+                joined._patches.update(dict.fromkeys((order == start + number).nonzero()[0].tolist(), row))
+        return joined
 
     def __len__(self) -> int:
         return len(self._places)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli, token_storage
+from support import cli, counting_storage, token_storage
 from training_support import as_lists, masked_storage, numbered_documents, numbered_view, numbers
 
 from guideloom import (
@@ -284,3 +284,11 @@ def test_sources_of_different_tokenizers_are_refused(tmp_path, views):
         len(MixedDataset(built, {"bytes": 1, "words": 1}, num_samples=4))
     with pytest.raises(SchemaError, match="one tokenizer"):
         len(ConcatDataset([ConcatDataset([views["a"], built["bytes"]]), Subset(built["words"], [0])]))
+
+
+def test_a_mix_of_windows_that_cross_shards_matches_its_samples(tmp_path):
+    sizes = {"a": [400, 3, 599], "b": [101, 202, 303]}
+    sources = {name: StreamDataset(counting_storage(tmp_path / name, own), 7) for name, own in sizes.items()}
+    mix = MixedDataset(sources, {"a": 2, "b": 1}, num_samples=2000)
+    with BatchLoader(mix, local_batch_size=4) as loader:
+        assert [row for batch in loader for row in batch["tokens"].tolist()] == [s["tokens"].tolist() for s in mix]
