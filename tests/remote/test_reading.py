@@ -129,7 +129,7 @@ def test_closing_a_loader_cancels_what_it_has_requested(web, tmp_path):
     numbered_windows(tmp_path / "data", 4000)
     web.upload(tmp_path / "data")
     storage, release = web.open(FsspecIO(concurrency=1)), threading.Event()
-    web.front.on_request = lambda seen: len(web.front.data_requests()) == 2 and seen.size and release.wait(20)
+    web.front.on_request = lambda seen: len(web.front.data_requests()) >= 2 and seen.size and release.wait(20)
     gc.disable()
     try:
         with BatchLoader.from_storage(storage, sequence_length=512, shuffle=True) as loader:
@@ -140,7 +140,8 @@ def test_closing_a_loader_cancels_what_it_has_requested(web, tmp_path):
     finally:
         gc.enable()
         release.set()
-    assert len(web.front.data_requests()) == 2
+    # Two windows of 15 samples in all were under way. Cancelling the first can let one request of the second out.
+    assert len(web.front.data_requests()) in (2, 3)
 
 
 def test_async_reads_overlap_and_leave_the_loop_free(site, tmp_path):
