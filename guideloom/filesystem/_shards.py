@@ -1,7 +1,5 @@
 """Open shards, and the plans that read rows, records and spans from them, a batch at a time."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,8 +10,9 @@ from guideloom._support import Ints, running_total
 from guideloom.errors import ShardCorruptError
 from guideloom.filesystem._offsets import Overlaps, Pieces
 from guideloom.filesystem._table import ShardTable
-from guideloom.io._files import REPAIR, Arrays, Rows, open_files, typed
+from guideloom.io._files import REPAIR, open_files
 from guideloom.io._plan import Blocks, Plan, Ranges, together
+from guideloom.storage_format._rows import copy_fields, only_field
 from guideloom.types import Backend
 
 
@@ -46,7 +45,7 @@ class FileSystemDocument:
 
     def fetch_arrays(self, pieces: Pieces, dtype: np.dtype[Any]) -> Plan[list[NDArray[Any]]]:
         """Read each piece as a read-only array, of any dtype whose items are as large as a row."""
-        replies: list[Any] = (yield [typed(Arrays, dtype, *self._ranges(pieces))])[0]
+        replies: list[Any] = (yield [self._ranges(pieces)._replace(dtype=dtype)])[0]
         return (
             [np.frombuffer(view, dtype) for view in replies] if replies and type(replies[0]) is memoryview else replies
         )
@@ -111,25 +110,24 @@ class FileSystemStream(FileSystemDocument):
 
     def windows(self, pieces: Pieces, length: int) -> Plan[NDArray[Any]]:
         """Read runs of equal length into one new array, with a row for each."""
-        block = yield from self._blocks(pieces, length, Blocks)
+        block = yield from self._blocks(pieces, length)
         return np.ndarray((len(block), length), self.dtype, block)
 
     def pending_windows(self, pieces: Pieces, length: int) -> Plan[Any]:
         """Read the same as a dict of fields, if rows have fields. Each may put off its copy until it is sliced."""
-        names = self.dtype.names
-        field = self.dtype[0] if names else self.dtype
-        if len(names or ()) > 1 or field.itemsize != self.dtype.itemsize or field.shape:
-            rows = yield from self.windows(pieces, length)
-            return {name: np.ascontiguousarray(rows[name]) for name in names or ()}
-        block = yield from self._blocks(pieces, length, partial(typed, Rows, field))
-        values = block.view(field) if isinstance(block, np.ndarray) else block
-        return {names[0]: values} if names else values
+        name = only_field(self.dtype)
+        if self.dtype.names and name is None:
+            return copy_fields((yield from self.windows(pieces, length)))
+        dtype = self.dtype if name is None else self.dtype[name]
+        block = yield from self._blocks(pieces, length, dtype)
+        values = block.view(dtype) if isinstance(block, np.ndarray) else block
+        return values if name is None else {name: values}
 
-    def _blocks(self, pieces: Pieces, length: int, request: Callable[..., Blocks]) -> Plan[Any]:
+    def _blocks(self, pieces: Pieces, length: int, dtype: np.dtype[Any] | None = None) -> Plan[Any]:
         count, size = int(pieces.reads[-1]) + 1 if len(pieces.reads) else 0, length * self.dtype.itemsize
         files, shards, starts = self._files["rows"], pieces.shards, self._byte_offsets(pieces.shards, pieces.starts)
         if count == len(shards):
-            return (yield [request(files, shards, starts, size)])[0]
+            return (yield [Blocks(files, shards, starts, size, dtype)])[0]
         cut = pieces.lengths < length
         if cut.all():
             return np.ndarray((count, size), np.uint8, bytearray().join((yield from self.fetch(pieces))))
@@ -137,7 +135,7 @@ class FileSystemStream(FileSystemDocument):
         chosen = np.full(count, cut.argmin())
         chosen[pieces.reads[~cut]] = (~cut).nonzero()[0]
         rest = Pieces(*(column[cut] for column in pieces))
-        block, views = yield [request(files, shards[chosen], starts[chosen], size), self._ranges(rest)]
+        block, views = yield [Blocks(files, shards[chosen], starts[chosen], size, dtype), self._ranges(rest)]
         block[sorted(set(rest.reads.tolist()))] = np.frombuffer(b"".join(views), np.uint8).reshape(-1, size)
         return block
 

@@ -20,25 +20,6 @@ REPAIR = "Copy the shard again, or rewrite it with sync_writer(overwrite=True)."
 EMPTY = memoryview(b"")
 
 
-class Arrays(Ranges):
-    """Ranges that will become arrays of `dtype`. A backend that can make those more cheaply may reply with them."""
-
-    dtype: np.dtype[Any]
-
-
-class Rows(Blocks):
-    """Blocks of `dtype` that will be used a slice at a time. A backend may reply with `PendingRows`."""
-
-    dtype: np.dtype[Any]
-
-
-def typed(kind: type[Arrays | Rows], dtype: np.dtype[Any], *fields: Any) -> Any:
-    """Make one of these requests. To a backend that does not know them, they are plain `Ranges` and `Blocks`."""
-    request = kind(*fields)
-    request.dtype = dtype
-    return request
-
-
 def each_range(request: Request) -> Iterator[tuple[int, int, int]]:
     """Iterate over (file, start, size) as Python ints."""
     sizes = [request.sizes] * len(request.ids) if isinstance(request, Blocks) else request.sizes.tolist()
@@ -85,7 +66,7 @@ class Files(ABC):
     def _check(self, request: Request) -> None:
         if self._closed:
             raise ClosedError("The reader was closed during a read.")
-        _, ids, starts, sizes = request
+        _, ids, starts, sizes, _ = request
         outside = ((starts | sizes) < 0) | (starts > self.sizes[ids] - sizes)
         if outside.any():
             path = self.path(int(ids[outside.argmax()]))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._support import Ints
-from guideloom.io._files import EMPTY, Arrays, Files, Rows, as_reply, each_range
+from guideloom.io._files import EMPTY, Files, as_reply, each_range
 from guideloom.io._memory import Mapping, PendingRows, can_gather, gather, will_need
 from guideloom.io._plan import Blocks, Ranges, Request
 from guideloom.io._positional import LocalBackend, PreadFiles
@@ -36,12 +36,12 @@ class _Maps:
         self.highest = max(self.highest, mapping.address + mapping.size)
         self.addresses[file] = mapping.address
 
-    def slices(self, request: Arrays) -> list[NDArray[Any]]:
+    def slices(self, request: Ranges, dtype: np.dtype[Any]) -> list[NDArray[Any]]:
         """Slice arrays of whole files: memoryviews are slower to turn into arrays, and burden the collector."""
-        size, ids = request.dtype.itemsize, request.ids.tolist()
-        arrays = self.arrays.setdefault(request.dtype, {})
+        size, ids = dtype.itemsize, request.ids.tolist()
+        arrays = self.arrays.setdefault(dtype, {})
         for file in set(ids).difference(arrays):
-            arrays[file] = np.frombuffer(self.views[file], request.dtype, len(self.views[file]) // size)
+            arrays[file] = np.frombuffer(self.views[file], dtype, len(self.views[file]) // size)
         starts, ends = (request.starts // size).tolist(), ((request.starts + request.sizes) // size).tolist()
         return [arrays[file][start:end] for file, start, end in zip(ids, starts, ends, strict=True)]
 
@@ -68,7 +68,7 @@ class _MappedFiles(PreadFiles):
             maps.addresses[file] = _REFUSED
 
     def _start(self, request: Request) -> Callable[[], Any]:
-        maps, (_, ids, starts, sizes) = self._maps, request
+        maps, (_, ids, starts, sizes, _) = self._maps, request
         if not len(ids):
             return partial(as_reply, request, [])
         bases = maps.addresses[ids]
@@ -89,22 +89,22 @@ class _MappedFiles(PreadFiles):
 
     @staticmethod
     def _copy_or_view(maps: _Maps, request: Request, addresses: Ints, cold: bool) -> Any:
+        dtype = request.dtype
         if isinstance(request, Blocks) and can_gather(maps.highest, request.sizes):
-            if isinstance(request, Rows):
-                return PendingRows(addresses, request.sizes, request.dtype, maps, cold=cold)
+            if dtype is not None:
+                return PendingRows(addresses, request.sizes, dtype, maps, cold=cold)
             return gather(addresses, request.sizes)
-        if isinstance(request, Arrays) and not (request.starts % request.dtype.itemsize).any():
-            return maps.slices(request)
+        if isinstance(request, Ranges) and dtype is not None and not (request.starts % dtype.itemsize).any():
+            return maps.slices(request, dtype)
         views = maps.views
         return as_reply(request, [views[file][start : start + size] for file, start, size in each_range(request)])
 
     def _read_now(self, request: Request) -> Any:
-        if isinstance(request, Blocks):
-            return super()._read_now(Blocks(*request))
-        views = super()._read_now(Ranges(*request))
-        for view in views:
-            view[::4096].tobytes()  # Page faults belong in this thread, not in the event loop's.
-        return views
+        """Put nothing off: page faults belong in this thread, not in the event loop's."""
+        reply = super()._read_now(request._replace(dtype=None))
+        for view in reply if isinstance(request, Ranges) else ():
+            view[::4096].tobytes()
+        return reply
 
 
 class MmapIO(LocalBackend):

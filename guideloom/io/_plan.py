@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 from guideloom._support import Ints
 
 if TYPE_CHECKING:
@@ -19,21 +21,29 @@ T = TypeVar("T")
 
 
 class Ranges(NamedTuple):
-    """Byte ranges of numbered files. The reply is a list of read-only memoryviews."""
+    """Byte ranges of numbered files. The reply is a list of read-only memoryviews.
+
+    Given a `dtype`, a backend that can make arrays of it more cheaply may reply with those.
+    """
 
     files: Files
     ids: Ints
     starts: Ints
     sizes: Ints
+    dtype: np.dtype[Any] | None = None
 
 
 class Blocks(NamedTuple):
-    """Byte ranges of one size. The reply is a new, writable uint8 array with one row for each."""
+    """Byte ranges of one size. The reply is a new, writable uint8 array with one row for each.
+
+    Given a `dtype`, the rows will be used a slice at a time, so a backend may reply with `PendingRows` of it.
+    """
 
     files: Files
     ids: Ints
     starts: Ints
     sizes: int
+    dtype: np.dtype[Any] | None = None
 
 
 Request: TypeAlias = Ranges | Blocks

@@ -46,7 +46,7 @@ class ScanDetector:
 
     def is_scan(self, request: Request) -> bool:
         """Say whether most ranges closely follow the one before them. The request must not be empty."""
-        _, ids, starts, sizes = request
+        _, ids, starts, sizes, _ = request
         ends: Ints = starts + sizes
         follows = (ids[1:] == ids[:-1]) & (starts[1:] >= starts[:-1]) & (starts[1:] <= ends[:-1] + _NEAR)
         continues = ids[0] == self._file and self._start <= starts[0] <= self._end + _NEAR

@@ -14,7 +14,7 @@ from guideloom.filesystem._offsets import Pieces
 from guideloom.filesystem._shards import FileSystemStream
 from guideloom.io._plan import Plan, together
 from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
-from guideloom.storage_format._rows import split_fields
+from guideloom.storage_format._rows import copy_fields, only_field, split_fields
 
 
 def _groups(reads: Ints, count: int) -> list[slice]:
@@ -76,8 +76,7 @@ class StreamDecoder(Decoder):
     def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
         dtype = self.shards.dtype
         if self.is_built_in and len(pieces.reads) == count:
-            if dtype.names and len(dtype.names) == 1 and dtype[0].itemsize == dtype.itemsize and not dtype[0].shape:
-                name = dtype.names[0]
+            if name := only_field(dtype):
                 return [{name: rows} for rows in (yield from self.shards.fetch_arrays(pieces, dtype[0]))]
             return [split_fields(rows) for rows in (yield from self.shards.fetch_arrays(pieces, dtype))]
         views = yield from self.shards.fetch(pieces)
@@ -89,7 +88,7 @@ class StreamDecoder(Decoder):
     def windows(self, starts: Ints, length: int) -> Plan[Any]:
         if not self.is_built_in:
             return (yield from super().windows(starts, length))
-        return _contiguous_fields((yield from self.shards.windows(self.shards.split(starts, length), length)))
+        return copy_fields((yield from self.shards.windows(self.shards.split(starts, length), length)))
 
     def draft(self, starts: Ints, length: int) -> Plan[Any]:
         if not self.is_built_in:
@@ -117,12 +116,7 @@ class MetaDecoder(Decoder):
         metadata = self.format._metadata(payloads, spans.shards)
         numbers = np.arange(len(spans.reads)) - spans.reads.searchsorted(spans.reads)
         return {
-            **_contiguous_fields(rows),
+            **copy_fields(rows),
             "span_index": numbers.astype(np.int32).repeat(spans.lengths).reshape(len(starts), length),
             "spans": [metadata[own] for own in _groups(spans.reads, len(starts))],
         }
-
-
-def _contiguous_fields(rows: NDArray[Any]) -> Any:
-    names = rows.dtype.names
-    return {name: np.ascontiguousarray(rows[name]) for name in names} if names else rows

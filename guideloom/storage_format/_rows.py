@@ -119,6 +119,18 @@ def split_fields(rows: NDArray[Any]) -> Any:
     return {name: rows[name] for name in names} if names else rows
 
 
+def copy_fields(rows: NDArray[Any]) -> Any:
+    """Do the same, but copy each field that is interleaved with others."""
+    names = rows.dtype.names
+    return {name: np.ascontiguousarray(rows[name]) for name in names} if names else rows
+
+
+def only_field(dtype: np.dtype[Any]) -> str | None:
+    """Name the field that is all there is to a row, if that is a single value: the rows are then an array of it."""
+    names = dtype.names or ()
+    return names[0] if len(names) == 1 and dtype[0].itemsize == dtype.itemsize and not dtype[0].shape else None
+
+
 def as_bytes(buffer: Any, source: str) -> memoryview:
     """Return any buffer as flat bytes: `len` of a view of int32 would count a quarter of them."""
     try:
