@@ -1,4 +1,4 @@
-"""A keyed permutation that needs no table. Stored checkpoints depend on every bit of this.
+"""A keyed permutation in bounded memory. Stored checkpoints depend on every bit of this.
 
 An index is a cell of a grid that just covers the length. Each round shifts one coordinate by a hash of the other,
 which can be undone whatever the hash. A result beyond the length is sent through again until it falls inside (cycle
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
@@ -22,6 +23,8 @@ MAX_LENGTH = 2**62
 _MASK = 2**64 - 1
 _SMALL = 4096
 _FEW = 12  # Up to this many values, Python's integers beat NumPy's call overhead.
+_MANY = 1024  # From this many on, a round's shifts are looked up,
+_WIDEST_TABLE = 2**16  # unless the grid is wider than this. The tables take 2 MiB at most.
 
 
 def mix_bits(value: Any, key: Any) -> Any:
@@ -109,7 +112,23 @@ class FeistelShuffler:
         return self._apply(self._backward, index)
 
     def _forward(self, value: Any) -> Any:
-        return _rounds(value, self._width, self._height, self._keys)
+        width, height = self._width, self._height
+        if isinstance(value, int) or len(value) < _MANY or width > _WIDEST_TABLE:
+            return _rounds(value, width, height, self._keys)
+        row, column = (value // width).astype(np.uint32), _modulo(value, width).astype(np.uint32)
+        for row_shifts, column_shifts in self._shifts:
+            row += row_shifts.take(column)
+            np.minimum(row, row - height, out=row)  # Where the row is within the grid, the difference wraps around.
+            column += column_shifts.take(row)
+            np.minimum(column, column - width, out=column)
+        return row.astype(np.uint64) * width + column
+
+    @cached_property
+    def _shifts(self) -> list[tuple[NDArray[np.uint32], NDArray[np.uint32]]]:
+        def table(size: int, key: int, modulus: int) -> NDArray[np.uint32]:
+            return np.asarray(_modulo(mix_bits(np.arange(size, dtype=np.uint64), key), modulus), np.uint32)
+
+        return [(table(self._width, a, self._height), table(self._height, b, self._width)) for a, b in self._keys]
 
     def _backward(self, value: Any) -> Any:
         row, column = value // self._width, _modulo(value, self._width)

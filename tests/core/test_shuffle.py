@@ -57,6 +57,12 @@ def test_ints_and_arrays_agree_and_invert_at_any_length(length, seed, picks):
     assert type(shuffler.unshuffle(0)) is int
 
 
+@pytest.mark.parametrize("length", [1500, 4097, 10**6, 65_535**2, 65_536**2 - 1, 65_536**2, 10**12])
+def test_many_indices_at_once_go_where_a_few_do(length):
+    shuffler, indices = FeistelShuffler.from_seed(length, 1), np.random.default_rng(0).integers(length, size=(40, 100))
+    assert shuffler.shuffle(indices).tolist() == [shuffler.shuffle(row).tolist() for row in indices]
+
+
 def test_bad_arguments():
     shuffler = FeistelShuffler.from_seed(5, 0)
     for index in (5, -1, [0, 5], 2**70):
