@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._support import Ints, ranges
+from guideloom.engine._collate import Deferred
 from guideloom.io._memory import PendingRows
 
 IGNORED = -100  # The label that torch's cross entropy, and so every trainer, leaves out of the loss.
@@ -81,6 +82,7 @@ class _Gathered:
 
 def interleave(drafts: Sequence[Any], order: Ints) -> Any:
     """Join drafts of one form, none of them empty. Sample i of the result is number `order[i]` of them all."""
+    drafts = [draft[:] if isinstance(draft, Deferred) else draft for draft in drafts]
     first = drafts[0]
     if isinstance(first, TokenRows):
         return _interleave_tokens(drafts, order)

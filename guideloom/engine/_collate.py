@@ -63,6 +63,17 @@ def _stack(values: Sequence[Any]) -> Any:
     return list(values)
 
 
+class Deferred:
+    """A column of a batch, whose samples `make(start, stop)` works out when they are cut from it."""
+
+    def __init__(self, length: int, make: Callable[[int, int], Any]) -> None:
+        self._length, self._make = length, make
+
+    def __getitem__(self, part: slice) -> Any:
+        start, stop, _ = part.indices(self._length)
+        return self._make(start, stop)
+
+
 def cut(batch: Any, start: int, stop: int) -> Any:
     """Return some samples of a stacked batch, without copying arrays."""
     if type(batch) is dict:

@@ -1,5 +1,6 @@
 """Open shards, and the plans that read rows, records and spans from them, a batch at a time."""
 
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -16,6 +17,28 @@ from guideloom.storage_format._rows import copy_fields, only_field
 from guideloom.types import Backend
 
 
+class _ShardFinder:
+    """Finds the shards of rows or records. A binary search of shuffled ones is slow, so a table guesses first."""
+
+    def __init__(self, firsts: Ints) -> None:
+        self._firsts, self._ends, total = firsts, firsts[1:], int(firsts[-1])
+        self._shift = (total // min(64 * len(firsts), 2**17)).bit_length()
+
+    @cached_property
+    def _guesses(self) -> Ints:
+        return self._ends.searchsorted(np.arange(0, self._firsts[-1], 2**self._shift), "right")
+
+    def __call__(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Return each one's shard, and its number there."""
+        if len(indices) < 256:
+            shards = self._ends.searchsorted(indices, "right")
+        else:
+            shards = self._guesses[indices >> self._shift]
+            wrong = (indices >= self._ends[shards]).nonzero()[0]
+            shards[wrong] = self._ends.searchsorted(indices[wrong], "right")
+        return shards, indices - self._firsts[shards]
+
+
 class FileSystemDocument:
     """Shards as numbered records. Indices are global, and the caller has checked them."""
 
@@ -23,6 +46,7 @@ class FileSystemDocument:
         self.table, self.dtype, self._pin = table, table.schema.dtype, pin
         self.first_row, self.first_record = running_total(table.rows), running_total(table.records)
         self.num_rows, self.num_records = int(self.first_row[-1]), int(self.first_record[-1])
+        self._find_rows, self._find_records = _ShardFinder(self.first_row), _ShardFinder(self.first_record)
         self._files = {name: open_files(backend, *part) for name, part in table.parts.items()}
         tables = ["offsets", *self._files.keys() & {"spans", "payload_offsets", "origin_offsets"}]
         self._offsets = {name: table.offsets(name, self._files) for name in tables}
@@ -34,7 +58,7 @@ class FileSystemDocument:
 
     def locate(self, records: Ints) -> Plan[Pieces]:
         """Find whole records: one piece each."""
-        shards, numbers = self._shard_of(records)
+        shards, numbers = self._find_records(records)
         starts, lengths = yield from self._offsets["offsets"].bounds(shards, numbers)
         return Pieces(np.arange(len(records)), shards, starts, lengths)
 
@@ -61,7 +85,7 @@ class FileSystemDocument:
         """Read where each record came from: an empty dict where that was not stored."""
         found: list[dict[str, Any]] = [{} for _ in records]
         if "origins" in self._files:
-            files, (shards, numbers) = self._files["origins"], self._shard_of(records)
+            files, (shards, numbers) = self._files["origins"], self._find_records(records)
             places = files.sizes[shards].nonzero()[0]
             starts, sizes = yield from self._offsets["origin_offsets"].bounds(shards[places], numbers[places])
             (views,) = yield [Ranges(files, shards[places], starts, sizes)]
@@ -71,10 +95,6 @@ class FileSystemDocument:
                 except (msgspec.DecodeError, UnicodeError, RecursionError):
                     raise ShardCorruptError(f"{files.path(int(shards[place]))} is damaged. {REPAIR}") from None
         return found
-
-    def _shard_of(self, records: Ints) -> tuple[Ints, Ints]:
-        shards = self.first_record[1:].searchsorted(records, "right")
-        return shards, records - self.first_record[shards]
 
     def _byte_offsets(self, shards: Ints, rows: Ints) -> Ints:
         offsets, headers = rows * self.dtype.itemsize, self.table.header_sizes
@@ -90,8 +110,8 @@ class FileSystemStream(FileSystemDocument):
 
     def split(self, starts: Ints, lengths: Ints | int) -> Pieces:
         """Cut reads at the edges of shards."""
-        shards = self.first_row[1:].searchsorted(starts, "right")
-        pieces = Pieces(np.arange(len(starts)), shards, starts - self.first_row[shards], lengths + 0 * starts)
+        pieces = Pieces(np.arange(len(starts)), *self._find_rows(starts), lengths + 0 * starts)
+        shards = pieces.shards
         crossing = (pieces.starts + lengths > self.table.rows[shards]).nonzero()[0]
         if not len(crossing):
             return pieces
@@ -145,12 +165,11 @@ class FileSystemStream(FileSystemDocument):
         first, count = yield from offsets.bracket(pieces)
         return offsets.overlaps(pieces, first, count, (yield from offsets.entries(pieces.shards, first, count)))
 
-    def spans_in(self, pieces: Pieces) -> Plan[tuple[Overlaps, list[memoryview]]]:
-        """Find the spans that the pieces run through, and read their payloads."""
+    def spans_in(self, pieces: Pieces) -> Plan[tuple[Overlaps, Ranges]]:
+        """Find the spans that the pieces run through, and where their payloads lie."""
         spans, payloads = self._offsets["spans"], self._offsets["payload_offsets"]
         first, count = yield from spans.bracket(pieces)
         rows, edges = yield from together(*(table.entries(pieces.shards, first, count) for table in (spans, payloads)))
         found = spans.overlaps(pieces, first, count, rows)
         starts, sizes = payloads.checked_bounds(found.shards, edges[found.entries], edges[found.entries + 1])
-        (views,) = yield [Ranges(self._files["payloads"], found.shards, starts, sizes)]
-        return found, views
+        return found, Ranges(self._files["payloads"], found.shards, starts, sizes)

@@ -56,6 +56,16 @@ def ready(result: T) -> Plan[T]:
     return result
 
 
+def read_joined(request: Ranges) -> Plan[bytes]:
+    """Read ranges end to end. Those that adjoin in their file are asked for as one."""
+    files, ids, starts, sizes, _ = request
+    begins = np.ones(len(ids), bool)
+    begins[1:] = (ids[1:] != ids[:-1]) | (starts[1:] != starts[:-1] + sizes[:-1])
+    heads = begins.nonzero()[0]
+    (views,) = yield [Ranges(files, ids[heads], starts[heads], np.add.reduceat(sizes, heads))]
+    return b"".join(views)
+
+
 def together(*plans: Plan[Any]) -> Plan[list[Any]]:
     """Run plans side by side, sharing their rounds."""
     results: list[Any] = [None] * len(plans)

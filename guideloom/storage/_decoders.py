@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._support import Ints, checked_indices, whole_number
-from guideloom.engine._collate import stack
+from guideloom.engine._collate import cut, stack
 from guideloom.filesystem._offsets import Pieces
 from guideloom.filesystem._shards import FileSystemStream
-from guideloom.io._plan import Plan, together
+from guideloom.io._plan import Plan, read_joined, together
+from guideloom.storage._spans import span_columns
 from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
 from guideloom.storage_format._rows import copy_fields, only_field, split_fields
 
@@ -100,7 +101,8 @@ class MetaDecoder(Decoder):
     _built_in_unpack = StreamSpanFormat.unpack
 
     def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
-        views, (spans, payloads) = yield from together(self.shards.fetch(pieces), self.shards.spans_in(pieces))
+        views, (spans, request) = yield from together(self.shards.fetch(pieces), self.shards.spans_in(pieces))
+        (payloads,) = yield [request]
         samples = []
         for rows, own in zip(_groups(pieces.reads, count), _groups(spans.reads, count), strict=True):
             index = np.arange(own.stop - own.start, dtype=np.int32).repeat(spans.lengths[own])
@@ -111,12 +113,13 @@ class MetaDecoder(Decoder):
     def windows(self, starts: Ints, length: int) -> Plan[Any]:
         if not self.is_built_in:
             return (yield from super().windows(starts, length))
+        return cut((yield from self.draft(starts, length)), 0, len(starts))
+
+    def draft(self, starts: Ints, length: int) -> Plan[Any]:
+        if not self.is_built_in:
+            return (yield from super().draft(starts, length))
         pieces = self.shards.split(starts, length)
-        rows, (spans, payloads) = yield from together(self.shards.windows(pieces, length), self.shards.spans_in(pieces))
-        metadata = self.format._metadata(payloads, spans.shards)
-        numbers = np.arange(len(spans.reads)) - spans.reads.searchsorted(spans.reads)
-        return {
-            **copy_fields(rows),
-            "span_index": numbers.astype(np.int32).repeat(spans.lengths).reshape(len(starts), length),
-            "spans": [metadata[own] for own in _groups(spans.reads, len(starts))],
-        }
+        windows = self.shards.pending_windows(pieces, length)
+        fields, (spans, request) = yield from together(windows, self.shards.spans_in(pieces))
+        payloads = yield from read_joined(request)
+        return {**fields, **span_columns(spans, payloads, request.sizes, len(starts), length)}

@@ -1,6 +1,7 @@
 """Stream formats for dicts of arrays."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -78,3 +79,12 @@ class StreamSpanFormat(StreamWithMetaStorageFormat[Mapping[str, Any], dict[str, 
     @staticmethod
     def _metadata(payloads: Sequence[memoryview], shards: Ints) -> list[Any]:
         return list(map(_METADATA.unpack, payloads, shards.tolist()))
+
+    @classmethod
+    def _joined_metadata(cls, payloads: bytes, edges: Ints, shards: Ints) -> list[Any]:
+        """Decode the payloads between these edges in one call: behind a header, they are a MessagePack array."""
+        array = b"\xdd" + len(shards).to_bytes(4) + payloads[edges[0] : edges[-1]]
+        try:
+            return list(_METADATA.unpack(memoryview(array), 0))
+        except RecordError:  # One by one, the error names the right shard.
+            return cls._metadata([memoryview(payloads)[start:end] for start, end in pairwise(edges)], shards)

@@ -60,6 +60,28 @@ def test_a_batch_stacks_the_rows_and_lists_the_spans(spans):
     assert (second["tokens"].tolist(), second["spans"]) == ([[4, 5], [6, 7]], [[None, 7], [7]])
 
 
+@pytest.mark.parametrize("options", [{}, {"prefetch": 4}, {"num_workers": 2, "parallel_method": "process"}])
+def test_a_shuffled_epoch_gives_each_window_its_own_spans(tmp_path, options):
+    rng, storage = np.random.default_rng(0), StreamWithMetaStorage(tmp_path, StreamSpanFormat(TOKENS))
+    with storage.sync_writer() as writer:
+        for number, lengths in enumerate(rng.integers(6, size=(900, 3)).tolist()):
+            names = [(length, {"record": number, "name": "x" * place}) for place, length in enumerate(lengths)]
+            writer.append(number % 7, {"tokens": rng.integers(999, size=sum(lengths)), "spans": names})
+    view = StreamDataset(storage, 8)
+    with BatchLoader(view, local_batch_size=9, shuffle=True, drop_last=False, **options) as loader:
+        expected = [view.__getitems__(loader.sample_ids(step)) for step in range(len(loader))]
+        for batch, samples in zip(loader, expected, strict=True):
+            assert batch["spans"] == [sample["spans"] for sample in samples]
+            for name in ("tokens", "span_index"):
+                assert batch[name].tolist() == [sample[name].tolist() for sample in samples]
+
+
+def test_damaged_metadata_in_a_batch_names_its_shard(spans, tmp_path):
+    next(tmp_path.glob("0000001.*.payloads")).write_bytes(b"\x92")  # The start of a list of two.
+    with pytest.raises(RecordError, match="shard 1"):
+        list(BatchLoader.from_storage(spans, sequence_length=2, local_batch_size=4))
+
+
 def test_spans_cost_nothing_per_token(tmp_path):
     with StreamWithMetaStorage(tmp_path, StreamSpanFormat(TOKENS)).sync_writer() as writer:
         writer.extend(0, ({"tokens": np.arange(500), "spans": [(500, {"id": n})]} for n in range(200)))

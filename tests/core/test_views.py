@@ -41,6 +41,18 @@ def test_a_reader_is_a_sequence(tmp_path):
         len(reader)
 
 
+def test_a_large_batch_finds_its_samples_in_shards_of_very_different_sizes(tmp_path):
+    sizes = [0, 1, 0, 0, 9000, 2, 1, 3, 0, 500, 1, 0]
+    parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    storage = token_storage(tmp_path, [part.reshape(-1, 1) if len(part) else [[]] for part in parts])
+    indices = np.random.default_rng(0).permutation(sum(sizes))
+    with StreamDataset(storage, 1).sync_reader() as windows, DocumentDataset(storage).sync_reader() as records:
+        assert windows.read_batch(indices)["tokens"].ravel().tolist() == indices.tolist()
+        assert [token for record in records.read_batch(range(len(records))) for token in record["tokens"]] == sorted(
+            indices
+        )
+
+
 def test_windows_are_complete_and_cross_records_and_shards(tmp_path):
     view = StreamDataset(token_storage(tmp_path, [[[0, 1], [2, 3, 4]], [[], [5, 6, 7, 8, 9, 10]]]), sequence_length=4)
     assert [window["tokens"].tolist() for window in view] == [[0, 1, 2, 3], [4, 5, 6, 7]]
