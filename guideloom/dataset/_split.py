@@ -12,7 +12,7 @@ import xxhash
 from guideloom._support import Ints, flag, whole_number
 from guideloom.dataset._joined import digest
 from guideloom.dataset._mixed import MixedDataset
-from guideloom.dataset._parts import Selection, Subset
+from guideloom.dataset._parts import ConcatDataset, Selection, Subset
 from guideloom.dataset._records import as_records
 from guideloom.dataset._samples import Samples
 from guideloom.dataset._view import View
@@ -71,13 +71,14 @@ def _check_mix(view: View[Any], shuffle: bool) -> None:
     way_out = "Split each source first, and mix the parts."
     if shuffle and view._reader()._opened.staged:
         raise ValueError(f"A shuffled split would undo the stages of this mix. {way_out}")
-    if not isinstance(view, MixedDataset):
-        return
-    for name, report in view.report().items():
-        if report.passes > 1:
-            raise ValueError(f"The mix repeats source {name!r}, so both parts would have the same samples. {way_out}")
-        if report.samples:
-            _check_mix(view.sources[name], shuffle=False)
+    inner = view.views if isinstance(view, ConcatDataset) else [view.view] if isinstance(view, Subset) else []
+    if isinstance(view, MixedDataset):
+        reports = view.report()
+        if name := next((repr(name) for name, report in reports.items() if report.passes > 1), None):
+            raise ValueError(f"The mix repeats source {name}, so both parts would have the same samples. {way_out}")
+        inner = [view.sources[name] for name, report in reports.items() if report.samples]
+    for source in inner:
+        _check_mix(source, shuffle=False)
 
 
 class _Shuffled(View[T]):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import python, token_storage
 from training_support import numbered_view, numbers
 
-from guideloom import BatchLoader, ConcatDataset, MixedDataset, Subset, View, train_validation_split
+from guideloom import BatchLoader, CausalLMDataset, ConcatDataset, MixedDataset, Subset, View, train_validation_split
 from guideloom.errors import CheckpointError
 
 
@@ -63,14 +63,14 @@ def test_a_view_splits_into_views(view):
     assert list(map(listed, train_validation_split(view, 3, shuffle=False))) == [list(range(3, 20)), [0, 1, 2]]
 
 
-def test_a_split_takes_constant_memory(view):
-    huge = Subset(MixedDataset({"only": view}, {"only": 1}, num_samples=10**12), slice(None))
+def test_a_split_takes_constant_memory(tmp_path):
+    huge = CausalLMDataset(token_storage(tmp_path, [[np.zeros(10**7 + 1, np.uint16)]]), 1)
     tracemalloc.start()
     train, validation = train_validation_split(huge, 0.01)
     batch = next(iter(BatchLoader(train, local_batch_size=4, shuffle=True)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (len(validation), len(batch["labels"])) == (10**10, 4)
+    assert (len(validation), len(batch["labels"])) == (10**5, 4)
     assert peak < 10**6 and len(pickle.dumps(train)) < 3000
 
 
@@ -134,8 +134,10 @@ def test_a_ranks_last_batch_of_joined_views_may_be_empty(view, prefetch):
 
 def test_repeats_in_an_inner_mix_forbid_a_split(view):
     inner = MixedDataset({"a": view}, {"a": 1}, num_samples=100)
-    with pytest.raises(ValueError, match="repeats source 'a'"):
-        train_validation_split(MixedDataset({"inner": inner}, {"inner": 1}, num_samples=50), 5)
+    outer = MixedDataset({"inner": inner}, {"inner": 1}, num_samples=50)
+    for holder in (outer, Subset(inner, range(50)), ConcatDataset([view, inner])):
+        with pytest.raises(ValueError, match="repeats source 'a'"):
+            train_validation_split(holder, 5)
 
 
 def test_a_storage_splits_by_records(tmp_path):
