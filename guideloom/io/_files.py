@@ -16,7 +16,7 @@ from guideloom.errors import ClosedError, ReadError, ShardCorruptError
 from guideloom.io._plan import Blocks, Ranges, Request
 from guideloom.types import Backend, Buffer
 
-REPAIR = "Copy the shard again, or rewrite it with sync_writer(overwrite=True)."
+REPAIR = "Copy the shard again, or write it anew (in GuideLoom's own format, with sync_writer(overwrite=True))."
 EMPTY = memoryview(b"")
 
 
