@@ -1,22 +1,58 @@
 """Any source with random access, as the front ends read it: a view, a storage, or a user's own sequence."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from guideloom._support import checked_indices, whole_number
+from guideloom._support import Ints, checked_indices, whole_number
 from guideloom.dataset._plain import DocumentDataset
-from guideloom.dataset._samples import Samples
+from guideloom.dataset._samples import Samples, Trace
 from guideloom.dataset._view import View, ViewReader
 from guideloom.engine._checkpoint import fingerprint_of
+from guideloom.engine._collate import stack
 from guideloom.engine._stages import groups
-from guideloom.io._plan import run
+from guideloom.io._plan import Plan, ready, run
 from guideloom.shuffle._feistel import MAX_LENGTH
 from guideloom.shuffle._order import InOrder, Order, Permutation
 from guideloom.storage._storages import Storage
 
 _GROUP = 256
+
+
+def _read_together(source: Any, indices: list[int]) -> list[Any]:
+    found = source.__getitems__(indices)
+    if isinstance(found, Mapping) or len(samples := list(found)) != len(indices):
+        raise ValueError(f"{type(source).__name__}.__getitems__ must give a list of one sample for each index.")
+    return samples
+
+
+class SequenceSamples(Samples):
+    """A user's own sequence. Its samples may be costly or random, so it is read one step at a time."""
+
+    description = "sequence"
+    sample_bytes = 0
+    divisible = False
+
+    def __init__(self, sequence: Any) -> None:
+        self._sequence, self.length, self.fingerprint = sequence, len(sequence), fingerprint_of(sequence)
+
+    def _read(self, indices: Ints) -> list[Any]:
+        if len(indices) and callable(getattr(self._sequence, "__getitems__", None)):
+            return _read_together(self._sequence, indices.tolist())
+        return [self._sequence[index] for index in indices.tolist()]
+
+    def items(self, indices: Ints) -> Plan[list[Any]]:
+        return ready(self._read(indices))
+
+    def batch(self, indices: Ints) -> Plan[Any]:
+        return ready(stack(self._read(indices), like=None if len(indices) else self._read(np.zeros(1, np.int64))[0]))
+
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        return ready([])
+
+    def close(self) -> None:
+        """Leave the sequence to its owner."""
 
 
 def as_records(source: Any) -> Any:
@@ -35,9 +71,7 @@ def samples_of(source: Any) -> Samples | None:
 
 def identity_of(source: Any) -> dict[str, Any]:
     """Return what a checkpoint knows a source by."""
-    samples = samples_of(source)
-    view, fingerprint = (samples.description, samples.fingerprint) if samples else ("sequence", fingerprint_of(source))
-    return {"view": view, "data_fingerprint": fingerprint, "num_samples": len(source)}
+    return (samples_of(source) or SequenceSamples(source)).identity
 
 
 def first_index(source: Any, epoch: int) -> int:
@@ -69,10 +103,7 @@ def read_records(source: Any, indices: Iterable[int]) -> Iterator[Any]:
             yield from run(samples.items(checked_indices(np.array(group), limit)))
     elif callable(getattr(source, "__getitems__", None)):
         for group in groups(indices, _GROUP):
-            records = source.__getitems__(group)
-            if not isinstance(records, list | tuple) or len(records) != len(group):
-                raise ValueError(f"{type(source).__name__}.__getitems__ must give a list of one record for each index.")
-            yield from records
+            yield from _read_together(source, group)
     else:
         for index in indices:
             yield source[index]

@@ -49,6 +49,11 @@ class Samples(ABC):
     staged = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
 
     @property
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint knows the samples by."""
+        return {"view": self.description, "data_fingerprint": self.fingerprint, "num_samples": self.length}
+
+    @property
     def group_size(self) -> int:
         """How many samples to read at once: enough to hide the cost of a plan, few enough to stay in cache."""
         return min(2048, max(1, 2 * 2**20 // max(1, self.sample_bytes)))

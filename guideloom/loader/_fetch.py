@@ -9,17 +9,20 @@ import numpy as np
 
 from guideloom._support import Ints
 from guideloom.dataset import View, ViewReader
-from guideloom.dataset._samples import Samples, Trace
-from guideloom.engine._checkpoint import fingerprint_of
-from guideloom.engine._collate import cut, stack
+from guideloom.dataset._records import SequenceSamples
+from guideloom.dataset._samples import Samples
+from guideloom.engine._collate import cut
 from guideloom.errors import ShardCorruptError
-from guideloom.io._plan import Plan, ready, run, run_ahead
+from guideloom.io._plan import Plan, run, run_ahead
 from guideloom.loader._windows import block_windows, is_remote, read_windows, scattered_windows
 from guideloom.shuffle import BlockShuffle
 from guideloom.shuffle._order import Order, Permutation, Steps
 from guideloom.storage._storages import Storage
 
 Task: TypeAlias = tuple[Ints, int]  # Indices, and the number of steps that they make up.
+Group: TypeAlias = tuple[Any, int]  # What was read for them, and that number.
+Finish: TypeAlias = Callable[[Any], Any] | None  # What is done to each batch, in the caller's process.
+Pass: TypeAlias = Generator[Any, None, None]
 
 # Once glibc has seen a block this large freed (this one is never touched), it keeps that much for reuse. Otherwise it
 # can return each group's memory to the kernel, and faulting it in again costs more than the read.
@@ -31,49 +34,33 @@ class Workers(NamedTuple):
     method: str
     prefetch: int
 
+    @property
+    def in_background(self) -> bool:
+        return bool(self.number or self.prefetch)
 
-class _SequenceSamples(Samples):
-    """A user's own sequence. Its samples may be costly or random, so it is read one step at a time."""
+    @property
+    def are_processes(self) -> bool:
+        return self.number > 0 and self.method == "process"
 
-    description = "sequence"
-    sample_bytes = 0
-    divisible = False
+    def run(self, job: Callable[[Any], Iterator[Any]], tasks: Iterable[Any], steps: int, finish: Finish) -> Pass:
+        """Do tasks of up to this many steps each."""
+        from guideloom.engine._workers import in_parallel
 
-    def __init__(self, sequence: Any) -> None:
-        self._sequence, self.length, self.fingerprint = sequence, len(sequence), fingerprint_of(sequence)
-
-    def _read(self, indices: Ints) -> list[Any]:
-        if len(indices) and callable(getattr(self._sequence, "__getitems__", None)):
-            samples = list(self._sequence.__getitems__(indices.tolist()))
-            if len(samples) != len(indices):
-                raise ValueError(f"__getitems__ gave {len(samples)} samples for {len(indices)} indices.")
-            return samples
-        return [self._sequence[index] for index in indices.tolist()]
-
-    def items(self, indices: Ints) -> Plan[list[Any]]:
-        return ready(self._read(indices))
-
-    def batch(self, indices: Ints) -> Plan[Any]:
-        return ready(stack(self._read(indices), like=None if len(indices) else self._read(np.zeros(1, np.int64))[0]))
-
-    def trace(self, index: int) -> Plan[list[Trace]]:
-        return ready([])
-
-    def close(self) -> None:
-        """Leave the sequence to its owner."""
+        method, ahead = "process" if self.are_processes else "thread", max(self.number, -(-self.prefetch // steps))
+        return in_parallel(job, tasks, workers=self.number or 1, method=method, ahead=ahead, finish=finish)
 
 
 class _Finished:
     """Samples that were read here, or the failure to read them, on their way to a worker process."""
 
-    def __init__(self, read: Callable[[], tuple[Any, int]]) -> None:
-        self._outcome: tuple[Any, int] | Exception
+    def __init__(self, read: Callable[[], Group]) -> None:
+        self._outcome: Group | Exception
         try:
             self._outcome = read()
         except Exception as error:
             self._outcome = error
 
-    def __call__(self) -> tuple[Any, int]:
+    def __call__(self) -> Group:
         if isinstance(self._outcome, Exception):
             raise self._outcome
         return self._outcome
@@ -93,7 +80,7 @@ def check_dataset(dataset: Any) -> Any:
 def open_samples(dataset: Any) -> Samples:
     if isinstance(dataset, View):
         return dataset._open()
-    return dataset._opener() if isinstance(dataset, ViewReader) else _SequenceSamples(dataset)
+    return dataset._opener() if isinstance(dataset, ViewReader) else SequenceSamples(dataset)
 
 
 class Fetch:
@@ -108,11 +95,7 @@ class Fetch:
     def samples(self) -> Samples:
         if self._open is None or self._open[0] != os.getpid():
             samples = open_samples(self._dataset)
-            identity = {
-                "view": samples.description,
-                "data_fingerprint": samples.fingerprint,
-                "num_samples": samples.length,
-            }
+            identity = samples.identity
             if self._identity not in (None, identity):
                 samples.close()
                 raise ShardCorruptError(
@@ -134,81 +117,76 @@ class Fetch:
         if opened is not None and opened[0] == os.getpid():
             opened[1].close()
 
-    def batches(
-        self,
-        steps: Steps,
-        order: Order,
-        permutation: Permutation,
-        workers: Workers,
-        finish: Callable[[Any], Any] | None,
-    ) -> Generator[Any, None, None]:
-        """Run one pass. `finish` is applied to each batch in this process."""
-        samples, in_background = self.samples, bool(workers.number or workers.prefetch)
-        most = samples.group_size if in_background or self._collate_fn is not None else samples.draft_size
-        size = max(1, most // self._batch_size) if samples.divisible else 1
-        if in_background and self._collate_fn is not None:  # It may be slow, so run no further ahead than was asked.
-            size = max(1, min(size, workers.prefetch // (2 * (workers.number or 1))))
-        method = workers.method if workers.number else "thread"
-        tasks: Iterable[Any] = steps.groups(permutation, size)
-        job: Callable[[Any], Iterator[Any]] = self
-        windows, windows_ahead = self._windows(steps, order, method)
-        if windows is not None:
-            plans = (map(self._read, window.groups(permutation, size)) for window in windows)
-            tasks, job = read_windows(plans, windows_ahead), self._finish
-            if method == "process" and self._collate_fn is not None:
-                tasks = map(_Finished, tasks)
-            else:
-                method = "thread"  # What was read lies in this process, and there is no collate_fn to share out.
-        elif in_background and method == "thread" and self._collate_fn is None and samples.rows is not None:
-            job, finish = partial(self._in_one_piece, finish), None
-        if in_background:
-            from guideloom.engine._workers import in_parallel
+    def batches(self, steps: Steps, order: Order, permutation: Permutation, workers: Workers, finish: Finish) -> Pass:
+        """Run one pass."""
+        size = self._steps_in_a_group(workers)
+        windows, ahead = self._windows(steps, order, workers)
+        if windows is None:
+            return self._from_tasks(steps.groups(permutation, size), workers, size, finish)
+        plans = (map(self._read, window.groups(permutation, size)) for window in windows)
+        return self._from_reads(read_windows(plans, ahead), workers, size, finish)
 
-            ahead = max(workers.number, -(-workers.prefetch // size))
-            yield from in_parallel(job, tasks, workers=workers.number or 1, method=method, ahead=ahead, finish=finish)
-        else:
-            for batch in self._inline(tasks) if windows is None else (b for task in tasks for b in job(task)):
-                yield batch if finish is None else finish(batch)
+    def _steps_in_a_group(self, workers: Workers) -> int:
+        samples, collates = self.samples, self._collate_fn is not None
+        most = samples.group_size if workers.in_background or collates else samples.draft_size
+        size = most // self._batch_size if samples.divisible else 1
+        if workers.in_background and collates:  # It may be slow, so run no further ahead than was asked.
+            size = min(size, workers.prefetch // (2 * (workers.number or 1)))
+        return max(1, size)
 
-    def _windows(self, steps: Steps, order: Order, method: str) -> tuple[Iterator[Steps] | None, int]:
+    def _windows(self, steps: Steps, order: Order, workers: Workers) -> tuple[Iterator[Steps] | None, int]:
         """Return the runs of steps that share their requests, if that pays, and how many to have under way."""
         samples = self.samples
-        if isinstance(samples, _SequenceSamples):
+        if isinstance(samples, SequenceSamples):
             return None, 0
         if isinstance(order, BlockShuffle) and not samples.endless:
             return block_windows(steps, samples, order), 1
-        if method == "thread" and is_remote(samples):  # Worker processes each make their own requests.
+        if not workers.are_processes and is_remote(samples):  # Worker processes each make their own requests.
             return scattered_windows(steps, samples), 2
         return None, 0
 
-    def __call__(self, task: Task) -> Iterator[Any]:
-        return self._batches(*run(self._read(task)))
+    def _from_tasks(self, tasks: Iterable[Task], workers: Workers, size: int, finish: Finish) -> Pass:
+        """Read each group by itself. In the caller's thread, the next one's reads are requested in advance."""
+        if not workers.in_background:
+            plans = map(self._read, tasks)
+            groups = map(run, plans) if isinstance(self.samples, SequenceSamples) else run_ahead(plans)
+            return self._batches(groups, finish)
+        if not workers.are_processes and self._collate_fn is None and self.samples.rows is not None:
+            return workers.run(partial(self._in_one_piece, finish), tasks, size, None)
+        return workers.run(self._do, tasks, size, finish)
 
-    def _in_one_piece(self, finish: Callable[[Any], Any] | None, task: Task) -> Iterator[Any]:
+    def _from_reads(self, reads: Iterable[Callable[[], Group]], workers: Workers, size: int, finish: Finish) -> Pass:
+        """Go on from groups that were read together, and so lie in this process."""
+        if not workers.in_background:
+            return self._batches((read() for read in reads), finish)
+        if workers.are_processes and self._collate_fn is not None:  # Only that is work to share out.
+            return workers.run(self._complete, map(_Finished, reads), size, finish)
+        return workers._replace(method="thread").run(self._complete, reads, size, finish)
+
+    def _do(self, task: Task) -> Pass:
+        return self._batches([run(self._read(task))])
+
+    def _complete(self, read: Callable[[], Group]) -> Pass:
+        return self._batches([read()])
+
+    def _in_one_piece(self, finish: Finish, task: Task) -> Pass:
         """Finish a group before cutting it. Threads gain from a few long copies: each one hands the GIL over."""
         group, steps = run(self._read(task))
         whole = group if steps == 1 else cut(group, 0, steps * self._batch_size)
-        return self._batches(whole if finish is None else finish(whole), steps)
+        return self._batches([(whole if finish is None else finish(whole), steps)])
 
-    def _finish(self, read: Callable[[], tuple[Any, int]]) -> Iterator[Any]:
-        return self._batches(*read())
-
-    def _inline(self, tasks: Iterable[Task]) -> Iterator[Any]:
-        """Do the tasks in this thread, with the next one's reads requested in advance."""
-        plans = map(self._read, tasks)
-        for group in map(run, plans) if isinstance(self.samples, _SequenceSamples) else run_ahead(plans):
-            yield from self._batches(*group)
-
-    def _read(self, task: Task) -> Plan[tuple[Any, int]]:
+    def _read(self, task: Task) -> Plan[Group]:
         (indices, steps), samples = task, self.samples
         read = samples.items if self._collate_fn is not None else samples.draft if steps > 1 else samples.batch
         return (yield from read(indices)), steps
 
-    def _batches(self, group: Any, steps: int) -> Iterator[Any]:
-        size = self._batch_size
-        for start in range(0, steps * size, size):
-            batch = group if steps == 1 else cut(group, start, start + size)
-            yield batch if self._collate_fn is None else self._collate_fn(batch)
+    def _batches(self, groups: Iterable[Group], finish: Finish = None) -> Pass:
+        size, collate = self._batch_size, self._collate_fn
+        for group, steps in groups:
+            for start in range(0, steps * size, size):
+                batch = group if steps == 1 else cut(group, start, start + size)
+                batch = batch if collate is None else collate(batch)
+                yield batch if finish is None else finish(batch)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": None}
