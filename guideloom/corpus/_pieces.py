@@ -5,7 +5,6 @@ The cuts depend on the input and on `shard_bytes` alone. That is why neither wor
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from guideloom.corpus._content import CHUNK, open_content
 from guideloom.corpus._records import MISSING, Reading, Records, field, no_field, not_unicode
 from guideloom.corpus._sources import Source
 from guideloom.corpus._tables import Delimited, open_parquet, parquet_rows
-from guideloom.errors import ReadError, RecordError
+from guideloom.errors import RecordError
 from guideloom.text._tokenizer_base import digest
 
 ITEMS_SHARD_BYTES = 16 * 2**20  # For an iterable, whose size is not known, and whose shards pass through memory.
@@ -124,7 +123,7 @@ def _cut(source: Source, reading: Reading, shard_bytes: int) -> list[FilePiece]:
         return [whole]
     with open_content(source, reading) as (_, format, verbatim):
         by_lines = verbatim and (format == "jsonl" or (format == "text" and reading.split_text == "line"))
-    if by_lines and _can_seek(source):
+    if by_lines and source.can_seek():
         count = -(-whole.size // shard_bytes)
         edges = [whole.size * index // count for index in range(count + 1)]
         return [FilePiece(source, end - start, start, end, True) for start, end in pairwise(edges)]
@@ -139,15 +138,6 @@ def _cut(source: Source, reading: Reading, shard_bytes: int) -> list[FilePiece]:
             pieces.append(FilePiece(source, 0, index))
         pieces[-1] = pieces[-1]._replace(size=pieces[-1].size + size, end=index + 1)
     return pieces
-
-
-def _can_seek(source: Source) -> bool:
-    if not source.is_on_web:
-        return True
-    with suppress(ReadError), source.open() as file:
-        file.seek((source.size or 1) - 1)
-        return len(source.read(file, 1)) == 1
-    return False
 
 
 def count_newlines(piece: FilePiece) -> int:

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from guideloom._support import require
+from guideloom.corpus._web import BLOCK, Download, retried
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io._remote.faults import diagnose
 from guideloom.io._url import Url, is_url
@@ -34,20 +35,17 @@ class Source(NamedTuple):
     filesystem: Any = None  # fsspec's, for a URL.
     url: Url | None = None  # Knows the secrets that must stay out of messages.
 
-    @property
-    def is_on_web(self) -> bool:
-        return self.url is not None and self.url.is_web
+    def can_seek(self) -> bool:
+        with self.open() as file, _reaching(self.name, self.url):
+            return not isinstance(file, Download) or file.has_ranges()
 
-    @contextmanager
-    def open(self, *, seekable: bool = True) -> Iterator[IO[bytes]]:
+    def open(self, *, seekable: bool = True) -> Any:
         with _reaching(self.name, self.url):
-            if self.filesystem is None:
-                stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
-            else:  # Not every web server answers for a range, so one request reads the file wherever that will do.
-                streamed = self.is_on_web and not seekable
-                stream = self.filesystem.open(self.path, "rb", block_size=0 if streamed else 8 * 2**20)
-        with stream:
-            yield stream
+            if self.url is None:
+                return open(self.path, "rb", buffering=0)
+            if self.url.is_web:
+                return Download(self.filesystem, self.path, self.size, self.url, in_ranges=seekable)
+            return self.filesystem.open(self.path, "rb", block_size=BLOCK)
 
     def read(self, stream: IO[bytes], size: int) -> bytes:
         with _reaching(self.name, self.url):
@@ -170,11 +168,8 @@ def _options(url: Url) -> dict[str, Any]:
 def _entry(filesystem: Any, path: str, url: Url) -> dict[str, Any]:
     """Describe the file or folder at a path, if there is one."""
     try:
-        info = filesystem.info(path)
-    except FileNotFoundError as error:  # Over HTTP, fsspec calls every failure that.
-        cause = error.__cause__
-        if url.is_web and isinstance(cause, Exception) and diagnose(cause, url).kind is not FileNotFoundError:
-            raise cause from None
+        info = retried(lambda: filesystem.info(path), url, has_answered=False) if url.is_web else filesystem.info(path)
+    except FileNotFoundError:
         return {}
     if info.get("mimetype") == "text/html" and urlsplit(info.get("url", path)).path[-1:] in ("", "/"):
         raise ReadError(f"{url.path} is a folder's page on a web server. Give the URL of each file.")

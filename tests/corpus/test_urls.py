@@ -5,6 +5,7 @@ import threading
 import time
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import chain, cycle, repeat
 
 import aiohttp
 import fsspec
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from corpus_support import jsonl, origins, prose, texts, tree
+from remote.servers import Front
 from support import free_port
 
 from guideloom.corpus import build
@@ -103,6 +105,44 @@ def test_a_download_may_outlast_aiohttps_limit(tmp_path, folder, root, monkeypat
     jsonl(folder / "slow.jsonl", ["a"])
     build(f"{root}/slow.jsonl", tmp_path / "out")
     assert texts(tmp_path / "out") == ["a"]
+
+
+@pytest.fixture
+def front(folder):
+    with Front(folder=folder) as front:
+        yield front
+
+
+@pytest.mark.parametrize("fault", ["503", "429", "reset", "cut"])
+@pytest.mark.parametrize("shard_bytes", [None, 3000])
+def test_a_passing_fault_at_any_request_changes_nothing(tmp_path, front, fault, shard_bytes):
+    links = [f"http://127.0.0.1:{front.port}/{name}" for name in ("a.jsonl", "b.parquet", "c.txt.gz")]
+    build(links, tmp_path / "calm", shard_bytes=shard_bytes, workers=1)
+    faults = cycle([fault, fault, None])  # Twice, since fsspec tries a GET after a HEAD that failed.
+    front.fault_for = lambda _: next(faults)
+    build(links, tmp_path / "out", shard_bytes=shard_bytes, workers=1)
+    assert texts(tmp_path / "out") == TEXTS
+    assert tree(tmp_path / "out") == tree(tmp_path / "calm")
+
+
+@pytest.mark.parametrize("fault", ["cut", "short"])
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_broken_download_goes_on_where_it_stopped(tmp_path, folder, front, fault, has_ranges):
+    many = prose(20_000)
+    size = jsonl(folder / "big.jsonl", many).stat().st_size
+    faults = chain([fault], repeat(None if has_ranges else "no range"))
+    front.fault_for = lambda seen: next(faults) if seen.method == "GET" else None
+    build(f"http://127.0.0.1:{front.port}/big.jsonl", tmp_path / "out", shard_bytes=size)
+    assert texts(tmp_path / "out") == many
+    assert sum(seen.method == "GET" and not seen.start for seen in front.seen) == (1 if has_ranges else 2)
+
+
+def test_a_lasting_fault_is_named_and_never_taken_for_a_server_without_ranges(tmp_path, front, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    front.fault_for = lambda seen: "503" if seen.start else None
+    with pytest.raises(ReadError, match="a.jsonl cannot be read: the server answered 503"):
+        build(f"http://127.0.0.1:{front.port}/a.jsonl", tmp_path / "out", shard_bytes=3000)
+    assert sum(seen.start > 0 for seen in front.seen) == 11
 
 
 def test_into_memory(tmp_path, folder):

@@ -57,6 +57,7 @@ def test_expired_credentials_are_looked_up_again(moto, tmp_path, monkeypatch):
         ("404", ShardCorruptError, "is missing", 1),
         ("503", ReadError, "in 4 tries: the server answered 503", 4),
         ("short", ReadError, "31 bytes came for the 32", 4),
+        ("cut", ReadError, "in 4 tries.*the network", 4),
     ],
 )
 def test_a_lasting_fault_names_the_object_and_no_secret(site, local, fault, error, message, requests):

@@ -1,12 +1,16 @@
 """What a failed request means: whether to try again, and what to tell the user."""
 
 import errno
+import random
 from typing import NamedTuple
 
 from guideloom.io._url import Url
 
 FEW = 2  # Retries for a fault that is seldom a passing one.
 MANY = 2**31  # As many as the settings allow.
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_jitter = random.SystemRandom()  # Ranks must not retry in step, and the user's seeded generator is not ours to draw on.
 
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "RequestExpired", "InvalidToken"}
 _BUSY = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "OperationAborted", "BadDigest"}
@@ -29,6 +33,19 @@ class Fault(NamedTuple):
     renew: bool = False  # Whether to look for new credentials before the next try.
     kind: type[OSError] | None = None
 
+    def is_final(self, retry: int, limit: int, has_answered: bool) -> bool:
+        """Say whether to give up after `retry` retries. A store that has never answered is most likely mistyped."""
+        return retry >= min(self.retries, limit, limit if has_answered else FEW + 1)
+
+
+def pause(retry: int) -> float:
+    """Return the seconds to wait before the next try."""
+    return min(_FIRST_PAUSE * 2.0 ** min(retry, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+
+
+def _kinds(error: object) -> set[str]:
+    return {kind.__name__ for kind in type(error).__mro__}
+
 
 def _status(error: BaseException) -> tuple[int | None, str]:
     """Find the HTTP status and S3's code. The server's own text is left out, since it can repeat a signature."""
@@ -36,6 +53,8 @@ def _status(error: BaseException) -> tuple[int | None, str]:
         if isinstance(response := getattr(link, "response", None), dict) and "ResponseMetadata" in response:
             code = str(response.get("Error", {}).get("Code", ""))
             return response["ResponseMetadata"].get("HTTPStatusCode"), code[:40] if code.isalpha() else ""
+        if "PayloadEncodingError" in _kinds(link):  # aiohttp gives a reply that broke off a code of its own, 400.
+            continue
         for name in ("status", "status_code", "code"):
             if isinstance(status := getattr(link, name, None), int) and 300 <= status < 600:
                 return status, ""
@@ -46,7 +65,7 @@ def diagnose(error: Exception, url: Url) -> Fault:
     if isinstance(error, WrongReply):
         return Fault(str(error), MANY, "If that goes on, copy the data to a server that answers range requests.")
     status, code = _status(error)
-    names = {kind.__name__ for kind in type(error).__mro__}
+    names = _kinds(error)
     text = url.scrub(f"{type(error).__name__}: {error}")[:300].rstrip(": .")
     reason = f"the server answered {status} {code}".rstrip() if status else text
     if status in (404, 410) or isinstance(error, FileNotFoundError | NotADirectoryError):

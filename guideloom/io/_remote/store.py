@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import random
 import selectors
 import threading
 from collections import deque
@@ -20,13 +19,10 @@ from weakref import WeakValueDictionary
 
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io._remote.drivers import Driver, Info, Settings, connect
-from guideloom.io._remote.faults import FEW, WrongReply, diagnose
+from guideloom.io._remote.faults import WrongReply, diagnose, pause
 from guideloom.io._url import Url
 
 T = TypeVar("T")
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
-_jitter = random.SystemRandom()  # Ranks must not retry in step, and the user's seeded generator is not ours to draw on.
 
 
 class _Process:
@@ -140,12 +136,11 @@ class Remote:
                     connection.has_answered = True
                     return result
                 connection.has_answered |= fault.answered
-                # A store that has never answered is most likely mistyped.
-                if retry >= min(fault.retries, self._retries, self._retries if connection.has_answered else FEW + 1):
+                if fault.is_final(retry, self._retries, connection.has_answered):
                     break
                 if fault.renew and connection.current is driver:
                     connection.current = None
-                await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(retry, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
+                await asyncio.sleep(pause(retry))
         kind = fault.kind or (ReadError if verb in ("read", "list") else OSError)
         tries = f" in {retry + 1} tries" if retry else ""
         raise kind(f"Could not {verb} {self.url.path}{tries}: {fault.reason}. {fault.advice}")
