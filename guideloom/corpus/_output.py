@@ -19,6 +19,7 @@ from guideloom.filesystem._directory import TEMPORARY, Directory
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._manifest import Hold, hold, seal
 from guideloom.filesystem._open import refuse_guideloom1
+from guideloom.filesystem._target import refuse_file
 from guideloom.text._tokenizer_base import digest
 
 NOTES, VALIDATION, TOKENIZER = "build", "validation", "tokenizer.json"
@@ -84,8 +85,10 @@ class Output:
 
     def claim(self, tokenizer: bytes | None) -> None:
         """Keep readers out, and note what is being built."""
+        refuse_file(self._notes)
         refuse_guideloom1(self.location)
         if self._settings["validation"]:
+            refuse_file(self._validation)
             refuse_guideloom1(self._validation)
         notes, earlier = self._notes.directory(), self._earlier_settings()
         if earlier and earlier.get("validation") and not self._settings["validation"]:

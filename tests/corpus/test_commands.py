@@ -235,3 +235,11 @@ def test_an_empty_argument_is_named(tmp_path):
         result = cli(*arguments, check=False)
         assert result.returncode == 2 and "it is empty" in result.stderr
     assert "text_field" in failure("build", __file__, "-o", tmp_path, "--text-field", "")
+
+
+@pytest.mark.parametrize("output", ["taken", "taken/below"])
+def test_an_output_that_is_a_file_is_named_and_kept(tmp_path, output):
+    (tmp_path / "taken").write_text("mine")
+    message = failure("build", jsonl(tmp_path / "a.jsonl", ["a"]), "-o", tmp_path / output, "--overwrite")
+    assert f"{tmp_path / 'taken'} is a file, but the output needs a directory" in message
+    assert (tmp_path / "taken").read_text() == "mine"

@@ -223,3 +223,11 @@ def test_the_command(tmp_path):
     )
     assert "2 records" in cli("convert", tmp_path / "out", "-o", tmp_path / "web", "--to", "megatron").stdout
     assert documents_in(open_storage(tmp_path / "web.idx")) == [[1, 2, 0], [3, 0]]
+
+
+@pytest.mark.parametrize(("to", "output"), [("guideloom", "taken"), ("megatron", "taken/prefix")])
+def test_a_file_in_the_outputs_way_is_named(tmp_path, to, output):
+    np.save(tmp_path / "tokens.npy", np.arange(9, dtype="u2"))
+    (tmp_path / "taken").touch()
+    with pytest.raises(NotADirectoryError, match="taken is a file"):
+        convert(tmp_path / "tokens.npy", tmp_path / output, to=to)

@@ -8,11 +8,13 @@ import xxhash
 from guideloom.errors import DatasetNotFoundError, ShardExistsError
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._manifest import Hold, Listing, hold, read_hold, seal
+from guideloom.filesystem._target import refuse_file
 from guideloom.filesystem._writer import ShardWriter
 from guideloom.filesystem.conversion._chunks import Progress, Source
 
 
 def write_guideloom(source: Source, target: Location, progress: Progress) -> None:
+    refuse_file(target)
     directory, done = target.directory(), set()
     job = xxhash.xxh3_128_hexdigest(msgspec.json.encode(["convert", source.identity, source.schema]))
     with suppress(DatasetNotFoundError):

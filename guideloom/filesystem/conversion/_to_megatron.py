@@ -9,6 +9,7 @@ import numpy as np
 from guideloom._support import running_total
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
 from guideloom.filesystem._location import Location
+from guideloom.filesystem._target import refuse_file
 from guideloom.filesystem.conversion._chunks import Progress, Source
 from guideloom.filesystem.layouts._assemble import DType
 from guideloom.filesystem.layouts._megatron import DTYPES, HEADER, MAGIC
@@ -42,6 +43,7 @@ def write_megatron(source: Source, target: Location, progress: Progress) -> None
         target.directory().names()
         raise ValueError(f"{target.path} is a directory. Give a prefix for the two files, such as {target.path}/data.")
     parent, prefix = target.split()
+    refuse_file(parent)
     prefix = prefix[:-4] if prefix.endswith((".bin", ".idx")) else prefix
     directory, marker = parent.directory(), f"{prefix}.unfinished"
     data, index = f"{prefix}.bin", f"{prefix}.idx"
