@@ -10,8 +10,9 @@ from guideloom.cli._options import (
     StorageOptions,
     storage_options_from,
 )
-from guideloom.errors import DatasetNotFoundError
+from guideloom.filesystem._catalog import record_name
 from guideloom.filesystem._location import Location
+from guideloom.filesystem.layouts._probe import Probe
 
 
 def verify(
@@ -35,8 +36,5 @@ def verify(
 
 
 def _has_checksums(location: Location) -> bool:
-    try:
-        location.table()
-    except DatasetNotFoundError:
-        return False
-    return True
+    """Only our own format has them, and a sound dataset in it has a commit record for shard 0."""
+    return Probe(location.backend()).exist([location.directory().file(record_name(0))])[0]

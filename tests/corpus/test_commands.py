@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpus_support import jsonl, prose, word_tokenizer
+from remote.servers import Front
 from support import cli, python
 
 import guideloom as gl
@@ -243,3 +244,12 @@ def test_an_output_that_is_a_file_is_named_and_kept(tmp_path, output):
     message = failure("build", jsonl(tmp_path / "a.jsonl", ["a"]), "-o", tmp_path / output, "--overwrite")
     assert f"{tmp_path / 'taken'} is a file, but the output needs a directory" in message
     assert (tmp_path / "taken").read_text() == "mine"
+
+
+def test_verify_reads_the_manifest_once_and_says_when_there_are_no_checksums(dataset, tmp_path):
+    with Front(folder=dataset.parent) as front:
+        assert cli("verify", f"http://127.0.0.1:{front.port}/out").stdout == "No problems found.\n"
+    assert sum("manifest" in seen.path for seen in front.seen) == 1
+    np.save(tmp_path / "tokens.npy", np.arange(9, dtype="u2"))
+    for path in (tmp_path, tmp_path / "tokens.npy", tmp_path / "*.npy"):
+        assert "have no checksums" in cli("verify", path).stdout
