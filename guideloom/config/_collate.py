@@ -14,7 +14,8 @@ def collate_batch(batch: Sequence[Any]) -> Any:
     """Collate samples by what they are.
 
     - Dicts keep every key. Arrays, tensors, numbers and lists of numbers are stacked into tensors, padded at the end
-      with 0, or `labels` with -100. Dicts with `input_ids` get a boolean `attention_mask`. Other values become lists.
+      with 0, or `labels` with -100. Other values become lists. Dicts with `input_ids`, or with ids in `tokens`, get a
+      boolean `attention_mask`.
     - Tuples or lists of equal width give a tuple, with each field of tensors stacked and any other as a list.
     - Tensors are stacked.
     - Anything else stays a list.
@@ -22,7 +23,9 @@ def collate_batch(batch: Sequence[Any]) -> Any:
     if not len(batch):
         raise ValueError("Cannot collate an empty batch.")
     if all(isinstance(sample, Mapping) for sample in batch):
-        return collate_causal(batch) if "input_ids" in batch[0] else _fields(batch)
+        if "input_ids" in batch[0]:
+            return collate_causal(batch)
+        return _masked(batch, "tokens") if all(_are_ids(sample.get("tokens")) for sample in batch) else _fields(batch)
     if all(isinstance(sample, tuple | list) for sample in batch):
         if len(widths := {len(sample) for sample in batch}) > 1:
             raise ValueError(f"Cannot collate tuples of different widths: {sorted(widths)}.")
@@ -39,7 +42,18 @@ def collate_causal(batch: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """
     if not len(batch):
         raise ValueError("Cannot collate an empty batch.")
-    collated = _fields([_with_mask(sample) for sample in batch])
+    return _masked(batch, "input_ids")
+
+
+def _are_ids(value: Any) -> bool:
+    row = _numbers(value)
+    if isinstance(row, torch.Tensor):
+        return row.ndim == 1 and not row.is_floating_point()
+    return row is not None and row.ndim == 1 and row.dtype.kind in "iu"
+
+
+def _masked(batch: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
+    collated = _fields([_with_mask(sample, key) for sample in batch])
     masked = any("attention_mask" in sample for sample in batch)
     if "position_ids" in collated and not masked and collated["attention_mask"].all():
         del collated["attention_mask"]
@@ -49,11 +63,11 @@ def collate_causal(batch: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return collated
 
 
-def _with_mask(sample: Mapping[str, Any]) -> dict[str, Any]:
-    ids, mask = sample["input_ids"], sample.get("attention_mask")
+def _with_mask(sample: Mapping[str, Any], key: str) -> dict[str, Any]:
+    ids, mask = sample[key], sample.get("attention_mask")
     ids = ids.long() if isinstance(ids, torch.Tensor) else np.asarray(ids, np.int64)
     mask = np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool)
-    return {**sample, "input_ids": ids, "attention_mask": mask}
+    return {**sample, key: ids, "attention_mask": mask}
 
 
 def _stacked(values: Any, name: str) -> Any:

@@ -120,7 +120,6 @@ def test_shards_views_and_storages(tmp_path):
     assert list(map(plain, loader_of(shards=tmp_path, **settings))) == [expected]
     for dataset in (storage, CausalLMDataset(storage, 2)):
         assert list(map(plain, loader_of(dataset, num_workers=2, **settings))) == [expected]
-    assert list(map(plain, loader_of(DocumentDataset(storage), **settings))) == [{"tokens": [[1, 2, 3], [4, 5, 0]]}]
     (masked,) = loader_of(CausalLMDataset(storage, 2, document_masking=True), **settings)
     assert set(masked) == {"input_ids", "labels", "position_ids"}
 
@@ -290,3 +289,13 @@ def test_packed_samples_get_a_mask_only_if_they_are_padded():
     assert collate_batch([packed, packed]).keys() == packed.keys()
     padded = collate_batch([packed, {"input_ids": [4], "position_ids": [0]}])
     assert padded["attention_mask"].tolist() == [[True, True, True], [True, False, False]]
+
+
+def test_padding_in_tokens_can_be_told_from_the_id_0(tmp_path):
+    documents = DocumentDataset(token_storage(tmp_path, [[[1, 2], [0], [3], [4]]]))
+    assert list(map(plain, loader_of(documents, micro_batch_size=2))) == [
+        {"tokens": [[1, 2], [0, 0]], "attention_mask": [[True, True], [True, False]]},
+        {"tokens": [[3], [4]], "attention_mask": [[True], [True]]},
+    ]
+    for other in (["a", "b"], [0.5], torch.ones(2), 3):
+        assert list(collate_batch([{"tokens": other}])) == ["tokens"]
