@@ -117,6 +117,8 @@ def open_content(
             raise RecordError(f"{source.name} is cut short, or is not compressed as its name says. Copy or rename it.")
         if _ARCHIVE.match(head := stream.peek()):
             raise RecordError(f"{source.name} is a zip or tar archive. Unpack it, or leave it out.")
+        if stream is not raw and head.startswith(b"PAR1\x15"):
+            raise RecordError(f"{source.name} is Parquet that was compressed as a whole. Decompress it first.")
         wide = next((name for name, pattern in _WIDE.items() if re.match(pattern, head)), None)
         encoding = wide or ("utf-8" if head.startswith(codecs.BOM_UTF8) else reading.encoding or "utf-8")
         if encoding != "utf-8":

@@ -31,12 +31,16 @@ def table(rows, delimiter=","):
     return text.getvalue()
 
 
+def parquet(columns, **options):
+    data = io.BytesIO()
+    pq.write_table(pa.table(columns), data, **options)
+    return data.getvalue()
+
+
 def written(format, documents):
     records = [{"id": f"d{number}", "text": text} for number, text in enumerate(documents)]
     if format == "parquet":
-        data = io.BytesIO()
-        pq.write_table(pa.Table.from_pylist(records), data, row_group_size=7)
-        return data.getvalue()
+        return parquet(pa.Table.from_pylist(records), row_group_size=7)
     if format == "json":
         return json.dumps(records, indent=1).encode()
     if format == "jsonl":
@@ -92,6 +96,38 @@ def test_truncated_parquet_and_json(built):
     for size in range(1, len(whole)):
         with pytest.raises(RecordError, match=r"a\.json, line [12]"):
             built("a.json", whole[:size], on_error="skip")
+
+
+@pytest.mark.parametrize("kind", [pa.large_string(), pa.string_view(), pa.binary(), "dictionary"], ids=str)
+@pytest.mark.parametrize("row_group_size", [1, 1000])
+def test_the_size_limit_counts_one_row_of_any_parquet_column(built, kind, row_group_size):
+    values = [*TEXTS, None, "long" * 300]
+    text = pa.array(values).dictionary_encode() if kind == "dictionary" else pa.array(values, kind)
+    data = parquet({"text": text}, row_group_size=row_group_size)
+    summary = built("a.parquet", data, max_record_bytes=1000, on_error="skip")
+    assert texts(built.out) == TEXTS
+    assert [(bad.line, bad.reason[:17]) for bad in summary.bad_records] == [
+        (61, "its 'text' is nul"),
+        (62, "it is larger than"),
+    ]
+
+
+def test_fields_in_a_parquet_map(built):
+    pages = pa.array([{"body": "a", "url": "u"}], pa.map_(pa.string(), pa.string()))
+    built("a.parquet", parquet({"page": pages}), text_field="page.body", id_field="page.url")
+    assert (texts(built.out), origins(built.out)[0][2]) == (["a"], "u")
+
+
+def test_parquet_that_cannot_be_read_names_the_cause(built):
+    checked = parquet({"text": ["warp"]}, compression="none", write_page_checksum=True)
+    for data, message in [
+        (checked.replace(b"warp", b"weft"), "damaged.*checksum"),
+        (gzip.compress(checked), "Decompress it first"),
+        (parquet(pa.table([["a"], ["b"]], names=["text", "text"])), "two columns"),
+        (parquet({"text": ["a", "b"], "id": pa.array([0, 2**60], pa.timestamp("us"))}), "line 2: it cannot be read"),
+    ]:
+        with pytest.raises(RecordError, match=rf"a\.parquet.*{message}"):
+            built("a.parquet", data)
 
 
 SAVED = {
@@ -238,9 +274,8 @@ def test_invalid_unicode_spoils_only_its_record(built):
     data = '{"text": "a"}\n{"text": "\ud800b"}\n{"text": "c"}\n'.encode("utf-16", "surrogatepass")
     assert [bad.line for bad in built("a.jsonl", data, on_error="skip").bad_records] == [2]
     assert texts(built.out) == ["a", "c"]
-    data = io.BytesIO()
-    pq.write_table(pa.table({"text": pa.array([b"a", b"\xff", None, b"c"]).view(pa.string())}), data)
-    assert [bad.line for bad in built("a.parquet", data.getvalue(), on_error="skip").bad_records] == [2, 3]
+    data = parquet({"text": pa.array([b"a", b"\xff", None, b"c"]).view(pa.string())})
+    assert [bad.line for bad in built("a.parquet", data, on_error="skip").bad_records] == [2, 3]
     assert texts(built.out) == ["a", "c"]
 
 
@@ -274,9 +309,8 @@ def test_json_that_python_writes(built):
 
 def test_nested_fields(built):
     records = [{"page": {"body": "a", "url": "u"}}]
-    data = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(records), data)
-    for name, content in {"a.jsonl": json.dumps(records[0]), "a.parquet": data.getvalue()}.items():
+    data = parquet(pa.Table.from_pylist(records))
+    for name, content in {"a.jsonl": json.dumps(records[0]), "a.parquet": data}.items():
         built(name, content, text_field="page.body", id_field="page.url")
         assert (texts(built.out), origins(built.out)[0][2]) == (["a"], "u")
         with pytest.raises(RecordError, match=r"keys of 'page' are \['body', 'url'\]"):
