@@ -1,13 +1,14 @@
 """The command line: arguments and display only. Progress goes to stderr, and results to stdout."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 from guideloom import __version__
 from guideloom.cli import _bench, _build, _convert, _inspect, _merge, _show, _verify
-from guideloom.cli._display import printable
+from guideloom.cli._display import note
 from guideloom.errors import GuideLoomError
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -39,8 +40,9 @@ def _options(
 
 def main() -> None:
     """Run the command line. A failure is one message and status 1."""
+    warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
     try:
         _app(prog_name="guideloom")
     except (GuideLoomError, OSError, ValueError, IndexError) as error:
-        print(printable("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])), file=sys.stderr)
+        note("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
         sys.exit(1)

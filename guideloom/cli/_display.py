@@ -11,14 +11,18 @@ from typing import Any
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: str) -> str:
+def _printable(text: str) -> str:
     """Spell out whatever a terminal would act on, or could not encode."""
     encoding = sys.stdout.encoding or "utf-8"
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str = "") -> None:
-    print(printable(text))
+    print(_printable(text))
+
+
+def note(text: str) -> None:
+    print(_printable(text), file=sys.stderr)
 
 
 def say_json(result: Any) -> None:

@@ -1,7 +1,6 @@
 """Stored records as something to read: text where the tokenizer can be found, and otherwise their values."""
 
 import pprint
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom.cli._display import printable
+from guideloom.cli._display import note
 from guideloom.dataset import Trace
 from guideloom.dataset._causal import _token_field
 from guideloom.errors import SchemaError
@@ -89,7 +88,7 @@ def _tokenizer(location: Location, stored: Any, given: str | None) -> Any:
     if given is not None:
         tokenizer = load_tokenizer(given)
         if fingerprint not in (None, tokenizer.fingerprint):
-            _note(f"{given} is not the tokenizer that made this data, so the text may be wrong.")
+            note(f"{given} is not the tokenizer that made this data, so the text may be wrong.")
         return tokenizer
     if fingerprint is None:
         return None
@@ -103,9 +102,5 @@ def _tokenizer(location: Location, stored: Any, given: str | None) -> Any:
         reason = f"{name[:200]} is no longer the tokenizer that made this data."
     except (OSError, ValueError, ImportError) as error:
         reason = str(error)
-    _note(f"Showing ids. For text, name the tokenizer with --tokenizer. {reason}")
+    note(f"Showing ids. For text, name the tokenizer with --tokenizer. {reason}")
     return None
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)

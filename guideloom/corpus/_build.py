@@ -19,6 +19,7 @@ from guideloom.corpus._run import Run
 from guideloom.corpus._runners import Local, OnExecutor, Progress, default_workers, executor_for
 from guideloom.corpus._shard import Job
 from guideloom.corpus._sources import Source, find_sources
+from guideloom.corpus._strays import warn_of_strays
 from guideloom.corpus._summary import BuildSummary
 from guideloom.errors import UnfinishedError
 from guideloom.filesystem._location import Location
@@ -121,6 +122,7 @@ def build(
         return find_sources(paths, own, storage_options or {})
 
     files = sources()
+    warn_of_strays([source.name for source in files])
     limits = [reading.max_record_bytes, reading.max_depth] if skip else None
     job = _job(output, storage_options, reading, tokenizer, eos_token, chat_template, float(validation), limits)
     shards: Iterable[ShardInput]

@@ -10,18 +10,12 @@ from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from guideloom._support import require
+from guideloom.corpus._strays import is_clutter, without_notes
 from guideloom.corpus._web import BLOCK, Download, retried
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io._remote.faults import diagnose
 from guideloom.io._url import Url, is_url
 
-_CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
-_RECORD_FILE = re.compile(r".*\.(jsonl|ndjson|json|parquet|csv|tsv)(\.\w+)?", re.IGNORECASE)
-_BESIDE_RECORDS = re.compile(
-    r"(README|LICEN[CS]E|(MD5|SHA[0-9]+|CHECK)SUMS?)(\.(md|txt|rst))?|.*\.(md5|sha1|sha256|sha512)"
-    r"|dataset_infos?\.json|_(common_)?metadata|_(started|committed)_\w+",
-    re.IGNORECASE,
-)
 _TOKEN_FILE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.rows")
 
 
@@ -85,13 +79,6 @@ def _reaching(name: str, url: Url | None) -> Iterator[None]:
         raise ReadError(f"{name} cannot be read: {reason}") from None
 
 
-def _data_files(names: Iterable[str]) -> list[str]:
-    """Sort a folder's files, without those that only describe the others."""
-    bases = {name: os.path.basename(name) for name in names}
-    data = [name for name, base in bases.items() if not _BESIDE_RECORDS.fullmatch(base)]
-    return sorted(data if any(_RECORD_FILE.fullmatch(bases[name]) for name in data) else bases)
-
-
 def _local(given: str, output: str) -> list[Source]:
     given, output = os.path.expanduser(given), os.path.realpath(output)
     if os.path.realpath(given) == output:
@@ -100,9 +87,9 @@ def _local(given: str, output: str) -> list[Source]:
     names: list[str] = []
     for match in matches:
         if match == given or not f"{os.path.realpath(match)}{os.sep}".startswith(output + os.sep):
-            names += _data_files(_walk(match, {output})) if os.path.isdir(match) else [match]
+            names += sorted(_walk(match, {output})) if os.path.isdir(match) else [match]
     sources = []
-    for name in names:
+    for name in without_notes(names):
         status = os.stat(name)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
@@ -117,7 +104,7 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) not in seen:  # Links can form a loop.
         seen.add(real)
         for name in sorted(os.listdir(folder)):
-            if not _CLUTTER.fullmatch(name):
+            if not is_clutter(name):
                 path = os.path.join(folder, name)
                 yield from _walk(path, seen) if os.path.isdir(path) else [path]
 
@@ -139,19 +126,19 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
                 files[match] = info
                 continue
             inside = filesystem.find(match, detail=True)
-            wanted = (name for name in inside if not any(map(_CLUTTER.fullmatch, name[len(match) :].split("/"))))
-            files |= {name: inside[name] for name in _data_files(wanted)}
+            wanted = (name for name in inside if not any(map(is_clutter, name[len(match) :].split("/"))))
+            files |= {name: inside[name] for name in sorted(wanted)}
     own = filesystem._strip_protocol(output).rstrip("/") + "/" if is_url(output) else "\0"
     return [
         Source(
             url.path if name == path else Url(filesystem.unstrip_protocol(name)).path,
-            info.get("size"),
-            version_in(info) or "",
+            files[name].get("size"),
+            version_in(files[name]) or "",
             name,
             filesystem,
             url,
         )
-        for name, info in files.items()
+        for name in without_notes(list(files))
         if not name.startswith(own)
     ]
 

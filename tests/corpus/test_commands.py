@@ -253,3 +253,9 @@ def test_verify_reads_the_manifest_once_and_says_when_there_are_no_checksums(dat
     np.save(tmp_path / "tokens.npy", np.arange(9, dtype="u2"))
     for path in (tmp_path, tmp_path / "tokens.npy", tmp_path / "*.npy"):
         assert "have no checksums" in cli("verify", path).stdout
+
+
+def test_a_readme_that_the_shell_put_among_the_inputs_gets_one_line(tmp_path):
+    (tmp_path / "README.md").write_text("About")
+    result = cli("build", tmp_path / "README.md", jsonl(tmp_path / "a.jsonl", ["a"]), "-o", tmp_path / "out")
+    assert result.stderr.startswith("Warning: ") and "README.md" in result.stderr and result.stderr.count("\n") == 1

@@ -354,12 +354,26 @@ def test_folders_and_globs(tmp_path, monkeypatch):
     assert not Path("nothing").exists()
 
 
-def test_what_describes_the_records_is_no_document(tmp_path):
-    jsonl(tmp_path / "in/a.jsonl", ["a"])
-    for name in ("readme.md", "SHA256SUMS", "checksums.txt", "a.jsonl.md5", "_committed_4711"):
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("given", ["in", "in/*", "in/**"])
+def test_what_describes_the_records_is_no_document(tmp_path, given):
+    jsonl(tmp_path / "in/data/readmes.jsonl", ["a"])
+    notes = "readme.md README_zh.md LICENSE-APACHE LICENSE-2.0.txt NOTICE CITATION.cff CHANGELOG.md"
+    for name in (*notes.split(), "SHA256SUMS", "checksums.txt", "a.jsonl.md5", "_committed_4711"):
         (tmp_path / "in" / name).write_text("About")
-    build(tmp_path / "in", tmp_path / "out")
-    assert texts(tmp_path / "out") == ["a"]
+    jsonl(tmp_path / "in/license_en.jsonl", ["b"])
+    (tmp_path / "in/notice-7.txt").write_text("c")
+    build(tmp_path / given, tmp_path / "out")
+    assert texts(tmp_path / "out") == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("data", "stray"), [("a.jsonl", "b.py"), ("a.txt", "readme.md"), ("a-00000", "license")])
+def test_a_file_that_looks_out_of_place_is_read_with_a_warning(tmp_path, data, stray):
+    jsonl(tmp_path / "in" / data, ["a"])
+    (tmp_path / "in" / stray).write_text("About")
+    with pytest.warns(UserWarning, match=rf"{stray}.*glob"):
+        build(tmp_path / "in", tmp_path / "out")
+    assert texts(tmp_path / "out")[1:] == ["About"]
 
 
 @pytest.mark.parametrize("spelling", ["~", "file://{}"])

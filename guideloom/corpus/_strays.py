@@ -1,0 +1,41 @@
+"""Telling data from the files that tools and people leave beside it, by name."""
+
+import os
+import re
+import warnings
+
+_CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
+_RECORDS = re.compile(r".*\.(jsonl|ndjson|json|parquet|csv|tsv)(\.\w+)?", re.IGNORECASE)
+_TEXT = re.compile(r".*\.txt(\.\w+)?", re.IGNORECASE)
+_NOTES = re.compile(
+    r"((README|LICEN[CS]E)([-_.][a-z]{2}|-[a-z]{3,6}|-[0-9]\.[0-9])?|NOTICE|COPYING|CITATION|CHANGELOG|AUTHORS"
+    r"|(MD5|SHA[0-9]+|CHECK)SUMS?)(\.(md|txt|rst|html|cff|bib))?"
+    r"|.*\.(md5|sha1|sha256|sha512)|dataset_infos?\.json|_(common_)?metadata|_(started|committed)_\w+",
+    re.IGNORECASE,
+)
+
+
+def is_clutter(name: str) -> bool:
+    return bool(_CLUTTER.fullmatch(name))
+
+
+def without_notes(paths: list[str]) -> list[str]:
+    """Leave out what only describes record files. Among plain texts, a README may be one of them."""
+    data = [path for path in paths if not _is(_NOTES, path)]
+    return data if any(_is(_RECORDS, path) for path in data) else paths
+
+
+def warn_of_strays(paths: list[str]) -> None:
+    has_records = any(_is(_RECORDS, path) for path in paths)
+    strays = [p for p in paths if _is(_NOTES, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))]
+    if 0 < len(strays) < len(paths):
+        more = f" and {len(strays) - 3:,} more" if len(strays) > 3 else ""
+        warnings.warn(
+            f"The inputs include {', '.join(strays[:3])}{more}. If that is no training data, name the rest with a "
+            "glob, such as 'corpus/*.jsonl'.",
+            stacklevel=3,
+        )
+
+
+def _is(kind: re.Pattern[str], path: str) -> bool:
+    return bool(kind.fullmatch(os.path.basename(path)))
