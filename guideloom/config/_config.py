@@ -13,6 +13,7 @@ from guideloom.errors import GuideLoomError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_SOURCES = ("text_path", "dataset", "shards")
 _MINIMUMS = {"num_tokens": 1, "micro_batch_size": 1, "num_workers": 0}
 _OPTIONAL_MINIMUMS = {
     **dict.fromkeys(("vocab_size", "block_size", "target_batch_size", "prefetch_factor", "max_steps"), 1),
@@ -127,7 +128,7 @@ class DataConfig:
 
     @classmethod
     def from_yaml(cls, path: PathLike) -> Self:
-        """Read the `data:` section of a YAML file.
+        """Read the `data:` section of a YAML or JSON file.
 
         What it leaves out of `block_size`, `vocab_size` and `seed` is taken from `model.max_seq_len`,
         `model.vocab_size` and `run.seed`, if the file has them. The rest of the file is the trainer's.
@@ -139,6 +140,8 @@ class DataConfig:
             if not isinstance(document, Mapping) or "data" not in document:
                 found = f"; its sections are {reprlib.repr(list(document))}" if isinstance(document, Mapping) else ""
                 raise ValueError(f"There is no `data:` section{found}. Put the settings under one, indented.")
+            if document["data"] is None and (stray := [key for key in _SOURCES if key in document]):
+                raise ValueError(f"The `data:` section is empty, and {stray[0]} stands beside it. Indent the settings.")
             config = cls.from_dict({} if document["data"] is None else document["data"])
             config._inherit(document, "block_size", "model", "max_seq_len")
             config._inherit(document, "vocab_size", "model", "vocab_size")

@@ -1,7 +1,9 @@
 """Reading a YAML file as people write them. Nothing in it is executed."""
 
+import json
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 from guideloom._support import require
@@ -10,6 +12,7 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 64
 _MAX_KEYS = 10_000  # In one mapping, after merges: with some PyYAML releases, each `<<` can double them.
 _EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+$")
+_NO_BREAK = re.compile(r"^\xa0|:\xa0|\xa0$")
 
 yaml = require("yaml", "text")
 
@@ -23,6 +26,12 @@ class _Loader(yaml.SafeLoader):  # type: ignore[name-defined,misc]
         self.depth += 1
         node = super().compose_node(parent, index)
         self.depth -= 1
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        node = super().compose_scalar_node(anchor)
+        if not node.style and _NO_BREAK.search(node.value):  # It would pass for a part of a key or of a value.
+            raise ValueError(f"Line {node.start_mark.line + 1} has no-break spaces: replace them with plain ones.")
         return node
 
     def compose_mapping_node(self, anchor: Any) -> Any:
@@ -58,7 +67,7 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     if len(data) > MAX_BYTES:
         raise ValueError(f"The file has more than {MAX_BYTES:,} bytes, which is too much for a configuration.")
     try:
-        return yaml.load(data, _Loader)  # From bytes, it knows UTF-8 and UTF-16 and their byte-order marks.
+        return yaml.load(_without_json_tabs(data), _Loader)  # From bytes, it knows UTF-8, UTF-16 and their marks.
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"Line {mark.line + 1}, column {mark.column + 1}"
@@ -66,3 +75,11 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"{place} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"The file is not text in UTF-8 ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
+
+
+def _without_json_tabs(data: bytes) -> bytes:
+    """JSON is YAML too, unless it is indented with tabs. In valid JSON, no tab is part of a text."""
+    with suppress(ValueError, RecursionError):
+        json.loads(text := data.decode(json.detect_encoding(data)))
+        return text.replace("\t", " ").encode()
+    return data

@@ -1,3 +1,4 @@
+import json
 import pickle
 from dataclasses import asdict
 
@@ -37,6 +38,12 @@ def test_a_file_as_people_write_it(read, encoding):
           num_tokens: 2e3
     """.replace("\n", "\r\n")
     assert read(text.encode(encoding)) == DataConfig(text_path="C:\\récits\\a.txt", shuffle=True, num_tokens=2000)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_with_tabs(read, encoding):
+    settings = {"text_path": "a\tb\xa0.txt", "seed": 3}
+    assert read(json.dumps({"data": settings}, indent="\t").encode(encoding)) == DataConfig(**settings)
 
 
 def test_the_model_and_run_sections_fill_in_but_never_override(read):
@@ -86,6 +93,9 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("data: [1]", "must be a mapping"),
         ("data:\n\tseed: 1", "Line 2, column 1"),
         ("data:\n  seed:\xa01\n  shuffle: no", "no-break spaces"),
+        ("run:\n  seed:\xa01\ndata:", "Line 2 has no-break spaces"),
+        ("data:\n\xa0\xa0text_path: a.txt", "Line 2 has no-break spaces"),
+        ("data:\ntext_path: a.txt", "text_path stands beside it. Indent"),
         ("data:\n  seed: 1\n  seed: 2", "Line 3 repeats the key 'seed'"),
         (b"data: {text_path: caf\xe9}", "UTF-8"),
         ("data: {seed: !!python/object/apply:builtins.len [[1]]}", "seed must be a single value"),
@@ -94,7 +104,7 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (ALIASES + "data: {seed: *a60}", "seed must be a single value"),
         ("".join(f"k{n}: 1\n" for n in range(10_001)), "more than 10,000 keys"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_bad_files_are_refused_by_name(read, content, message):
     with pytest.raises(ConfigError, match=rf"run\.yaml: .*{message}"):
