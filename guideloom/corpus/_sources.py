@@ -86,7 +86,8 @@ def _local(given: str, output: str) -> list[Source]:
     matches = [given] if os.path.lexists(given) else sorted(glob.glob(given, recursive=True))
     names: list[str] = []
     for match in matches:
-        if match == given or not f"{os.path.realpath(match)}{os.sep}".startswith(output + os.sep):
+        is_output = match != given and f"{os.path.realpath(match)}{os.sep}".startswith(output + os.sep)
+        if not is_output and not is_clutter(match, given):
             names += sorted(_walk(match, {output})) if os.path.isdir(match) else [match]
     sources = []
     for name in without_notes(names):
@@ -122,11 +123,13 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
         matches = filesystem.glob(path, detail=True) if is_glob else _entry(filesystem, path, url)
         files = {}
         for match, info in sorted(matches.items()):
+            if is_glob and is_clutter(match, path):
+                continue
             if info["type"] != "directory":
                 files[match] = info
                 continue
             inside = filesystem.find(match, detail=True)
-            wanted = (name for name in inside if not any(map(is_clutter, name[len(match) :].split("/"))))
+            wanted = (name for name in inside if not is_clutter(name[len(match) :]))
             files |= {name: inside[name] for name in sorted(wanted)}
     own = filesystem._strip_protocol(output).rstrip("/") + "/" if is_url(output) else "\0"
     return [

@@ -3,7 +3,9 @@
 import os
 import re
 import warnings
+from fnmatch import fnmatchcase
 
+_SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
 _CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
 _RECORDS = re.compile(r".*\.(jsonl|ndjson|json|parquet|csv|tsv)(\.\w+)?", re.IGNORECASE)
 _TEXT = re.compile(r".*\.txt(\.\w+)?", re.IGNORECASE)
@@ -15,8 +17,11 @@ _NOTES = re.compile(
 )
 
 
-def is_clutter(name: str) -> bool:
-    return bool(_CLUTTER.fullmatch(name))
+def is_clutter(path: str, pattern: str = "") -> bool:
+    """Say whether a path leads through anything hidden or a system's own, which the glob `pattern` does not spell."""
+    spelled = list(filter(_CLUTTER.fullmatch, _SEPARATOR.split(pattern)))
+    clutter = filter(_CLUTTER.fullmatch, _SEPARATOR.split(path))
+    return any(name not in spelled and not any(fnmatchcase(name, own) for own in spelled) for name in clutter)
 
 
 def without_notes(paths: list[str]) -> list[str]:

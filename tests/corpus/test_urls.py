@@ -145,6 +145,17 @@ def test_a_lasting_fault_is_named_and_never_taken_for_a_server_without_ranges(tm
     assert sum(seen.start > 0 for seen in front.seen) == 11
 
 
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+def test_a_glob_takes_hidden_files_only_if_it_spells_the_dot(tmp_path, protocol):
+    root = f"{protocol}://{tmp_path}/.cache"
+    for name in ("a.txt", ".a.txt.crc", ".git/HEAD", "Thumbs.db"):
+        with fsspec.open(f"{root}/{name}", "w") as file:
+            file.write(name)
+    for pattern, expected in {"*": "a.txt", "**": "a.txt", ".a*": ".a.txt.crc"}.items():
+        build(f"{root}/{pattern}", tmp_path / "out", overwrite=True)
+        assert texts(tmp_path / "out") == [expected]
+
+
 def test_into_memory(tmp_path, folder):
     url = f"memory://{tmp_path.name}"
     build(folder, url, shard_bytes=3000, validation=0.3)
