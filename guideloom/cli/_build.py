@@ -6,13 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from guideloom.cli._display import progress_bar, say, say_json
-from guideloom.cli._options import (
-    Json,
-    StorageOptions,
-    not_empty,
-    output_option,
-    storage_options_from,
-)
+from guideloom.cli._options import Json, StorageOptions, not_empty, output_option, storage_options_from
 
 _LISTED = 20
 

@@ -7,15 +7,7 @@ import numpy as np
 
 from guideloom._support import Ints
 from guideloom.cli._display import say, say_json
-from guideloom.cli._options import (
-    Dataset,
-    DType,
-    Json,
-    Layout,
-    StorageOptions,
-    dtype_from,
-    storage_options_from,
-)
+from guideloom.cli._options import Dataset, DType, Json, Layout, StorageOptions, dtype_from, storage_options_from
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._open import open_at
 from guideloom.filesystem._shards import FileSystemStream

@@ -4,13 +4,7 @@ import typer
 
 from guideloom import filesystem
 from guideloom.cli._display import progress_bar, say, say_json
-from guideloom.cli._options import (
-    Json,
-    StorageOptions,
-    not_empty,
-    output_option,
-    storage_options_from,
-)
+from guideloom.cli._options import Json, StorageOptions, not_empty, output_option, storage_options_from
 from guideloom.filesystem._location import Location
 
 

@@ -4,12 +4,7 @@ import typer
 
 from guideloom import filesystem
 from guideloom.cli._display import progress_bar, say, say_json
-from guideloom.cli._options import (
-    Dataset,
-    Json,
-    StorageOptions,
-    storage_options_from,
-)
+from guideloom.cli._options import Dataset, Json, StorageOptions, storage_options_from
 from guideloom.filesystem._catalog import record_name
 from guideloom.filesystem._location import Location
 from guideloom.filesystem.layouts._probe import Probe
