@@ -6,6 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Generator
+from gzip import BadGzipFile
 from lzma import LZMAError
 
 import fsspec
@@ -43,7 +44,7 @@ class TextFile:
                 if start < len(part):
                     yield part[start:]
                 start = max(0, start - len(part))
-        except (UnicodeError, EOFError, zlib.error, LZMAError) as error:
+        except (UnicodeError, EOFError, BadGzipFile, zlib.error, LZMAError) as error:
             raise RecordError(f"{self.name} is damaged or cut short after line {line:,}: {error}.") from None
 
     def _decoded(self) -> Generator[str, None, None]:

@@ -53,8 +53,9 @@ def test_files_as_people_save_them(saved, encoding):
         (b"line\n" * 30_000 + b"caf\xe9", "a.txt", "line 30,001: byte 0xe9"),
         ("words".encode("utf-16-le"), "a.txt", "UTF-16"),
         (gzip.compress(b"words" * 99)[:-9], "a.gz", "cut short"),
+        (gzip.compress(b"words")[:-8] + bytes(8), "a.gz", "damaged.*CRC"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_unreadable_files_are_named(saved, content, name, message):
     with pytest.raises(RecordError, match=f"{name}.*{message}"):
