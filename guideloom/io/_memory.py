@@ -17,6 +17,7 @@ from guideloom._support import Ints, running_total
 
 _MAX_MAPPINGS = 32_000  # For the process: half of what Linux allows by default.
 _MAX_VECTORS = 1024  # That one system call takes.
+_COPIED_AT_ONCE = 2**19  # Bytes: enough to hide the cost of a call, few enough to stay in the processor's cache.
 _FAILED = ctypes.c_void_p(-1).value
 _mapped: set[int] = set()
 
@@ -114,13 +115,14 @@ def gather(addresses: Ints, size: int) -> NDArray[np.uint8]:
 
 
 class PendingRows:
-    """Rows that are copied only when they are sliced, so that one step's rows stay in the processor's cache."""
+    """Rows that are copied only as they are sliced, a few steps' at a time. Slices that overlap may share memory."""
 
     def __init__(self, addresses: Ints, size: int, dtype: np.dtype[Any], owner: object, *, cold: bool) -> None:
         self._places, self._dtype, self._owner = addresses - 1, dtype, owner
         self.size, highest = size, int(addresses.max())
         self._copy, self._touch = _indexer(highest, size), None if cold else _indexer(highest)
         self._patches: dict[int, NDArray[np.uint8]] = {}
+        self._copied: tuple[int, NDArray[Any]] = len(addresses) + 1, np.empty(0)
 
     @classmethod
     def join(cls, parts: Sequence[Any], order: Ints) -> Self | None:
@@ -142,14 +144,19 @@ class PendingRows:
         return len(self._places)
 
     def __getitem__(self, part: slice) -> NDArray[Any]:
-        places = self._places[part]
+        start, stop, _ = part.indices(len(self._places))
+        first, rows = self._copied
+        if start < first or stop > first + len(rows):
+            first, rows = self._copied = start, self._rows(start, max(stop, start + _COPIED_AT_ONCE // self.size))
+        return rows[start - first : stop - first]
+
+    def _rows(self, start: int, stop: int) -> NDArray[Any]:
+        places = self._places[start:stop]
         if self._touch:  # These loads overlap, where a copy waits for each page in turn. But they hold the GIL.
             self._touch(places)
         rows = self._copy(places)
-        if self._patches:
-            start = part.start or 0
-            for number in self._patches.keys() & range(start, start + len(rows)):
-                rows[number - start] = self._patches[number]
+        for number in self._patches.keys() & range(start, stop) if self._patches else ():
+            rows[number - start] = self._patches[number]
         return rows.view(self._dtype)
 
     def __setitem__(self, numbers: list[int], rows: NDArray[np.uint8]) -> None:
