@@ -17,6 +17,7 @@ import torch
 from _harness import bytes_from_disk, evict, in_memory, interleaved, scratch, seconds, table, target
 
 from guideloom import BatchLoader, StatefulDataLoader, StreamNumpyFormat, StreamStorage, merge, open_storage
+from guideloom.io import PosixPreadIO
 
 SHARDS, SHARD_TOKENS, BATCH, LENGTH = 64, 2**24, 32, 2048
 WINDOWS = SHARDS * SHARD_TOKENS // LENGTH
@@ -122,19 +123,24 @@ def workers(folder: Path) -> None:
 
 def scan(folder: Path) -> None:
     def from_disk(read: Callable[[], object]) -> float:
+        # A virtual machine may give idle memory back to its host. Without this pass, whoever comes first pays for it.
+        evict(folder)
+        read()
         evict(folder)
         return 2048 / seconds(read)
 
-    def numpy_epoch() -> None:
-        with BatchLoader.from_storage(open_storage(folder), sequence_length=LENGTH, local_batch_size=BATCH) as loader:
+    def numpy_epoch(backend: PosixPreadIO | None = None) -> None:
+        storage = open_storage(folder, read_interface=backend)
+        with BatchLoader.from_storage(storage, sequence_length=LENGTH, local_batch_size=BATCH) as loader:
             deque(loader, 0)
 
     readers = {
         "NumPy batches": numpy_epoch,
+        "NumPy batches, with PosixPreadIO": lambda: numpy_epoch(PosixPreadIO()),
         "int64 tensors": lambda: rate(ours(folder, shuffle=False), WINDOWS // BATCH),
         "cat": lambda: subprocess.run(["cat", *sorted(folder.glob("*.rows"))], stdout=subprocess.DEVNULL, check=True),
     }
-    rates = interleaved({name: lambda read=read: from_disk(read) for name, read in readers.items()})
+    rates = interleaved({name: lambda read=read: from_disk(read) for name, read in readers.items()}, 7)
     table("A cold pass in order", rates, "MiB/s")
     target("NumPy batches, as a share of cat", rates["NumPy batches"] / rates["cat"], at_least=0.8)
     target("int64 tensors, as a share of cat", rates["int64 tensors"] / rates["cat"], at_least=0.8)
