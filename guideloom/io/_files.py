@@ -29,7 +29,7 @@ def each_range(request: Request) -> Iterator[tuple[int, int, int]]:
 def as_reply(request: Request, views: list[memoryview]) -> Any:
     """Give the views the form that the request asks for."""
     if isinstance(request, Blocks):
-        return np.frombuffer(bytearray().join(views), np.uint8).reshape(len(views), request.sizes)
+        return np.frombuffer(bytearray().join(views), np.uint8).reshape(len(request.ids), request.sizes)
     return views
 
 

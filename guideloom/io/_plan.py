@@ -50,20 +50,19 @@ Request: TypeAlias = Ranges | Blocks
 Plan: TypeAlias = Generator[Sequence[Request], list[Any], T]
 
 
+def adjoined(request: Request) -> Ranges:
+    """Ask for the same bytes in the same order, with ranges that follow on from each other as one."""
+    files, ids, starts, sizes, _ = request
+    ends, begins = starts + sizes, np.ones(len(ids), bool)
+    begins[1:] = (ids[1:] != ids[:-1]) | (starts[1:] != ends[:-1])
+    heads = begins.nonzero()[0]
+    return Ranges(files, ids[heads], starts[heads], np.add.reduceat(ends - starts, heads))
+
+
 def ready(result: T) -> Plan[T]:
     """Make a plan that reads nothing."""
     yield from ()
     return result
-
-
-def read_joined(request: Ranges) -> Plan[bytes]:
-    """Read ranges end to end. Those that adjoin in their file are asked for as one."""
-    files, ids, starts, sizes, _ = request
-    begins = np.ones(len(ids), bool)
-    begins[1:] = (ids[1:] != ids[:-1]) | (starts[1:] != starts[:-1] + sizes[:-1])
-    heads = begins.nonzero()[0]
-    (views,) = yield [Ranges(files, ids[heads], starts[heads], np.add.reduceat(sizes, heads))]
-    return b"".join(views)
 
 
 def together(*plans: Plan[Any]) -> Plan[list[Any]]:

@@ -9,8 +9,10 @@ from typing import Any
 
 from guideloom._support import Ints
 from guideloom.io._files import EMPTY, BuiltInBackend, Files, as_reply, each_range
-from guideloom.io._plan import Request
+from guideloom.io._plan import Blocks, Request, adjoined
 from guideloom.io._readahead import ScanDetector, is_cold
+
+_FEW = 16  # Up to this many calls cost less than looking for ranges to join.
 
 
 def descriptor_budget() -> int:
@@ -75,7 +77,8 @@ class PreadFiles(Files):
                 if size:
                     descriptor = self._descriptor(file)
                     os.posix_fadvise(descriptor.number, start, size, os.POSIX_FADV_WILLNEED)
-        return lambda: as_reply(request, [self._pread(*item) for item in each_range(request)])
+        fewest = adjoined(request) if isinstance(request, Blocks) and count > _FEW else request
+        return lambda: as_reply(request, [self._pread(*item) for item in each_range(fewest)])
 
     def _pread(self, file: int, start: int, size: int) -> memoryview:
         if not size:

@@ -12,7 +12,7 @@ from guideloom._support import Ints, checked_indices, whole_number
 from guideloom.engine._collate import cut, stack
 from guideloom.filesystem._offsets import Pieces
 from guideloom.filesystem._shards import FileSystemStream
-from guideloom.io._plan import Plan, read_joined, together
+from guideloom.io._plan import Plan, adjoined, together
 from guideloom.storage._spans import span_columns
 from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
 from guideloom.storage_format._rows import copy_fields, only_field, split_fields
@@ -121,5 +121,5 @@ class MetaDecoder(Decoder):
         pieces = self.shards.split(starts, length)
         windows = self.shards.pending_windows(pieces, length)
         fields, (spans, request) = yield from together(windows, self.shards.spans_in(pieces))
-        payloads = yield from read_joined(request)
-        return {**fields, **span_columns(spans, payloads, request.sizes, len(starts), length)}
+        (payloads,) = yield [adjoined(request)]
+        return {**fields, **span_columns(spans, b"".join(payloads), request.sizes, len(starts), length)}

@@ -105,7 +105,10 @@ def test_rows_are_right_read_only_and_outlive_the_reader(backend, ask, tmp_path)
         assert not tokens.flags.writeable
 
 
-@pytest.mark.parametrize(("length", "indices"), [(7, [1, 1285, 0, 1]), (7, [714, 3]), (40_000, [0]), (3, [])])
+@pytest.mark.parametrize(
+    ("length", "indices"),
+    [(7, [1, 1285, 0, 1]), (7, [714, 3]), (40_000, [0]), (3, []), (7, [*range(700, 730), 729, 5, 6, 4])],
+)
 def test_batches_are_right_and_writable(backend, ask, tmp_path, length, indices):
     view = StreamDataset(counting_storage(tmp_path, [5000, 0, 3, 50_000], read_interface=backend), length)
     tokens = ask(view, lambda reader: reader.read_batch(indices))["tokens"]
