@@ -89,7 +89,7 @@ class IndexedLoader(StatefulDataLoader):
         self.pin_memory, self._delivery = delivery.pin_memory, delivery
         self._processes = LastingProcesses()
         if not stored:
-            self._workers = self._workers._replace(method=self._processes)  # type: ignore[arg-type]
+            self._workers = self._workers._replace(method=self._processes)
 
     def __iter__(self) -> Iterator[Any]:
         """Data smaller than one step gives no batches, which `infinite_batches` reports."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from guideloom.shuffle import BlockShuffle
 from guideloom.shuffle._order import Order, Permutation, Steps
 from guideloom.storage._storages import Storage
 
+if TYPE_CHECKING:
+    from guideloom.engine._workers import LastingProcesses
+
 Task: TypeAlias = tuple[Ints, int]  # Indices, and the number of steps that they make up.
 Group: TypeAlias = tuple[Any, int]  # What was read for them, and that number.
 Finish: TypeAlias = Callable[[Any], Any] | None  # What is done to each batch, in the caller's process.
@@ -31,7 +34,7 @@ np.empty(16 * 2**20, np.uint8)
 
 class Workers(NamedTuple):
     number: int
-    method: str
+    method: "str | LastingProcesses"
     prefetch: int
 
     @property
@@ -40,13 +43,13 @@ class Workers(NamedTuple):
 
     @property
     def are_processes(self) -> bool:
-        return self.number > 0 and self.method == "process"
+        return self.number > 0 and self.method != "thread"
 
     def run(self, job: Callable[[Any], Iterator[Any]], tasks: Iterable[Any], steps: int, finish: Finish) -> Pass:
         """Do tasks of up to this many steps each."""
         from guideloom.engine._workers import in_parallel
 
-        method, ahead = "process" if self.are_processes else "thread", max(self.number, -(-self.prefetch // steps))
+        method, ahead = self.method if self.number else "thread", max(self.number, -(-self.prefetch // steps))
         return in_parallel(job, tasks, workers=self.number or 1, method=method, ahead=ahead, finish=finish)
 
 
