@@ -80,7 +80,8 @@ def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
 
 def _tokenizer(location: Location, stored: Any, given: str | None) -> Any:
     """Take the user's word; or else the copy that the build left, or the stored name, if the fingerprint agrees."""
-    from guideloom.corpus._output import NOTES, TOKENIZER, VALIDATION
+    from guideloom.corpus._output import NOTES, TOKENIZER
+    from guideloom.filesystem._verify import VALIDATION
     from guideloom.text._huggingface import HuggingFace
     from guideloom.text._tokenizers import load_tokenizer
 

@@ -20,9 +20,10 @@ from guideloom.filesystem._location import Location
 from guideloom.filesystem._manifest import Hold, hold, seal
 from guideloom.filesystem._open import refuse_guideloom1
 from guideloom.filesystem._target import refuse_file
+from guideloom.filesystem._verify import VALIDATION
 from guideloom.text._tokenizer_base import digest
 
-NOTES, VALIDATION, TOKENIZER = "build", "validation", "tokenizer.json"
+NOTES, TOKENIZER = "build", "tokenizer.json"
 _SETTINGS = "settings.json"
 _REPORT = re.compile(r"shard-([0-9]{7})\.json")
 _HOLD = Hold("Run the same `guideloom build` again to finish it, or wait for its other tasks.")

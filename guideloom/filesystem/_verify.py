@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from guideloom.errors import DatasetNotFoundError, FormatVersionError, GuideLoomError, ShardCorruptError
+from guideloom.errors import DatasetNotFoundError, FormatVersionError, GuideLoomError, ReadError, ShardCorruptError
 from guideloom.filesystem._catalog import HOLD, MANIFEST, Catalog, Shard, marker_name, record_name
+from guideloom.filesystem._directory import Directory
 from guideloom.filesystem._location import Location, PathLike
 from guideloom.filesystem._manifest import Listing, check_not_held, mixed_schemas, not_found, read_manifest, read_record
 from guideloom.filesystem._staging import RowIndex
 from guideloom.io._files import REPAIR, scan_file
 from guideloom.types import Backend
+
+VALIDATION = "validation"  # The folder, within a dataset, where a build puts the documents that it holds out.
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ def verify(
     """Check a dataset's records, sizes, checksums and offsets, and return every problem: none if it is sound.
 
     Nothing is decoded, so this is safe on any data. Other tools' files have no checksums, so only their headers, sizes
-    and indexes are checked. `progress` is called with the bytes done and the total.
+    and indexes are checked. A build's held-out data, in `validation`, is checked too. `progress` is called with the
+    bytes done and the total.
     """
     location = Location(path, storage_options)
     try:
@@ -52,9 +56,13 @@ def verify(
 def _verify_ours(location: Location, progress: Callable[[int, int], None] | None) -> list[Problem]:
     directory, backend = location.directory(), location.backend(scan=True)
     problems: list[Problem] = []
-    shards = _committed_shards(Listing(directory), problems)
-    done, total = 0, sum(file.size for shard in shards for file in shard.files.values())
-    for shard in shards:
+    shards = [(directory, shard) for shard in _committed_shards(Listing(directory), problems)]
+    held_out = location.child(VALIDATION).directory()
+    with _reporting(problems, held_out.path):
+        if _holds_a_dataset(held_out):
+            shards += [(held_out, shard) for shard in _committed_shards(Listing(held_out), problems)]
+    done, total = 0, sum(file.size for _, shard in shards for file in shard.files.values())
+    for directory, shard in shards:
         for part, file in shard.files.items():
             with _reporting(problems, directory.file(shard.name(part))) as file_path:
                 for position in accumulate(_check_file(backend, file_path, shard, part)):
@@ -64,6 +72,13 @@ def _verify_ours(location: Location, progress: Callable[[int, int], None] | None
     if progress:
         progress(done, total)
     return problems
+
+
+def _holds_a_dataset(directory: Directory) -> bool:
+    try:
+        return any(directory.read_many([MANIFEST, record_name(0)]))
+    except ReadError:  # A server that hides its listing refuses a missing file.
+        return False
 
 
 @contextmanager

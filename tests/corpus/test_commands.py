@@ -249,7 +249,7 @@ def test_an_output_that_is_a_file_is_named_and_kept(tmp_path, output):
 def test_verify_reads_the_manifest_once_and_says_when_there_are_no_checksums(dataset, tmp_path):
     with Front(folder=dataset.parent) as front:
         assert cli("verify", f"http://127.0.0.1:{front.port}/out").stdout == "No problems found.\n"
-    assert sum("manifest" in seen.path for seen in front.seen) == 1
+    assert sum("out/manifest" in seen.path for seen in front.seen) == 1
     np.save(tmp_path / "tokens.npy", np.arange(9, dtype="u2"))
     for path in (tmp_path, tmp_path / "tokens.npy", tmp_path / "*.npy"):
         assert "have no checksums" in cli("verify", path).stdout
@@ -259,3 +259,12 @@ def test_a_readme_that_the_shell_put_among_the_inputs_gets_one_line(tmp_path):
     (tmp_path / "README.md").write_text("About")
     result = cli("build", tmp_path / "README.md", jsonl(tmp_path / "a.jsonl", ["a"]), "-o", tmp_path / "out")
     assert result.stderr.startswith("Warning: ") and "README.md" in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_verify_checks_the_held_out_documents_too(tmp_path):
+    build(map(str, range(50)), tmp_path / "out", validation=0.5)
+    assert cli("verify", tmp_path / "out").stdout == "No problems found.\n"
+    (rows,) = (tmp_path / "out/validation").glob("*.rows")
+    rows.write_bytes(bytes(rows.stat().st_size))
+    result = cli("verify", tmp_path / "out", check=False)
+    assert result.returncode == 1 and f"{rows} does not match" in result.stdout
