@@ -26,6 +26,7 @@ from guideloom.filesystem._location import Location, PathLike
 from guideloom.filesystem._manifest import Hold, Listing, hold, read_catalog, read_hold, seal
 from guideloom.filesystem._open import refuse_guideloom1
 from guideloom.filesystem._staging import StagedFile
+from guideloom.filesystem._target import refuse_file
 from guideloom.io._files import REPAIR, scan_file
 
 
@@ -58,6 +59,7 @@ def merge(
     if len(shards) > MAX_SHARD + 1:
         raise ValueError(f"The inputs have {len(shards):,} shards, and a dataset can have {MAX_SHARD + 1:,}.")
     location = Location(output, storage_options)
+    refuse_file(location)
     refuse_guideloom1(location)
     target = location.directory()
     _claim(target, xxhash.xxh3_128_hexdigest(b"".join(map(encode, catalogs))))

@@ -1,4 +1,4 @@
-"""Checking the place that a build or a conversion is about to write to."""
+"""Checking the place that a build, a merge or a conversion is about to write to."""
 
 from pathlib import Path
 

@@ -88,3 +88,9 @@ def test_one_tokenizer_under_two_names_merges_and_another_does_not(tmp_path):
         merge([tmp_path / "by name", tmp_path / "other"], tmp_path / "out")
     merge([tmp_path / "by name", tmp_path / "by file"], tmp_path / "out")
     assert records(tmp_path / "out") == [[1], [1]]
+
+
+def test_an_output_that_is_a_file_is_named(inputs, tmp_path):
+    (tmp_path / "out").write_text("mine")
+    with pytest.raises(NotADirectoryError, match="out is a file"):
+        merge(inputs, tmp_path / "out")
