@@ -1,5 +1,6 @@
 """Whole documents, packed into rows of one length. Only their stored lengths are read to plan that."""
 
+import warnings
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
@@ -103,6 +104,13 @@ class _Packing:
                 f"Document {long.argmax():,} of {path} has {lengths[long.argmax()]:,} tokens, but sequence_length is "
                 f"{capacity:,} (documents that are too long: {long.sum():,}). Raise it, or pass overflow='split', "
                 "'truncate' or 'drop'."
+            )
+        if overflow != "drop" and long.any() and "loss_mask" in (shards.dtype.names or ()):
+            warnings.warn(
+                f"{long.sum():,} of {len(long):,} documents in {path} are cut to {capacity:,} tokens. With its "
+                "loss_mask, a pack may then have no target, and a batch of such packs has a loss of NaN. Raise "
+                "sequence_length, or pass overflow='drop'.",
+                stacklevel=1,
             )
         counts = -(-lengths // capacity) if overflow == "split" else (lengths > 0) & ~(long & (overflow == "drop"))
         counts = counts.astype(np.int64, copy=False)

@@ -63,6 +63,7 @@ def test_ties_are_frozen(tmp_path):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*may then have no target")
 @given(SHARDS, st.integers(1, 32), st.sampled_from(["split", "truncate", "drop"]), st.booleans(), st.booleans())
 def test_every_kept_token_appears_once(tmp_path_factory, shards, length, overflow, shift, stored_mask):
     folder = tmp_path_factory.mktemp("data")
@@ -119,3 +120,12 @@ def test_replaced_data_is_packed_anew(tmp_path):
         with storage.sync_writer(overwrite=True) as writer:
             writer.extend(0, [{"tokens": [5]}, {"tokens": [6, 7, 8]}])
         assert len(old) == 1 and runs_of(PackedDataset(storage, 4)[0]) == [[6, 7, 8], [5]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("overflow", ["split", "truncate"])
+def test_cutting_masked_documents_gives_a_warning(tmp_path, overflow):
+    storage, _ = masked_storage(tmp_path, [[3, 9, 4]])
+    assert PackedDataset(storage, 9, overflow=overflow).report().long_documents == 0
+    with pytest.warns(UserWarning, match="1 of 3 documents.*NaN"):
+        PackedDataset(storage, 8, overflow=overflow).report()
