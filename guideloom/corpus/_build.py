@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from itertools import chain, islice
@@ -183,6 +184,12 @@ def _paths_or_items(inputs: Any) -> tuple[list[Any], Iterable[Any] | None]:
     if first and isinstance(first[0], (str | os.PathLike) if is_collection else os.PathLike):
         # A set has no order, and that of Path.glob differs between disks.
         return list(inputs) if isinstance(inputs, list | tuple) else sorted(chain(first, items), key=os.fspath), None
+    if first and isinstance(first[0], str) and os.path.isfile(first[0]):
+        warnings.warn(
+            f"An iterator of strings gives texts, so the name {first[0]!r} becomes a document. To read the files, "
+            "pass a list of them.",
+            stacklevel=3,
+        )
     return [], chain(first, items)
 
 

@@ -9,6 +9,8 @@ _SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
 _CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
 _RECORDS = re.compile(r".*\.(jsonl|ndjson|json|parquet|csv|tsv)(\.\w+)?", re.IGNORECASE)
 _TEXT = re.compile(r".*\.txt(\.\w+)?", re.IGNORECASE)
+_TRAINING = re.compile(r"(.*[^a-z])?train(ing)?([^a-z].*)?", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(.*[^a-z])?(val|valid|validation|test|dev|eval)([^a-z].*)?", re.IGNORECASE)
 _NOTES = re.compile(
     r"((README|LICEN[CS]E)([-_.][a-z]{2}|-[a-z]{3,6}|-[0-9]\.[0-9])?|NOTICE|COPYING|CITATION|CHANGELOG|AUTHORS"
     r"|(MD5|SHA[0-9]+|CHECK)SUMS?)(\.(md|txt|rst|html|cff|bib))?"
@@ -33,6 +35,8 @@ def without_notes(paths: list[str]) -> list[str]:
 def warn_of_strays(paths: list[str]) -> None:
     has_records = any(_is(_RECORDS, path) for path in paths)
     strays = [p for p in paths if _is(_NOTES, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))]
+    if any(_is(_TRAINING, path) for path in paths):
+        strays = sorted({*strays, *(path for path in paths if _is(_HELD_OUT, path) and not _is(_TRAINING, path))})
     if 0 < len(strays) < len(paths):
         more = f" and {len(strays) - 3:,} more" if len(strays) > 3 else ""
         warnings.warn(

@@ -367,7 +367,17 @@ def test_what_describes_the_records_is_no_document(tmp_path, given):
     assert texts(tmp_path / "out") == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize(("data", "stray"), [("a.jsonl", "b.py"), ("a.txt", "readme.md"), ("a-00000", "license")])
+def test_an_iterator_of_file_names_is_read_as_texts_with_a_warning(tmp_path):
+    (tmp_path / "a.txt").write_text("Content")
+    with pytest.warns(UserWarning, match="a.txt.*pass a list"):
+        build(iter([str(tmp_path / "a.txt")]), tmp_path / "out")
+    assert texts(tmp_path / "out") == [str(tmp_path / "a.txt")]
+
+
+@pytest.mark.parametrize(
+    ("data", "stray"),
+    [("a.jsonl", "b.py"), ("a.txt", "readme.md"), ("a-00000", "license"), ("train-0.jsonl", "validation-0.txt")],
+)
 def test_a_file_that_looks_out_of_place_is_read_with_a_warning(tmp_path, data, stray):
     jsonl(tmp_path / "in" / data, ["a"])
     (tmp_path / "in" / stray).write_text("About")
