@@ -116,14 +116,17 @@ def test_a_server_that_is_not_there_is_given_up_on_quickly():
 @pytest.mark.parametrize("kind", ["http", "s3"])
 def test_a_server_that_ignores_range_or_sends_another(web, tmp_path, kind):
     numbered_windows(tmp_path / "served/bucket/small", 100, shards=1)
+    numbered_windows(tmp_path / "served/bucket/medium", 2000, shards=1)
     numbered_windows(tmp_path / "served/bucket/large", 17_000, shards=1)
     host = f"http://127.0.0.1:{web.front.port}"
     root, options = (f"{host}/bucket", {}) if kind == "http" else ("s3://bucket", {"endpoint_url": host})
-    small, large = (
-        StreamDataset(open_storage(f"{root}/{n}", storage_options=options), 512) for n in ("small", "large")
+    small, medium, large = (
+        StreamDataset(open_storage(f"{root}/{n}", storage_options=options), 512) for n in ("small", "medium", "large")
     )
     web.front.play("no range")
     assert small[7]["tokens"].tolist() == [7] * 512
+    with pytest.warns(UserWarning, match="downloads a whole file"):
+        assert medium[7]["tokens"].tolist() == [7] * 512
     with pytest.raises(ReadError, match=r"large/0000000.*ignores Range"):
         large[7]
     web.front.play("other range", r"\.rows", times=2)

@@ -10,6 +10,7 @@ import asyncio
 import html
 import re
 import time
+import warnings
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -96,6 +97,12 @@ def _total_size(content_range: str, start: int) -> int | None:
 def _check_small(size: int | None) -> None:
     if size is None or size > _WHOLE:
         raise NotImplementedError("the server ignores Range, and would send the whole file for every read")
+    if size > _WHOLE // 16:
+        warnings.warn(
+            "The server ignores Range, so each read downloads a whole file. Copy the data to a disk, or to a server "
+            "that answers range requests.",
+            stacklevel=1,
+        )
 
 
 class _S3(Driver):
