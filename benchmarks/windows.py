@@ -140,7 +140,7 @@ def scan(folder: Path) -> None:
         "int64 tensors": lambda: rate(ours(folder, shuffle=False), WINDOWS // BATCH),
         "cat": lambda: subprocess.run(["cat", *sorted(folder.glob("*.rows"))], stdout=subprocess.DEVNULL, check=True),
     }
-    rates = interleaved({name: lambda read=read: from_disk(read) for name, read in readers.items()}, 7)
+    rates = interleaved({name: lambda read=read: from_disk(read) for name, read in readers.items()}, 9)
     table("A cold pass in order", rates, "MiB/s")
     target("NumPy batches, as a share of cat", rates["NumPy batches"] / rates["cat"], at_least=0.8)
     target("int64 tensors, as a share of cat", rates["int64 tensors"] / rates["cat"], at_least=0.8)
