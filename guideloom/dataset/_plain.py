@@ -18,6 +18,8 @@ T = TypeVar("T")
 def checked_stream(storage: Any, view: str) -> AnyStreamStorage[Any, Any]:
     if not isinstance(storage, AnyStreamStorage):
         way_out = "Use DocumentDataset for it." if isinstance(storage, Storage) else "Try open_storage(path)."
+        if isinstance(storage, View):
+            way_out = "Split or mix the views that you make of it, or hold documents out with `build --validation`."
         raise TypeError(f"{view} needs a StreamStorage or StreamWithMetaStorage, not {storage!r}. {way_out}")
     return storage
 

@@ -161,7 +161,8 @@ def _start_children(job: Job, count: int, resources: ExitStack) -> Job:
             child.join(1)
             raise WorkerError(
                 f"Worker process {child.pid} died (exit code {child.exitcode}). A code of -9 usually means that memory "
-                "ran out. Run without workers to see an error in place."
+                "ran out, and 1 that a script lacks an `if __name__ == '__main__':` guard. Run without workers to see "
+                "an error in place."
             ) from None
         finally:
             idle.put((child, pipe))

@@ -77,7 +77,7 @@ class HuggingFace(Tokenizer):
             reason = str(error).strip().partition("\n")[0]
             raise ValueError(
                 f"The tokenizer {name!r} is not a file or a folder, and the Hugging Face Hub gave no tokenizer.json "
-                f"for it ({reason}). Check the name, and log in if the model is gated."
+                f"for it ({reason}). Check the name, and log in if the model is gated. The built-in one is 'bytes'."
             ) from error
         return cls(name, definition, companion)._with_eos()
 

@@ -29,7 +29,7 @@ def _tokens(source: Source) -> tuple[str | None, DType]:
         raise SchemaError(f"{source.path} has no field {field!r}. Its rows are {row}.")
     if field is None and (len(names) > 1 or (names and schema.kind != "stream")):
         extra = f"the fields {names}" + " and metadata" * (schema.kind != "stream")
-        raise SchemaError(f"{source.path} has {extra}, but Megatron holds only tokens. Pick a field with column.")
+        raise SchemaError(f"{source.path} has {extra}, but Megatron holds only tokens. Pick one with --column.")
     field = field or next(iter(names), None)
     token = row[field] if field else row
     if token.kind not in "iu":
