@@ -68,6 +68,9 @@ class Selection(Samples):
     def items(self, indices: Ints) -> Plan[list[Any]]:
         return self._source.items(self._pick(indices))
 
+    def pending_items(self, indices: Ints) -> Plan[Any]:
+        return self._source.pending_items(self._pick(indices))
+
     def batch(self, indices: Ints) -> Plan[Any]:
         return self._source.batch(self._pick(indices))
 

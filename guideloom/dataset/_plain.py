@@ -97,8 +97,19 @@ class _Records(StoredSamples):
         self.form = f"records of {self.stored_form()}"
         self.rows = self.shards.num_rows // self.length if self.shards.table.uniform and self.length else None
 
+    @property
+    def group_size(self) -> int:
+        is_put_off = self.rows is None and self.decoder.is_built_in and self.shards.table.schema.kind == "stream"
+        return super().group_size * (2 if is_put_off else 1)
+
     def items(self, indices: Ints) -> Plan[list[Any]]:
         return self.decoder.records(indices)
+
+    def pending_items(self, indices: Ints) -> Plan[Any]:
+        return (yield from self.decoder.pending((yield from self.shards.locate(indices)), len(indices)))
+
+    def draft(self, indices: Ints) -> Plan[Any]:
+        return self.pending_items(indices) if self.rows is None else self.batch(indices)
 
     def batch(self, indices: Ints) -> Plan[Any]:
         # The whole dataset decides. Otherwise ragged data would change type whenever a batch happened to be even.

@@ -67,12 +67,16 @@ class Samples(ABC):
     def items(self, indices: Ints) -> Plan[list[Any]]:
         """Read a list of samples."""
 
+    def pending_items(self, indices: Ints) -> Plan[Any]:
+        """Read the same, as something whose slices are lists. A view may leave work until then, to do it in cache."""
+        return self.items(indices)
+
     @abstractmethod
     def batch(self, indices: Ints) -> Plan[Any]:
         """Read samples stacked into new, writable arrays, or as a list if they are ragged."""
 
     def draft(self, indices: Ints) -> Plan[Any]:
-        """Read something that `cut` takes batches from. A view may leave work until then, to do it in cache."""
+        """Read something that `cut` takes batches from. Here too, work may be left until then."""
         return self.batch(indices)
 
     def collate(self, samples: list[Any], like: Any) -> Any:

@@ -67,12 +67,10 @@ class FileSystemDocument:
         views: list[memoryview] = (yield [self._ranges(pieces)])[0]
         return views
 
-    def fetch_arrays(self, pieces: Pieces, dtype: np.dtype[Any]) -> Plan[list[NDArray[Any]]]:
-        """Read each piece as a read-only array, of any dtype whose items are as large as a row."""
-        replies: list[Any] = (yield [self._ranges(pieces)._replace(dtype=dtype)])[0]
-        return (
-            [np.frombuffer(view, dtype) for view in replies] if replies and type(replies[0]) is memoryview else replies
-        )
+    def fetch_arrays(self, pieces: Pieces, dtype: np.dtype[Any]) -> Plan[Any]:
+        """Read each piece as a read-only array, of any dtype as large as a row. Slice the result to get a list."""
+        (reply,) = yield [self._ranges(pieces)._replace(dtype=dtype)]
+        return [np.frombuffer(view, dtype) for view in reply] if isinstance(reply, list) else reply
 
     def record_offsets(self, shard: int, first: int, count: int) -> Plan[Ints]:
         """Read the `count + 1` row offsets, within their shard, of a run of its records."""

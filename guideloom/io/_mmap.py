@@ -20,6 +20,17 @@ _UNOPENED, _REFUSED = 0, -1
 _EMPTY_FILE = 1  # Stands in for the address of a file that has nothing to map.
 
 
+class _PendingSlices:
+    """Parts of arrays, made only as they are asked for: a step's few objects stay in the processor's cache."""
+
+    def __init__(self, arrays: dict[int, NDArray[Any]], ids: list[int], starts: list[int], ends: list[int]) -> None:
+        self._arrays, self._ids, self._starts, self._ends = arrays, ids, starts, ends
+
+    def __getitem__(self, part: slice) -> list[NDArray[Any]]:
+        arrays, places = self._arrays, zip(self._ids[part], self._starts[part], self._ends[part], strict=True)
+        return [arrays[file][start:end] for file, start, end in places]
+
+
 class _Maps:
     """What a reader has mapped. Entries are set once, so whoever holds this object may use its addresses."""
 
@@ -36,14 +47,14 @@ class _Maps:
         self.highest = max(self.highest, mapping.address + mapping.size)
         self.addresses[file] = mapping.address
 
-    def slices(self, request: Ranges, dtype: np.dtype[Any]) -> list[NDArray[Any]]:
+    def slices(self, request: Ranges, dtype: np.dtype[Any]) -> _PendingSlices:
         """Slice arrays of whole files: memoryviews are slower to turn into arrays, and burden the collector."""
         size, ids = dtype.itemsize, request.ids.tolist()
         arrays = self.arrays.setdefault(dtype, {})
         for file in set(ids).difference(arrays):
             arrays[file] = np.frombuffer(self.views[file], dtype, len(self.views[file]) // size)
         starts, ends = (request.starts // size).tolist(), ((request.starts + request.sizes) // size).tolist()
-        return [arrays[file][start:end] for file, start, end in zip(ids, starts, ends, strict=True)]
+        return _PendingSlices(arrays, ids, starts, ends)
 
 
 class _MappedFiles(PreadFiles):

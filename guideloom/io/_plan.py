@@ -23,7 +23,7 @@ T = TypeVar("T")
 class Ranges(NamedTuple):
     """Byte ranges of numbered files. The reply is a list of read-only memoryviews.
 
-    Given a `dtype`, a backend that can make arrays of it more cheaply may reply with those.
+    Given a `dtype`, a backend may instead reply with an object whose slices are lists of arrays of it.
     """
 
     files: Files

@@ -59,7 +59,8 @@ class _Finished:
     def __init__(self, read: Callable[[], Group]) -> None:
         self._outcome: Group | Exception
         try:
-            self._outcome = read()
+            samples, steps = read()
+            self._outcome = samples[:], steps
         except Exception as error:
             self._outcome = error
 
@@ -180,7 +181,10 @@ class Fetch:
 
     def _read(self, task: Task) -> Plan[Group]:
         (indices, steps), samples = task, self.samples
-        read = samples.items if self._collate_fn is not None else samples.draft if steps > 1 else samples.batch
+        if self._collate_fn is None:
+            read = samples.draft if steps > 1 else samples.batch
+        else:
+            read = samples.pending_items if steps > 1 else samples.items
         return (yield from read(indices)), steps
 
     def _batches(self, groups: Iterable[Group], finish: Finish = None) -> Pass:

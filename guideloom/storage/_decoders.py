@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._support import Ints, checked_indices, whole_number
-from guideloom.engine._collate import cut, stack
+from guideloom.engine._collate import Deferred, cut, stack
 from guideloom.filesystem._offsets import Pieces
 from guideloom.filesystem._shards import FileSystemStream
 from guideloom.io._plan import Plan, adjoined, together
@@ -40,6 +40,10 @@ class Decoder(ABC):
     @abstractmethod
     def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
         """Read and decode `count` reads."""
+
+    def pending(self, pieces: Pieces, count: int) -> Plan[Any]:
+        """Read the same, as something whose slices are lists."""
+        return self.decode(pieces, count)
 
     def records(self, indices: Ints) -> Plan[list[Any]]:
         return (yield from self.decode((yield from self.shards.locate(indices)), len(indices)))
@@ -75,11 +79,16 @@ class StreamDecoder(Decoder):
     _built_in_unpack = StreamNumpyFormat.unpack
 
     def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
+        return list((yield from self.pending(pieces, count))[:])
+
+    def pending(self, pieces: Pieces, count: int) -> Plan[Any]:
         dtype = self.shards.dtype
         if self.is_built_in and len(pieces.reads) == count:
-            if name := only_field(dtype):
-                return [{name: rows} for rows in (yield from self.shards.fetch_arrays(pieces, dtype[0]))]
-            return [split_fields(rows) for rows in (yield from self.shards.fetch_arrays(pieces, dtype))]
+            name = only_field(dtype)
+            arrays = yield from self.shards.fetch_arrays(pieces, dtype[0] if name else dtype)
+            if name:
+                return Deferred(count, lambda start, stop: [{name: rows} for rows in arrays[start:stop]])
+            return Deferred(count, lambda start, stop: list(map(split_fields, arrays[start:stop])))
         views = yield from self.shards.fetch(pieces)
         return [
             self.format.unpack(self._rows(views[group]), pieces.lengths[group], pieces.shards[group])
