@@ -16,20 +16,19 @@ from numpy.typing import NDArray
 from guideloom._support import Ints, running_total
 
 _MAX_MAPPINGS = 32_000  # For the process: half of what Linux allows by default.
-_MAX_VECTORS = 1024  # That one system call takes.
 _COPIED_AT_ONCE = 2**19  # Bytes: enough to hide the cost of a call, few enough to stay in the processor's cache.
 _FAILED = ctypes.c_void_p(-1).value
 _mapped: set[int] = set()
 
 
 @cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
+def libc() -> Any:
+    library = ctypes.CDLL(None, use_errno=True)
     pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes, libc.mmap.restype = [pointer, size, number, number, number, ctypes.c_int64], pointer
-    libc.munmap.argtypes = [pointer, size]
-    libc.madvise.argtypes = [pointer, size, number]
-    return libc
+    library.mmap.argtypes, library.mmap.restype = [pointer, size, number, number, number, ctypes.c_int64], pointer
+    library.munmap.argtypes = [pointer, size]
+    library.madvise.argtypes = [pointer, size, number]
+    return library
 
 
 class _Memory:
@@ -53,14 +52,14 @@ class Mapping(_Memory):
     def __init__(self, descriptor: int, size: int) -> None:
         if len(_mapped) >= _MAX_MAPPINGS:
             raise OSError("too many mappings")
-        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        address = libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address == _FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         super().__init__(address, (size,))
-        self._unmap = _libc().munmap
+        self._unmap = libc().munmap
         self.address, self.size, self._scan = address, size, False
         _mapped.add(address)
-        _libc().madvise(address, size, mmap.MADV_RANDOM)
+        libc().madvise(address, size, mmap.MADV_RANDOM)
 
     def expect(self, *, scan: bool) -> None:
         """Turn the kernel's read-ahead on or off. Left on, it reads a hundred times what scattered reads use."""
@@ -68,36 +67,12 @@ class Mapping(_Memory):
             self._scan = scan
             for name in ("MADV_NORMAL", "MADV_HUGEPAGE") if scan else ("MADV_RANDOM", "MADV_NOHUGEPAGE"):
                 if hasattr(mmap, name):  # With huge pages, Linux reads ahead and maps 2 MiB at a time.
-                    _libc().madvise(self.address, self.size, getattr(mmap, name))
+                    libc().madvise(self.address, self.size, getattr(mmap, name))
 
     def __del__(self, forget: Callable[[int], None] = _mapped.discard) -> None:
         if self.address:
             forget(self.address)
             self._unmap(self.address, self.size)
-
-
-def will_need(addresses: Ints, sizes: Ints | int) -> None:
-    """Have the kernel start reading these ranges."""
-    pages = addresses & -mmap.PAGESIZE
-    vectors = np.stack([pages, addresses - pages + sizes], axis=1)
-    for first in range(0, len(vectors), _MAX_VECTORS):
-        some = vectors[first : first + _MAX_VECTORS]
-        if not _advise_together(some):
-            for page, size in some.tolist():
-                _libc().madvise(page, size, mmap.MADV_WILLNEED)
-
-
-def _advise_together(vectors: Ints) -> bool:
-    """Hint at all ranges in one call, and so without the GIL. Linux allows that to every user from 6.13 on."""
-    try:
-        advise, process = _libc().process_madvise, os.pidfd_open(os.getpid())
-    except (AttributeError, OSError):
-        return False
-    try:
-        count = ctypes.c_size_t(len(vectors))
-        return bool(advise(process, ctypes.c_void_p(vectors.ctypes.data), count, mmap.MADV_WILLNEED, 0) != -1)
-    finally:
-        os.close(process)
 
 
 def _indexer(*shape: int) -> Callable[[Ints], NDArray[np.uint8]]:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from guideloom._support import Ints
 from guideloom.io._files import EMPTY, Files, as_reply, each_range
-from guideloom.io._memory import Mapping, PendingRows, can_gather, gather, will_need
+from guideloom.io._hints import wait_for_hints, will_need
+from guideloom.io._memory import Mapping, PendingRows, can_gather, gather
 from guideloom.io._plan import Blocks, Ranges, Request
 from guideloom.io._positional import LocalBackend, PreadFiles
 from guideloom.io._readahead import is_cold
@@ -66,6 +67,7 @@ class _MappedFiles(PreadFiles):
 
     def close(self) -> None:
         super().close()
+        wait_for_hints()
         self._maps = _Maps(len(self.sizes))
 
     def _map(self, maps: _Maps, file: int) -> None:

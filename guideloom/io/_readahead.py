@@ -11,7 +11,7 @@ import numpy as np
 from guideloom._support import Ints
 from guideloom.io._plan import Request
 
-_AFTER_DISK = 4096  # Ranges that are still hinted after the last sign of disk activity.
+_AFTER_DISK = 2**15  # Ranges that are still hinted after the last sign of disk activity: several reads' worth.
 _NEAR = 128 * 1024  # A gap of up to this many bytes is cheaper to read through than to skip.
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -206,6 +207,18 @@ def test_a_loader_hints_at_batches_before_they_are_due(tmp_path):
     next(batches), next(batches)
     early = set(hinted)
     assert all(set(next(batches)["tokens"].ravel().tolist()) <= early for _ in range(3))
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs to evict files")
+def test_an_epoch_from_the_disk_is_right_and_closing_leaves_no_thread(tmp_path):
+    storage, threads = counting_storage(tmp_path, [30_000, 30_000]), set(threading.enumerate())
+    for path in tmp_path.glob("*.rows"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with BatchLoader.from_storage(storage, sequence_length=1, local_batch_size=3000, shuffle=True) as loader:
+        expected = [loader.sample_ids(step) for step in range(len(loader))]
+        assert [batch["tokens"].ravel().tolist() for batch in loader] == expected
+    assert set(threading.enumerate()) <= threads
 
 
 def test_async_reads_leave_the_event_loop_free(tmp_path):

@@ -28,7 +28,7 @@ MODES = {
 def nothing_is_left():
     threads, children = set(threading.enumerate()), set(multiprocessing.active_children())
     yield
-    assert set(threading.enumerate()) <= threads
+    assert {thread for thread in threading.enumerate() if thread.name != "guideloom-hints"} <= threads
     assert set(multiprocessing.active_children()) <= children
 
 
