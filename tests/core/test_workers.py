@@ -128,7 +128,9 @@ def test_leaving_early_ends_the_workers(mode, ending):
 
 
 STUCK = """
-import multiprocessing, sys, threading, time, guideloom
+import multiprocessing, signal, sys, threading, time, guideloom
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
 
 def collate(samples):
     time.sleep(0 if samples[0] < 3 else float(sys.argv[2]))
