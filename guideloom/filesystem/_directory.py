@@ -55,7 +55,10 @@ class Directory(ABC):
         """Move a staged file into place, durably."""
 
     def committing(self, marker: str) -> AbstractContextManager[object]:
-        """Keep other commits of this shard waiting, where the store has locks."""
+        """Keep other commits of this shard waiting, where the store has locks.
+
+        Raises `FileNotFoundError` if one of them was quicker and removed the marker.
+        """
         return nullcontext()
 
     def pin(self) -> object:
@@ -77,7 +80,7 @@ def _lock(path: str, *, shared: bool = False, wait: bool = True) -> Descriptor |
 
         descriptor = Descriptor(path)
         fcntl.flock(descriptor.number, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
+    except (BlockingIOError, FileNotFoundError):
         raise
     except (ImportError, OSError):
         return None
@@ -91,6 +94,9 @@ def _exclusive(path: str, *, wait: bool = True) -> Iterator[bool]:
     except BlockingIOError:
         lock, free = None, False
     try:
+        # A lock on a folder that was removed during the wait keeps nobody out of a new one by that name.
+        if lock is not None and not os.path.samestat(os.fstat(lock.number), os.stat(path)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         yield free
     finally:
         if lock is not None:
@@ -169,8 +175,13 @@ class LocalDirectory(Directory):
             os.unlink(self.file(name))
 
     def mark(self, marker: str) -> str:
-        os.makedirs(self.file(marker), exist_ok=True)
-        return self.file(marker)
+        path = self.file(marker)
+        try:
+            os.makedirs(path)
+        except FileExistsError:  # `exist_ok` would fail if a rival's commit removed the folder just now.
+            if os.path.isfile(path):
+                raise
+        return path
 
     def unmark(self, marker: str) -> None:
         import shutil
@@ -185,7 +196,7 @@ class LocalDirectory(Directory):
         return _exclusive(self.file(marker))
 
     def pin(self) -> object:
-        lock = _lock(self.path, shared=True)
+        lock = _lock(self.path, shared=True) if os.path.exists(self.path) else None
         if lock is None or len(_pins) >= descriptor_budget():
             return None
         _pins.add(lock)

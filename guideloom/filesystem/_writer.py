@@ -164,10 +164,9 @@ class ShardWriter:
                 return
             draft, directory = self._draft(shard), self._directory
             with self._failing(shard), directory.committing(marker_name(shard)):
-                entry = draft.finish(shard)
-                replaced = self._names_in_use(shard)
-                if not self._overwrite and directory.read(record_name(shard)) is not None:
+                if self._is_taken(shard):
                     raise FileExistsError
+                entry, replaced = draft.finish(shard), self._names_in_use(shard)
                 for part, file in draft.files.items():
                     directory.put(file.path, entry.name(part))
                 directory.publish(record_name(shard), encode(Catalog(self._schema, [entry])), replace=self._overwrite)
@@ -198,6 +197,9 @@ class ShardWriter:
             for draft in self._drafts.values():
                 draft.discard()
 
+    def _is_taken(self, shard: int) -> bool:
+        return not self._overwrite and self._directory.read(record_name(shard)) is not None
+
     def _names_in_use(self, shard: int) -> set[str]:
         with suppress(ManifestError):
             if self._overwrite and (record := read_record(self._directory, shard)):
@@ -220,14 +222,26 @@ class ShardWriter:
             return
         if shard in self._committed:
             raise ClosedError(f"This writer has committed shard {shard} of {self._directory.path}. Use a new number.")
-        if not self._overwrite and self._directory.read(record_name(shard)) is not None:
+        folder = self._claim(shard)
+        if folder is None:
             raise ShardExistsError(
                 f"{self._directory.file(record_name(shard))} shows that shard {shard} is already written. "
                 "Use another shard or directory, or replace it with sync_writer(overwrite=True)."
             )
-        folder = self._directory.mark(marker_name(shard))
         self._directory.delete(MANIFEST)
         self._drafts[shard] = _Draft(folder, self._schema.parts)
+
+    def _claim(self, shard: int) -> str | None:
+        """Mark a shard and return the folder to stage it in, unless it is taken."""
+        directory, marker = self._directory, marker_name(shard)
+        if self._is_taken(shard):
+            return None
+        folder = directory.mark(marker)
+        if not self._is_taken(shard):
+            return folder
+        with suppress(FileNotFoundError), directory.committing(marker):  # A rival may have cleared up before we marked.
+            directory.unmark(marker)
+        return None
 
     def _flush(self) -> None:
         while self._unflushed:

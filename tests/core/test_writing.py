@@ -3,6 +3,7 @@ import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -109,38 +110,42 @@ def test_of_two_writers_on_one_shard_one_wins(tmp_path, size, same):
     assert verify(tmp_path) == []
 
 
-def write_every_shard(path, value, overwrite):
+CONTESTED = 250
+
+
+def write_every_shard(path, value, overwrite, barrier):
     won = []
-    for shard in range(15):
-        try:
-            with StreamStorage(path, StreamNumpyFormat(TOKENS)).sync_writer(overwrite) as writer:
-                writer.extend(shard, [{"tokens": [value] * (1 + value % 2)}] * 3)
-            won.append(shard)
-        except ShardExistsError:
-            pass
+    for shard in range(CONTESTED):
+        barrier.wait(60)
+        for _ in range(2):  # The second try begins while others are still committing their first.
+            with suppress(ShardExistsError):
+                with StreamStorage(path, StreamNumpyFormat(TOKENS)).sync_writer(overwrite) as writer:
+                    writer.extend(shard, [{"tokens": [value] * (1 + value % 2)}] * 3)
+                won.append(shard)
     return won
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_racing_processes_never_blend(tmp_path, overwrite):
+def test_racing_processes_never_blend_or_lose_files(tmp_path, overwrite):
     code = """
         import json, sys
-        from concurrent.futures import ProcessPoolExecutor
         from multiprocessing import get_context
         from core.test_writing import write_every_shard
-        with ProcessPoolExecutor(4, get_context("fork")) as pool:
-            wins = pool.map(write_every_shard, [sys.argv[1]] * 4, range(4), [sys.argv[2] == "True"] * 4)
-        print(json.dumps(list(wins)))
+        fork = get_context("fork")
+        barrier = fork.Barrier(6)
+        def work(value):
+            return write_every_shard(sys.argv[1], value, sys.argv[2] == "True", barrier)
+        with fork.Pool(6) as pool:
+            print(json.dumps(pool.map(work, range(6), chunksize=1)))
     """
     wins = json.loads(python(code, tmp_path, overwrite).stdout)
-    storage = open_storage(tmp_path)
-    found = records(storage)
-    assert len(found) == 45
-    for shard in range(15):
+    found = records(open_storage(tmp_path))
+    assert len(found) == 3 * CONTESTED
+    for shard in range(CONTESTED):
         value = found[3 * shard][0]
         assert found[3 * shard : 3 * shard + 3] == [[value] * (1 + value % 2)] * 3
         assert shard in wins[value]
-    assert overwrite or sum(map(len, wins)) == 15
+    assert overwrite or sum(map(len, wins)) == CONTESTED
     assert verify(tmp_path) == []
 
 
