@@ -74,7 +74,7 @@ _pins: weakref.WeakSet[Descriptor] = weakref.WeakSet()
 
 
 def _lock(path: str, *, shared: bool = False, wait: bool = True) -> Descriptor | None:
-    """Lock a folder until the result is dropped. Gives None where locks are not to be had."""
+    """Lock a folder until the result is dropped. Gives None where locks are not to be had; raises if it is gone."""
     try:
         import fcntl
 
@@ -196,7 +196,10 @@ class LocalDirectory(Directory):
         return _exclusive(self.file(marker))
 
     def pin(self) -> object:
-        lock = _lock(self.path, shared=True) if os.path.exists(self.path) else None
+        try:
+            lock = _lock(self.path, shared=True)
+        except FileNotFoundError:
+            return None
         if lock is None or len(_pins) >= descriptor_budget():
             return None
         _pins.add(lock)
