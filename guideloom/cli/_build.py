@@ -35,6 +35,9 @@ def build(
     split_text: Annotated[
         str, typer.Option(metavar="UNIT", help="One document of plain text: a file, paragraph or line.")
     ] = "file",
+    split_on: Annotated[
+        str | None, _option("TEXT", "What stands between documents in plain text, such as '<|endoftext|>'.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Read `messages`, and store a loss mask.")] = False,
     chat_template: Annotated[Path | None, _option("FILE", "A Jinja template, instead of the tokenizer's.")] = None,
     validation: Annotated[float, _option("FRACTION", "The share of documents for OUT/validation.")] = 0.0,
@@ -42,7 +45,7 @@ def build(
     max_record_bytes: Annotated[int | None, _option("N", "Refuse larger records.  [default: 64 MiB]")] = None,
     max_depth: Annotated[int | None, _option("N", "Refuse records nested more deeply.  [default: 100]")] = None,
     shard_bytes: Annotated[int | None, _option("N", "Input for each shard.  [default: by the corpus's size]")] = None,
-    workers: Annotated[int | None, _option("N", "Local processes.  [default: a few more than cores]")] = None,
+    workers: Annotated[int | None, _option("N", "Local processes.  [default: a few more than usable CPUs]")] = None,
     scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask scheduler.")] = None,
     task: Annotated[int | None, _option("I", "This job's number in an array, from 0.")] = None,
     tasks: Annotated[int | None, _option("N", "The number of jobs in the array.")] = None,
@@ -61,6 +64,7 @@ def build(
         "format": format,
         "encoding": encoding,
         "split_text": split_text,
+        "split_on": split_on,
         "chat": chat,
         "chat_template": chat_template and chat_template.read_text("utf-8-sig"),
         "validation": validation,

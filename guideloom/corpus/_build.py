@@ -13,6 +13,7 @@ import xxhash
 
 from guideloom._support import flag, whole_number
 from guideloom.corpus import _pieces
+from guideloom.corpus._guess import warn_of_strays
 from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import ShardInput
 from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, Reading, SplitText
@@ -20,7 +21,6 @@ from guideloom.corpus._run import Run
 from guideloom.corpus._runners import Local, OnExecutor, Progress, default_workers, executor_for
 from guideloom.corpus._shard import Job
 from guideloom.corpus._sources import Source, find_sources
-from guideloom.corpus._strays import warn_of_strays
 from guideloom.corpus._summary import BuildSummary
 from guideloom.errors import UnfinishedError
 from guideloom.filesystem._location import Location
@@ -42,6 +42,7 @@ def build(
     format: Format | None = None,
     encoding: str | None = None,
     split_text: SplitText = "file",
+    split_on: str | None = None,
     chat: bool = False,
     chat_template: str | None = None,
     validation: float = 0.0,
@@ -74,6 +75,7 @@ def build(
         format: The format of all files, if their names and content should not decide.
         encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
         split_text: What counts as one document in plain text.
+        split_on: The text that stands between the documents of a plain text file, such as "<|endoftext|>".
         chat: Whether records are conversations. A `loss_mask` field then marks the assistant's tokens.
         chat_template: A Jinja template to use instead of the tokenizer's.
         validation: The fraction of documents that goes to `output/validation`, chosen by a hash of each text.
@@ -81,7 +83,7 @@ def build(
         max_record_bytes: A larger record is a bad one.
         max_depth: A record that is nested more deeply is a bad one. At most 300.
         shard_bytes: The input that goes into one shard. By default it grows with the corpus, from 4 MiB to 1 GiB.
-        workers: Local processes, by default a few more than cores. With an executor, how many it has.
+        workers: Local processes, by default a few more than usable CPUs. With an executor, how many it has.
         executor: Runs the shards instead of local processes. Its workers must reach the inputs and the output.
         scheduler: The address of a Dask scheduler to run them on.
         task: This job's number among `tasks` independent ones, from 0. The last to finish seals the dataset.
@@ -114,10 +116,16 @@ def build(
         _choice("split_text", split_text, get_args(SplitText)),
         whole_number("max_record_bytes", max_record_bytes, 1, 2**40),
         whole_number("max_depth", max_depth, 1, 300),
+        split_on=None if split_on is None else _separator(split_on),
     )
     output = os.fspath(output)
     own = Location(output).path
     paths, items = _paths_or_items(inputs)
+    if split_on is not None and (split_text != "file" or format not in (None, "text") or chat or items is not None):
+        raise ValueError(
+            "split_on cuts files of plain text. It does not go with --split-text, --chat, another --format or an "
+            "iterable of records."
+        )
 
     def sources() -> list[Source]:
         return find_sources(paths, own, storage_options or {})
@@ -139,7 +147,26 @@ def build(
         run.make(shards, progress)
     if changed := {source[:3] for source in files} ^ {source[:3] for source in sources()}:
         raise UnfinishedError(f"{min(name for name, *_ in changed)} changed during the build. Run the build again.")
-    return run.finish()
+    summary = run.finish()
+    if summary.complete:
+        _warn_if_empty(summary, float(validation))
+    return summary
+
+
+def _warn_if_empty(summary: BuildSummary, validation: float) -> None:
+    if not summary.documents:
+        held_out = f", and {summary.validation_documents:,} went to the validation set" if validation else ""
+        warnings.warn(
+            f"The dataset has no documents: {summary.empty:,} texts or files were empty, {summary.skipped:,} records "
+            f"were skipped{held_out}. Check the inputs and the options.",
+            stacklevel=3,
+        )
+    elif validation and not summary.validation_documents:
+        warnings.warn(
+            f"The validation set has no documents: none of the {summary.documents:,} fell into a share of "
+            f"{validation}. Raise --validation.",
+            stacklevel=3,
+        )
 
 
 def _job(
@@ -165,7 +192,7 @@ def _job(
         "eos_token": tokenizer.eos_id,
         "the chat template's hash": chat and digest([chat.template, chat.variables]),
         "validation": validation,
-        **{name: value for name, value in vars(reading).items() if not name.startswith("max_")},
+        **reading.settings(),
     }
     output = Output(path, storage_options, settings, limits)
     return Job(output, reading, tokenizer, tokenizer.identity(), chat, validation, limits is not None)
@@ -203,6 +230,14 @@ def _key(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise (ValueError if value == "" else TypeError)(f"{name} must be the name of a key, not {value!r}.")
     return value
+
+
+def _separator(text: Any) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"split_on must be text, such as '<|endoftext|>', not {text!r}.")
+    if not text or text.encode(errors="replace").decode() != text:
+        raise ValueError(f"split_on must be valid Unicode of at least one character, not {text!r}.")
+    return text
 
 
 def _encoding(name: str) -> str:

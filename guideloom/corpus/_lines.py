@@ -61,6 +61,41 @@ def text_file(stream: io.BufferedReader, reading: Reading) -> Records:
         yield 1 + data.count(b"\n", 0, error.start), not_unicode(error)
 
 
+def text_between(stream: io.BufferedReader, separator: str, reading: Reading) -> Records:
+    """Read the texts between separators. A line end on either side of a separator goes with it."""
+    mark, limit = separator.replace("\r\n", "\n").encode(), reading.max_record_bytes
+    line, count = 1, 0
+    for count, (data, newlines, is_last) in enumerate(_between(stream, mark, limit + 2), 1):
+        if data is None:
+            yield line, reading.too_large()
+        else:
+            starts_below = count > 1 and data.startswith(b"\n")
+            data = data[starts_below:] if is_last else data[starts_below:].removesuffix(b"\n")
+            if data.strip():
+                yield line + starts_below, reading.too_large() if len(data) > limit else decoded(data)
+        line += newlines + mark.count(b"\n")
+
+
+def _between(stream: io.BufferedReader, mark: bytes, limit: int) -> Iterator[tuple[bytes | None, int, bool]]:
+    """Yield each part (None if too long), its count of newlines, and whether it is the last. CRLF becomes LF."""
+    pending, dropped, newlines = bytearray(), False, 0
+    while chunk := stream.read(CHUNK):
+        if chunk.endswith(b"\r") and stream.peek().startswith(b"\n"):
+            chunk += stream.read(1)
+        searched = max(0, len(pending) - len(mark) + 1)
+        pending += chunk.replace(b"\r\n", b"\n")
+        if pending.find(mark, searched) >= 0:
+            *parts, rest = bytes(pending).split(mark)
+            for part in parts:
+                yield None if dropped else part, newlines + part.count(b"\n"), False
+                dropped, newlines = False, 0
+            pending = bytearray(rest)
+        if len(pending) > limit + len(mark):  # Only what may be the start of a mark is kept.
+            dropped, newlines = True, newlines + pending.count(b"\n", 0, -len(mark))
+            del pending[: -len(mark)]
+    yield None if dropped else bytes(pending), newlines + pending.count(b"\n"), True
+
+
 def text_lines(lines: Lines, reading: Reading) -> Records:
     for number, line in lines:
         yield number, reading.too_large() if line is None else decoded(line.removesuffix(b"\n").removesuffix(b"\r"))

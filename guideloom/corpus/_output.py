@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from guideloom.corpus._summary import BuildSummary
+from guideloom.corpus._summary import BuildSummary, Concern
 from guideloom.errors import DatasetNotFoundError, ManifestError, ShardExistsError
 from guideloom.filesystem._catalog import HOLD, MANIFEST, SHARD_FILE, decode, record_name
 from guideloom.filesystem._directory import TEMPORARY, Directory
@@ -29,11 +29,12 @@ _REPORT = re.compile(r"shard-([0-9]{7})\.json")
 _HOLD = Hold("Run the same `guideloom build` again to finish it, or wait for its other tasks.")
 
 
-class Report(msgspec.Struct):
+class Report(msgspec.Struct, omit_defaults=True):
     input: str
     commits: str
     limits: list[int] | None  # Only where records were skipped: other limits may then give another shard.
     summary: BuildSummary
+    concerns: list[Concern] = []  # Whichever run ends the build warns of these.
 
 
 def _names(directory: Directory) -> set[str]:
@@ -74,9 +75,9 @@ class Output:
                 reason = "holds a dataset that no build made"
         elif used and self._report_numbers() and earlier != self._settings:
             changes = [
-                f"{name} was {earlier.get(name)!r} and is now {value!r}"
-                for name, value in self._settings.items()
-                if earlier.get(name) != value
+                f"{name} was {earlier.get(name)!r} and is now {self._settings.get(name)!r}"
+                for name in self._settings | earlier
+                if earlier.get(name) != self._settings.get(name)
             ]
             reason = f"was built with other settings: {'; '.join(changes)}"
         elif used and main.read(HOLD) is None:
@@ -103,9 +104,9 @@ class Output:
         for directory in self.datasets():
             hold(directory, _HOLD)
 
-    def report(self, number: int, key: str, summary: BuildSummary) -> None:
+    def report(self, number: int, key: str, summary: BuildSummary, concerns: list[Concern]) -> None:
         commits = digest([directory.read(record_name(number)) for directory in self.datasets()])
-        report = Report(self._input(key), commits, self._limits if summary.skipped else None, summary)
+        report = Report(self._input(key), commits, self._limits if summary.skipped else None, summary, concerns)
         self._notes.directory().publish(f"shard-{number:07d}.json", msgspec.json.encode(report), replace=True)
 
     def reports(self, wanted: Callable[[int], bool] = lambda _: True) -> dict[int, Report]:

@@ -14,9 +14,10 @@ import xxhash
 
 from guideloom.corpus import _lines
 from guideloom.corpus._content import CHUNK, open_content
+from guideloom.corpus._parquet import open_parquet, parquet_rows
 from guideloom.corpus._records import MISSING, Reading, Records, field, no_field, not_unicode
 from guideloom.corpus._sources import Source
-from guideloom.corpus._tables import Delimited, open_parquet, parquet_rows
+from guideloom.corpus._tables import Delimited
 from guideloom.errors import RecordError
 from guideloom.text._tokenizer_base import digest
 
@@ -55,6 +56,8 @@ class FilePiece(NamedTuple):
                     yield from parquet_rows(table, reading, self.file, self.start, self.end)
             elif format != "text":
                 yield from Delimited(stream, format, reading, self.file)
+            elif reading.split_on:
+                yield from _lines.text_between(stream, reading.split_on, reading)
             elif reading.split_text == "file":
                 yield from _lines.text_file(stream, reading)
             else:

@@ -1,5 +1,6 @@
 """What all readers share: their settings, what they yield, and how a field is found in it."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -10,6 +11,7 @@ Format: TypeAlias = Literal["jsonl", "json", "parquet", "csv", "tsv", "tsv-unquo
 SplitText: TypeAlias = Literal["file", "paragraph", "line"]
 
 # Line numbers and records. A record is a dict, a bare text, or the error that says why it could not be read.
+# A `Doubt` may stand in the place of one.
 Records: TypeAlias = Iterator[tuple[int, Any]]
 
 MAX_RECORD_BYTES = 64 * 2**20
@@ -18,8 +20,18 @@ MISSING: Any = object()
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """A reason to warn the user about a line. It is no record, and changes no tokens.
+
+    The build warns once for each reason, with its first place and a count. So a reason must not vary with the place.
+    """
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Reading:
-    """How files turn into records."""
+    """How files turn into records. Builds store these names, so never rename one, and give each new one a default."""
 
     text_field: str
     id_field: str
@@ -29,6 +41,18 @@ class Reading:
     split_text: SplitText
     max_record_bytes: int
     max_depth: int
+    split_on: str | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """Return what a rerun must agree on.
+
+        A setting at its default is left out, so that builds which began before it existed can be continued.
+        """
+        return {
+            setting.name: getattr(self, setting.name)
+            for setting in dataclasses.fields(self)
+            if not setting.name.startswith("max_") and getattr(self, setting.name) != setting.default
+        }
 
     @property
     def fields(self) -> tuple[str, ...]:

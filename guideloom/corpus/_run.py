@@ -1,5 +1,6 @@
 """The course of one run: find the shards that are missing, have them made, and seal the dataset once all are in."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -8,7 +9,7 @@ from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import FilePiece, ShardInput, count_newlines
 from guideloom.corpus._runners import Local, Meter, OnExecutor, Progress
 from guideloom.corpus._shard import Job
-from guideloom.corpus._summary import BuildSummary, total
+from guideloom.corpus._summary import BuildSummary, merged, total
 from guideloom.errors import UnfinishedError
 from guideloom.filesystem._catalog import MAX_SHARD
 
@@ -50,7 +51,10 @@ class Run:
                 f"Shards that were just made are not in {output.location.path}. Check that all workers see the same "
                 "directory, and that no other build writes to it."
             )
-        summary = total(reports[number].summary for number in finished if complete or self._is_own(number))
+        counted = [reports[number] for number in finished if complete or self._is_own(number)]
+        for concern in merged(concern for report in counted for concern in report.concerns):
+            warnings.warn(str(concern), stacklevel=3)
+        summary = total(report.summary for report in counted)
         summary.complete, summary.shards_kept = complete, self._kept
         return summary
 

@@ -1,6 +1,5 @@
 """Making one shard: records are checked, encoded in batches, and written with their origins."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from guideloom.corpus._cpus import usable_cpus
 from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import ShardInput
-from guideloom.corpus._records import MISSING, Reading, decoded, field, no_field, not_unicode
-from guideloom.corpus._summary import MAX_LISTED, BadRecord, BuildSummary
+from guideloom.corpus._records import MISSING, Doubt, Reading, decoded, field, no_field, not_unicode
+from guideloom.corpus._summary import MAX_LISTED, BadRecord, BuildSummary, Concern
 from guideloom.errors import RecordError
 from guideloom.filesystem._catalog import Schema, describe_dtype
 from guideloom.filesystem._writer import ShardWriter
@@ -49,7 +49,7 @@ class Job:
 
     def __call__(self, shard: ShardInput, advance: Callable[[int], None] = lambda _: None, threads: int = 0) -> None:
         """Make and commit a shard. `threads` are the tokenizer's, if they are not one for each core."""
-        threads = threads or os.cpu_count() or 1
+        threads = threads or usable_cpus()
         # One thread is fastest on a batch that fits its cache. Several need enough documents to share.
         batch_bytes = 2**17 if threads == 1 else min(2**23, threads * 2**19)
         schema = Schema("stream", describe_dtype(self.dtype), "numpy", {"tokenizer": self.identity})
@@ -64,7 +64,7 @@ class Job:
             maker.flush()
             for writer in writers:
                 writer.commit(shard.number)
-        self.output.report(shard.number, shard.key, maker.summary)
+        self.output.report(shard.number, shard.key, maker.summary, list(maker.concerns.values()))
 
 
 class _Encoded(NamedTuple):
@@ -76,6 +76,7 @@ class _Maker:
     def __init__(self, job: Job, number: int, writers: Sequence[ShardWriter], batch_bytes: int) -> None:
         self.job, self.number, self.writers, self.batch_bytes = job, number, writers, batch_bytes
         self.summary = BuildSummary(shards=1)
+        self.concerns: dict[str, Concern] = {}
         self._values: list[Any] = []  # Texts, arrays of ids, or rendered conversations.
         self._origins: list[_Origin] = []
         self._size = 0
@@ -87,6 +88,9 @@ class _Maker:
             id = record.get(reading.id_field) or field(record, reading.id_field)
             if type(id) is not int and not (type(id) is str and id.isascii()):
                 id = _storable(id)
+        elif type(record) is Doubt:
+            self._warn(file, line, record.reason)
+            return
         else:
             value = record
         try:
@@ -138,6 +142,10 @@ class _Maker:
                     "(name the tokenizer that made it with --tokenizer)"
                 )
         return np.array(ids, "<u4")
+
+    def _warn(self, file: str | None, line: int, reason: str) -> None:
+        """Note a warning in the shard's report. One that is raised in a worker would not reach the user."""
+        self.concerns.setdefault(reason, Concern(file, line, reason)).count += 1
 
     def _bad(self, file: str | None, line: int, reason: object) -> None:
         record = BadRecord(file, line, str(reason)[:2000].encode(errors="backslashreplace").decode())

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from guideloom._support import require
-from guideloom.corpus._strays import is_clutter, without_notes
+from guideloom.corpus._guess import is_clutter, without_notes
 from guideloom.corpus._web import BLOCK, Download, retried
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io._remote.faults import diagnose

@@ -1,7 +1,7 @@
 """What a build reports."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 MAX_LISTED = 1000  # Bad records that are listed, for each shard and for the whole. All are counted.
@@ -17,6 +17,20 @@ class BadRecord:
 
     def __str__(self) -> str:
         return f"{f'{self.file}, line' if self.file else 'Item'} {self.line}: {self.reason}"
+
+
+@dataclass
+class Concern:
+    """The first place that gave a reason to warn, and how many places did."""
+
+    file: str | None
+    line: int
+    reason: str
+    count: int = 0
+
+    def __str__(self) -> str:
+        more = f" The same goes for {self.count - 1:,} more." if self.count > 1 else ""
+        return f"{BadRecord(self.file, self.line, self.reason)}.{more}"
 
 
 @dataclass
@@ -37,6 +51,14 @@ class BuildSummary:
     shards_kept: int = 0
     complete: bool = False
     bad_records: tuple[BadRecord, ...] = ()
+
+
+def merged(concerns: Iterable[Concern]) -> list[Concern]:
+    """Join the concerns that have the same reason."""
+    found: dict[str, Concern] = {}
+    for concern in concerns:
+        found.setdefault(concern.reason, replace(concern, count=0)).count += concern.count
+    return list(found.values())
 
 
 def total(parts: Iterable[BuildSummary]) -> BuildSummary:

@@ -1,22 +1,15 @@
-"""Readers of CSV, TSV and Parquet."""
+"""The reader of CSV and TSV."""
 
 import csv
 import io
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-import msgspec
-
-from guideloom._support import require
-from guideloom.corpus._content import Metered
-from guideloom.corpus._records import Format, Reading, Records, listed, not_unicode
-from guideloom.corpus._sources import Source
-from guideloom.errors import GuideLoomError, RecordError
+from guideloom.corpus._records import Format, Reading, Records, listed
+from guideloom.errors import RecordError
 
 _TITLE_LINES = 50  # How far down a header is looked for.
-_BATCH_BYTES = 2**20
 
 
 class Delimited:
@@ -118,54 +111,3 @@ class Delimited:
 def _column(header: list[str], name: str) -> int | None:
     loosely = (at for at, cell in enumerate(header) if cell.strip().casefold() == name.casefold())
     return header.index(name) if name in header else next(loosely, None)
-
-
-@contextmanager
-def open_parquet(source: Source, advance: Callable[[int], None] = lambda _: None) -> Iterator[Any]:
-    arrow, parquet = require("pyarrow", "text"), require("pyarrow.parquet", "text")
-    # With a buffer, a column is read page by page rather than whole.
-    options = {"buffer_size": _BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
-    with source.open() as file:
-        try:
-            yield parquet.ParquetFile(Metered(source, file, advance), **options)
-        except GuideLoomError:
-            raise
-        except (arrow.ArrowException, OSError) as error:
-            raise RecordError(f"{source.name} is truncated, damaged or not Parquet ({error}). Copy it again.") from None
-
-
-def parquet_rows(file: Any, reading: Reading, name: str, start: int, end: int | None) -> Records:
-    """Read the row groups from `start` to `end`. A row's number, from 1, stands for its line."""
-    names, metadata = file.schema_arrow.names, file.metadata
-    columns = [field if field in names else field.partition(".")[0] for field in reading.fields]
-    if columns[0] not in names:
-        raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. Name one with --text-field.")
-    if names.count(columns[0]) > 1:
-        raise RecordError(f"{name} has two columns that are named {columns[0]!r}. Rename one.")
-    columns = [column for column in names if column in columns]
-    number = 1 + sum(metadata.row_group(group).num_rows for group in range(start))
-    for group in range(start, metadata.num_row_groups if end is None else end):
-        sizes = metadata.row_group(group)
-        count = min(1024, 1 + _BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size))
-        batches = file.iter_batches(count, [group], columns, use_threads=False)
-        yield from enumerate(chain.from_iterable(_python_rows(batch, reading) for batch in batches), number)
-        number += sizes.num_rows
-
-
-def _python_rows(batch: Any, reading: Reading) -> list[Any]:
-    """Convert a batch or, where that fails, each of its rows."""
-    try:
-        rows: list[Any] = batch.to_pylist()
-    except (UnicodeError, OverflowError) as error:
-        if len(batch) > 1:
-            return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1), reading)]
-        return [not_unicode(error) if isinstance(error, UnicodeError) else RecordError(f"it cannot be read ({error})")]
-    for column in batch.schema:
-        if hasattr(column.type, "key_type"):  # A map, which comes as a list of pairs.
-            for row in rows:
-                row[column.name] = dict(row[column.name] or ())
-    if batch.nbytes <= reading.max_record_bytes:
-        return rows
-    # Arrow cannot tell one row's size: a slice counts all of a dictionary, or of a buffer that its rows share.
-    sizes = (len(msgspec.msgpack.encode(row, enc_hook=str)) for row in rows)
-    return [r if size <= reading.max_record_bytes else reading.too_large() for r, size in zip(rows, sizes, strict=True)]
