@@ -1,0 +1,99 @@
+"""What each release stored and offered must work in every later one. Never write the files under fixtures/ anew."""
+
+import json
+import shutil
+from pathlib import Path
+
+import fsspec
+import pytest
+from compatibility import runs, surface
+
+import guideloom as gl
+
+RELEASES = sorted((Path(__file__).parent / "fixtures").iterdir())
+for_each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def frozen(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+def each_entry(name):
+    entries = [(release, key) for release in RELEASES for key in frozen(release, name)]
+    return pytest.mark.parametrize(("release", "key"), entries, ids=lambda value: getattr(value, "name", value))
+
+
+@each_entry("checkpoints")
+def test_a_checkpoint_resumes_with_the_batches_that_followed_it(release, key):
+    if key.startswith("torch"):
+        pytest.importorskip("torch")
+    expected = frozen(release, "checkpoints")[key]
+    run = runs.Run(runs.runs(release)[key](), expected["state"])
+    assert run.state() == expected["state"]
+    assert run.take(len(expected["batches"])) == expected["batches"]
+    assert run.state() == expected["last state"]
+
+
+@for_each_release
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_resumes(release):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    name = "torch: StatefulDataLoader"
+    loader, expected = runs.runs(release)[name](), frozen(release, "checkpoints")[name]["batches"]
+    dcp.load({"loader": loader}, checkpoint_id=release / "distributed", no_dist=True)
+    assert runs.Run(loader).take(len(expected)) == expected
+
+
+@for_each_release
+def test_a_trainers_checkpoint_resumes(release, tmp_path):
+    pytest.importorskip("transformers")
+    assert runs.train(release, tmp_path, str(release / "trainer")) == frozen(release, "trainer")["inputs"][4:]
+
+
+@for_each_release
+def test_a_saved_text_dataset_loads(release):
+    torch = pytest.importorskip("torch")
+    fsspec.filesystem("memory").put(str(release / "story.txt"), "story.txt")
+    blocks = [block["input_ids"].tolist() for block in torch.load(release / "text.pt", weights_only=False)]
+    assert blocks == frozen(release, "text")["blocks"]
+
+
+def documents(path):
+    with gl.DocumentDataset(gl.open_storage(path)).sync_reader() as reader:
+        origins = [(trace.file, trace.line) for index in range(len(reader)) for trace in reader.trace(index)]
+        return [document["tokens"].tolist() for document in reader], origins
+
+
+@for_each_release
+@pytest.mark.parametrize(("output", "kept"), [("interrupted", 2), ("finished", 7)])
+def test_a_build_goes_on_where_it_stopped(release, output, kept, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(release / "corpus", "corpus")
+    shutil.copytree(release / output, "built")
+    summary = runs.build()
+    assert (summary.shards, summary.shards_kept, summary.complete) == (7, kept, True)
+    assert gl.verify("built") == []
+    for part in (".", "validation"):
+        assert documents(Path("built", part)) == documents(release / "finished" / part)
+
+
+def accepts_every_call(now, then):
+    """Say whether arguments kept their places, kinds and defaults, and new ones need not be given."""
+    by_place = [argument for argument in then if argument[1].startswith("POSITIONAL")]
+    names = {name for name, *_ in then}
+    kept = all(any(argument[: len(old)] == old for argument in now) for old in then)
+    optional = all(default or kind.startswith("VAR") for name, kind, *default in now if name not in names)
+    return kept and optional and [new[0] for new in now[: len(by_place)]] == [old[0] for old in by_place]
+
+
+@for_each_release
+def test_names_and_arguments_stay(release):
+    pytest.importorskip("transformers")
+    now, then = surface.names(), frozen(release, "names")
+    assert sorted(then.keys() - now.keys()) == []
+    assert [name for name, taken in then.items() if taken and not accepts_every_call(now[name] or [], taken)] == []
+
+
+@each_entry("flags")
+def test_commands_and_flags_stay(release, key):
+    assert set(frozen(release, "flags")[key]) <= set(surface.flags(key))
