@@ -1,26 +1,29 @@
 """A text file's characters, a part at a time."""
 
-import codecs
 import io
 import os
 import re
-import zlib
-from collections.abc import Generator
-from gzip import BadGzipFile
+import warnings
+import zipfile
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from lzma import LZMAError
+from typing import IO
+from zlib import error as ZlibError
 
 import fsspec
+from fsspec.utils import infer_compression
 
+from guideloom.corpus import _guess
 from guideloom.errors import RecordError
+from guideloom.io._text import COMPRESSED, WEB_ARCHIVE, chunks_of, open_text, stream_of
 
 _PART = 2**16
-# UTF-32's first, since one of its marks begins with one of UTF-16's.
-_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 _INVALID = re.compile("[\udc80-\udcff]")
 
 
 class TextFile:
-    """A path or URL, which may be compressed. The text is UTF-8, unless a byte-order mark says otherwise."""
+    """A path or URL, which may be compressed, of text in UTF-8, UTF-16 or UTF-32."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._filesystem, self._path = fsspec.core.url_to_fs(os.fspath(path))
@@ -33,29 +36,50 @@ class TextFile:
 
     def parts(self, start: int = 0) -> Generator[str, None, None]:
         """Yield the text from character `start` on. Every kind of line end becomes one newline."""
-        line = 1
-        try:
-            for part in self._decoded():
+        with self._opened() as file:
+            stream, encoding = open_text(stream_of(chunks_of(file)), self.name, self._encoding_of)
+            if WEB_ARCHIVE.match(stream.peek()):
+                warnings.warn(f"{self.name} is a WARC or WET archive, so its headers are read as text.", stacklevel=2)
+            text, line = io.TextIOWrapper(stream, "utf-8", "surrogateescape"), 1
+            while part := text.read(_PART):
                 if not part.isascii() and (invalid := _INVALID.search(part)):
                     line += part.count("\n", 0, invalid.start())
-                    byte = ord(invalid[0]) - 0xDC00
-                    raise RecordError(f"{self.name}, line {line:,}: byte {byte:#x} is not UTF-8. Save it as UTF-8.")
+                    what = f"byte {ord(invalid[0]) - 0xDC00:#x}" if encoding == "utf-8" else "a damaged character"
+                    raise RecordError(
+                        f"{self.name}, line {line:,}: {what} is not {encoding.upper()}. Save it as UTF-8."
+                    )
                 line += part.count("\n")
                 if start < len(part):
                     yield part[start:]
                 start = max(0, start - len(part))
-        except (UnicodeError, EOFError, BadGzipFile, zlib.error, LZMAError) as error:
-            raise RecordError(f"{self.name} is damaged or cut short after line {line:,}: {error}.") from None
 
-    def _decoded(self) -> Generator[str, None, None]:
-        with self._filesystem.open(self._path, "rb", compression="infer") as file:
-            data = file.read(_PART)
-            encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
-            if encoding == "utf-8-sig" and data.count(0) > len(data) // 4:
-                raise RecordError(f"{self.name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
-            decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if encoding == "utf-8-sig" else "strict")
-            lines = io.IncrementalNewlineDecoder(decoder, translate=True)
-            while data:
-                yield lines.decode(data)
-                data = file.read(_PART)
-            yield lines.decode(b"", final=True)
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        """Let fsspec unpack the kinds that only it knows by name, such as .zip and .lz4."""
+        compression = None if COMPRESSED.search(self._path) else infer_compression(self._path)
+        try:
+            if compression == "zip":
+                self._warn_of_other_members()
+            with self._filesystem.open(self._path, "rb", compression=compression) as file:
+                yield file
+        except (EOFError, LZMAError, ZlibError, zipfile.BadZipFile) as error:
+            raise RecordError(f"{self.name} is damaged or cut short ({error}). Copy it again.") from None
+
+    def _warn_of_other_members(self) -> None:
+        with self._filesystem.open(self._path, "rb") as file, zipfile.ZipFile(file) as archive:
+            names = archive.namelist()
+        if others := [name for name in names[1:] if not name.endswith("/") and not _guess.is_clutter(name)]:
+            warnings.warn(
+                f"Of {self.name}, only {names[0]!r} is read, and not {others[0]!r} or any other file. Unpack it, and "
+                "use `guideloom build`.",
+                stacklevel=2,
+            )
+
+    def _encoding_of(self, head: bytes) -> str:
+        """There is no setting to overrule a wrong guess, so a text with few NULs is always UTF-8."""
+        head = head[:_PART]
+        if head.count(0) <= len(head) // 4:
+            return "utf-8"
+        if (encoding := _guess.encoding(head)) == "utf-8":
+            raise RecordError(f"{self.name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+        return encoding

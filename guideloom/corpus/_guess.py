@@ -1,9 +1,25 @@
-"""Telling data from the files that tools and people leave beside it, by name."""
+"""All that is guessed about input: which files are data, and each one's encoding, format and header.
 
+These rules decide users' tokens, so they stay as they are. Add none: for a new kind of input, add an option, and an
+error or a warning that names it. What a file declares itself, its compression and byte-order mark, is for `io._text`.
+"""
+
+import csv
 import os
 import re
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import islice
+from typing import Any, NamedTuple
+
+from guideloom.corpus._records import Format, Reading, listed
+from guideloom.errors import RecordError
+from guideloom.io._text import COMPRESSED
+
+# Telling data from the files that tools and people leave beside it, by name
 
 _SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
 _CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
@@ -33,18 +49,172 @@ def without_notes(paths: list[str]) -> list[str]:
 
 
 def warn_of_strays(paths: list[str]) -> None:
+    """Warn of files that seem to be no training data, or to repeat another."""
     has_records = any(_is(_RECORDS, path) for path in paths)
-    strays = [p for p in paths if _is(_NOTES, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))]
-    if any(_is(_TRAINING, path) for path in paths):
-        strays = sorted({*strays, *(path for path in paths if _is(_HELD_OUT, path) and not _is(_TRAINING, path))})
-    if 0 < len(strays) < len(paths):
-        more = f" and {len(strays) - 3:,} more" if len(strays) > 3 else ""
+    strays = {p for p in paths if _is(_NOTES, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))}
+    if len(strays) == len(paths):
+        strays.clear()
+    strays |= _held_out(paths)
+    way_out = "name the rest with a glob, such as 'corpus/*.jsonl'."
+    if strays:
         warnings.warn(
-            f"The inputs include {', '.join(strays[:3])}{more}. If that is no training data, name the rest with a "
-            "glob, such as 'corpus/*.jsonl'.",
-            stacklevel=3,
+            f"The inputs include {_first_few(sorted(strays))}. If that is no training data, {way_out}", stacklevel=3
         )
+    if copies := _copies(paths):
+        pairs = _first_few([f"{copy} beside {original}" for original, copy in copies])
+        warnings.warn(
+            f"The inputs include {pairs}. If that is a copy, its documents come twice: {way_out}", stacklevel=3
+        )
+
+
+def _held_out(paths: list[str]) -> set[str]:
+    """Find the test files among training files, and the test files and folders beside a training file or folder."""
+    found = set()
+    if any(_is(_TRAINING, path) for path in paths):
+        found = {path for path in paths if _is_held_out(path)}
+    entries: dict[str, set[str]] = defaultdict(set)  # The files and folders in each folder.
+    for path in paths:
+        while path not in entries[folder := os.path.dirname(path)]:
+            entries[folder].add(path)
+            path = folder
+    for siblings in entries.values():
+        if any(_is(_TRAINING, path) for path in siblings):
+            found.update(filter(_is_held_out, siblings))
+    return found
+
+
+def _is_held_out(path: str) -> bool:
+    return _is(_HELD_OUT, path) and not _is(_TRAINING, path)
+
+
+def _copies(paths: list[str]) -> list[tuple[str, str]]:
+    """Pair the files whose names differ only in their compression, or in their format of records."""
+    first: dict[tuple[str, bool], str] = {}
+    pairs = []
+    for path in paths:
+        name = COMPRESSED.sub("", path)
+        stem, _, suffix = name.rpartition(".")
+        has_records = suffix.lower() in _SUFFIXES
+        if (original := first.setdefault((stem if has_records else name, has_records), path)) != path:
+            pairs.append((original, path))
+    return pairs
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def _is(kind: re.Pattern[str], path: str) -> bool:
     return bool(kind.fullmatch(os.path.basename(path)))
+
+
+# A file's encoding, line ends and format, from its name and its first bytes
+
+_WIDE = {  # Two characters of Latin-1.
+    "utf-32-le": re.compile(rb"[^\0]\0\0\0[^\0]\0\0\0"),
+    "utf-32-be": re.compile(rb"\0\0\0[^\0]\0\0\0[^\0]"),
+    "utf-16-le": re.compile(rb"[^\0]\0[^\0]\0"),
+    "utf-16-be": re.compile(rb"\0[^\0]\0[^\0]"),
+}
+_TWO_OBJECTS = re.compile(rb'\s*\{ ?"[^\n]*\}\s*\n\{ ?"')
+_SUFFIXES: dict[str, Format] = {
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "json": "json",
+    "parquet": "parquet",
+    "csv": "csv",
+    "tsv": "tsv",
+}
+
+
+def encoding(head: bytes, given: str | None = None) -> str:
+    """Name the encoding of a text without a byte-order mark. Only what the user left open is guessed."""
+    if given in ("utf-16", "utf-32"):
+        return f"{given}-be" if _WIDE[f"{given}-be"].match(head) else f"{given}-le"
+    return given or next((name for name, pattern in _WIDE.items() if pattern.match(head)), "utf-8")
+
+
+def ends_lines_with_cr(head: bytes) -> bool:
+    """Say whether lines end in a carriage return alone, as Excel for Mac saves them."""
+    return b"\n" not in head and b"\r" in head[:-1]
+
+
+def file_format(name: str, head: bytes, reading: Reading) -> Format:
+    format = reading.format or _SUFFIXES.get(COMPRESSED.sub("", name).rpartition(".")[2].lower())
+    first, _, rest = head.lstrip().partition(b"\n")
+    if format is None:  # Taken for text, JSON Lines would be trained on with all their braces.
+        key = re.escape(reading.text_field.partition(".")[0].encode())
+        has_text = first.startswith(b"{") and re.search(rb'"%s"\s*:' % key, first)
+        return "jsonl" if has_text or _TWO_OBJECTS.match(head) else "text"
+    if format == "jsonl" and not reading.format and re.match(rb"\s*\[\s*\{", head):
+        return "json"
+    if format == "json" and first.startswith(b"{") and (first.rstrip().endswith(b"}") or not rest):
+        return "jsonl"
+    return format
+
+
+# A table's delimiter, and its header below any title
+
+_TITLE_LINES = 50  # How far down a header is looked for.
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    quoted: bool
+    padded: bool  # Whether a space follows each delimiter, as in a table that was typed.
+
+    def rows(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True, skipinitialspace=self.padded)
+
+    def cells(self, line: str) -> list[str]:
+        """Split a line, unless its quotes are malformed."""
+        with suppress(csv.Error):
+            return next(self.rows([line]))
+        return []
+
+
+def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple[list[str], Dialect] | None:
+    """Read up to the first line with a cell that names the text field. A blank file has no header."""
+    delimiters = ",;\t|" if format == "csv" else "\t,;|"
+    widest, above = list[str](), list[str]()
+    for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
+        dialects = [Dialect(delimiter, format != "tsv-unquoted", f"{delimiter} " in line) for delimiter in delimiters]
+        readings = [(dialect.cells(line), dialect) for dialect in dialects]
+        for cells, dialect in sorted(readings, key=lambda found: -len(found[0])):
+            if (at := column(cells, field)) is not None:
+                if cells.count(cells[at]) > 1:
+                    raise RecordError(f"{name}, line {number}: two columns are named {field!r}. Rename one.")
+                padded = len(cells) > 1 and line.count(f"{dialect.delimiter} ") == len(cells) - 1
+                dialect = dialect._replace(padded=padded)
+                _refuse_row_as_header(above, len(cells), dialect, field, name)
+                return cells, dialect
+        above.append(line)
+        widest = max([widest, *(cells for cells, _ in readings if line.strip())], key=len)
+    if widest:
+        raise RecordError(
+            f"{name} has no header with a column {field!r} in its first {_TITLE_LINES} lines. The widest of them has "
+            f"{listed(widest)}. Name the column with --text-field."
+        )
+    return None
+
+
+def _refuse_row_as_header(above: list[str], width: int, dialect: Dialect, field: str, name: str) -> None:
+    """A cell of data can say "text" too. Then the real header is among the lines that were taken for a title."""
+    for number, line in enumerate(above, 1):
+        cells = dialect.cells(line)
+        if width > 1:  # A title has fewer cells, or spaces after its commas.
+            is_rival = len(cells) == width and all(cell[:1].strip() for cell in cells[1:])
+        else:  # A title has several words.
+            is_rival = len(line.split()) == 1 and not line.startswith("sep=")
+        if is_rival:
+            raise RecordError(
+                f"{name}, line {number}: this seems to be the header, but {listed(cells)} has no column {field!r}. "
+                f"Name the column with --text-field or, if this line is a title and line {len(above) + 1} the header, "
+                "delete it."
+            )
+
+
+def column(header: list[str], name: str) -> int | None:
+    loosely = (at for at, cell in enumerate(header) if cell.strip().casefold() == name.casefold())
+    return header.index(name) if name in header else next(loosely, None)

@@ -10,14 +10,17 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from guideloom.corpus._content import CHUNK
-from guideloom.corpus._records import Reading, Records, decoded, not_unicode
+from guideloom.corpus._records import Doubt, Reading, Records, decoded, not_unicode
 from guideloom.errors import RecordError
+from guideloom.io._text import CHUNK
 
 # The lines that are not blank, with their numbers. One that is too long is None.
 Lines: TypeAlias = Iterator[tuple[int, bytes | None]]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+_END_OF_TEXT = re.compile(r"<\|end_?of_?text\|>|</s>|<eos>")  # Code and articles spell these too, within a line.
+
+NO_SEPARATOR = Doubt("the text of --split-on is in no file of plain text, so nothing was split")
 
 
 def lines_of(stream: io.BufferedReader, limit: int, start: int = 0, end: int | None = None, number: int = 0) -> Lines:
@@ -48,12 +51,37 @@ def _skip_line(stream: io.BufferedReader) -> int:
     return skipped
 
 
-def text_file(stream: io.BufferedReader, reading: Reading) -> Records:
+def plain_text(stream: io.BufferedReader, lines: Lines, reading: Reading) -> Records:
+    """Read the documents of plain text, and point out the separators that remain in them."""
+    if reading.split_on:
+        records = _text_between(stream, reading.split_on, reading)
+    elif reading.split_text == "file":
+        records = _text_file(stream, reading)
+    else:
+        records = (_text_lines if reading.split_text == "line" else _text_paragraphs)(lines, reading)
+    for number, text in records:
+        if type(text) is str and "<" in text and (found := _separator_in(text)):
+            reason = f"{found[0]} is read as ordinary text (to end a document there, give --split-on '{found[0]}')"
+            yield number + text.count("\n", 0, found.start()), Doubt(reason)
+        yield number, text
+
+
+def _separator_in(text: str) -> re.Match[str] | None:
+    """Find an end-of-text that follows a sentence, or begins or ends a line. One like an HTML tag must stand alone."""
+    for found in _END_OF_TEXT.finditer(text):
+        before = text[found.start() - 1] if found.start() else "\n"
+        after = text[found.end() : found.end() + 1] or "\n"
+        if before == after == "\n" or ("|" in found[0] and (before in "\n.!?" or after == "\n")):
+            return found
+    return None
+
+
+def _text_file(stream: io.BufferedReader, reading: Reading) -> Records:
     data = bytearray()
     while len(data) <= reading.max_record_bytes and (chunk := stream.read(CHUNK)):
         data += chunk
     if len(data) > reading.max_record_bytes:
-        yield 1, reading.too_large(", or see --split-text")
+        yield 1, reading.too_large(", or see --split-text and --split-on")
         return
     try:
         yield 1, data.decode().replace("\r\n", "\n")
@@ -61,11 +89,13 @@ def text_file(stream: io.BufferedReader, reading: Reading) -> Records:
         yield 1 + data.count(b"\n", 0, error.start), not_unicode(error)
 
 
-def text_between(stream: io.BufferedReader, separator: str, reading: Reading) -> Records:
+def _text_between(stream: io.BufferedReader, separator: str, reading: Reading) -> Records:
     """Read the texts between separators. A line end on either side of a separator goes with it."""
     mark, limit = separator.replace("\r\n", "\n").encode(), reading.max_record_bytes
-    line, count = 1, 0
+    line = 1
     for count, (data, newlines, is_last) in enumerate(_between(stream, mark, limit + 2), 1):
+        if is_last and count == 1:
+            yield line, NO_SEPARATOR
         if data is None:
             yield line, reading.too_large()
         else:
@@ -96,12 +126,12 @@ def _between(stream: io.BufferedReader, mark: bytes, limit: int) -> Iterator[tup
     yield None if dropped else bytes(pending), newlines + pending.count(b"\n"), True
 
 
-def text_lines(lines: Lines, reading: Reading) -> Records:
+def _text_lines(lines: Lines, reading: Reading) -> Records:
     for number, line in lines:
         yield number, reading.too_large() if line is None else decoded(line.removesuffix(b"\n").removesuffix(b"\r"))
 
 
-def text_paragraphs(lines: Lines, reading: Reading) -> Records:
+def _text_paragraphs(lines: Lines, reading: Reading) -> Records:
     def finished() -> Any:
         if size > reading.max_record_bytes:
             return reading.too_large()

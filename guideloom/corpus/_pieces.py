@@ -13,12 +13,13 @@ import numpy as np
 import xxhash
 
 from guideloom.corpus import _lines
-from guideloom.corpus._content import CHUNK, open_content
+from guideloom.corpus._content import Content, open_content
 from guideloom.corpus._parquet import open_parquet, parquet_rows
-from guideloom.corpus._records import MISSING, Reading, Records, field, no_field, not_unicode
+from guideloom.corpus._records import MISSING, Doubt, Reading, Records, field, no_field, not_unicode
 from guideloom.corpus._sources import Source
 from guideloom.corpus._tables import Delimited
 from guideloom.errors import RecordError
+from guideloom.io._text import CHUNK
 from guideloom.text._tokenizer_base import digest
 
 ITEMS_SHARD_BYTES = 16 * 2**20  # For an iterable, whose size is not known, and whose shards pass through memory.
@@ -43,10 +44,15 @@ class FilePiece(NamedTuple):
         return digest([self.source.name, self.source.size, self.source.version, self.start, self.end])
 
     def records(self, reading: Reading, advance: Callable[[int], None]) -> Records:
-        with open_content(self.source, reading, advance, seekable=self.end is not None) as (stream, format, _):
+        with open_content(self.source, reading, advance, seekable=self.end is not None) as content:
+            stream, format = content.stream, content.format
             lines = _lines.lines_of(stream, reading.max_record_bytes, self.start, self.end, self.lines_before)
+            if not self.start:
+                yield from _unused_options(content, reading)
             if not stream.peek():
                 yield 1, ""
+            elif format == "text":
+                yield from _lines.plain_text(stream, lines, reading)
             elif format == "jsonl":
                 yield from _lines.json_lines(lines, reading)
             elif format == "json":
@@ -54,16 +60,16 @@ class FilePiece(NamedTuple):
             elif format == "parquet":
                 with open_parquet(self.source, advance) as table:
                     yield from parquet_rows(table, reading, self.file, self.start, self.end)
-            elif format != "text":
-                yield from Delimited(stream, format, reading, self.file)
-            elif reading.split_on:
-                yield from _lines.text_between(stream, reading.split_on, reading)
-            elif reading.split_text == "file":
-                yield from _lines.text_file(stream, reading)
             else:
-                yield from (_lines.text_lines if reading.split_text == "line" else _lines.text_paragraphs)(
-                    lines, reading
-                )
+                yield from Delimited(stream, format, reading, self.file)
+
+
+def _unused_options(content: Content, reading: Reading) -> Records:
+    given, used = reading.encoding, content.encoding
+    if given and used and not used.startswith(given.removesuffix("-sig")):
+        yield 1, Doubt(f"its byte-order mark says {used}, so it is read as that, and not as --encoding {given}")
+    if reading.split_on and (content.format != "text" or not content.stream.peek()):
+        yield 1, _lines.NO_SEPARATOR
 
 
 class ItemsPiece(NamedTuple):
@@ -124,7 +130,7 @@ def _cut(source: Source, reading: Reading, shard_bytes: int) -> list[FilePiece]:
     whole = FilePiece(source, shard_bytes if source.size is None else source.size)
     if whole.size <= shard_bytes:
         return [whole]
-    with open_content(source, reading) as (_, format, verbatim):
+    with open_content(source, reading) as (_, format, verbatim, _):
         by_lines = verbatim and (format == "jsonl" or (format == "text" and reading.split_text == "line"))
     if by_lines and source.can_seek():
         count = -(-whole.size // shard_bytes)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from guideloom.corpus._lines import NO_SEPARATOR
 from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import FilePiece, ShardInput, count_newlines
 from guideloom.corpus._runners import Local, Meter, OnExecutor, Progress
@@ -22,7 +23,7 @@ class Run:
         self._objection = None if overwrite else self._output.objection()
         self._claimed = False
         self._keys: list[str] = []
-        self._kept = 0
+        self._kept = self._files = 0
 
     def make(self, shards: Iterable[ShardInput], progress: Progress | None) -> None:
         waiting = self._unfinished(shards)
@@ -53,7 +54,8 @@ class Run:
             )
         counted = [reports[number] for number in finished if complete or self._is_own(number)]
         for concern in merged(concern for report in counted for concern in report.concerns):
-            warnings.warn(str(concern), stacklevel=3)
+            if concern.reason != NO_SEPARATOR.reason or concern.count == self._files:  # Some files may well lack it.
+                warnings.warn(str(concern), stacklevel=3)
         summary = total(report.summary for report in counted)
         summary.complete, summary.shards_kept = complete, self._kept
         return summary
@@ -74,6 +76,7 @@ class Run:
             if shard.number > MAX_SHARD:
                 raise ValueError(f"A dataset can have {MAX_SHARD + 1:,} shards. Raise --shard-bytes.")
             self._keys.append(shard.key)
+            self._files += sum(isinstance(piece, FilePiece) and not piece.start for piece in shard.pieces)
             if self._output.matches(reports.get(shard.number), self._keys[-1]):
                 self._kept += 1
             elif self._is_own(shard.number):

@@ -1,7 +1,6 @@
 """Where the work is done: here, in local processes, or on an executor."""
 
 import multiprocessing
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from guideloom._support import require
+from guideloom.corpus._cpus import usable_cpus
 from guideloom.corpus._pieces import ShardInput
 from guideloom.corpus._shard import Job
 from guideloom.engine._workers import in_parallel
@@ -19,22 +19,23 @@ Progress: TypeAlias = Callable[[int, int | None], None]
 
 
 def default_workers() -> int:
-    """Take a quarter more than there are cores, so that none is idle while a worker waits for its commit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return cores + -(-cores // 4)
+    """Take a quarter more than there are CPUs, so that none is idle while a worker waits for its commit."""
+    cpus = usable_cpus()
+    return cpus + -(-cpus // 4)
 
 
 class Meter:
     """Counts the input bytes that are done, in memory that local workers share."""
 
     def __init__(self, shards: Sequence[ShardInput] | None) -> None:
-        self.total = None if shards is None else sum(shard.size for shard in shards)
+        self._sizes = [shard.size for shard in shards or ()]
+        self.total = None if shards is None else sum(self._sizes)
         self._slots = {shard.number: slot for slot, shard in enumerate(shards or ())}
         self._done = multiprocessing.RawArray("q", len(self._slots) + 1)  # The last is for shards not known ahead.
 
     def advance(self, shard: ShardInput, size: int) -> None:
         if (slot := self._slots.get(shard.number)) is not None:
-            self._done[slot] = min(shard.size, self._done[slot] + size)
+            self._done[slot] = min(self._sizes[slot], self._done[slot] + size)
 
     def finish(self, number: int, size: int) -> None:
         slot = self._slots.get(number, -1)
@@ -95,7 +96,7 @@ class Local:
             return
         # Results come in order. Files are all queued at once, so that a slow one leaves no worker idle.
         ahead = len(shards) if isinstance(shards, Sequence) else count + 1
-        child = _InChild(job, meter, self._workers // count)
+        child = _InChild(job, meter, max(1, min(self._workers, default_workers()) // count))
         with closing(in_parallel(child, shards, workers=count, method="process", ahead=ahead)) as results:
             for result in results:
                 if isinstance(result, Exception):

@@ -51,7 +51,7 @@ def test_files_as_people_save_them(saved, encoding):
     ("content", "name", "message"),
     [
         (b"line\n" * 30_000 + b"caf\xe9", "a.txt", "line 30,001: byte 0xe9"),
-        ("words".encode("utf-16-le"), "a.txt", "UTF-16"),
+        ("“words”".encode("utf-16-le"), "a.txt", "UTF-16"),
         (gzip.compress(b"words" * 99)[:-9], "a.gz", "cut short"),
         (gzip.compress(b"words")[:-8] + bytes(8), "a.gz", "damaged.*CRC"),
     ],
