@@ -1,10 +1,13 @@
 """JSON Lines to sealed shards with GPT-2's tokenizer, against the bare tokenizer and datatrove; and peak memory.
 
-    python benchmarks/build.py [0.x] [1.x] [memory] [--rounds N]
+    python benchmarks/build.py [0.x] [1.x] [memory] [files] [--rounds N] [--files N]
 
 The text is the source of Python's standard library, in documents of about 4 kB, repeated where more is needed. Each
 measurement has a process of its own and all cores. A pipeline's time includes loading the tokenizer and starting
 workers. The bare tokenizer's does not: it is given lists of strings, and its results are thrown away unread.
+
+`files` compares a build of many small text files with one of a tenth as many. It uses one worker and the `bytes`
+tokenizer, so that the cost of each file is all that counts, and more shards do not bring in more cores.
 """
 
 import argparse
@@ -108,21 +111,50 @@ def memory(folder: Path) -> None:
     target("Ten times the corpus / one", peaks["1,000 MB"] / peaks["100 MB"], at_most=1.1)
 
 
+def write_small_files(folder: Path, count: int) -> Path:
+    folder.mkdir()
+    for number, text in zip(range(count), cycle(documents())):
+        (folder / f"{number:07d}.txt").write_text(text[:200], "utf-8")
+    os.sync()
+    return folder
+
+
+def many_files(folder: Path, count: int, rounds: int) -> None:
+    from guideloom.corpus import build
+
+    def timed(inputs: object) -> float:
+        time = seconds(lambda: build(inputs, folder / "output", workers=1, progress=lambda done, total: None))
+        shutil.rmtree(folder / "output")
+        return time
+
+    corpora = {f"{size:,} files": write_small_files(folder / f"files-{size}", size) for size in (count // 10, count)}
+    forms = {"a folder": str, "a glob": lambda path: f"{path}/*.txt", "a list": lambda path: sorted(path.iterdir())}
+    for form, inputs_in in forms.items():
+        times = interleaved({name: partial(timed, inputs_in(path)) for name, path in corpora.items()}, rounds)
+        table(f"Text files of 200 characters, given as {form}", times, "s")
+        few, many = times.values()
+        target("Ten times the files / one", many / few, at_most=12)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["0.x", "1.x", "memory"])
+    parser.add_argument("parts", nargs="*", default=["0.x", "1.x", "memory", "files"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--files", type=int, default=100_000)
     arguments = parser.parse_args()
-    from huggingface_hub import hf_hub_download
-
     with scratch() as folder:
-        shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "tokenizer.json")
+        if set(arguments.parts) - {"files"}:
+            from huggingface_hub import hf_hub_download
+
+            shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "tokenizer.json")
         if "0.x" in arguments.parts:
             speed(folder, "0.x", 48, 0.85, arguments.rounds)
         if "1.x" in arguments.parts:
             speed(folder, "1.x", 1000, 0.5, arguments.rounds)
         if "memory" in arguments.parts:
             memory(folder)
+        if "files" in arguments.parts:
+            many_files(folder, arguments.files, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -49,9 +50,10 @@ class Source(NamedTuple):
 def find_sources(inputs: Iterable[Any], output: str, storage_options: Mapping[str, Any]) -> list[Source]:
     """List the files in the order of the inputs, and by name within each. The output is never an input."""
     found: dict[tuple[type, str], Source] = {}
+    real_folder = cache(os.path.realpath)  # It asks the disk about every folder on the way.
     for given in map(os.fspath, inputs):
         path = given.removeprefix("file://")
-        matches = _remote(path, output, storage_options) if is_url(path) else _local(path, output)
+        matches = _remote(path, output, storage_options) if is_url(path) else _local(path, output, real_folder)
         if not matches:
             raise FileNotFoundError(
                 f"There is no input file at {Url(given).path[:200]!r}. Check the path, and that it is outside the "
@@ -79,14 +81,21 @@ def _reaching(name: str, url: Url | None) -> Iterator[None]:
         raise ReadError(f"{name} cannot be read: {reason}") from None
 
 
-def _local(given: str, output: str) -> list[Source]:
-    given, output = os.path.expanduser(given), os.path.realpath(output)
-    if os.path.realpath(given) == output:
+def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[Source]:
+    def in_real_folder(path: str) -> str:
+        folder, name = os.path.split(path)
+        return os.path.join(real_folder(folder), name)
+
+    def real(path: str) -> str:
+        return real_folder(path) if os.path.islink(path) else os.path.normpath(in_real_folder(path))
+
+    given, output = os.path.expanduser(given), real_folder(output)
+    if real(given) == output:
         raise ValueError(f"{given} is both an input and the output. Build into a directory of its own.")
     matches = [given] if os.path.lexists(given) else sorted(glob.glob(given, recursive=True))
     names: list[str] = []
     for match in matches:
-        is_output = match != given and f"{os.path.realpath(match)}{os.sep}".startswith(output + os.sep)
+        is_output = match != given and f"{real(match)}{os.sep}".startswith(output + os.sep)
         if not is_output and not is_clutter(match, given):
             names += sorted(_walk(match, {output})) if os.path.isdir(match) else [match]
     sources = []
@@ -96,18 +105,16 @@ def _local(given: str, output: str) -> list[Source]:
             raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
         shown = os.fsencode(name).decode(errors="backslashreplace").removeprefix(f".{os.sep}")
         # Two links to one file count twice, but two spellings of one name do not.
-        path = os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name))
-        sources.append(Source(shown, status.st_size, str(status.st_mtime_ns), path))
+        sources.append(Source(shown, status.st_size, str(status.st_mtime_ns), in_real_folder(name)))
     return sources
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) not in seen:  # Links can form a loop.
         seen.add(real)
-        for name in sorted(os.listdir(folder)):
-            if not is_clutter(name):
-                path = os.path.join(folder, name)
-                yield from _walk(path, seen) if os.path.isdir(path) else [path]
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not is_clutter(entry.name):
+                yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
 
 
 def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]:
@@ -131,6 +138,7 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
             inside = filesystem.find(match, detail=True)
             wanted = (name for name in inside if not is_clutter(name[len(match) :]))
             files |= {name: inside[name] for name in sorted(wanted)}
+        filesystem.invalidate_cache()  # Or opening each file would search through the listing of its whole folder.
     own = filesystem._strip_protocol(output).rstrip("/") + "/" if is_url(output) else "\0"
     return [
         Source(
