@@ -2,8 +2,18 @@
 
 import os
 import sys
+import warnings
 
 from guideloom._support import whole_number
+
+# The variables in which launchers that set no RANK give a process its rank, and the number of processes.
+_LAUNCHERS = (
+    ("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("MPI", "PMI_RANK", "PMI_SIZE"),
+    ("Slurm", "SLURM_PROCID", "SLURM_NTASKS"),
+)
 
 
 def check_ranks(rank: int | None, world_size: int | None) -> tuple[int | None, int | None]:
@@ -28,14 +38,41 @@ def resolve_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
+def other_launcher() -> tuple[str, str, str] | None:
+    """If Slurm or MPI started several processes, return its name and its variables for the rank and the world size."""
+    for name, rank_variable, size_variable in _LAUNCHERS:
+        rank, size = os.environ.get(rank_variable, ""), os.environ.get(size_variable, "")
+        # A batch script is rank 0 too, and has the SLURM_NTASKS that were reserved, though it runs alone.
+        may_be_alone = size_variable == "SLURM_NTASKS" and rank == "0"
+        if rank.isdecimal() and size.isdecimal() and int(size) > 1 and not may_be_alone:
+            return name, rank_variable, size_variable
+    return None
+
+
 def _surroundings() -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank and not size and (launcher := other_launcher()):
+        name, rank_variable, size_variable = launcher
+        warnings.warn(
+            f"{name} started {os.environ[size_variable]} processes, but torch.distributed is not initialised and RANK "
+            "is not set, so each of them loads all the data as rank 0 of 1. Initialise torch.distributed before the "
+            f"loader is used, or pass rank=int(os.environ['{rank_variable}']) and "
+            f"world_size=int(os.environ['{size_variable}']). If each should load everything, pass world_size=1.",
+            stacklevel=1,
+        )
     if (rank or "0", size or "1") == ("0", "1"):
         return 0, 1
-    if not (rank and size and rank.isdecimal() and size.isdecimal()):
+    if not rank:
+        raise ValueError(
+            f"The environment has WORLD_SIZE={size!r} but no RANK. Lightning's processes are like that until `fit` "
+            "makes their group: in place of an early len(loader), use self.trainer.estimated_stepping_batches in "
+            "configure_optimizers. Elsewhere, set RANK, initialise torch.distributed before the loader is used, or "
+            "pass rank and world_size."
+        )
+    if not (size and rank.isdecimal() and size.isdecimal()):
         raise ValueError(
             f"The environment has RANK={rank!r} and WORLD_SIZE={size!r}. Set both to whole numbers, initialise "
             "torch.distributed before the loader is used, or pass rank and world_size."
