@@ -1,5 +1,7 @@
 """Arrays into tensors, and tensors onto a device."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 
 from guideloom.engine._collate import map_leaves
 from guideloom.engine._streams import marking_last
+from guideloom.pytorch._containers import has_method, leaves, map_having
 
 _WIDENED = frozenset(map(np.dtype, ("i2", "u2", "i4", "u4")))
 
@@ -34,49 +37,71 @@ def choose_device(device: torch.device | None) -> torch.device:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is '{device}', but torch finds no CUDA device. Pass device='cpu', or leave it out.")
-    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+    return _current_gpu() if device == torch.device("cuda") else device
+
+
+def _current_gpu() -> torch.device:
+    index, local_rank = torch.cuda.current_device(), os.environ.get("LOCAL_RANK") or "0"
+    # Any GPU but the first was chosen on purpose, and so was the only one that a process can see.
+    if index == 0 and local_rank != "0" and torch.cuda.device_count() != 1:
+        warnings.warn(
+            f"LOCAL_RANK is {local_rank}, but the loader uses cuda:0, which is the current device until a process sets "
+            "another. Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the loop, or pass device.",
+            stacklevel=1,
+        )
+    return torch.device("cuda", index)
 
 
 def pinned(batch: Any, device: torch.device) -> Any:
+    """Put a batch in page-locked memory. As in torch's loader, whatever has a `pin_memory` method pins itself."""
+
     def pin(value: Any) -> Any:
         on_host = not isinstance(value, torch.Tensor) or value.device.type == "cpu"
-        return value.pin_memory() if on_host and hasattr(value, "pin_memory") else value
+        return value.pin_memory() if on_host else value
 
     with torch.cuda.device(device):  # Or a worker thread would open a context on GPU 0 from every rank.
-        return map_leaves(pin, batch, into_lists=True)
+        return map_having("pin_memory", pin, batch)
 
 
-def _move(batch: Any, device: torch.device, moved: list[torch.Tensor]) -> Any:
+def _move(batch: Any, device: torch.device) -> Any:
+    """Move a batch to a device. As in Lightning, whatever has a `to` method moves itself."""
+
     def move(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            moved.append(value.to(device, non_blocking=device.type == "cuda"))
-            return moved[-1]
-        if hasattr(value, "keys") and hasattr(value, "to"):  # Such as a tokenizer's BatchEncoding.
-            value = value.to(device)
-            moved.extend(item for item in value.values() if isinstance(item, torch.Tensor))
-        return value
+            return value.to(device, non_blocking=device.type == "cuda")
+        moved = value.to(device)
+        return value if moved is None else moved
 
-    return map_leaves(move, batch, into_lists=True)
+    return map_having("to", move, batch)
+
+
+def _hides_memory(leaf: Any) -> bool:
+    """Say whether moving this takes memory that `record_stream` cannot reach, as in a sparse tensor or a graph."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.layout != torch.strided or leaf.is_nested
+    return has_method(leaf, "to")
 
 
 def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     """Move batches to a device. On CUDA, each is copied on a side stream while the one before it is in use."""
     if device.type != "cuda":
-        return (_move(batch, device, []) for batch in batches)
+        return (_move(batch, device) for batch in batches)
     side = torch.cuda.Stream(device)
 
     def begin(batch: Any) -> Callable[[], Any]:
-        moved: list[torch.Tensor] = []
+        if any(map(_hides_memory, leaves(batch))):
+            return lambda: _move(batch, device)  # When it is due, on the stream that will use it.
         with torch.cuda.stream(side):
-            batch = _move(batch, device, moved)
+            moved = _move(batch, device)
         copied = side.record_event()
 
         def deliver() -> Any:
             stream = torch.cuda.current_stream(device)
             stream.wait_event(copied)
-            for tensor in moved:
-                tensor.record_stream(stream)  # Or its memory could go to the next copy while kernels still read it.
-            return batch
+            for leaf in leaves(moved):
+                if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+                    leaf.record_stream(stream)  # Or its memory could go to the next copy while kernels still read it.
+            return moved
 
         return deliver
 
