@@ -93,22 +93,25 @@ def _text_between(stream: io.BufferedReader, separator: str, reading: Reading) -
     """Read the texts between separators. A line end on either side of a separator goes with it."""
     mark, limit = separator.replace("\r\n", "\n").encode(), reading.max_record_bytes
     line = 1
-    for count, (data, newlines, is_last) in enumerate(_between(stream, mark, limit + 2), 1):
-        if is_last and count == 1:
+    for index, (data, newlines, is_last) in enumerate(_split(stream, mark, limit + 3)):
+        if is_last and not index:
             yield line, NO_SEPARATOR
-        if data is None:
-            yield line, reading.too_large()
-        else:
-            starts_below = count > 1 and data.startswith(b"\n")
-            data = data[starts_below:] if is_last else data[starts_below:].removesuffix(b"\n")
-            if data.strip():
-                yield line + starts_below, reading.too_large() if len(data) > limit else decoded(data)
+        starts_below = index > 0 and data.startswith(b"\n")
+        data = data[starts_below:] if is_last else data[starts_below:].removesuffix(b"\n")
+        if len(data) > limit:
+            yield line + starts_below, reading.too_large()
+        elif data.strip():
+            yield line + starts_below, decoded(data)
         line += newlines + mark.count(b"\n")
 
 
-def _between(stream: io.BufferedReader, mark: bytes, limit: int) -> Iterator[tuple[bytes | None, int, bool]]:
-    """Yield each part (None if too long), its count of newlines, and whether it is the last. CRLF becomes LF."""
-    pending, dropped, newlines = bytearray(), False, 0
+def _split(stream: io.BufferedReader, mark: bytes, limit: int) -> Iterator[tuple[bytes, int, bool]]:
+    """Yield each part, its count of newlines, and whether it is the last. CRLF becomes LF.
+
+    Of a long part, only the first `limit` bytes are sure to come.
+    """
+    pending = bytearray()
+    beginning, newlines = b"", 0  # Of a part that is too long to keep.
     while chunk := stream.read(CHUNK):
         if chunk.endswith(b"\r") and stream.peek().startswith(b"\n"):
             chunk += stream.read(1)
@@ -117,13 +120,14 @@ def _between(stream: io.BufferedReader, mark: bytes, limit: int) -> Iterator[tup
         if pending.find(mark, searched) >= 0:
             *parts, rest = bytes(pending).split(mark)
             for part in parts:
-                yield None if dropped else part, newlines + part.count(b"\n"), False
-                dropped, newlines = False, 0
+                yield beginning or part, newlines + part.count(b"\n"), False
+                beginning, newlines = b"", 0
             pending = bytearray(rest)
-        if len(pending) > limit + len(mark):  # Only what may be the start of a mark is kept.
-            dropped, newlines = True, newlines + pending.count(b"\n", 0, -len(mark))
-            del pending[: -len(mark)]
-    yield None if dropped else bytes(pending), newlines + pending.count(b"\n"), True
+        if len(pending) > limit + len(mark):
+            beginning = beginning or bytes(pending[:limit])
+            newlines += pending.count(b"\n", 0, -len(mark))
+            del pending[: -len(mark)]  # What stays may be the start of a mark.
+    yield beginning or bytes(pending), newlines + pending.count(b"\n"), True
 
 
 def _text_lines(lines: Lines, reading: Reading) -> Records:
