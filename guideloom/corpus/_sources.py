@@ -8,16 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any, NamedTuple
-from urllib.parse import urlsplit
 
-from guideloom._support import require
 from guideloom.corpus._guess import is_clutter, without_notes
-from guideloom.corpus._web import BLOCK, Download, retried
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io._remote.faults import diagnose
 from guideloom.io._url import Url, is_url
 
 _TOKEN_FILE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.rows")
+_BLOCK = 8 * 2**20  # What one request to a store asks for.
 
 
 class Source(NamedTuple):
@@ -27,20 +25,19 @@ class Source(NamedTuple):
     size: int | None
     version: str  # Differs once the file has changed.
     path: str
-    filesystem: Any = None  # fsspec's, for a URL.
+    filesystem: Any = None  # fsspec's for a URL, but a `WebFile` for one on a web server.
     url: Url | None = None  # Knows the secrets that must stay out of messages.
 
     def can_seek(self) -> bool:
-        with self.open() as file, _reaching(self.name, self.url):
-            return not isinstance(file, Download) or file.has_ranges()
+        return self.url is None or not self.url.is_web or self.filesystem.has_ranges()
 
     def open(self, *, seekable: bool = True) -> Any:
         with _reaching(self.name, self.url):
             if self.url is None:
                 return open(self.path, "rb", buffering=0)
             if self.url.is_web:
-                return Download(self.filesystem, self.path, self.size, self.url, in_ranges=seekable)
-            return self.filesystem.open(self.path, "rb", block_size=BLOCK)
+                return self.filesystem.open(in_ranges=seekable)
+            return self.filesystem.open(self.path, "rb", block_size=_BLOCK)
 
     def read(self, stream: IO[bytes], size: int) -> bytes:
         with _reaching(self.name, self.url):
@@ -123,11 +120,13 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
     from guideloom.io._remote.drivers import version_in
 
     url = Url(given, options)
+    if url.is_web:
+        return _on_web(given, url)
     with _reaching(url.path, url):
-        filesystem, path = fsspec.core.url_to_fs(given, **_options(url))
+        filesystem, path = fsspec.core.url_to_fs(given, **url.filesystem_options())
         filesystem.invalidate_cache()
-        is_glob = glob.has_magic(path) and not url.is_web
-        matches = filesystem.glob(path, detail=True) if is_glob else _entry(filesystem, path, url)
+        is_glob = glob.has_magic(path)
+        matches = filesystem.glob(path, detail=True) if is_glob else _entry(filesystem, path)
         files = {}
         for match, info in sorted(matches.items()):
             if is_glob and is_clutter(match, path):
@@ -154,21 +153,19 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
     ]
 
 
-def _options(url: Url) -> dict[str, Any]:
-    """aiohttp gives a request five minutes, but ours lasts as long as its file takes to tokenize."""
-    options = url.filesystem_options()
-    if not url.is_web:
-        return options
-    timeout = require("aiohttp", "remote").ClientTimeout(sock_connect=30, sock_read=300)
-    return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
+def _on_web(given: str, url: Url) -> list[Source]:
+    from guideloom.io._remote.download import WebFile
+
+    try:
+        file = WebFile(given, url)
+    except FileNotFoundError:
+        return []
+    return [Source(url.path, file.info.size, file.info.version or "", given, file, url)]
 
 
-def _entry(filesystem: Any, path: str, url: Url) -> dict[str, Any]:
+def _entry(filesystem: Any, path: str) -> dict[str, Any]:
     """Describe the file or folder at a path, if there is one."""
     try:
-        info = retried(lambda: filesystem.info(path), url, has_answered=False) if url.is_web else filesystem.info(path)
+        return {path: filesystem.info(path)}
     except FileNotFoundError:
         return {}
-    if info.get("mimetype") == "text/html" and urlsplit(info.get("url", path)).path[-1:] in ("", "/"):
-        raise ReadError(f"{url.path} is a folder's page on a web server. Give the URL of each file.")
-    return {path: info}

@@ -14,10 +14,19 @@ import numpy as np
 from guideloom._support import Ints
 from guideloom.errors import ClosedError, ReadError, ShardCorruptError
 from guideloom.io._plan import Blocks, Ranges, Request
+from guideloom.io._versions import VersionedPaths
 from guideloom.types import Backend, Buffer
 
 REPAIR = "Copy the shard again, or write it anew (in GuideLoom's own format, with sync_writer(overwrite=True))."
 EMPTY = memoryview(b"")
+
+
+class DeniedError(ReadError):
+    """The store answered 403. Without the right to list, many stores say that of a missing file too."""
+
+
+class HiddenError(DeniedError):
+    """The store answered 403, as it does for a file that is known not to exist."""
 
 
 def each_range(request: Request) -> Iterator[tuple[int, int, int]]:
@@ -34,7 +43,7 @@ def as_reply(request: Request, views: list[memoryview]) -> Any:
 
 
 class Files(ABC):
-    """Opens each file at its first read, and checks then that it has the size it should.
+    """Opens each file at its first read, and checks then that it has the size and the version it should.
 
     No request reaches a subclass unless it lies within those sizes. Safe to use from several threads.
     """
@@ -42,6 +51,7 @@ class Files(ABC):
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         self.path = path
         self.sizes = sizes
+        self._versions: dict[int, Any] = dict(path.versions) if isinstance(path, VersionedPaths) else {}
         self._closed = False
 
     def start(self, request: Request) -> Callable[[], Any]:
@@ -81,6 +91,11 @@ class Files(ABC):
     def _cut_short(self, file: int) -> ShardCorruptError:
         return ShardCorruptError(f"{self.path(file)} was cut short while it was open. {REPAIR}")
 
+    def _replaced(self, file: int) -> ShardCorruptError:
+        return ShardCorruptError(
+            f"{self.path(file)} was replaced or changed while it was open. If that was meant, open the dataset again."
+        )
+
     def _missing(self, file: int) -> ShardCorruptError:
         return ShardCorruptError(
             f"{self.path(file)} is missing. If its shard was replaced meanwhile, open the dataset again. "
@@ -96,9 +111,13 @@ class BuiltInBackend(ABC):
         """Say whether this backend works on this system."""
         return True
 
-    @abstractmethod
     def size(self, path: str) -> int:
         """Return a file's size in bytes."""
+        return self._describe(path)[0]
+
+    @abstractmethod
+    def _describe(self, path: str) -> tuple[int, Any]:
+        """Return a file's size and its version, or None for that if the store gives none."""
 
     def read(self, paths: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[Buffer]:
         """Return the bytes of each range."""
@@ -174,6 +193,13 @@ def open_files(backend: Backend, path: Callable[[int], str], sizes: Ints) -> Fil
     if isinstance(backend, BuiltInBackend) and type(backend).read is BuiltInBackend.read:
         return backend._open(path, sizes)
     return _UserFiles(backend, path, sizes)
+
+
+def describe_file(backend: Backend, path: str) -> tuple[int, Any]:
+    """Return a file's size and, if the backend knows one, its version."""
+    if isinstance(backend, BuiltInBackend) and type(backend).size is BuiltInBackend.size:
+        return backend._describe(path)
+    return backend.size(path), None
 
 
 def scan_file(backend: Backend, path: str, size: int) -> Iterator[memoryview]:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Self
 
 from guideloom._support import Ints, whole_number
 from guideloom.errors import ReadError
-from guideloom.io._files import BuiltInBackend, Files
+from guideloom.io._files import BuiltInBackend, DeniedError, Files, HiddenError
 from guideloom.io._url import Url
+from guideloom.io._versions import VersionedPaths
 
 if TYPE_CHECKING:
     from guideloom.io._remote.store import Remote
@@ -36,7 +37,8 @@ class FsspecIO(BuiltInBackend):
     Args:
         concurrency: The most requests that this process has in flight to one store.
         retries: How often a request is repeated after a passing fault, with pauses that grow from 0.1 s to 10 s.
-        timeout: Seconds of silence after which a request to S3 or over HTTP has failed.
+            A server may ask for longer ones, up to 10 minutes for a request.
+        timeout: Seconds in which a read must bring its next 32 KiB, or else it has failed.
         cache_dir: A local folder in which to keep what was downloaded. Ranks and runs can share it.
         cache_size: The most that the cache may hold: bytes, or a size such as "50GB". Needed with `cache_dir`.
     """
@@ -63,21 +65,37 @@ class FsspecIO(BuiltInBackend):
                 raise ValueError("cache_dir must be a local folder, on Linux or macOS.")
             self._cache = os.path.abspath(os.path.expanduser(cache_dir)), _byte_count(cache_size)
 
-    def size(self, path: str) -> int:
-        """Return a file's size in bytes."""
+    def _describe(self, path: str) -> tuple[int, str | None]:
         from guideloom.io._remote.store import Pending
 
         remote = self._remote(path)
-        size = Pending(remote.info)().size
-        if size is None:
+        try:
+            info = Pending(remote.info)()
+        except DeniedError as error:
+            if self._denies_missing_files(remote.url):
+                raise HiddenError(*error.args) from None
+            raise
+        if info.size is None:
             raise ReadError(f"The server does not tell the size of {remote.url.path}. Copy it to another one.")
-        return size
+        return info.size, info.settled_version
+
+    def _denies_missing_files(self, url: Url) -> bool:
+        """Say whether a name beside this one, which no file has, gets a 403 too."""
+        from guideloom.io._remote.store import Pending
+
+        try:
+            Pending(self._remote(f"{url.path}.absent", retries=0).info)()
+        except OSError as error:
+            return isinstance(error, DeniedError)
+        return False
 
     def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
         from guideloom.io._remote.files import CachedFiles, RemoteFiles
 
-        def shown(file: int) -> str:
+        def without_secrets(file: int) -> str:
             return Url(path(file)).path
+
+        shown = path if isinstance(path, VersionedPaths) else without_secrets  # Paths that were found hold none.
 
         def remote(file: int) -> Remote:
             return self._remote(path(file))
@@ -94,11 +112,12 @@ class FsspecIO(BuiltInBackend):
         backend._home = home
         return backend
 
-    def _remote(self, path: str, *, uploads: bool = False) -> Remote:
+    def _remote(self, path: str, *, uploads: bool = False, retries: int | None = None) -> Remote:
         from guideloom.io._remote.drivers import Settings
         from guideloom.io._remote.store import Remote
 
-        return Remote(self._home.at(path), Settings(self._concurrency, self._timeout, uploads), self._retries)
+        settings = Settings(self._concurrency, self._timeout, uploads)
+        return Remote(self._home.at(path), settings, self._retries if retries is None else retries)
 
     def __repr__(self) -> str:
         cache = f", cache_dir={self._cache[0]!r}, cache_size={self._cache[1]}" if self._cache else ""

@@ -65,8 +65,11 @@ def _can_advise_together() -> bool:
 def _advise_together(vectors: Ints) -> bool:
     """Hint at all ranges in one call, and so without the GIL."""
     try:
-        advise, process = libc().process_madvise, os.pidfd_open(os.getpid())
-    except (AttributeError, OSError):
+        # Through libc, since builds of Python for older systems, such as conda's, lack `os.pidfd_open`.
+        advise, process = libc().process_madvise, libc().pidfd_open(os.getpid(), 0)
+    except AttributeError:
+        return False
+    if process < 0:
         return False
     try:
         count = ctypes.c_size_t(len(vectors))

@@ -1,5 +1,6 @@
 """Backends that read with system calls, holding few descriptors however many files there are."""
 
+import errno
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 from guideloom._support import Ints
 from guideloom.io._files import EMPTY, BuiltInBackend, Files, as_reply, each_range
+from guideloom.io._local import LocalFiles, LocalVersion
 from guideloom.io._plan import Blocks, Request, adjoined
 from guideloom.io._readahead import ScanDetector, is_cold
 
@@ -41,7 +43,7 @@ class Descriptor:
 _descriptors: dict[tuple[object, int], Descriptor] = {}
 
 
-class PreadFiles(Files):
+class PreadFiles(LocalFiles):
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         super().__init__(path, sizes)
         self._owner = object()
@@ -56,9 +58,9 @@ class PreadFiles(Files):
     def _open(self, file: int) -> Descriptor:
         try:
             descriptor = Descriptor(self.path(file))
-        except FileNotFoundError:
-            raise self._missing(file) from None
-        self._check_size(file, os.fstat(descriptor.number).st_size)
+            self._check_opened(file, descriptor.number)
+        except OSError as error:
+            raise self._failure(file, error) from None
         return descriptor
 
     def _descriptor(self, file: int) -> Descriptor:
@@ -76,14 +78,24 @@ class PreadFiles(Files):
             for file, start, size in each_range(request):
                 if size:
                     descriptor = self._descriptor(file)
-                    os.posix_fadvise(descriptor.number, start, size, os.POSIX_FADV_WILLNEED)
+                    with suppress(OSError):  # If it matters, the read will report it.
+                        os.posix_fadvise(descriptor.number, start, size, os.POSIX_FADV_WILLNEED)
         fewest = adjoined(request) if isinstance(request, Blocks) and count > _FEW else request
         return lambda: as_reply(request, [self._pread(*item) for item in each_range(fewest)])
 
-    def _pread(self, file: int, start: int, size: int) -> memoryview:
+    def _pread(self, file: int, start: int, size: int, *, may_reopen: bool = True) -> memoryview:
         if not size:
             return EMPTY
         descriptor = self._descriptor(file)
+        try:
+            return self._pread_all(descriptor, file, start, size)
+        except OSError as error:
+            if error.errno != errno.ESTALE or not may_reopen:
+                raise self._failure(file, error) from None
+        _descriptors.pop((self._owner, file), None)  # On NFS, another machine may have put an equal file in its place.
+        return self._pread(file, start, size, may_reopen=False)
+
+    def _pread_all(self, descriptor: Descriptor, file: int, start: int, size: int) -> memoryview:
         data = os.pread(descriptor.number, size, start)
         while len(data) < size:  # One call gives 2 GiB at most.
             more = os.pread(descriptor.number, size - len(data), start + len(data))
@@ -93,7 +105,7 @@ class PreadFiles(Files):
         return memoryview(data)
 
 
-class _SeekFiles(Files):
+class _SeekFiles(LocalFiles):
     """Opens files anew for each request: a shared file position is safe under neither threads nor fork."""
 
     def _start(self, request: Request) -> Callable[[], Any]:
@@ -107,21 +119,22 @@ class _SeekFiles(Files):
         for file, ranges in by_file.items():
             try:
                 with open(self.path(file), "rb") as stream:
-                    self._check_size(file, stream.seek(0, os.SEEK_END))
+                    self._check_opened(file, stream.fileno())
+                    stream.seek(0, os.SEEK_END)  # The check may have moved the position behind the stream's back.
                     for start, size, place in sorted(ranges):
                         stream.seek(start)
                         views[place] = memoryview(stream.read(size))
                         if len(views[place]) < size:
                             raise self._cut_short(file)
-            except FileNotFoundError:
-                raise self._missing(file) from None
+            except OSError as error:
+                raise self._failure(file, error) from None
         return as_reply(request, views)
 
 
 class LocalBackend(BuiltInBackend):
-    def size(self, path: str) -> int:
-        """Return a file's size in bytes."""
-        return os.stat(path).st_size
+    def _describe(self, path: str) -> tuple[int, LocalVersion]:
+        status = os.stat(path)
+        return status.st_size, LocalVersion.of(status)
 
 
 class PosixPreadIO(LocalBackend):

@@ -2,6 +2,7 @@
 
 A hint costs as much as a whole read from the page cache, so hints are given only while this process is seen to go to
 disk. `mincore` cannot tell that: for files that the user may not write, it reports every page as present.
+Where the system counts nothing, as under gVisor, hints are always given: a cold read without one costs far more.
 """
 
 import sys
@@ -27,6 +28,8 @@ class _DiskWatch:
         import resource
 
         usage = resource.getrusage(resource.RUSAGE_SELF)
+        if not usage.ru_minflt:  # No process gets this far without a page fault, so they are not being counted.
+            return True
         activity = usage.ru_majflt + usage.ru_inblock
         if activity != self._activity:
             self._activity, self._hints_left = activity, _AFTER_DISK

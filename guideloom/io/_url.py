@@ -8,7 +8,10 @@ from typing import Any
 from urllib.parse import unquote
 
 # A password may hold "/" or "@". But "host:8080/a@b" has none, and "abfs://container@account" names a container.
-_LOGIN = re.compile(r"(?<=://)[^/:@\[]*:(?![0-9]*(?:/|$))[^@]*@(?:[^/]*@)?|(?:(?<=http://)|(?<=https://))[^/?]*@")
+# Nor is the ARN of an S3 access point a login.
+_LOGIN = re.compile(
+    r"(?<=://)(?!arn:aws)[^/:@\[]*:(?![0-9]*(?:/|$))[^@]*@(?:[^/]*@)?|(?:(?<=http://)|(?<=https://))[^/?]*@"
+)
 _QUERY = re.compile(r"\?[^/?]*=.*", re.DOTALL)  # Without "=", the "?" is a glob's.
 _CHAIN = re.compile(r"::(?=[a-z][a-z0-9+.-]*(?:://|::))")
 _ROOT = re.compile(r"[^:/]+://[^/]*")

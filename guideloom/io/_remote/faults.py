@@ -2,12 +2,19 @@
 
 import errno
 import random
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
+from guideloom.io._files import DeniedError
 from guideloom.io._url import Url
 
 FEW = 2  # Retries for a fault that is seldom a passing one.
 MANY = 2**31  # As many as the settings allow.
+LONGEST_WAIT = 600  # Seconds that a server may ask one request to wait, in all. The Hub's limits last 300.
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _jitter = random.SystemRandom()  # Ranks must not retry in step, and the user's seeded generator is not ours to draw on.
@@ -18,11 +25,19 @@ _LASTING = {errno.EINVAL, errno.ENOSPC, errno.EROFS, errno.EISDIR, errno.ENOSYS,
 # By name, since the libraries that define them are optional.
 _NETWORK = {"ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ConnectionError", "IncompleteReadError"}
 _NETWORK |= {"ResponseParserError", "EOFError", "TimeoutError", "FlexibleChecksumError", "CredentialRetrievalError"}
+_NETWORK |= {"ServiceRequestError", "ServiceResponseError", "TransportError"}  # Of Azure, and of httpx.
 _CREDENTIALS = "Check the credentials and storage_options, and that they allow this."
 
 
 class WrongReply(Exception):
     """The store answered, but not with what was asked for."""
+
+
+class StatusError(Exception):
+    """An HTTP status that no library has raised for us."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self.headers = status, headers
 
 
 class Fault(NamedTuple):
@@ -32,6 +47,7 @@ class Fault(NamedTuple):
     answered: bool = True  # False if the store may not be there at all.
     renew: bool = False  # Whether to look for new credentials before the next try.
     kind: type[OSError] | None = None
+    wait: float = 0  # The seconds that the server has asked for before the next try.
 
     def is_final(self, retry: int, limit: int, has_answered: bool) -> bool:
         """Say whether to give up after `retry` retries. A store that has never answered is most likely mistyped."""
@@ -41,6 +57,10 @@ class Fault(NamedTuple):
 def pause(retry: int) -> float:
     """Return the seconds to wait before the next try."""
     return min(_FIRST_PAUSE * 2.0 ** min(retry, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+
+
+def is_busy(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status != 501)
 
 
 def _kinds(error: object) -> set[str]:
@@ -58,7 +78,36 @@ def _status(error: BaseException) -> tuple[int | None, str]:
         for name in ("status", "status_code", "code"):
             if isinstance(status := getattr(link, name, None), int) and 300 <= status < 600:
                 return status, ""
+        if isinstance(status := getattr(response, "status_code", None), int) and 300 <= status < 600:
+            return status, ""
+    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # All that gcsfs keeps of a 403.
+        return 403, ""
     return None, ""
+
+
+def _headers(error: BaseException) -> dict[str, str]:
+    """Find the reply's headers, wherever the library keeps them, and give them lower-case names."""
+    for link in (error, error.__cause__):
+        response = getattr(link, "response", None)
+        if isinstance(response, dict):
+            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+        else:
+            headers = getattr(link, "headers", None) or getattr(response, "headers", None)
+        if headers:
+            return {name.lower(): value for name, value in headers.items()}
+    return {}
+
+
+def _wait_asked_for(headers: Mapping[str, str]) -> float:
+    """Read Retry-After, which is seconds or a date, or else when the used-up limits in RateLimit are reset."""
+    after = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
+        return float(after)
+    with suppress(ValueError, OverflowError):
+        now = parsedate_to_datetime(headers["date"]).timestamp() if "date" in headers else time.time()
+        return max(0, parsedate_to_datetime(after).timestamp() - now)
+    limits = [dict(re.findall(r";\s*([rt])=([0-9]+)", limit)) for limit in headers.get("ratelimit", "").split(",")]
+    return max((float(limit.get("t", 0)) for limit in limits if not float(limit.get("r", 0))), default=0)
 
 
 def diagnose(error: Exception, url: Url) -> Fault:
@@ -76,8 +125,11 @@ def diagnose(error: Exception, url: Url) -> Fault:
         return Fault("it exists", 0, kind=FileExistsError)
     if code in _EXPIRED:
         return Fault(reason, MANY, "Renew the credentials.", renew=True)
-    if code in _BUSY or status in (408, 429) or (status and status >= 500 and status != 501):
-        return Fault(reason, MANY, "Try again later, or with a lower concurrency or more retries in FsspecIO.")
+    if code in _BUSY or (status and is_busy(status)):
+        advice = "Try again later, or with a lower concurrency or more retries in FsspecIO."
+        return Fault(reason, MANY, advice, wait=_wait_asked_for(_headers(error)))
+    if status == 403 and code in ("", "AccessDenied"):
+        return Fault(reason, FEW, _CREDENTIALS, renew=True, kind=DeniedError)
     # S3 answers a HEAD that has expired credentials with a bare 400.
     if status in (401, 403) or (status, code) == (400, "") or isinstance(error, PermissionError):
         return Fault(reason, FEW, _CREDENTIALS, renew=True)

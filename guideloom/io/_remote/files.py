@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import os
-import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import xxhash
+
 from guideloom._support import Ints
-from guideloom.errors import ShardCorruptError
 from guideloom.io._files import Files, each_range
 from guideloom.io._plan import Request
 from guideloom.io._remote.drivers import Info
 from guideloom.io._remote.store import Pending, Remote, all_of
 from guideloom.io._spans import Spans
+from guideloom.io._versions import CheckBudget, checksum_in
 
 if TYPE_CHECKING:
     from guideloom.io._remote.cache import Cache
@@ -25,7 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 CHUNK = 2**20  # What the cache holds in one file.
-_NAMED_BY_CONTENT = re.compile(r"(?<=/[0-9]{7}\.)[0-9a-f]{16}(?=\.[a-z_]+(?:$|::))")
+_HASHED_AT_ONCE = 16 * 2**20
+_MOST_VERSIONS = 8  # A server that gives this many for one content says nothing by them.
 
 
 class _Download:
@@ -47,7 +50,8 @@ class RemoteFiles(Files):
         self._make_remote = remote
         self._remotes: dict[int, Remote] = {}
         self._infos: dict[int, Info] = {}
-        self._versions: dict[int, str] = {}
+        self._verified: defaultdict[int, set[str | None]] = defaultdict(set)  # Versions with the right checksum.
+        self._budget = CheckBudget()
         self._shared: dict[tuple[int, object], asyncio.Task[Any]] = {}
 
     def _start(self, request: Request) -> _Download:
@@ -61,19 +65,36 @@ class RemoteFiles(Files):
         return download()
 
     async def _read_all(self, ranges: list[tuple[int, int, int]]) -> list[bytes]:
-        return await all_of(self._read(*item) for item in ranges)
+        replies = await all_of(self._read(*item) for item in ranges)
+        await self._check_again({file for file, _, _ in ranges})
+        return replies
 
     async def _read(self, file: int, start: int, size: int) -> bytes:
         return (await self._download(file, start, size))[0]
 
     async def _download(self, file: int, start: int, size: int) -> tuple[bytes, Info]:
-        remote = self._remote(file)
-        if not remote.describes_replies:
+        if not await self._remote(file).describes_replies():
             await self._info(file)
+        for _ in range(_MOST_VERSIONS + 1):
+            data, info = await self._range(file, start, size)
+            if self._is_known(file, info):
+                return data, info
+            await self._verify(file)
+        raise self._replaced(file)
+
+    async def _range(self, file: int, start: int, size: int) -> tuple[bytes, Info]:
         try:
-            return await remote.range(start, size, partial(self._check_info, file))
+            return await self._remote(file).range(start, size, partial(self._check_info, file))
         except FileNotFoundError:
             raise self._missing(file) from None
+
+    async def _check_again(self, files: set[int]) -> None:
+        """After reads whose replies gave no version, ask for it: of our own files, as often as is cheap."""
+        if not files or await self._remote(min(files)).describes_replies():
+            return
+        if checksum_in(self.path(min(files))) is None or self._budget.allows():
+            with self._budget.spending():
+                await all_of(map(self._ask, files))
 
     def _remote(self, file: int) -> Remote:
         if file not in self._remotes:
@@ -91,14 +112,37 @@ class RemoteFiles(Files):
         except FileNotFoundError:
             raise self._missing(file) from None
         self._check_info(file, info)
+        if not self._is_known(file, info):
+            await self._verify(file)
+            self._verified[file].add(info.version)
         return info
 
     def _check_info(self, file: int, info: Info) -> None:
         if info.size is not None:
             self._check_size(file, info.size)
-        changed = info.version and self._versions.setdefault(file, info.version) != info.version
-        if changed and not _NAMED_BY_CONTENT.search(self.path(file)):  # Ours can only have been uploaded again.
-            raise ShardCorruptError(f"{self.path(file)} was replaced while it was open. Open the dataset again.")
+        if info.settled_version:
+            self._versions.setdefault(file, info.version)
+
+    def _is_known(self, file: int, info: Info) -> bool:
+        if info.version is None or self._versions.get(file, info.version) == info.version:
+            return True
+        return info.version in self._verified[file] or len(self._verified[file]) >= _MOST_VERSIONS
+
+    async def _verify(self, file: int) -> None:
+        """Refuse a file that has a new version, unless it is one of ours and still has its checksum."""
+        checksum = checksum_in(self.path(file))
+        if checksum is None or checksum != await self._once((file, "checksum"), partial(self._checksum, file)):
+            raise self._replaced(file)
+
+    async def _checksum(self, file: int) -> str:
+        digest, size, versions = xxhash.xxh3_64(), int(self.sizes[file]), set()
+        for start in range(0, size, _HASHED_AT_ONCE):
+            data, info = await self._range(file, start, min(_HASHED_AT_ONCE, size - start))
+            digest.update(data)
+            versions.add(info.version)
+        if digest.hexdigest() == checksum_in(self.path(file)):
+            self._verified[file] |= versions
+        return digest.hexdigest()
 
     async def _once(self, name: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Let all who need the same thing at the same time share one request for it."""
@@ -125,10 +169,10 @@ class CachedFiles(RemoteFiles):
 
     async def _identify(self, file: int) -> None:
         info, path = await self._info(file), self.path(file)
-        checksum = _NAMED_BY_CONTENT.search(path)
+        checksum, version = checksum_in(path), info.settled_version
         # The version counts for our own files too: a damaged one is mended by uploading it again.
-        identity = f"{checksum[0] if checksum else path} {self.sizes[file]} {info.version}"
-        self._identities[file] = identity if checksum or info.version else None
+        identity = f"{checksum or path} {self.sizes[file]} {version}"
+        self._identities[file] = identity if checksum or version else None
         if self._identities[file] is None:
             warnings.warn(f"{path} is not cached, since its store would not show a change to it.", stacklevel=1)
 
@@ -138,6 +182,7 @@ class CachedFiles(RemoteFiles):
         flat = [part for own in parts for part in own]
         found = await asyncio.to_thread(lambda: [self._look_up(*part) for part in flat])
         missed = iter(await all_of(self._fill(*part) for part, data in zip(flat, found, strict=True) if data is None))
+        await self._check_again({part[0] for part, data in zip(flat, found, strict=True) if data is None})
         pieces = (next(missed) if data is None else data for data in found)
         return [b"".join([next(pieces) for _ in own]) for own in parts]
 
@@ -163,7 +208,7 @@ class CachedFiles(RemoteFiles):
 
     async def _download_chunk(self, file: int, chunk: int, identity: str) -> bytes:
         data, info = await self._download(file, chunk * CHUNK, min(CHUNK, int(self.sizes[file]) - chunk * CHUNK))
-        version = self._infos[file].version
+        version = self._infos[file].settled_version
         if version is None or version == (info.version or (await self._ask(file)).version):
             await asyncio.to_thread(self._cache.put, self._cache.key(identity, chunk), data)
         return data

@@ -18,8 +18,9 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from guideloom.errors import GuideLoomError, ReadError
-from guideloom.io._remote.drivers import Driver, Info, Settings, connect
-from guideloom.io._remote.faults import WrongReply, diagnose, pause
+from guideloom.io._remote.connect import connect
+from guideloom.io._remote.drivers import Driver, Info, Settings
+from guideloom.io._remote.faults import LONGEST_WAIT, WrongReply, diagnose, pause
 from guideloom.io._url import Url
 
 T = TypeVar("T")
@@ -107,7 +108,6 @@ class Remote:
         self._key = (url.root(), repr(url.options), settings)
         self._name: str | None = None
         self._kept: _Connection | None = None
-        self.describes_replies = url.protocols in (["s3"], ["s3a"], ["http"], ["https"])
 
     @property
     def connection(self) -> _Connection:
@@ -119,9 +119,12 @@ class Remote:
         self._kept = connection
         return connection
 
-    async def request(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]]) -> T:
-        """Make a request until it works or is hopeless. No library's own error gets out: it may hold a secret."""
-        connection, driver = self.connection, None
+    async def request(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]], failure: str = "") -> T:
+        """Make a request until it works or is hopeless. No library's own error gets out: it may hold a secret.
+
+        `failure` replaces the first words of the error.
+        """
+        connection, driver, waited = self.connection, None, 0.0
         async with connection.slots:  # Held while pausing too, which eases the load on a store that is struggling.
             for retry in count():
                 try:
@@ -138,12 +141,29 @@ class Remote:
                 connection.has_answered |= fault.answered
                 if fault.is_final(retry, self._retries, connection.has_answered):
                     break
+                waited += fault.wait
+                if waited > LONGEST_WAIT:
+                    asked = (
+                        f"and asks for a wait of {waited:,.0f} s in all, which is over the limit of {LONGEST_WAIT} s"
+                    )
+                    fault = fault._replace(reason=f"{fault.reason}, {asked}", advice="Try again later.")
+                    break
                 if fault.renew and connection.current is driver:
                     connection.current = None
-                await asyncio.sleep(pause(retry))
+                await asyncio.sleep(fault.wait + pause(retry))
         kind = fault.kind or (ReadError if verb in ("read", "list") else OSError)
         tries = f" in {retry + 1} tries" if retry else ""
-        raise kind(f"Could not {verb} {self.url.path}{tries}: {fault.reason}. {fault.advice}")
+        failure = failure or f"Could not {verb} {self.url.path}{tries}"
+        raise kind(f"{failure}: {fault.reason}. {fault.advice}")
+
+    async def describes_replies(self) -> bool:
+        """Say whether each range comes with the object's size and version."""
+
+        async def attempt(driver: Driver, name: str) -> bool:
+            return driver.describes_replies
+
+        driver = self.connection.current
+        return driver.describes_replies if driver else await self.request("read", attempt)
 
     async def info(self) -> Info:
         return await self.request("read", lambda driver, name: driver.info(name))

@@ -1,0 +1,50 @@
+"""Noticing that a file was replaced under its reader.
+
+A file's version is what its store says of it that changes with its content, such as an ETag or a modification time.
+Another tool's file must keep the version that it had when the dataset was opened. One of ours is named by its
+checksum, so it may get a new version, as it does when it is copied again, if it still has that checksum.
+"""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+_CHECKSUM_IN_NAME = re.compile(r"(?<=[/\\][0-9]{7}\.)[0-9a-f]{16}(?=\.[a-z_]+(?:$|::))")
+_SHARE_OF_TIME = 0.02
+_BURST = 0.1  # Seconds of checks that can be saved up.
+
+
+def checksum_in(path: str) -> str | None:
+    """Return the checksum in the name of one of our own files."""
+    match = _CHECKSUM_IN_NAME.search(path)
+    return match[0] if match else None
+
+
+class VersionedPaths:
+    """Gives the path of each numbered file, and knows the versions that the files had when they were found."""
+
+    def __init__(self, paths: Sequence[str], versions: Sequence[Any]) -> None:
+        self._paths = paths
+        self.versions = {file: version for file, version in enumerate(versions) if version is not None}
+
+    def __call__(self, file: int) -> str:
+        return self._paths[file]
+
+
+class CheckBudget:
+    """Keeps repeated checks within a small share of the time that passes, however slow the store is to answer."""
+
+    def __init__(self) -> None:
+        self._due = float("-inf")
+
+    def allows(self) -> bool:
+        return time.monotonic() >= self._due
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        saved_from = start - _BURST / _SHARE_OF_TIME
+        self._due = max(self._due, saved_from) + (time.monotonic() - start) / _SHARE_OF_TIME
