@@ -1,6 +1,7 @@
+import json
 import time
+from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,15 @@ _LISTED = 20
 
 def _option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+def _variables(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(variables := json.loads(text), dict):
+            return variables
+    raise ValueError(
+        f"""--template-kwargs must be a JSON object, such as '{{"enable_thinking": false}}', not {text!r}."""
+    )
 
 
 def build(
@@ -39,7 +49,12 @@ def build(
         str | None, _option("TEXT", "What stands between documents in plain text, such as '<|endoftext|>'.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Read `messages`, and store a loss mask.")] = False,
-    chat_template: Annotated[Path | None, _option("FILE", "A Jinja template, instead of the tokenizer's.")] = None,
+    schema: Annotated[
+        str | None, _option("NAME", "messages (as --chat), sharegpt, alpaca, prompt-completion or preference.")
+    ] = None,
+    chat_template: Annotated[str | None, _option("FILE", "A Jinja template, instead of the tokenizer's.")] = None,
+    template_kwargs: Annotated[str | None, _option("JSON", "Variables for the chat template, as an object.")] = None,
+    train_on: Annotated[str, typer.Option(metavar="ANSWERS", help="What is learned: all, or the last.")] = "all",
     validation: Annotated[float, _option("FRACTION", "The share of documents for OUT/validation.")] = 0.0,
     on_error: Annotated[str, typer.Option(metavar="ACTION", help="At a bad record: stop or skip.")] = "stop",
     max_record_bytes: Annotated[int | None, _option("N", "Refuse larger records.  [default: 64 MiB]")] = None,
@@ -66,7 +81,10 @@ def build(
         "split_text": split_text,
         "split_on": split_on,
         "chat": chat,
-        "chat_template": chat_template and chat_template.read_text("utf-8-sig"),
+        "schema": schema,
+        "chat_template": chat_template,
+        "template_kwargs": None if template_kwargs is None else _variables(template_kwargs),
+        "train_on": train_on,
         "validation": validation,
         "on_error": on_error,
         "max_record_bytes": max_record_bytes,
@@ -94,6 +112,10 @@ def build(
     say(f"{'Built' if summary.complete else f'Finished task {task}'} in {time.perf_counter() - start:,.1f} s")
     say(f"  documents   {summary.documents:,}")
     say(f"  tokens      {summary.tokens:,}")
+    if summary.learned_tokens is not None:
+        say(f"  learned     {summary.learned_tokens:,} tokens ({summary.learned_tokens / max(1, summary.tokens):.1%})")
+    if summary.dropped_reasoning:
+        say(f"  reasoning   left out by the template in {summary.dropped_reasoning:,} answers")
     if validation:
         say(f"  validation  {summary.validation_documents:,} more documents, of {summary.validation_tokens:,} tokens")
     say(f"  skipped     {summary.skipped:,}")

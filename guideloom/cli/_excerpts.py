@@ -41,9 +41,15 @@ class Excerpts:
             if self._tokenizer:
                 excerpt["text"] = self._text(ids)
                 if "loss_mask" in fields:
-                    runs = groupby(zip(ids, excerpt["fields"]["loss_mask"], strict=True), lambda row: bool(row[1]))
-                    excerpt["parts"] = [{"learned": on, "text": self._text([id for id, _ in r])} for on, r in runs]
+                    excerpt["parts"] = list(self._parts(ids, excerpt["fields"]))
         return excerpt
+
+    def _parts(self, ids: list[int], fields: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+        """Cut a text into what is learned, what is not, and the rejected answer of a preference pair."""
+        rows = zip(ids, fields["loss_mask"], fields.get("rejected_mask", [0] * len(ids)), strict=True)
+        for (learned, rejected), part in groupby(rows, lambda row: (bool(row[1]), bool(row[2]))):
+            text = self._text([id for id, _, _ in part])
+            yield {"learned": learned, "text": text} | ({"rejected": True} if rejected else {})
 
     def _text(self, ids: list[int]) -> str:
         """An id that the tokenizer lacks may be just what the user is looking for, so it is shown."""
@@ -63,7 +69,10 @@ def _plain(field: Any) -> list[Any]:
 
 
 def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
-    """Every line of content has a margin, so that none can pass for a heading. Where the loss counts, it is a +."""
+    """Every line of content has a margin, so that none can pass for a heading. Where the loss counts, it is a +.
+
+    Beside the rejected answer of a preference pair, it is a -.
+    """
     source = [f"{excerpt['file']}"] if excerpt["file"] is not None else []
     source += [f"{name} {excerpt[name]}" for name in ("line", "id") if excerpt[name] is not None]
     rows = f", rows {excerpt['start']:,} to {excerpt['start'] + excerpt['length']:,}" if "fields" in excerpt else ""
@@ -71,7 +80,8 @@ def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
     fields = excerpt.get("fields", {})
     if "text" in excerpt:
         for part in excerpt.get("parts", [excerpt]):
-            yield from (f"  {'+' if part.get('learned') else '|'} {line}" for line in part["text"].split("\n"))
+            margin = "+" if part.get("learned") else "-" if part.get("rejected") else "|"
+            yield from (f"  {margin} {line}" for line in part["text"].split("\n"))
         fields = {name: values for name, values in fields.items() if name == "spans"}
     yield from (f"  {name!r}: {values}" for name, values in fields.items())
     if excerpt["cut"]:

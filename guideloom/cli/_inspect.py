@@ -1,6 +1,6 @@
 import json
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,17 @@ import numpy as np
 from guideloom._support import Ints
 from guideloom.cli._display import say, say_json
 from guideloom.cli._options import Dataset, DType, Json, Layout, StorageOptions, dtype_from, storage_options_from
+from guideloom.errors import GuideLoomError
+from guideloom.filesystem._catalog import MANIFEST
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._open import open_at
 from guideloom.filesystem._shards import FileSystemStream
+from guideloom.filesystem._verify import VALIDATION
 from guideloom.io._plan import run
 
 _MEASURED = 2**24  # Past this many records, the histogram is of evenly spaced runs of them.
 _RUN = 2**16
+_MASK_RUN, _MASK_RUNS = 2**18, 256  # Past this many runs of rows, learned tokens are counted in evenly spaced ones.
 _POWERS = 2 ** np.arange(63)
 
 
@@ -29,6 +33,7 @@ def inspect(
     location = Location(dataset, storage_options_from(storage_options))
     with closing(open_at(location, layout, dtype_from(dtype))) as shards:
         facts = {"path": location.path, **_facts(shards)}
+    facts["validation"] = _validation(location.child(VALIDATION)) if facts["layout"] == "guideloom" else None
     if as_json:
         say_json(facts)
     else:
@@ -50,11 +55,30 @@ def _facts(shards: FileSystemStream) -> dict[str, Any]:
         "shards": len(table.rows),
         "documents": shards.num_records if table.has_boundaries else None,
         "rows": shards.num_rows,
+        "learned": _learned(shards) if "loss_mask" in fields and shards.num_rows else None,
         "bytes": sum(int(part.sizes.sum()) for part in table.parts.values()),
         "provenance": "origins" in table.parts,
         "fingerprint": table.fingerprint,
         "lengths": _lengths(shards) if table.has_boundaries and shards.num_records else None,
     }
+
+
+def _validation(location: Location) -> dict[str, Any] | None:
+    """Describe the documents that a build held out."""
+    with suppress(GuideLoomError, OSError):
+        if location.directory().read(MANIFEST) is not None:
+            with closing(open_at(location, None, None)) as shards:
+                return {"path": location.path, "documents": shards.num_records, "rows": shards.num_rows}
+    return None
+
+
+def _learned(shards: FileSystemStream) -> dict[str, Any]:
+    starts, measured, learned = range(0, shards.num_rows, _MASK_RUN), 0, 0
+    for start in starts[:: -(-len(starts) // _MASK_RUNS)]:
+        length = min(_MASK_RUN, shards.num_rows - start)
+        mask = run(shards.windows(shards.split(np.array([start]), length), length))["loss_mask"]
+        measured, learned = measured + length, learned + int(np.count_nonzero(mask.reshape(length, -1).any(axis=1)))
+    return {"tokens": learned * shards.num_rows // measured, "share": learned / measured, "measured": measured}
 
 
 def _runs(shards: FileSystemStream) -> Iterator[Ints]:
@@ -82,6 +106,8 @@ def _lengths(shards: FileSystemStream) -> dict[str, Any]:
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     tokenizer, dtype, lengths = facts["tokenizer"], facts["dtype"], facts["lengths"]
     unit = "bytes" if dtype is None else "tokens" if tokenizer or "tokens" in dtype else "rows"
+    learned, validation = facts["learned"], facts["validation"]
+    about = "about " if learned and learned["measured"] < facts["rows"] else ""
     rows = {
         "path": facts["path"],
         "layout": facts["layout"],
@@ -93,6 +119,9 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         "shards": f"{facts['shards']:,}",
         "documents": "not marked in these files" if facts["documents"] is None else f"{facts['documents']:,}",
         unit: f"{facts['rows']:,}",
+        "learned": learned and f"{about}{learned['tokens']:,} {unit} ({learned['share']:.1%})",
+        "validation": validation
+        and f"{validation['documents']:,} more documents, of {validation['rows']:,} {unit}, in {validation['path']}",
         "on disk": f"{facts['bytes']:,} bytes",
         "provenance": facts["provenance"] and "file, line and id of each document",
         "lengths": lengths and f"{lengths['min']:,} to {lengths['max']:,} {unit}, {lengths['mean']:,.1f} on average",

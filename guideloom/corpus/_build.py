@@ -14,6 +14,7 @@ import xxhash
 from guideloom._support import flag, whole_number
 from guideloom.corpus import _pieces
 from guideloom.corpus._guess import warn_of_strays
+from guideloom.corpus._masks import look_for_masks
 from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import ShardInput
 from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, Reading, SplitText
@@ -24,8 +25,8 @@ from guideloom.corpus._sources import Source, find_sources
 from guideloom.corpus._summary import BuildSummary
 from guideloom.errors import UnfinishedError
 from guideloom.filesystem._location import Location
-from guideloom.text._chat import Chat
-from guideloom.text._tokenizer_base import digest
+from guideloom.text._conversations import KEYS, MASKS_VERSION, Chat, SchemaName, TrainOn
+from guideloom.text._tokenizer_base import Tokenizer
 from guideloom.text._tokenizers import load_tokenizer
 
 _IN_FLIGHT = 512  # Shards of files that an executor is given at once, unless `workers` says otherwise.
@@ -44,7 +45,10 @@ def build(
     split_text: SplitText = "file",
     split_on: str | None = None,
     chat: bool = False,
-    chat_template: str | None = None,
+    schema: SchemaName | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+    train_on: TrainOn = "all",
     validation: float = 0.0,
     on_error: Literal["stop", "skip"] = "stop",
     max_record_bytes: int = MAX_RECORD_BYTES,
@@ -70,14 +74,19 @@ def build(
         tokenizer: "bytes"; a Hugging Face name, tokenizer.json or folder; "tiktoken:NAME"; "ids:SIZE" for ids whose
             tokenizer is not at hand; or an object of tokenizers, transformers or tiktoken.
         eos_token: The token that ends each document, as text or id, if not the tokenizer's own.
-        text_field: The key of a record's text, ids or messages, with dots for nested keys. "text", or "messages".
+        text_field: The key of a record's text, ids or messages, with dots for nested keys. "text", or the schema's.
         id_field: The key of a record's id, which is kept with its file and line.
         format: The format of all files, if their names and content should not decide.
         encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
         split_text: What counts as one document in plain text.
         split_on: The text that stands between the documents of a plain text file, such as "<|endoftext|>".
         chat: Whether records are conversations. A `loss_mask` field then marks the assistant's tokens.
-        chat_template: A Jinja template to use instead of the tokenizer's.
+        schema: The shape of fine-tuning records: "messages" (as with `chat`), "sharegpt", "alpaca",
+            "prompt-completion" or "preference". In the last two, texts are joined without a template, unless `chat`,
+            `chat_template` or `template_kwargs` is given.
+        chat_template: A Jinja template, or its file, to use instead of the tokenizer's.
+        template_kwargs: Variables for the template, such as {"enable_thinking": False}.
+        train_on: Whether "all" answers of a conversation are learned, or only the "last".
         validation: The fraction of documents that goes to `output/validation`, chosen by a hash of each text.
         on_error: Whether a bad record stops the build, or is counted, listed and left out.
         max_record_bytes: A larger record is a bad one.
@@ -98,8 +107,12 @@ def build(
     task = whole_number("task", task or 0, 0, tasks - 1)
     if isinstance(validation, bool) or not isinstance(validation, Real) or not 0 <= validation < 1:
         raise ValueError(f"validation must be a fraction from 0 to below 1, such as 0.01, not {validation!r}.")
+    templated = flag("chat", chat) or chat_template is not None or template_kwargs is not None
+    chat, schema = chat or schema is not None, _choice("schema", schema, (None, *get_args(SchemaName))) or "messages"
     if chat_template is not None and not chat:
         raise ValueError("A chat template is for conversations. Give --chat too.")
+    if (_choice("train_on", train_on, get_args(TrainOn)) != "all" or template_kwargs is not None) and not chat:
+        raise ValueError("--train-on and --template-kwargs are for conversations. Give --chat or --schema too.")
     if executor is not None and (scheduler is not None or not hasattr(executor, "submit")):
         raise ValueError("Give either a concurrent.futures.Executor as executor, or an address as scheduler.")
     if not isinstance(output, str | os.PathLike) or not os.fspath(output):
@@ -108,15 +121,16 @@ def build(
     shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes, 1)
     skip, overwrite = _choice("on_error", on_error, ("stop", "skip")) == "skip", flag("overwrite", overwrite)
     reading = Reading(
-        _key("text_field", ("messages" if chat else "text") if text_field is None else text_field),
+        _key("text_field", (KEYS[schema][0] if chat else "text") if text_field is None else text_field),
         _key("id_field", id_field),
-        flag("chat", chat),
+        bool(chat),
         _choice("format", format, (None, *get_args(Format))),
         None if encoding is None else _encoding(encoding),
         _choice("split_text", split_text, get_args(SplitText)),
         whole_number("max_record_bytes", max_record_bytes, 1, 2**40),
         whole_number("max_depth", max_depth, 1, 300),
         split_on=None if split_on is None else _separator(split_on),
+        schema=schema,
     )
     output = os.fspath(output)
     own = Location(output).path
@@ -133,12 +147,16 @@ def build(
     files = sources()
     warn_of_strays([source.name for source in files])
     limits = [reading.max_record_bytes, reading.max_depth] if skip else None
-    job = _job(output, storage_options, reading, tokenizer, eos_token, chat_template, float(validation), limits)
+    tokenizer = _tokenizer(tokenizer, eos_token)
+    renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, templated) if chat else None
     shards: Iterable[ShardInput]
     if items is None:
         shards = _pieces.shards_of_files(files, reading, shard_bytes or _pieces.default_shard_bytes(files))
     else:
         shards = _pieces.shards_of_items(items, reading, shard_bytes or _pieces.ITEMS_SHARD_BYTES)
+    masked, shards = look_for_masks(shards, reading) if reading.reads_masks else (reading.chat, shards)
+    job = _job(output, storage_options, reading, tokenizer, renderer, masked, float(validation), limits)
+    older_masks = not overwrite and job.output.keep_older_masks()
     with executor_for(executor, scheduler) as pool:
         in_flight = _IN_FLIGHT if workers is None and items is None else 2 * count
         # What a process writes to its own memory:// is lost with it.
@@ -148,9 +166,27 @@ def build(
     if changed := {source[:3] for source in files} ^ {source[:3] for source in sources()}:
         raise UnfinishedError(f"{min(name for name, *_ in changed)} changed during the build. Run the build again.")
     summary = run.finish()
+    if older_masks:
+        warnings.warn(
+            f"{output} is kept as an earlier GuideLoom built it. On some chat templates, that one left the end of an "
+            "answer unlearned. Give --overwrite to build it anew.",
+            stacklevel=2,
+        )
+    _warn_of_skipped(summary)
     if summary.complete:
         _warn_if_empty(summary, float(validation))
     return summary
+
+
+def _warn_of_skipped(summary: BuildSummary) -> None:
+    """A cause that takes a twentieth of the records is no stray fault, and what is left is no longer the same data."""
+    records = summary.documents + summary.validation_documents + summary.skipped
+    for cause, count in summary.skipped_by_cause.items():
+        if count >= max(10, records / 20):
+            warnings.warn(
+                f"{count:,} of {records:,} records ({count / records:.0%}) were skipped for one cause: {cause}.",
+                stacklevel=3,
+            )
 
 
 def _warn_if_empty(summary: BuildSummary, validation: float) -> None:
@@ -169,33 +205,37 @@ def _warn_if_empty(summary: BuildSummary, validation: float) -> None:
         )
 
 
-def _job(
-    path: str,
-    storage_options: Mapping[str, Any] | None,
-    reading: Reading,
-    given: Any,
-    eos_token: str | int | None,
-    template: str | None,
-    validation: float,
-    limits: list[int] | None,
-) -> Job:
+def _tokenizer(given: Any, eos_token: str | int | None) -> Tokenizer:
     tokenizer = load_tokenizer(given, eos_token)
     if tokenizer.eos_id is None:
         raise ValueError(
             f"The tokenizer {tokenizer.name!r} does not say which token ends a text. Give it, or its id, with "
             f"--eos-token. Its special tokens include {sorted(tokenizer.special_tokens)[:10]}."
         )
-    chat = Chat(tokenizer, template) if reading.chat else None
+    return tokenizer
+
+
+def _job(
+    path: str,
+    storage_options: Mapping[str, Any] | None,
+    reading: Reading,
+    tokenizer: Tokenizer,
+    chat: Chat | None,
+    masked: bool,
+    validation: float,
+    limits: list[int] | None,
+) -> Job:
     settings = {
         "tokenizer": tokenizer.name,
         "the tokenizer's hash": xxhash.xxh3_64_hexdigest(tokenizer.definition or tokenizer.fingerprint.encode()),
         "eos_token": tokenizer.eos_id,
-        "the chat template's hash": chat and digest([chat.template, chat.variables]),
+        "the chat template's hash": None,
         "validation": validation,
         **reading.settings(),
+        **(chat.settings() if chat else {"the records' own loss mask": True} if masked else {}),
     }
-    output = Output(path, storage_options, settings, limits)
-    return Job(output, reading, tokenizer, tokenizer.identity(), chat, validation, limits is not None)
+    output = Output(path, storage_options, settings, limits, MASKS_VERSION if chat else 0)
+    return Job(output, reading, tokenizer, tokenizer.identity(), chat, validation, limits is not None, masked)
 
 
 def _paths_or_items(inputs: Any) -> tuple[list[Any], Iterable[Any] | None]:

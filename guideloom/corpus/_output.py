@@ -35,6 +35,7 @@ class Report(msgspec.Struct, omit_defaults=True):
     limits: list[int] | None  # Only where records were skipped: other limits may then give another shard.
     summary: BuildSummary
     concerns: list[Concern] = []  # Whichever run ends the build warns of these.
+    masks: int = 0  # The version of the method that found the answers in conversations.
 
 
 def _names(directory: Directory) -> set[str]:
@@ -49,14 +50,22 @@ def _parsed(data: bytes | None, kind: Any) -> Any:
 
 
 class Output:
-    """`settings` are all that decides a shard besides its input. `limits` are None unless bad records are skipped."""
+    """`settings` are all that decides a shard besides its input. `limits` are None unless bad records are skipped.
+
+    Shards whose masks are of another version than `masks` do not count as finished, so a rerun makes them anew.
+    """
 
     def __init__(
-        self, path: str, options: Mapping[str, Any] | None, settings: dict[str, Any], limits: list[int] | None
+        self,
+        path: str,
+        options: Mapping[str, Any] | None,
+        settings: dict[str, Any],
+        limits: list[int] | None,
+        masks: int,
     ) -> None:
         self.location = Location(path, options)
         self._validation, self._notes = self.location.child(VALIDATION), self.location.child(NOTES)
-        self._settings, self._limits = settings, limits
+        self._settings, self._limits, self._masks = settings, limits, masks
 
     def datasets(self) -> list[Directory]:
         return [self.location.directory(), *([self._validation.directory()] if self._settings["validation"] else [])]
@@ -85,6 +94,14 @@ class Output:
         way_out = "Build into a new directory, or give --overwrite."
         return ShardExistsError(f"{self.location.path} {reason}. {way_out}") if reason else None
 
+    def keep_older_masks(self) -> bool:
+        """If the dataset is finished and has masks of an older version, let it stand as it is, and say so."""
+        first = _parsed(self._notes.directory().read("shard-0000000.json"), Report) if self._masks else None
+        if not first or first.masks == self._masks or self.location.directory().read(HOLD) is not None:
+            return False
+        self._masks = first.masks
+        return True
+
     def claim(self, tokenizer: bytes | None) -> None:
         """Keep readers out, and note what is being built."""
         refuse_file(self._notes)
@@ -106,7 +123,8 @@ class Output:
 
     def report(self, number: int, key: str, summary: BuildSummary, concerns: list[Concern]) -> None:
         commits = digest([directory.read(record_name(number)) for directory in self.datasets()])
-        report = Report(self._input(key), commits, self._limits if summary.skipped else None, summary, concerns)
+        limits = self._limits if summary.skipped else None
+        report = Report(self._input(key), commits, limits, summary, concerns, self._masks)
         self._notes.directory().publish(f"shard-{number:07d}.json", msgspec.json.encode(report), replace=True)
 
     def reports(self, wanted: Callable[[int], bool] = lambda _: True) -> dict[int, Report]:
@@ -118,7 +136,8 @@ class Output:
         found = {}
         for number, text, *commits in zip(numbers, texts, *records, strict=True):
             report = _parsed(text, Report)
-            if report and report.commits == digest(commits) and report.limits in (None, self._limits):
+            is_current = report and report.masks == self._masks and report.limits in (None, self._limits)
+            if is_current and report.commits == digest(commits):
                 with suppress(ManifestError):
                     shards = [decode(commit or b"", "", number).shards[0] for commit in commits]
                     if all(shard.names() <= names for shard, names in zip(shards, listings, strict=True)):

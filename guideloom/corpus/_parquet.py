@@ -9,7 +9,7 @@ import msgspec
 
 from guideloom._support import require
 from guideloom.corpus._content import Metered
-from guideloom.corpus._records import Reading, Records, listed, not_unicode
+from guideloom.corpus._records import Reading, Records, listed, not_unicode, other_schema
 from guideloom.corpus._sources import Source
 from guideloom.errors import GuideLoomError, RecordError
 
@@ -35,7 +35,8 @@ def parquet_rows(file: Any, reading: Reading, name: str, start: int, end: int | 
     names, metadata = file.schema_arrow.names, file.metadata
     columns = [field if field in names else field.partition(".")[0] for field in reading.fields]
     if columns[0] not in names:
-        raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. Name one with --text-field.")
+        way_out = f"Give {hint}" if (hint := other_schema(names, columns[0])) else "Name one with --text-field"
+        raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. {way_out}.")
     if names.count(columns[0]) > 1:
         raise RecordError(f"{name} has two columns that are named {columns[0]!r}. Rename one.")
     columns = [column for column in names if column in columns]
@@ -48,6 +49,17 @@ def parquet_rows(file: Any, reading: Reading, name: str, start: int, end: int | 
         number += sizes.num_rows
 
 
+def _as_json(value: Any, kind: Any) -> Any:
+    """Restore nested data. In Parquet a struct has every field that any row has, and a map is a list of pairs."""
+    if value is None or not kind.num_fields:
+        return value
+    if hasattr(kind, "key_type"):
+        return {key: _as_json(item, kind.item_type) for key, item in value}
+    if isinstance(value, dict):
+        return {key: _as_json(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    return [_as_json(item, kind.value_type) for item in value]
+
+
 def _python_rows(batch: Any, reading: Reading) -> list[Any]:
     """Convert a batch or, where that fails, each of its rows."""
     try:
@@ -57,7 +69,10 @@ def _python_rows(batch: Any, reading: Reading) -> list[Any]:
             return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1), reading)]
         return [not_unicode(error) if isinstance(error, UnicodeError) else RecordError(f"it cannot be read ({error})")]
     for column in batch.schema:
-        if hasattr(column.type, "key_type"):  # A map, which comes as a list of pairs.
+        if reading.chat and column.type.num_fields:
+            for row in rows:
+                row[column.name] = _as_json(row[column.name], column.type)
+        elif hasattr(column.type, "key_type"):  # A map, which comes as a list of pairs.
             for row in rows:
                 row[column.name] = dict(row[column.name] or ())
     if batch.nbytes <= reading.max_record_bytes:

@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from guideloom.errors import RecordError
+from guideloom.text._conversations import KEYS, SchemaName, schema_hint
 
 Format: TypeAlias = Literal["jsonl", "json", "parquet", "csv", "tsv", "tsv-unquoted", "text"]
 SplitText: TypeAlias = Literal["file", "paragraph", "line"]
@@ -17,6 +19,7 @@ Records: TypeAlias = Iterator[tuple[int, Any]]
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 MISSING: Any = object()
+MASK_KEYS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Reading:
     max_record_bytes: int
     max_depth: int
     split_on: str | None = None
+    schema: SchemaName = "messages"  # Only for `chat`.
 
     def settings(self) -> dict[str, Any]:
         """Return what a rerun must agree on.
@@ -55,8 +59,16 @@ class Reading:
         }
 
     @property
+    def reads_masks(self) -> bool:
+        """Whether the text field is named as one of token ids, which may have a loss mask beside them."""
+        return not self.chat and self.text_field.endswith(("ids", "tokens"))
+
+    @cached_property
     def fields(self) -> tuple[str, ...]:
-        return (self.text_field, self.id_field, *(("tools",) if self.chat else ()))
+        others = KEYS[self.schema][1:] if self.chat else MASK_KEYS if self.reads_masks else ()
+        if self.chat and self.schema == "preference":  # Its text field may name the prompt.
+            others = KEYS[self.schema]
+        return (self.text_field, self.id_field, *others)
 
     def too_large(self, way_out: str = "") -> RecordError:
         return RecordError(f"it is larger than {self.max_record_bytes:,} bytes (raise --max-record-bytes{way_out})")
@@ -94,8 +106,14 @@ def no_field(record: Any, name: str) -> RecordError:
     while parent := parent.rpartition(".")[0]:
         if isinstance(inner := field(record, parent), Mapping):
             return RecordError(f"it has no {name!r} (the keys of {parent!r} are {listed(inner)}; see --text-field)")
-    hint = "--chat" if name == "text" and "messages" in record else "--text-field"
-    return RecordError(f"it has no {name!r} (its keys are {listed(record)}; see {hint})")
+    return RecordError(
+        f"it has no {name!r} (its keys are {listed(record)}; see {other_schema(record, name) or '--text-field'})"
+    )
+
+
+def other_schema(keys: Any, name: str) -> str:
+    """Name the option for records that have these keys but lack `name`, unless the user chose that name."""
+    return schema_hint(keys) if name == "text" or any(name == own[0] for own in KEYS.values()) else ""
 
 
 def listed(names: Any) -> str:

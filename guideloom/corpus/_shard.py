@@ -1,7 +1,7 @@
 """Making one shard: records are checked, encoded in batches, and written with their origins."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
@@ -12,14 +12,15 @@ import xxhash
 from numpy.typing import NDArray
 
 from guideloom.corpus._cpus import usable_cpus
+from guideloom.corpus._masks import LOOKED_AT, mask_of
 from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import ShardInput
 from guideloom.corpus._records import MISSING, Doubt, Reading, decoded, field, no_field, not_unicode
-from guideloom.corpus._summary import MAX_LISTED, BadRecord, BuildSummary, Concern
+from guideloom.corpus._summary import MAX_LISTED, BadRecord, BuildSummary, Concern, count_cause
 from guideloom.errors import RecordError
 from guideloom.filesystem._catalog import Schema, describe_dtype
 from guideloom.filesystem._writer import ShardWriter
-from guideloom.text._chat import Chat, Rendered
+from guideloom.text._conversations import Chat, Rendered
 from guideloom.text._tokenizer_base import Ids, Tokenizer
 
 _PER_DOCUMENT = 128  # What a document counts for beyond its text, so that a batch of tiny ones is bounded too.
@@ -42,17 +43,24 @@ class Job:
     chat: Chat | None
     validation: float
     skip: bool
+    masked: bool  # Whether there is a loss mask, from conversations or from the records themselves.
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.reading.schema == "preference"
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype([("tokens", self.tokenizer.dtype), *([("loss_mask", "u1")] if self.chat else [])])
+        flags = ["loss_mask", "rejected", "rejected_mask"] if self.has_pairs else ["loss_mask"] if self.masked else []
+        return np.dtype([("tokens", self.tokenizer.dtype), *((name, "u1") for name in flags)])
 
     def __call__(self, shard: ShardInput, advance: Callable[[int], None] = lambda _: None, threads: int = 0) -> None:
         """Make and commit a shard. `threads` are the tokenizer's, if they are not one for each core."""
         threads = threads or usable_cpus()
         # One thread is fastest on a batch that fits its cache. Several need enough documents to share.
         batch_bytes = 2**17 if threads == 1 else min(2**23, threads * 2**19)
-        schema = Schema("stream", describe_dtype(self.dtype), "numpy", {"tokenizer": self.identity})
+        attributes = {"tokenizer": self.identity} | ({"schema": "preference"} if self.has_pairs else {})
+        schema = Schema("stream", describe_dtype(self.dtype), "numpy", attributes)
         with ExitStack() as cleanup:
             writers = [ShardWriter(directory, schema, overwrite=True) for directory in self.output.datasets()]
             for writer in writers:
@@ -72,12 +80,19 @@ class _Encoded(NamedTuple):
     lengths: NDArray[np.int64]  # 0 for a document without tokens.
 
 
+class _Masked(NamedTuple):
+    ids: Ids
+    mask: NDArray[np.uint8]
+
+
 class _Maker:
     def __init__(self, job: Job, number: int, writers: Sequence[ShardWriter], batch_bytes: int) -> None:
         self.job, self.number, self.writers, self.batch_bytes = job, number, writers, batch_bytes
-        self.summary = BuildSummary(shards=1)
+        self.summary = BuildSummary(shards=1, learned_tokens=0 if job.masked else None)
         self.concerns: dict[str, Concern] = {}
-        self._values: list[Any] = []  # Texts, arrays of ids, or rendered conversations.
+        self._values: list[
+            Any
+        ] = []  # Texts, ids with or without a mask, or lists of one or two rendered conversations.
         self._origins: list[_Origin] = []
         self._size = 0
 
@@ -96,13 +111,15 @@ class _Maker:
         try:
             if type(value) is not str or self.job.chat:
                 value = self._prepared(value, record)
+                if type(value) is np.ndarray:
+                    value = self._with_mask(value, record, file, line)
             elif not value.isascii():
                 value.encode()
         except (RecordError, UnicodeError) as error:
             self.flush()  # So that errors come in the order of their lines.
             self._bad(file, line, not_unicode(error) if isinstance(error, UnicodeError) else error)
             return
-        if not (size := len(value.text if type(value) is Rendered else value)):
+        if not (size := len(value) if type(value) is str else _size(value)):
             self.summary.empty += 1
             return
         self._values.append(value)
@@ -119,12 +136,14 @@ class _Maker:
             raise value
         if value is MISSING:
             raise no_field(record, name)
+        if chat and type(record) is dict and self.job.reading.schema not in ("messages", "sharegpt"):
+            return chat.render(name, "" if value is None else value, record)  # It has further texts.
         if value is None:
             raise RecordError(f"its {name!r} is null")
         if value in ("", []):
             return ""
         if chat:
-            return chat.render(value, record.get("tools") if type(record) is dict else None)
+            return chat.render(name, value, record if type(record) is dict else {})
         if type(value) is list and type(value[0]) is dict:
             raise RecordError(f"its {name!r} is a list of objects (for conversations, give --chat)")
         if type(value) is list and set(map(type, value)) == {int}:
@@ -143,6 +162,25 @@ class _Maker:
                 )
         return np.array(ids, "<u4")
 
+    def _with_mask(self, ids: Ids, record: Any, file: str | None, line: int) -> Ids | _Masked:
+        if not self.job.reading.reads_masks:
+            with suppress(RecordError):
+                if mask_of(record, ids) is not None:
+                    self._warn(
+                        file, line, "its mask is not stored, since the ids are not in a field such as 'input_ids'"
+                    )
+            return ids
+        if (mask := mask_of(record, ids)) is None:
+            return ids
+        if not self.job.masked:
+            raise RecordError(
+                f"it has a loss mask, but the dataset stores none, since the first {LOOKED_AT:,} records had none "
+                "(put one with a mask among those)"
+            )
+        if not mask.any():
+            raise RecordError("its mask is 0 everywhere, so nothing would be learned")
+        return _Masked(ids, mask)
+
     def _warn(self, file: str | None, line: int, reason: str) -> None:
         """Note a warning in the shard's report. One that is raised in a worker would not reach the user."""
         self.concerns.setdefault(reason, Concern(file, line, reason)).count += 1
@@ -152,6 +190,7 @@ class _Maker:
         if not self.job.skip:
             raise RecordError(f"{record}. Correct it, or leave bad records out with --on-error skip.") from None
         self.summary.skipped += 1
+        count_cause(self.summary, record.reason)
         if self.summary.skipped <= MAX_LISTED:
             self.summary.bad_records += (record,)
 
@@ -163,7 +202,7 @@ class _Maker:
 
     def _write(self, values: list[Any], origins: list[_Origin]) -> None:
         try:
-            rows, lengths = self._conversations(values) if self.job.chat else self._documents(values)
+            rows, lengths = self._encoded(values)
         except (KeyboardInterrupt, SystemExit, MemoryError):
             raise
         except BaseException as error:  # A panic in a tokenizer is no Exception. One document fails its whole batch.
@@ -173,6 +212,8 @@ class _Maker:
                 for value, origin in zip(values, origins, strict=True):
                     self._write([value], [origin])
             return
+        if self.job.chat:
+            self.summary.dropped_reasoning += sum(chat.dropped_reasoning for chats in values for chat in chats)
         self.summary.empty += int((lengths == 0).sum())
         sides = np.array(list(map(self._held_out, values)) if self.job.validation else [False] * len(values))
         for side, writer in enumerate(self.writers):
@@ -187,6 +228,23 @@ class _Maker:
             else:
                 self.summary.documents += len(stored)
                 self.summary.tokens += len(own)
+                if self.summary.learned_tokens is not None:
+                    self.summary.learned_tokens += int(np.count_nonzero(own["loss_mask"]))
+
+    def _encoded(self, values: list[Any]) -> _Encoded:
+        if self.job.chat:
+            return self._conversations(values)
+        return self._masked_documents(values) if self.job.masked else self._documents(values)
+
+    def _masked_documents(self, values: list[Any]) -> _Encoded:
+        """A document without a mask is learned whole. An added end-of-text is learned if the last id is."""
+        tokens, lengths = self._documents([value.ids if type(value) is _Masked else value for value in values])
+        rows = np.ones(len(tokens), self.job.dtype)
+        rows["tokens"] = tokens["tokens"]
+        for value, end, length in zip(values, lengths.cumsum(), lengths, strict=True):
+            if type(value) is _Masked:
+                rows["loss_mask"][end - length : end] = np.append(value.mask, value.mask[-1])[:length]
+        return _Encoded(rows, lengths)
 
     def _documents(self, values: list[Any]) -> _Encoded:
         """Texts get what the tokenizer puts around them. Ids are taken as they are. All end in one end-of-text."""
@@ -207,22 +265,33 @@ class _Maker:
             else:
                 lengths.append(0)
         rows = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")  # No id reaches vocab_size.
-        return _Encoded(rows.view(self.job.dtype), np.array(lengths, np.int64))
+        return _Encoded(rows.view([("tokens", tokenizer.dtype)]), np.array(lengths, np.int64))
 
-    def _conversations(self, values: list[Rendered]) -> _Encoded:
+    def _conversations(self, values: list[list[Rendered]]) -> _Encoded:
+        """A pair is one record: the chosen conversation, then the rejected one, which has no `loss_mask` of 1."""
         assert self.job.chat
-        eos, parts = self.job.tokenizer.eos_id, []
-        for ids, mask in map(self.job.chat.encode, values):
-            rows = np.zeros(len(ids) + (len(ids) and ids[-1] != eos), self.job.dtype)
-            rows["tokens"][-1:] = eos
-            rows["tokens"][: len(ids)], rows["loss_mask"][: len(ids)] = ids, mask
-            parts.append(rows)
-        return _Encoded(np.concatenate(parts), np.array(list(map(len, parts))))
+        ids, masks = zip(*self.job.chat.encode([chat for chats in values for chat in chats]), strict=True)
+        lengths, mask = np.array(list(map(len, ids))), np.concatenate(masks)
+        rows = np.zeros(len(mask), self.job.dtype)
+        rows["tokens"], rows["loss_mask"] = np.concatenate(ids), mask
+        if not self.job.has_pairs:
+            return _Encoded(rows, lengths)
+        rejected = (np.arange(len(lengths)) % 2).repeat(lengths)
+        rows["rejected"], rows["rejected_mask"], rows["loss_mask"] = rejected, mask * rejected, mask * (1 - rejected)
+        return _Encoded(rows, lengths[::2] + lengths[1::2])
 
     def _held_out(self, value: Any) -> bool:
         """Decide by the content alone, so that duplicates stay together. Users' splits depend on this hash."""
-        text: Any = value.text if type(value) is Rendered else value
+        if type(value) is list:  # Pairs go by their prompt, which often has several.
+            value = value[0].text[: value[0].spans[0][0] if self.job.has_pairs else None]
+        text: Any = value.ids if type(value) is _Masked else value
         return xxhash.xxh3_64_intdigest(text.encode() if isinstance(text, str) else text) < self.job.validation * 2**64
+
+
+def _size(value: Any) -> int:
+    if type(value) is list:
+        return sum(len(chat.text) for chat in value)
+    return len(value.ids if type(value) is _Masked else value)
 
 
 def _storable(id: Any) -> str | None:

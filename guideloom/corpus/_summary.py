@@ -1,10 +1,12 @@
 """What a build reports."""
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 MAX_LISTED = 1000  # Bad records that are listed, for each shard and for the whole. All are counted.
+_MAX_CAUSES = 100
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class BuildSummary:
     """The totals of a build, with the shards that an earlier run finished.
 
     `documents` and `tokens` leave out the validation set. `complete` is False while other array tasks have shards to
-    write, and the totals are then those of this task. `bad_records` lists the first 1,000 that were skipped.
+    write, and the totals are then those of this task. `bad_records` lists the first 1,000 that were skipped, and
+    `skipped_by_cause` counts them by their reason, with N for its numbers.
+
+    `learned_tokens` are those of `tokens` that have a loss mask of 1, or None for a dataset without a mask.
+    `dropped_reasoning` counts the answers whose reasoning the chat template left out.
     """
 
     documents: int = 0
@@ -51,6 +57,16 @@ class BuildSummary:
     shards_kept: int = 0
     complete: bool = False
     bad_records: tuple[BadRecord, ...] = ()
+    learned_tokens: int | None = None
+    dropped_reasoning: int = 0
+    skipped_by_cause: dict[str, int] = field(default_factory=dict, compare=False)
+
+
+def count_cause(summary: BuildSummary, reason: str, count: int = 1) -> None:
+    """Count records under their reason, less what is particular to one record."""
+    causes, cause = summary.skipped_by_cause, re.sub(r"\b[0-9][0-9,]*\b", "N", reason.partition(", not ")[0])[:300]
+    if cause in causes or len(causes) < _MAX_CAUSES:
+        causes[cause] = causes.get(cause, 0) + count
 
 
 def merged(concerns: Iterable[Concern]) -> list[Concern]:
@@ -66,5 +82,10 @@ def total(parts: Iterable[BuildSummary]) -> BuildSummary:
     for part in parts:
         for name in ("documents", "tokens", "validation_documents", "validation_tokens", "skipped", "empty", "shards"):
             setattr(whole, name, getattr(whole, name) + getattr(part, name))
+        if part.learned_tokens is not None:
+            whole.learned_tokens = (whole.learned_tokens or 0) + part.learned_tokens
+        whole.dropped_reasoning += part.dropped_reasoning
+        for cause, count in part.skipped_by_cause.items():
+            count_cause(whole, cause, count)
         whole.bad_records = tuple(islice(chain(whole.bad_records, part.bad_records), MAX_LISTED))
     return whole

@@ -13,9 +13,12 @@ import msgspec
 import numpy as np
 
 from guideloom._support import require
+from guideloom.errors import RecordError
 from guideloom.text._tokenizer_base import Ids, Tokenizer, digest
 
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
+_ALIAS = "\U0010ffff"  # Unicode keeps it for a program's internal use.
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
 
 # Releases spell the same normalizer or splitting rule in different ways, so a fingerprint takes their effect on these
@@ -53,10 +56,10 @@ class HuggingFace(Tokenizer):
             raise FileNotFoundError(f"There is no tokenizer file at {file}. Give a tokenizer.json, or its folder.")
 
         def companion(name: str) -> bytes | None:
-            beside = file.with_name(name)
+            beside = file.parent / name
             return beside.read_bytes() if file.name == "tokenizer.json" and beside.is_file() else None
 
-        return cls(Path(os.path.abspath(path)).name, file.read_bytes(), companion)._with_eos()
+        return cls(Path(os.path.abspath(path)).name, file.read_bytes(), companion)._configured()
 
     @classmethod
     def from_hub(cls, name: str) -> Self:
@@ -79,7 +82,7 @@ class HuggingFace(Tokenizer):
                 f"The tokenizer {name!r} is not a file or a folder, and the Hugging Face Hub gave no tokenizer.json "
                 f"for it ({reason}). Check the name, and log in if the model is gated. The built-in one is 'bytes'."
             ) from error
-        return cls(name, definition, companion)._with_eos()
+        return cls(name, definition, companion)._configured()
 
     @classmethod
     def from_object(cls, given: Any) -> Self:
@@ -88,13 +91,21 @@ class HuggingFace(Tokenizer):
         files = {"tokenizer_config.json": msgspec.json.encode(config, enc_hook=str)}
         name = str(getattr(given, "name_or_path", "") or "tokenizer.json")
         definition = getattr(given, "backend_tokenizer", given).to_str().encode()
-        return cls(Path(name).name if os.path.exists(name) else name, definition, files.get)._with_eos()
+        return cls(Path(name).name if os.path.exists(name) else name, definition, files.get)._configured()
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         return self._encode(self._for_text, texts, specials_as_text=True)
 
     def encode_markup(self, texts: Sequence[str]) -> list[Ids]:
         return self._encode(self._markup, texts, specials_as_text=False)
+
+    def encode_parts(self, texts: Sequence[Sequence[str]]) -> list[tuple[Ids, list[int]]]:
+        loaded, aliases, real_ids = self._aliased
+        joined = ["".join(aliases[part] if at % 2 else part for at, part in enumerate(parts)) for parts in texts]
+        if any(text.count(_ALIAS) != len(parts) - 1 for text, parts in zip(joined, texts, strict=True)):
+            raise RecordError("it holds the noncharacter U+10FFFF")
+        found = [real_ids[ids] for ids in self._encode(loaded, joined, specials_as_text=True)]
+        return [(np.where(ids < 0, ~ids, ids), np.flatnonzero(ids < 0).tolist()) for ids in found]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._plain.decode(list(ids), skip_special_tokens=False))
@@ -103,15 +114,17 @@ class HuggingFace(Tokenizer):
         id: int | None = self._plain.token_to_id(token)
         return id
 
-    def chat_settings(self) -> dict[str, str]:
-        settings = {key: token for key in _NAMED_TOKENS if (token := _spelling(self._config.get(key)))}
-        own_file = self._companion("chat_template.jinja")
-        template = own_file.decode("utf-8-sig") if own_file else self._config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}
-        if isinstance(template, dict):
-            template = template.get("default")
-        return {**settings, "chat_template": template} if template else settings
+    def named_tokens(self) -> dict[str, str]:
+        return {key: token for key in _NAMED_TOKENS if (token := _spelling(self._config.get(key)))}
+
+    def chat_templates(self) -> dict[str, str]:
+        if default := self._companion("chat_template.jinja"):
+            files = {"default": default, "tool_use": self._companion("additional_chat_templates/tool_use.jinja")}
+            return {name: data.decode("utf-8-sig") for name, data in files.items() if data}
+        templates = self._config.get("chat_template") or self._json("chat_template.json").get("chat_template")
+        if isinstance(templates, list):
+            return {entry["name"]: entry["template"] for entry in templates}
+        return templates if isinstance(templates, dict) else {"default": templates} if templates else {}
 
     def use_threads(self, count: int) -> None:
         if self._compiles:
@@ -152,12 +165,35 @@ class HuggingFace(Tokenizer):
         return self._plain if self._compiles else self._load(self._spec(), specials_as_text=False)
 
     @cached_property
+    def _aliased(self) -> tuple[Any, dict[str, str], Ids]:
+        """Load a tokenizer that takes special tokens as text, but knows an alias for each of them.
+
+        So a text is encoded as a whole, although only some of the special tokens in it count. Return the aliases too,
+        and for each id the real one, which for an alias is inverted.
+        """
+        spec = self._spec()
+        aliases = {token: f"{_ALIAS}{id}{_ALIAS}" for token, id in self.special_tokens.items()}
+        tokens = [token for token in spec.get("added_tokens", ()) if token["content"] in aliases]
+        added = [
+            token | {"id": id, "content": aliases[token["content"]], "special": False, "normalized": False}
+            for id, token in enumerate(tokens, self.vocab_size)
+        ]
+        spec = _without_special_pieces(spec, self.special_tokens) or spec
+        loaded = self._load(spec | {"added_tokens": [*spec.get("added_tokens", ()), *added]}, specials_as_text=True)
+        real_ids = np.arange(self.vocab_size + len(added))
+        for token, alias in aliases.items():
+            real_ids[loaded.token_to_id(alias)] = ~self.special_tokens[token]
+        return loaded, aliases, real_ids
+
+    @cached_property
     def _config(self) -> dict[str, Any]:
+        return self._json("tokenizer_config.json")
+
+    def _json(self, file: str) -> dict[str, Any]:
         try:
-            text = (self._companion("tokenizer_config.json") or b"{}").decode("utf-8-sig")
-            return msgspec.json.decode(text, type=dict[str, Any])
+            return msgspec.json.decode((self._companion(file) or b"{}").decode("utf-8-sig"), type=dict[str, Any])
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise ValueError(f"The tokenizer_config.json of {self.name!r} is damaged: {error}.") from None
+            raise ValueError(f"The {file} of {self.name!r} is damaged: {error}.") from None
 
     def _encode(self, loaded: Any, texts: Sequence[str], *, specials_as_text: bool) -> list[Ids]:
         if self._compiles:
@@ -181,6 +217,20 @@ class HuggingFace(Tokenizer):
                 start = next(at for at in range(len(full)) if full[at : at + len(bare)] == bare)
                 return tuple(full[:start]), tuple(full[start + len(bare) :])
         return (), ()
+
+    def _configured(self) -> Self:
+        """Add the tokens that only tokenizer_config.json lists, as transformers does, and find the end-of-text."""
+        listed = self._config.get("added_tokens_decoder") or {}
+        added = [
+            {"id": int(id), "content": text} | {flag: token.get(flag, off) for flag, off in _TOKEN_FLAGS.items()}
+            for id, token in sorted(listed.items(), key=lambda entry: int(entry[0]))
+            if isinstance(token, dict) and (text := _spelling(token)) and self.token_id(text) is None
+        ]
+        if not added:
+            return self._with_eos()
+        spec = self._spec()
+        spec["added_tokens"] = [*spec.get("added_tokens", ()), *added]
+        return type(self)(self.name, msgspec.json.encode(spec), self._companion)._with_eos()
 
     def _with_eos(self) -> Self:
         stated = self.token_id(_spelling(self._config.get("eos_token")) or "")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import msgspec
@@ -54,8 +55,26 @@ class Tokenizer(ABC):
         """Encode texts in which special tokens count as such, if the library has a way of its own."""
         return None
 
-    def chat_settings(self) -> dict[str, str]:
-        """Return the "chat_template" that came with the tokenizer, and its named tokens such as "bos_token"."""
+    def encode_parts(self, texts: Sequence[Sequence[str]]) -> list[tuple[Ids, list[int]]]:
+        """Encode texts that each consist of plain text and a special token by turns, with plain text at both ends.
+
+        Return each one's ids, and where among them its special tokens are.
+        """
+        plain, found = iter(self.encode([part for parts in texts for part in parts[::2]])), []
+        for parts in texts:
+            pieces: list[Any] = [
+                [self.special_tokens[part]] if at % 2 else next(plain) for at, part in enumerate(parts)
+            ]
+            ends = list(accumulate(map(len, pieces)))
+            found.append((np.concatenate(pieces, dtype=np.int64), ends[:-1:2]))
+        return found
+
+    def named_tokens(self) -> dict[str, str]:
+        """Return the tokens that templates know by a name, such as "bos_token"."""
+        return {}
+
+    def chat_templates(self) -> dict[str, str]:
+        """Return the templates that came with the tokenizer, by name. A single one is the "default"."""
         return {}
 
     def use_threads(self, count: int) -> None:  # noqa: B027

@@ -66,13 +66,13 @@ def test_ids_are_those_of_transformers(tmp_path):
             "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]"
             "{% else %} {{ m.content | trim }} {{ eos_token }}{% endif %}{% endfor %}",
             turns("a", " a ", "b", "c"),
-            f"[a] «a {END}»[b] «c {END}»",
+            f"[a]« a {END}»[b]« c {END}»",
         ),
         (  # Drops the thoughts of all but the last turn, so a shorter conversation is no prefix of a longer one.
             "{% for m in messages %}{{ m.role[0] }}:{{ m.content if loop.last else m.content.split('|')[-1] }};"
             "{% endfor %}",
             turns("a", "hm|b", "c", "hm|d"),
-            f"u:a;a:«b»;u:c;a:«hm|d»;{END}",
+            f"u:a;a:«b;»u:c;a:«hm|d;{END}»",
         ),
         (
             "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"

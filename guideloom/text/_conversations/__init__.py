@@ -1,0 +1,18 @@
+"""Conversations into ids and a loss mask, through any chat template.
+
+| Module | Its job |
+|---|---|
+| `_schemas` | A record of any schema into messages, or into a prompt and its completion |
+| `_messages` | Checking messages, and giving them the form that a template reads |
+| `_template` | Finding and running templates |
+| `_marks` | Where each text of a message lies in the rendered text |
+| `_turns` | Where each answer starts and stops |
+| `_encoding` | From characters to tokens |
+| `_chat` | All of these in turn |
+"""
+
+from guideloom.text._conversations._chat import MASKS_VERSION, Chat, TrainOn
+from guideloom.text._conversations._encoding import Rendered
+from guideloom.text._conversations._schemas import KEYS, SchemaName, schema_hint
+
+__all__ = ["KEYS", "MASKS_VERSION", "Chat", "Rendered", "SchemaName", "TrainOn", "schema_hint"]

@@ -1,0 +1,132 @@
+"""Messages: checked into one form of our own, and put into the form that a template reads."""
+
+import json
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from guideloom.errors import RecordError
+
+# A checked message has a "role", and text as its "content" unless it calls tools. It may have text as its
+# "reasoning_content", and "tool_calls". Other keys are the template's business.
+Message: TypeAlias = dict[str, Any]
+
+MAX_MESSAGES = 4096  # Some templates look through all messages for each message.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class Form(NamedTuple):
+    """How a template wants its messages. The defaults are what most do."""
+
+    parts: bool = False  # Content is a list of typed parts.
+    reasoning_part: bool = False  # Reasoning is such a part too.
+    arguments_as_text: bool = False
+    no_content: Literal["as given", "empty", "null"] = "as given"  # Beside tool calls.
+
+
+def from_json(value: Any) -> Any:
+    """Read a value that was stored as JSON text, as tables store nested data. Any other value stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    items = from_json(value)
+    if not isinstance(items, list):
+        broken = isinstance(items, str) and items.lstrip().startswith("[")
+        raise RecordError(
+            f"{what} must be a list, not {'text that is no valid JSON' if broken else type(items).__name__}"
+        )
+    return list(map(from_json, items))
+
+
+def checked(messages: list[Any]) -> list[Message]:
+    if len(messages) > MAX_MESSAGES:
+        raise RecordError(f"it has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
+    return [_checked(message, number) for number, message in enumerate(messages, 1)]
+
+
+def _checked(given: Any, number: int) -> Message:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        found = f"the keys {list(given)[:20]}" if isinstance(given, dict) else f"the type {type(given).__name__}"
+        hint = " (give --schema sharegpt)" if isinstance(given, dict) and "from" in given else ""
+        raise RecordError(f"message {number} needs a 'role' and a 'content', but has {found}{hint}")
+    if len(given) == 2 and type(given.get("content")) is str:
+        return given
+    message = {key: value for key, value in given.items() if value is not None}
+    older_call = message.pop("function_call", None)
+    if calls := message.pop("tool_calls", None) or (older_call and [{"type": "function", "function": older_call}]):
+        calls = as_list(calls, f"the tool calls of message {number}")
+        message |= {"tool_calls": [_checked_call(call, number) for call in calls]} if calls else {}
+    thoughts = [text for key in _REASONING_KEYS if (text := message.pop(key, ""))][:1]
+    if isinstance(parts := message.get("content"), list):
+        texts: list[Any] = []
+        for part in map(from_json, parts):
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind in _REASONING_KEYS:
+                thoughts.append(part.get("text") or part.get(kind) or "")
+            else:
+                texts.append(part.get("text") if isinstance(part, dict) else None)
+        message["content"] = "".join(texts) if all(isinstance(text, str) for text in texts) else None
+    if not isinstance(message.get("content", "" if "tool_calls" in message else None), str):
+        raise RecordError(f"the content of message {number} is not text")
+    if not all(isinstance(text, str) for text in thoughts):
+        raise RecordError(f"the reasoning of message {number} is not text")
+    if thoughts:
+        message["reasoning_content"] = "".join(dict.fromkeys(thoughts))
+    return message
+
+
+def _checked_call(call: Any, number: int) -> dict[str, Any]:
+    function = from_json(function_of(call))
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
+        raise RecordError(f"a tool call in message {number} has no 'name'")
+    if isinstance(arguments := function.get("arguments"), str):
+        function = {**function, "arguments": from_json(arguments) if arguments.strip() else {}}
+    return with_function(call, function)
+
+
+def function_of(call: Any) -> Any:
+    """Return the part of a call, or of a tool, that has its name. It may or may not be nested."""
+    return call.get("function") or call if isinstance(call, dict) else call
+
+
+def with_function(call: dict[str, Any], function: dict[str, Any]) -> dict[str, Any]:
+    return {**call, "function": function} if call.get("function") else function
+
+
+def is_learned(message: Message, number: int) -> bool:
+    if message["role"] != "assistant":
+        return False
+    for key in ("weight", "train"):
+        if message.get(key, 1) not in (0, 1):
+            raise RecordError(f"the {key!r} of message {number} must be 0, 1, true or false, not {message[key]!r:.40}")
+    return bool(message.get("weight", 1) and message.get("train", 1))
+
+
+def in_form(message: Message, form: Form) -> Message:
+    if len(message) == 2 and "content" in message and not form.parts:
+        return message
+    message = dict(message)
+    if "tool_calls" in message:
+        if form.arguments_as_text:
+            message["tool_calls"] = list(map(_with_arguments_as_text, message["tool_calls"]))
+        if not message.get("content") and form.no_content != "as given":
+            message["content"] = "" if form.no_content == "empty" else None
+    reasoning = message.get("reasoning_content")
+    if (form.parts or (reasoning and form.reasoning_part)) and message.get("content") is not None:
+        message["content"] = [{"type": "text", "text": message["content"]}]
+    if reasoning and form.reasoning_part:
+        del message["reasoning_content"]
+        message["content"] = [{"type": "thinking", "thinking": reasoning}, *(message.get("content") or ())]
+    elif reasoning:
+        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+    return message
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    function = function_of(call)
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return with_function(call, {**function, "arguments": text})
