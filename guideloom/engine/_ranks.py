@@ -67,10 +67,10 @@ def _surroundings() -> tuple[int, int]:
         return 0, 1
     if not rank:
         raise ValueError(
-            f"The environment has WORLD_SIZE={size!r} but no RANK. Lightning's processes are like that until `fit` "
-            "makes their group: in place of an early len(loader), use self.trainer.estimated_stepping_batches in "
-            "configure_optimizers. Elsewhere, set RANK, initialise torch.distributed before the loader is used, or "
-            "pass rank and world_size."
+            f"The environment has RANK={rank!r} and WORLD_SIZE={size!r}. Lightning's processes are like that until "
+            "`fit` makes their group: in place of an early len(loader), use self.trainer.estimated_stepping_batches "
+            "in configure_optimizers. Elsewhere, set RANK, initialise torch.distributed before the loader is used, "
+            "or pass rank and world_size."
         )
     if not (size and rank.isdecimal() and size.isdecimal()):
         raise ValueError(
