@@ -1,27 +1,42 @@
 """Ranks from a process group or a device mesh."""
 
+import re
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
-_MODEL_PARALLEL = frozenset({"tp", "cp", "sp", "pp"})  # The names that torchtitan and Accelerate use.
+# Words in the names of mesh dimensions along which processes share one copy of the model, and so need one batch.
+_MODEL_PARALLEL = frozenset({"tp", "cp", "sp", "pp", "mp", "etp", "tensor", "context", "sequence", "pipeline", "model"})
 
 
 def ranks_in(group: Any) -> tuple[int, int]:
     """Return this process's rank among those that must see different data, and their number."""
     if isinstance(group, dist.ProcessGroup):
         return group.rank(), group.size()
-    if not isinstance(group, dist.device_mesh.DeviceMesh):
+    if not isinstance(group, DeviceMesh):
         raise TypeError(f"group must be a ProcessGroup or a DeviceMesh that this process is part of, not {group!r}.")
-    if shared := sorted(_MODEL_PARALLEL.intersection(group.mesh_dim_names or ())):
-        raise ValueError(
-            f"group has the dimensions {shared}, along which processes need the same batch. Pass only the "
-            "data-parallel ones, such as mesh['dp']."
-        )
     coordinate = group.get_coordinate()
     if coordinate is None:
         raise ValueError(f"This process is not part of {group!r}.")
+    if shared := _model_parallel_dimensions(group):
+        raise ValueError(
+            f"group has the dimensions {shared}, along which processes need the same batch. Pass only the "
+            "data-parallel ones, such as mesh['dp'], or mesh['data_parallel'] under Lightning."
+        )
     rank = 0
     for place, size in zip(coordinate, group.shape, strict=True):
         rank = rank * size + place
     return rank, group.size()
+
+
+def _model_parallel_dimensions(mesh: DeviceMesh) -> list[str]:
+    """Name the mesh's own model-parallel dimensions, and those that were flattened into it under any name."""
+    root = mesh._get_root_mesh()
+    names, root_names = set(mesh.mesh_dim_names or ()), root.mesh_dim_names or ()
+    if {"dp_replicate", "dp_shard"}.intersection(root_names):
+        names -= {"dp_shard_cp", "dp_cp"}  # Accelerate flattens into these even without a cp, so let the root decide.
+    coordinates = torch.isin(root.mesh, mesh.mesh).nonzero()
+    names.update(name for axis, name in enumerate(root_names) if len(coordinates[:, axis].unique()) > 1)
+    return sorted(name for name in names if _MODEL_PARALLEL.intersection(re.findall("[a-z]+", name.lower())))
