@@ -1,0 +1,237 @@
+"""`guideloom.pytorch.Trainer` in one process. Several processes are in test_frameworks.py."""
+
+import json
+import os
+import signal
+import time
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from support import token_storage  # noqa: E402
+from training_support import numbered_view, numbers  # noqa: E402
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E402
+
+from guideloom import CausalLMDataset, PackedDataset, StreamDataset  # noqa: E402
+from guideloom.pytorch import Trainer  # noqa: E402
+
+SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+DOCUMENTS = [np.random.default_rng(length).integers(5, 50, length).tolist() for length in (9, 5, 7, 2, 4, 3, 6)]
+
+
+def llama():
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, initializer_range=0.5))
+
+
+def arguments(folder, **options):
+    quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
+    return transformers.TrainingArguments(folder / "run", **{**quiet, **options})
+
+
+def watch(model):
+    """Return a list that gains the arguments of each call to the model."""
+    calls = []
+    model.register_forward_pre_hook(lambda module, args, inputs: calls.append(inputs), with_kwargs=True)
+    return calls
+
+
+# Packed documents
+
+
+def kernel(q, k, v, softmax_scale=None, causal=False):
+    """Do on the CPU what `flash_attn_func` does. Inputs are (..., tokens, heads, features)."""
+    q, k, v = (x.transpose(-2, -3) for x in (q, k, v))
+    attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=softmax_scale)
+    return attended.transpose(-2, -3).contiguous()
+
+
+def varlen_kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale=None, causal=False):
+    """Do the same for `flash_attn_varlen_func`, and be as strict about the lengths."""
+    edges = cu_seqlens_q.tolist()
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and edges == cu_seqlens_k.tolist()
+    assert (edges[0], edges[-1]) == (0, len(q)) and max_seqlen_q == max_seqlen_k == max(np.diff(edges))
+    return torch.cat([kernel(q[a:b], k[a:b], v[a:b], softmax_scale, causal) for a, b in pairwise(edges)])
+
+
+@pytest.fixture
+def flash_llama(monkeypatch):
+    """Give a model that runs all of transformers' flash attention code, down to the two kernels."""
+    module = transformers.modeling_flash_attention_utils
+    functions = kernel, varlen_kernel, None, module._pad_input, module._unpad_input
+    monkeypatch.setattr(module, "_lazy_imports", lambda *_, **__: functions)
+    monkeypatch.setattr(module, "_loaded_implementation", None)
+    model = llama()
+    model.config._attn_implementation = "flash_attention_2"
+    return model
+
+
+@pytest.fixture
+def packs(tmp_path):
+    view = PackedDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 13, shift_labels=False)
+    assert len(view) == 3
+    return view
+
+
+def assert_documents_are_apart(folder, packs, model=None, **options):
+    """Compare the losses on one batch of all the packs with that of each document alone."""
+    reference, targets = llama(), [len(tokens) - 1 for tokens in DOCUMENTS]
+    losses = [reference(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss.item() for tokens in DOCUMENTS]
+    expected = pytest.approx(np.average(losses, weights=targets), rel=1e-5)
+    trainer = Trainer(model, arguments(folder, max_steps=1, learning_rate=0), train_dataset=packs, **options)
+    assert trainer.train().training_loss == expected
+    assert trainer.evaluate(packs)["eval_loss"] == expected
+    assert trainer.predict(packs).metrics["test_loss"] == expected
+
+
+def with_mask(samples):
+    batch = transformers.default_data_collator(samples)
+    return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
+
+
+@pytest.mark.filterwarnings("error:.*attention_mask")
+@pytest.mark.parametrize("collator", [None, with_mask])
+def test_flash_attention_keeps_documents_apart_in_several_rows(tmp_path, packs, flash_llama, collator):
+    assert_documents_are_apart(tmp_path, packs, flash_llama, data_collator=collator)
+
+
+def test_a_model_from_model_init_has_no_cache_to_join_its_documents(tmp_path, packs):
+    assert_documents_are_apart(tmp_path, packs, model_init=llama)
+
+
+def test_flash_attention_is_refused_where_data_parallel_would_cut_up_the_lengths(tmp_path, packs, flash_llama):
+    trainer = Trainer(flash_llama, arguments(tmp_path))
+    trainer.args._n_gpu = 2
+    with pytest.raises(ValueError, match="torchrun"):
+        trainer.evaluate(packs)
+
+
+def test_a_mask_that_joins_documents_is_warned_of(tmp_path, packs):
+    with pytest.warns(UserWarning, match="attend to each other"):
+        Trainer(llama(), arguments(tmp_path, max_steps=1), with_mask, packs).train()
+
+
+@pytest.mark.filterwarnings("error:.*attention_mask")
+def test_a_mask_over_padding_is_not_warned_of(tmp_path):
+    ids, masks = [0, 0, 7, 8, 9, 0], [0, 0, 1, 1, 1, 0]
+    sample = {"input_ids": ids, "labels": ids, "attention_mask": masks, "position_ids": [0, 0, 0, 1, 2, 0]}
+    assert Trainer(llama(), arguments(tmp_path)).evaluate([sample] * 2)["eval_loss"] > 0
+
+
+# Preemption
+
+
+class Preempt(transformers.TrainerCallback):
+    """Sends SIGTERM at the given call of an event, and waits until the trainer has taken note of it."""
+
+    def __init__(self, trainer, event, call):
+        (jit,) = (each for each in trainer.callback_handler.callbacks if isinstance(each, JITCheckpointCallback))
+        self.manager, self.left = jit.jit_manager, call
+        self.manager.kill_wait = 0
+        setattr(self, event, self.count)
+
+    def count(self, *_, **__):
+        self.left -= 1
+        if not self.left:
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not self.manager.is_checkpoint_requested:
+                time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("event", "call", "updates"),
+    [
+        ("on_step_begin", 1, 0),  # These are saved before the optimizer's step,
+        ("on_step_begin", 2, 1),
+        ("on_step_begin", 3, 2),  # this one after the loader has turned to the next epoch,
+        ("on_optimizer_step", 2, 2),  # this one at the end of an update,
+        ("on_step_end", 1, 1),  # this one at the beginning of the next,
+        ("on_step_end", 3, 3),  # and this one at the end of the epoch.
+    ],
+)
+def test_a_checkpoint_on_sigterm_resumes_after_the_last_finished_update(tmp_path, event, call, updates):
+    view = numbered_view(tmp_path / "data", 10)
+
+    def trainer(**options):
+        options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
+        made = Trainer(llama(), arguments(tmp_path, learning_rate=0.01, **options), train_dataset=view)
+        return made, watch(made.model)
+
+    unbroken, expected = trainer()
+    unbroken.train()
+    preempted, _ = trainer(enable_jit_checkpoint=True)
+    preempted.add_callback(Preempt(preempted, event, call))
+    preempted.train()
+    checkpoint = tmp_path / f"run/checkpoint-{updates}"
+    stored = json.loads((checkpoint / "trainer_state.json").read_text())["stateful_callbacks"]["GuideLoomPosition"]
+    assert stored["attributes"]["position"]["observation_offset"] == 4 * updates % 12
+
+    resumed, seen = trainer()
+    resumed.train(str(checkpoint))
+    assert numbers(seen) == numbers(expected)[min(2 * updates, 5) :]
+    assert torch.equal(resumed.model.lm_head.weight, unbroken.model.lm_head.weight)
+
+
+# Arguments and collators
+
+
+@pytest.mark.parametrize("strategy", ["group_by_length", "batch_rebalance"])
+def test_an_order_that_the_loader_cannot_give_is_refused(tmp_path, packs, strategy):
+    with pytest.raises(ValueError, match=f"train_sampling_strategy.*{strategy}"):
+        Trainer(llama(), arguments(tmp_path, train_sampling_strategy=strategy), train_dataset=packs).train()
+
+
+def from_tokens(samples):
+    ids = torch.tensor(np.array([sample["tokens"] for sample in samples], np.int64))
+    return {"input_ids": ids, "labels": ids}
+
+
+def test_a_collator_gets_the_same_fields_in_evaluation_as_in_training(tmp_path):
+    storage = token_storage(tmp_path / "data", [DOCUMENTS])
+    windows = StreamDataset(storage, 6)
+    plain = Trainer(llama(), arguments(tmp_path)).evaluate(CausalLMDataset(storage, 6, shift_labels=False))
+    trainer = Trainer(llama(), arguments(tmp_path), from_tokens, windows, {"held_out": windows})
+    assert trainer.evaluate()["eval_held_out_loss"] == trainer.evaluate(windows)["eval_loss"] == plain["eval_loss"]
+    assert trainer.predict(windows).metrics["test_loss"] == plain["eval_loss"]
+    assert trainer.args.remove_unused_columns
+
+
+def test_predicting_with_shifted_labels_warns_of_the_loss(tmp_path):
+    shifted = CausalLMDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 6)
+    with pytest.warns(UserWarning, match="shift_labels=False"):
+        assert len(Trainer(llama(), arguments(tmp_path)).predict(shifted).predictions) == len(shifted)
+
+
+@pytest.fixture
+def masked_run(tmp_path):
+    """Give a function that trains BERT, with dropout, and returns the masked inputs and the final weights."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, 50))]
+    tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    view = CausalLMDataset(token_storage(tmp_path / "data", [[list(range(5, 37))] * 8]), 32, shift_labels=False)
+
+    def run(workers, resume=None, collator_seed=None, **options):
+        torch.manual_seed(0)
+        model = transformers.BertForMaskedLM(transformers.BertConfig(**SIZES))
+        calls = watch(model)
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=collator_seed)
+        options |= {"per_device_train_batch_size": 2, "num_train_epochs": 2, "dataloader_num_workers": workers}
+        Trainer(model, arguments(tmp_path, **options), collator, view).train(resume)
+        return [str(inputs["input_ids"].tolist()) for inputs in calls], model.cls.predictions.decoder.weight.tolist()
+
+    return run
+
+
+def test_masked_language_modelling_with_workers_follows_the_seed(tmp_path, masked_run):
+    batches, weights = masked_run(2, save_strategy="steps", save_steps=3)
+    assert len(set(batches)) == 8  # All samples are alike, so only the masks tell the batches apart.
+    assert masked_run(2) == masked_run(1) == (batches, weights)
+    assert masked_run(2, str(tmp_path / "run/checkpoint-3")) == (batches[3:], weights)
+    assert not set(masked_run(2, seed=1)[0]) & set(batches)
+
+
+def test_a_collator_with_its_own_seed_gives_the_same_run_with_workers(masked_run):
+    assert masked_run(3, collator_seed=7, dataloader_prefetch_factor=2) == masked_run(0, collator_seed=7)
