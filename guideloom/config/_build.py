@@ -1,6 +1,7 @@
 """`build_dataloader`: from a config to its source, and to the loader that fits it."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -92,12 +93,15 @@ def _mix(config: DataConfig, shards: Mapping[Any, float]) -> View[Any]:
     views = {str(place): _given_source(config, open_storage(path)) for place, path in enumerate(shards)}
     weights = dict(zip(views, shards.values(), strict=True))
     length = sum(len(view) for name, view in views.items() if weights[name])
+    places = ", ".join(f"'{place}' is {os.fspath(path).partition('?')[0]}" for place, path in enumerate(shards))
     try:
-        mix = MixedDataset(views, weights, num_samples=max(1, length), seed=config.seed or 0)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            mix = MixedDataset(views, weights, num_samples=max(1, length), seed=config.seed or 0)
         len(mix)  # Opens it, which checks that the sources fit together.
     except ValueError as error:
-        places = ", ".join(f"'{place}' is {os.fspath(path).partition('?')[0]}" for place, path in enumerate(shards))
         raise ConfigError(f"shards cannot be mixed. {error} Source {places}.") from None
+    for warning in caught:
+        warnings.warn(f"{warning.message} In shards, source {places}.", stacklevel=4)
     return mix
 
 

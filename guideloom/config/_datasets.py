@@ -16,6 +16,7 @@ from guideloom._support import whole_number
 from guideloom.config._text_file import TextFile
 from guideloom.config._tokens import CharTokenizer, blocks_of, pieces_of, runs_of
 from guideloom.engine._stages import Items, State
+from guideloom.errors import CheckpointError
 from guideloom.text._encoder import Encoder
 
 Sample: TypeAlias = dict[str, torch.Tensor]
@@ -73,9 +74,14 @@ class TextFileTokenDataset(IterableDataset[Sample]):
     def _items(self, start: State) -> Items:
         """Yield the samples from a state on: a character of the file, and how many ids to skip from there."""
         character, skip = start
+        state = None
         with closing(self._file.parts(character)) as parts:
             for block, state in blocks_of(runs_of(parts, self._encoder.one, character), self.block_size, skip):
                 yield _sample(torch.from_numpy(block)), (), state
+        if state is None and any(start):
+            raise CheckpointError(
+                f"The saved position lies beyond the end of {self._file.name}. To begin an epoch of it, call set_epoch."
+            )
 
     @cached_property
     def _identity(self) -> dict[str, Any]:

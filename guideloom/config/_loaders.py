@@ -96,8 +96,8 @@ class IndexedLoader(StatefulDataLoader):
         return super().__iter__() if len(self) else iter(())
 
     def close(self) -> None:
-        super().close()
         self._processes.close()
+        super().close()
 
     def _finisher(self) -> Callable[[Any], Any]:
         finish = self._delivery.finisher()

@@ -2,11 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from guideloom.data._pipeline import Pipeline, Workers
 from guideloom.engine._checkpoint import check_state, differences
+from guideloom.engine._cursor import Closable
+from guideloom.engine._identity import Identity
 from guideloom.engine._stages import Item
 from guideloom.errors import CheckpointError
 
@@ -25,17 +27,19 @@ class DataLoaderIterator(Iterator[Any]):
         pipeline: Pipeline,
         workers: Workers,
         settings: Callable[[], dict[str, Any]],
+        identity: Callable[[], Identity],
         place: Callable[[Any], Any] | None,
     ) -> None:
         self._pipeline, self._workers, self._settings, self._place = pipeline, workers, settings, place
+        self._identity = identity
         self._state = pipeline.beginning
         self._first_offset = 0
-        self._items: Generator[Item, None, None] | None = None
+        self._items: Closable[Item] | None = None
 
     def __next__(self) -> Any:
-        self._items = self._items or self._pipeline.run(self._state, self._workers)
+        self._items = items = self._items or Closable(self._pipeline.run(self._state, self._workers))
         try:
-            value, _, state = next(self._items)
+            value, _, state = next(items)
             if self._place is not None:
                 value = self._place(value)
         except StopIteration:
@@ -65,7 +69,7 @@ class DataLoaderIterator(Iterator[Any]):
         current = self._saved()
         saved = check_state(_parsed(state), current)
         shards = {key: current[key] for key in ("shard_index", "shard_count")}
-        if changes := differences(saved, self._settings()):
+        if changes := differences(saved, self._settings(), self._identity()):
             raise CheckpointError(
                 f"The state belongs to other data or settings: {'; '.join(changes)}. Change them back to resume."
             )
@@ -87,7 +91,8 @@ class DataLoaderIterator(Iterator[Any]):
             step = pipeline.shard_count * math.prod(operation._group or 1 for operation in pipeline.operations)
             offset += (self._first_offset - offset) % step
         shards = {"shard_index": pipeline.shard_index, "shard_count": pipeline.shard_count}
-        return {"version": STATE_VERSION, "offset": offset, "skips": skips, **shards, **self._settings()}
+        settings = self._identity().stored() | self._settings()
+        return {"version": STATE_VERSION, "offset": offset, "skips": skips, **shards, **settings}
 
     def _out_of_step(self) -> str | None:
         """Name the first operation after which shards no longer take equal numbers of records for each result."""

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -13,8 +14,16 @@ from guideloom.data._grain import GrainSampler, as_operation
 from guideloom.data._iterator import DataLoaderIterator
 from guideloom.data._pipeline import Pipeline, Workers
 from guideloom.dataset._records import as_records, identity_of, order_for, samples_of
+from guideloom.engine._job import count_processes
 from guideloom.engine._streams import is_indexable
 from guideloom.shuffle._order import FullShuffle, InOrder
+
+
+class _NotGiven(int):
+    """A default that can be told from the same number, given on purpose."""
+
+
+_NOT_GIVEN = _NotGiven(1)
 
 
 class DataLoader:
@@ -53,7 +62,7 @@ class DataLoader:
         seed: int = 0,
         num_epochs: int | None = 1,
         shard_index: int = 0,
-        shard_count: int = 1,
+        shard_count: int = _NOT_GIVEN,
         worker_count: int = 0,
         worker_buffer_size: int = 1,
         read_options: Any = None,
@@ -72,6 +81,7 @@ class DataLoader:
         self._order = FullShuffle() if flag("shuffle", shuffle) else InOrder()
         self._seed = whole_number("seed", seed, 0, 2**32 - 1)
         self._num_epochs = None if num_epochs is None else checked_count("num_epochs", num_epochs)
+        self._may_be_unsharded = shard_count is _NOT_GIVEN and sampler is None
         shard_count = checked_count("shard_count", shard_count)
         shard = checked_count("shard_index", shard_index, 0, shard_count - 1), shard_count
         self._shard = (self._sampler and self._sampler.shard) or shard
@@ -79,18 +89,26 @@ class DataLoader:
         self._place = _placer(axis_names, partition_spec)
 
     def __iter__(self) -> DataLoaderIterator:
+        if self._may_be_unsharded and (processes := count_processes()) > 1:
+            warnings.warn(
+                f"This job has {processes} processes, but the DataLoader has no shard_index and shard_count, so all of "
+                "them get the same data. Pass both, or use StatefulDataLoader, which finds its rank. If each should "
+                "load everything, or has a source of its own, pass shard_count=1.",
+                stacklevel=2,
+            )
         length = len(self.source)
         end = self._sampler.length if self._sampler else min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
         order = self._sampler or order_for(samples_of(self.source), self._order)
         pipeline = Pipeline(self.source, length, self._operations, order, self._seed, end, *self._shard)
-        return DataLoaderIterator(pipeline, self._workers, cache(self._settings), self._place)
+        return DataLoaderIterator(
+            pipeline, self._workers, cache(self._settings), cache(partial(identity_of, self.source)), self._place
+        )
 
     def _settings(self) -> dict[str, Any]:
         operations = self._operations
         if operations and isinstance(operations[-1], Batch):  # It holds nothing between results, so it may change.
             operations = operations[:-1]
         return {
-            **identity_of(self.source),
             "order": self._sampler.describe() if self._sampler else repr(self._order),
             "seed": self._seed,
             "num_epochs": "the sampler's" if self._sampler else str(self._num_epochs),

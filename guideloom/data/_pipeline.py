@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from guideloom.data._grain import GrainSampler
 from guideloom.dataset._records import read_records
 from guideloom.engine._positions import generator_at, indices_at, runs
 from guideloom.engine._stages import Item, Items, Origin, State
-from guideloom.engine._workers import in_parallel
+from guideloom.engine._workers import in_parallel, seed_worker
+from guideloom.shuffle._keys import derive_key
 from guideloom.shuffle._order import Order
 
 _TASK = 256  # Records that a worker takes at once: enough to hide the hand-over, few enough to share heavy work.
@@ -54,7 +55,8 @@ class Pipeline:
         leading = replace(self, operations=self.operations[:count])
         tasks = leading._tasks(positions, start[1 : len(leading.beginning)], unit)
         ahead = workers.number * workers.buffer_size
-        items = in_parallel(leading._task, tasks, workers=workers.number, method=workers.method, ahead=ahead)
+        job = partial(leading._seeded_task, unit) if workers.method == "process" else leading._task
+        items = in_parallel(job, tasks, workers=workers.number, method=workers.method, ahead=ahead)
         with closing(items):
             yield from self._apply(items, start, count)
 
@@ -82,23 +84,53 @@ class Pipeline:
         positions, skips = task
         return self._apply(self._read(positions), (positions.start - self.shard_index, *skips), 0)
 
-    def _read(self, positions: range) -> Iterator[Item]:
+    def _seeded_task(self, unit: int, task: tuple[range, State]) -> Items:
+        """Do a task in a worker process, seeded for each batch or, without batches, once."""
+        positions, skips = task
+
+        def records() -> Items:
+            items, size = self._read(positions), unit if unit > 1 else len(positions)
+            for position in positions[::size]:
+                seed_worker(derive_key("worker", self.seed, position))
+                yield from islice(items, size)
+
+        return self._apply(records(), (positions.start - self.shard_index, *skips), 0)
+
+    def _indices(self, positions: range) -> Iterator[int]:
         if isinstance(self.order, GrainSampler):
-            indices = self.order.indices(positions)
-        else:
-            indices = indices_at(positions, self.length, self.order, self.seed)
+            return self.order.indices(positions)
+        return indices_at(positions, self.length, self.order, self.seed)
+
+    def _read(self, positions: range) -> Iterator[Item]:
         to_next_round = self.shard_count - self.shard_index
-        for position, record in zip(positions, read_records(self.source, indices), strict=True):
+        for position, record in zip(positions, read_records(self.source, self._indices(positions)), strict=True):
             yield record, (position,), (position + to_next_round,)
 
     def _apply(self, items: Items, start: State, first: int) -> Items:
-        width, draws = 1, 0
+        """Run the operations from number `first` on. An error in one of them names the record that it was given."""
+        latest: Item | None = None
+
+        def watched(items: Items) -> Items:
+            nonlocal latest
+            for latest in items:
+                yield latest
+                latest = None
+
+        items, width, draws = watched(items), 1, 0
         for number, operation in enumerate(self.operations):
             width += operation._buffers
             if number >= first:
                 items = operation._run(items, Context(start[:width], self.shard_count, partial(self._generator, draws)))
+                items = watched(items) if operation._buffers else items
             draws += operation._draws
-        return items
+        try:
+            yield from items
+        except Exception as error:
+            if latest is not None:
+                position = latest[1][0]
+                index = next(self._indices(range(position, position + 1)))
+                error.add_note(f"While transforming record {index} of the source, or a group that ends with it.")
+            raise
 
     def _generator(self, stage: int, origin: Origin) -> np.random.Generator:
         own = self.order.generator(origin) if isinstance(self.order, GrainSampler) else None

@@ -1,5 +1,6 @@
 """Windows for next-token prediction, and what they share with packs."""
 
+import warnings
 from abc import abstractmethod
 from typing import Any
 
@@ -11,12 +12,13 @@ from guideloom.dataset._drafts import Runs, TokenRows
 from guideloom.dataset._plain import checked_stream
 from guideloom.dataset._samples import Samples, StoredSamples, Trace
 from guideloom.dataset._view import View
-from guideloom.errors import SchemaError
-from guideloom.io._plan import Plan, together
+from guideloom.errors import GuideLoomError, SchemaError
+from guideloom.io._plan import Plan, run, together
 from guideloom.storage._decoders import Decoder
 from guideloom.storage._storages import AnyStreamStorage
 
 MAX_SEQUENCE_LENGTH = 2**30
+_PROBES, _PROBE_BYTES = 128, 4 * 2**20
 
 
 class CausalLMDataset(View[dict[str, Ints]]):
@@ -117,6 +119,24 @@ class _NextTokens(TokenSamples):
         super().__init__(view.storage.storage_dir, decoder, view.sequence_length, view.shift_labels, self._masking)
         self.length = max(0, self.shards.num_rows - self.shifted) // self.rows
         self.description = f"CausalLMDataset({view._settings()})"
+        if self.length and "loss_mask" in (self.shards.dtype.names or ()):
+            self._warn_of_windows_without_targets()
+
+    def _warn_of_windows_without_targets(self) -> None:
+        """Look at some windows from all over the data."""
+        count = min(self.length, _PROBES, max(1, _PROBE_BYTES // self.draft_bytes))
+        pieces = self.shards.split(np.arange(count) * (self.length // count) * self.rows, self.width)
+        try:
+            masks = run(self.shards.windows(pieces, self.width))["loss_mask"]
+        except GuideLoomError:  # The read of that window will raise it, in its turn.
+            return
+        if self.width > 1 and (empty := count - int(masks[:, 1:].any(axis=1).sum())):
+            warnings.warn(
+                f"Windows cut the documents in {self.path}, and with its loss_mask, {empty} of the {count} that were "
+                "tried have no target. A batch of such windows has a loss of NaN. For conversations use "
+                "PackedDataset, or else raise sequence_length.",
+                stacklevel=1,
+            )
 
     def draft(self, indices: Ints) -> Plan[TokenRows]:
         pieces = self.shards.split(indices * self.rows, self.width)

@@ -1,18 +1,17 @@
 """Samples that come from several views: what concatenations and mixes share."""
 
-from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
-import xxhash
 
 from guideloom._support import Ints
 from guideloom.dataset._drafts import interleave
 from guideloom.dataset._samples import Samples, Trace
 from guideloom.dataset._view import View
 from guideloom.engine._collate import cut
+from guideloom.engine._identity import joint_fingerprint
 from guideloom.errors import SchemaError
 from guideloom.io._plan import Plan, together
 
@@ -30,22 +29,17 @@ def checked_view(name: str, view: View[T]) -> View[T]:
     return view
 
 
-def digest(*parts: object) -> str:
-    """Hash strings, integers, and lists and tuples of them."""
-    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
-
-
 class JoinedSamples(Samples):
-    """Opens the views, which are keyed by the words that name them in errors, and reads from all of them at once."""
+    """Opens the views, and reads from all of them at once. In errors, `label` is formatted with a view's name."""
 
-    def __init__(self, views: Mapping[str, View[Any]]) -> None:
+    def __init__(self, views: Mapping[str, View[Any]], label: str) -> None:
         with ExitStack() as opened:
             self.sources: list[Samples] = []
             for view in views.values():
                 self.sources.append(view._open())
                 opened.callback(self.sources[-1].close)
-            named = dict(zip(views, self.sources, strict=True))
-            self.check(named)
+            self.children = dict(zip(views, self.sources, strict=True))
+            self.check({label.format(name): source for name, source in self.children.items()})
             opened.pop_all()
         filled = [source for source in self.sources if source.length] or self.sources
         self._first = filled[0]
@@ -56,7 +50,7 @@ class JoinedSamples(Samples):
         self.staged = any(source.staged for source in filled)
         self.sample_bytes = max(source.sample_bytes for source in filled)
         self.draft_bytes = max(source.draft_bytes or source.sample_bytes for source in filled)
-        self.fingerprint = digest([(source.description, source.fingerprint, source.length) for source in self.sources])
+        self.fingerprint = joint_fingerprint(source.identity for source in self.sources)
 
     def check(self, sources: Mapping[str, Samples]) -> None:
         """Refuse sources that cannot share a batch."""
@@ -74,10 +68,6 @@ class JoinedSamples(Samples):
                     f"The tokenizer of {known[0][0]} is {str(known[0][1])[:300]}, but that of {name} is "
                     f"{str(tokenizer)[:300]}. Their ids mean different text: build both with one tokenizer."
                 )
-
-    @abstractmethod
-    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
-        """Return each sample's source, and its index there."""
 
     # Every source in a read costs a plan, so the more there are, the larger a read must be.
     @property

@@ -1,17 +1,21 @@
 """Several views, mixed in exact proportions."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from numbers import Rational, Real
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from guideloom._support import Ints, whole_number
-from guideloom.dataset._joined import JoinedSamples, checked_view, digest
+from guideloom.dataset._joined import JoinedSamples, checked_view
+from guideloom.dataset._overlap import warn_of_twin_draws
 from guideloom.dataset._samples import Samples
 from guideloom.dataset._view import View
+from guideloom.engine._identity import digest
 from guideloom.shuffle._mixture import MAX_SAMPLES, Mixture, apportion
 
 T = TypeVar("T")
@@ -95,6 +99,13 @@ def _counts(names: list[str], weights: Any, num_samples: int) -> list[list[int]]
         if not any(exact):
             raise ValueError(f"All weights from position {start:,} on are 0. Give at least one source more.")
         counts.append(apportion(exact, end - start))
+        if idle := [name for name, weight, count in zip(names, exact, counts[-1], strict=True) if weight and not count]:
+            warnings.warn(
+                f"The weight of {', '.join(f'source {name!r}' for name in idle[:20])} is worth less than one of the "
+                f"{end - start:,} samples from position {start:,} on, so it is never drawn there, in any epoch. Raise "
+                "the weight or num_samples.",
+                stacklevel=3,
+            )
     return counts
 
 
@@ -110,7 +121,7 @@ def _exact(name: str, weight: Any) -> Rational:
 
 class _Mix(JoinedSamples):
     def __init__(self, view: MixedDataset[Any]) -> None:
-        super().__init__({f"source {name!r}": view.sources[name] for name in view._names})
+        super().__init__({name: view.sources[name] for name in view._names}, "source {!r}")
         self.length, self.endless = view.num_samples, True
         self.staged |= len(view._counts) > 1
         weights = digest(view._names, view._counts)[:16]
@@ -118,6 +129,12 @@ class _Mix(JoinedSamples):
         self._mixture = Mixture(view._names, view._counts, view.seed)
         self._lengths = np.array([source.length for source in self.sources])
         self._endless = np.array([source.endless for source in self.sources])
+        self.seed, self._totals = view.seed, [sum(counts) for counts in zip(*view._counts, strict=True)]
+        warn_of_twin_draws(self)
+
+    @property
+    def used_children(self) -> Mapping[str, Samples]:
+        return dict(compress(self.children.items(), self._totals))
 
     def check(self, sources: Mapping[str, Samples]) -> None:
         super().check(sources)

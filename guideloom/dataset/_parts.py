@@ -8,6 +8,7 @@ import xxhash
 
 from guideloom._support import Ints, checked_indices, running_total
 from guideloom.dataset._joined import JoinedSamples, checked_view
+from guideloom.dataset._overlap import warn_of_twin_draws
 from guideloom.dataset._samples import Samples, Trace
 from guideloom.dataset._view import View
 from guideloom.io._plan import Plan
@@ -38,7 +39,9 @@ class Subset(View[T]):
                 return Selection(source, name, len(chosen), lambda indices: start + step * indices)
             chosen = checked_indices(chosen, source.length, negative=True)
             name = f"{len(chosen)} indices {xxhash.xxh3_64_hexdigest(chosen.astype('<i8').tobytes())}"
-            return Selection(source, name, len(chosen), chosen.__getitem__)
+            selection = Selection(source, name, len(chosen), chosen.__getitem__)
+            selection.lists_twice = bool((np.diff(np.sort(chosen)) == 0).any())
+            return selection
         except BaseException:
             source.close()
             raise
@@ -52,6 +55,7 @@ class Selection(Samples):
 
     def __init__(self, source: Samples, name: str, length: int, pick: Callable[[Ints], Ints]) -> None:
         self._source, self.length, self._pick = source, length, pick
+        self.children, self.is_subset = {"": source}, True
         self.description, self.fingerprint = f"Subset({source.description}, {name})", source.fingerprint
         self.form, self.rows, self.tokenizer = source.form, source.rows, source.tokenizer
         self.shifted, self.staged, self.divisible = source.shifted, source.staged, source.divisible
@@ -64,6 +68,9 @@ class Selection(Samples):
     @property
     def draft_size(self) -> int:
         return self._source.draft_size
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        return np.zeros_like(indices), self._pick(indices)
 
     def items(self, indices: Ints) -> Plan[list[Any]]:
         return self._source.items(self._pick(indices))
@@ -106,9 +113,10 @@ class ConcatDataset(View[T]):
 
 class _Concatenation(JoinedSamples):
     def __init__(self, views: list[View[Any]]) -> None:
-        super().__init__({f"views[{number}]": view for number, view in enumerate(views)})
+        super().__init__({f"views[{number}]": view for number, view in enumerate(views)}, "{}")
         self._edges = running_total([source.length for source in self.sources])
         self.length, self.description = int(self._edges[-1]), f"ConcatDataset({len(views)} views)"
+        warn_of_twin_draws(self)
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         sources = self._edges[1:].searchsorted(indices, "right")

@@ -106,7 +106,7 @@ class _Records(StoredSamples):
         return self.decoder.records(indices)
 
     def pending_items(self, indices: Ints) -> Plan[Any]:
-        return (yield from self.decoder.pending((yield from self.shards.locate(indices)), len(indices)))
+        return (yield from self.decoder.pending((yield from self.shards.locate(indices)), len(indices), indices))
 
     def draft(self, indices: Ints) -> Plan[Any]:
         return self.pending_items(indices) if self.rows is None else self.batch(indices)

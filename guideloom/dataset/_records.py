@@ -11,6 +11,7 @@ from guideloom.dataset._samples import Samples, Trace
 from guideloom.dataset._view import View, ViewReader
 from guideloom.engine._checkpoint import fingerprint_of
 from guideloom.engine._collate import stack
+from guideloom.engine._identity import Identity
 from guideloom.engine._stages import groups
 from guideloom.io._plan import Plan, ready, run
 from guideloom.shuffle._feistel import MAX_LENGTH
@@ -20,8 +21,20 @@ from guideloom.storage._storages import Storage
 _GROUP = 256
 
 
+def _read_one(source: Any, index: int) -> Any:
+    try:
+        return source[index]
+    except Exception as error:
+        error.add_note(f"While reading record {index} of the {type(source).__name__}.")
+        raise
+
+
 def _read_together(source: Any, indices: list[int]) -> list[Any]:
-    found = source.__getitems__(indices)
+    try:
+        found = source.__getitems__(indices)
+    except Exception as error:
+        error.add_note(f"While reading the records {indices} of the {type(source).__name__}.")
+        raise
     if isinstance(found, Mapping) or len(samples := list(found)) != len(indices):
         raise ValueError(f"{type(source).__name__}.__getitems__ must give a list of one sample for each index.")
     return samples
@@ -40,7 +53,7 @@ class SequenceSamples(Samples):
     def _read(self, indices: Ints) -> list[Any]:
         if len(indices) and callable(getattr(self._sequence, "__getitems__", None)):
             return _read_together(self._sequence, indices.tolist())
-        return [self._sequence[index] for index in indices.tolist()]
+        return [_read_one(self._sequence, index) for index in indices.tolist()]
 
     def items(self, indices: Ints) -> Plan[list[Any]]:
         return ready(self._read(indices))
@@ -69,7 +82,7 @@ def samples_of(source: Any) -> Samples | None:
     return reader._opened if isinstance(reader, ViewReader) else None
 
 
-def identity_of(source: Any) -> dict[str, Any]:
+def identity_of(source: Any) -> Identity:
     """Return what a checkpoint knows a source by."""
     return (samples_of(source) or SequenceSamples(source)).identity
 
@@ -106,4 +119,4 @@ def read_records(source: Any, indices: Iterable[int]) -> Iterator[Any]:
             yield from _read_together(source, group)
     else:
         for index in indices:
-            yield source[index]
+            yield _read_one(source, index)

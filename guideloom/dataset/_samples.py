@@ -1,13 +1,16 @@
 """An open view, as plans. A new kind of view implements this once, and gets both readers and every loader."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from guideloom._support import Ints
 from guideloom.engine._collate import stack
+from guideloom.engine._identity import Identity
 from guideloom.errors import SchemaError
 from guideloom.filesystem._offsets import Pieces
 from guideloom.io._plan import Plan
@@ -47,11 +50,31 @@ class Samples(ABC):
     shifted = False  # Whether samples have labels that are already shifted.
     endless = False  # Whether the view is its own order: epoch e is then the indices from e * length on.
     staged = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
+    children: Mapping[str, "Samples"] = MappingProxyType({})  # The views that this one is made of, by name.
+    seed: int | None = None  # That of a mix.
+    is_subset = False
+    lists_twice = False  # Whether this is a subset that lists an index twice.
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def is_schedule(self) -> bool:
+        return self.endless or self.staged
+
+    @property
+    def used_children(self) -> Mapping[str, "Samples"]:
+        """The children that any sample comes from."""
+        return self.children
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Return the number of the child that each sample comes from, and its index there."""
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> Identity:
         """What a checkpoint knows the samples by."""
-        return {"view": self.description, "data_fingerprint": self.fingerprint, "num_samples": self.length}
+        listed = {name: child.identity for name, child in self.children.items()}
+        return Identity(
+            self.description, self.fingerprint, self.length, listed[""].sources if self.is_subset else listed
+        )
 
     @property
     def group_size(self) -> int:

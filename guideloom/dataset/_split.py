@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, overload
@@ -10,18 +11,21 @@ import numpy as np
 import xxhash
 
 from guideloom._support import Ints, flag, whole_number
-from guideloom.dataset._joined import digest
 from guideloom.dataset._mixed import MixedDataset
+from guideloom.dataset._overlap import differently_cut_sources, repeated_source
 from guideloom.dataset._parts import ConcatDataset, Selection, Subset
 from guideloom.dataset._records import as_records
 from guideloom.dataset._samples import Samples
 from guideloom.dataset._view import View
 from guideloom.engine._checkpoint import fingerprint_of
+from guideloom.engine._identity import digest
 from guideloom.engine._streams import is_indexable
 from guideloom.shuffle._feistel import FeistelShuffler
 from guideloom.shuffle._keys import derive_key
 
 T = TypeVar("T")
+
+_WAY_OUT = "Split each source first, and mix the parts."
 
 
 @overload
@@ -48,6 +52,7 @@ def train_validation_split(source: Any, validation_size: float, *, shuffle: bool
     held_out = _count(validation_size, length)
     if isinstance(source, View):
         _check_mix(source, shuffle)
+        _check_overlap(source._reader()._opened)
         view = _Shuffled(source, length, seed) if shuffle else source
         return Subset(view, range(held_out, length)), Subset(view, range(held_out))
     order = np.random.default_rng(seed).permutation(length) if shuffle else np.arange(length)
@@ -68,35 +73,47 @@ def _count(size: Any, length: int) -> int:
 
 
 def _check_mix(view: View[Any], shuffle: bool) -> None:
-    way_out = "Split each source first, and mix the parts."
     if shuffle and view._reader()._opened.staged:
-        raise ValueError(f"A shuffled split would undo the stages of this mix. {way_out}")
-    inner = view.views if isinstance(view, ConcatDataset) else [view.view] if isinstance(view, Subset) else []
+        raise ValueError(f"A shuffled split would undo the stages of this mix. {_WAY_OUT}")
+    inner = view.views if isinstance(view, ConcatDataset) else []
+    if isinstance(view, Subset | _Shuffled):
+        inner = [view.view]
     if isinstance(view, MixedDataset):
         reports = view.report()
         if name := next((repr(name) for name, report in reports.items() if report.passes > 1), None):
-            raise ValueError(f"The mix repeats source {name}, so both parts would have the same samples. {way_out}")
+            raise ValueError(f"The mix repeats source {name}, so both parts would have the same samples. {_WAY_OUT}")
         inner = [view.sources[name] for name, report in reports.items() if report.samples]
     for source in inner:
         _check_mix(source, shuffle=False)
+
+
+def _check_overlap(samples: Samples) -> None:
+    if names := repeated_source(samples):
+        raise ValueError(f"Some samples of {names} come twice, so both parts could have the same ones. {_WAY_OUT}")
+    if names := differently_cut_sources(samples):
+        warnings.warn(
+            f"{names} are views of the same data, so both parts of the split may have the same tokens. Hold documents "
+            "out with `build --validation`.",
+            stacklevel=3,
+        )
 
 
 class _Shuffled(View[T]):
     """A view's samples in a fixed random order."""
 
     def __init__(self, view: View[T], length: int, seed: int) -> None:
-        self._view, self._length, self._seed = view, length, seed
+        self.view, self._length, self._seed = view, length, seed
 
     def _open(self) -> Samples:
-        source = self._view._open()
+        source = self.view._open()
         if source.length != self._length:
             source.close()
-            raise ValueError(f"{self._view!r} had {self._length:,} samples when split, and now has {source.length:,}.")
+            raise ValueError(f"{self.view!r} had {self._length:,} samples when split, and now has {source.length:,}.")
         shuffler = FeistelShuffler.from_seed(self._length, derive_key("split", self._seed))
         return Selection(source, f"shuffled by seed {self._seed}", self._length, shuffler.shuffle)
 
     def __repr__(self) -> str:
-        return f"{self._view!r} shuffled by seed {self._seed}"
+        return f"{self.view!r} shuffled by seed {self._seed}"
 
 
 class _SequencePart(Sequence[Any]):

@@ -1,11 +1,13 @@
 """Checking a saved state, and recognising the data that it belongs to."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from guideloom.engine._identity import Identity
 from guideloom.errors import CheckpointError
 
 _PROBES = 16
@@ -31,17 +33,48 @@ def check_state(state: Any, like: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """Describe each of the current settings that the saved state does not share."""
-    return [f"{key} was {saved[key]!r} and is now {value!r}" for key, value in current.items() if saved[key] != value]
+def differences(saved: Mapping[str, Any], settings: Mapping[str, Any], data: Identity | None = None) -> list[str]:
+    """Describe whatever the saved state does not share with the current settings and data."""
+    changed = [key for key, value in settings.items() if saved[key] != value]
+    changes = [f"{key} was {saved[key]!r} and is now {settings[key]!r}" for key in changed]
+    return changes if data is None else [*changes, *data.changes_since(saved)]
 
 
-def check_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    """Refuse a state of other data or settings, as a strict `load_state_dict` does."""
-    if changes := differences(saved, current):
+def check_settings(saved: Mapping[str, Any], settings: Mapping[str, Any], data: Identity | None, strict: bool) -> None:
+    """Refuse a state of other data or settings or, if not `strict`, warn of it."""
+    if not (changes := "; ".join(differences(saved, settings, data))):
+        return
+    if strict:
         raise CheckpointError(
-            f"The state belongs to other data or settings: {'; '.join(changes)}. Change them back to resume "
+            f"The state belongs to other data or settings: {changes}. Change them back to resume "
             "exactly, or pass strict=False to go on from the same position with other samples."
+        )
+    warnings.warn(
+        f"The state belongs to other data or settings: {changes}. The run goes on from the same position, so samples "
+        "may repeat or be left out.",
+        stacklevel=3,
+    )
+
+
+def position_in(saved: Mapping[str, Any], length: int, *, is_schedule: bool) -> tuple[int, int]:
+    """Return a saved position as an epoch and an offset in data that now has `length` samples.
+
+    A schedule, such as a mix, goes on after as many samples in all. Other data keeps the epoch and the offset.
+    """
+    epoch, offset, saved_length = (int(saved[key]) for key in ("epoch", "observation_offset", "num_samples"))
+    if offset > saved_length:
+        raise CheckpointError(f"The state's observation_offset is beyond its {saved_length:,} samples.")
+    if is_schedule and length != saved_length:
+        return divmod(epoch * saved_length + offset, length)
+    return epoch, offset
+
+
+def check_offset(epoch: int, offset: int, length: int) -> None:
+    """Refuse to run from a position that `strict=False` has put beyond the data."""
+    if offset > length:
+        raise CheckpointError(
+            f"The restored position is {offset:,} samples into epoch {epoch}, but the data now has only {length:,}. "
+            f"To go on with the next epoch, call set_epoch({epoch + 1})."
         )
 
 

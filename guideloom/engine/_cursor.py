@@ -6,12 +6,15 @@ error, a restore or `set_epoch`, the pipeline is dropped, and the next `next()` 
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from guideloom.engine._stages import State
 from guideloom.errors import ClosedError
+
+T = TypeVar("T")
 
 # The rest of an epoch. Each batch comes with the state that resumes after it, or with None if it is the last.
 Batches: TypeAlias = Generator[tuple[Any, State | None], None, None]
@@ -40,9 +43,13 @@ class Cursor:
         self._current = weakref.ref(iterator)
         return iterator
 
-    def retire(self) -> None:
+    def retire(self, then: Callable[[], None] = lambda: None) -> None:
+        """End the iterator that is under way, and call `then` once nothing of it runs any more."""
         if iterator := self._iterator():
-            iterator.close()
+            iterator._retired = True
+            iterator._stop(then)
+        else:
+            then()
 
     def _iterator(self) -> EpochIterator | None:
         return None if self._current is None else self._current()
@@ -56,7 +63,7 @@ class EpochIterator(Iterator[Any]):
 
     def __init__(self, cursor: Cursor, starter: Starter) -> None:
         self._cursor, self._starter = cursor, starter
-        self._batches: Batches | None = None
+        self._batches: Closable[tuple[Any, State | None]] | None = None
         self._finished = self._retired = False
 
     def __next__(self) -> Any:
@@ -87,15 +94,50 @@ class EpochIterator(Iterator[Any]):
         self._retired = True
         self._stop()
 
-    def _start(self) -> Batches:
+    def _start(self) -> Closable[tuple[Any, State | None]]:
         if self._finished:
             raise StopIteration
         if self._retired:
             raise ClosedError("This iterator was retired by close() or by a newer iter(loader). Use a new one.")
-        self._batches = self._starter(self._cursor.epoch, self._cursor.state)
+        self._batches = Closable(self._starter(self._cursor.epoch, self._cursor.state))
         return self._batches
 
-    def _stop(self) -> None:
+    def _stop(self, then: Callable[[], None] = lambda: None) -> None:
         batches, self._batches = self._batches, None
-        if batches is not None:
-            batches.close()
+        if batches is None:
+            then()
+        else:
+            batches.close(then)
+
+
+class Closable(Iterator[T]):
+    """A generator that may be closed while it runs, by another thread or a signal handler.
+
+    Python cannot do that, so the closing is then left to the call that is running, which raises `ClosedError`.
+    """
+
+    def __init__(self, items: Generator[T, None, None]) -> None:
+        self._items, self._running = items, threading.Lock()
+        self._closed = False
+        self._callbacks: list[Callable[[], None]] = []
+
+    def __next__(self) -> T:
+        try:
+            with self._running:
+                return next(self._items)
+        finally:
+            if self._closed:
+                self.close()
+                raise ClosedError("The loader was closed while this loop waited for a batch.")
+
+    def close(self, then: Callable[[], None] = lambda: None) -> None:
+        """Close the generator, and then call `then`."""
+        self._callbacks.append(then)
+        self._closed = True
+        if self._running.acquire(blocking=False):
+            try:
+                self._items.close()
+                while self._callbacks:
+                    self._callbacks.pop()()
+            finally:
+                self._running.release()

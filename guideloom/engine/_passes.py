@@ -8,6 +8,7 @@ from typing import Any, Self
 from guideloom._support import flag, whole_number
 from guideloom.engine._checkpoint import check_settings, check_state
 from guideloom.engine._cursor import Batches, Cursor, EpochIterator
+from guideloom.engine._identity import Identity
 from guideloom.engine._stages import State
 from guideloom.errors import CheckpointError
 
@@ -35,7 +36,10 @@ class StreamLoader(ABC):
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
-        """Return all that a saved position depends on."""
+        """Return all that a saved position depends on, besides `_identity`."""
+
+    def _identity(self) -> Identity | None:
+        return None
 
     @property
     def epoch(self) -> int:
@@ -63,26 +67,29 @@ class StreamLoader(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last delivered batch, as a flat, JSON-safe dict."""
         state = dict(zip(self._state_keys, self._cursor.state, strict=True))
-        return {"version": STATE_VERSION, "epoch": self.epoch, **state, **self._settings()}
+        data = identity.stored() if (identity := self._identity()) else {}
+        return {"version": STATE_VERSION, "epoch": self.epoch, **state, **self._settings(), **data}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Go to a saved position, under any batch size.
 
         If the data or the settings differ from the saved ones, or the source cannot be read again, the batches that
-        follow may be others. That is an error, unless `strict` is False.
+        follow may be others. That is an error or, if `strict` is False, a warning.
         """
         saved = check_state(state, self.state_dict())
-        if flag("strict", strict):
-            check_settings(saved, self._settings())
-            if self._one_shot and any(saved[key] for key in self._state_keys):
-                raise CheckpointError(
-                    "The source is a one-shot iterator, such as a generator, so it cannot be rewound to resume "
-                    "exactly. Give an object whose __iter__ starts afresh, or pass strict=False to skip as many "
-                    "records of this one."
-                )
-        else:
+        check_settings(saved, self._settings(), self._identity(), flag("strict", strict))
+        if not strict:
             saved["checksum"], self._begun = 0, False
-        self._cursor.move_to(saved["epoch"], tuple(saved[key] for key in self._state_keys))
+        elif self._one_shot and any(saved[key] for key in self._state_keys):
+            raise CheckpointError(
+                "The source is a one-shot iterator, such as a generator, so it cannot be rewound to resume "
+                "exactly. Give an object whose __iter__ starts afresh, or pass strict=False to skip as many "
+                "records of this one."
+            )
+        self._cursor.move_to(*self._position_in(saved))
+
+    def _position_in(self, saved: Mapping[str, Any]) -> tuple[int, State]:
+        return saved["epoch"], tuple(saved[key] for key in self._state_keys)
 
     def close(self) -> None:
         """Stop reading. The position stays, and the loader can be used again."""

@@ -10,14 +10,17 @@ from __future__ import annotations
 import os
 import pickle
 import signal
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from itertools import repeat, takewhile
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from guideloom.errors import WorkerError
 
@@ -131,29 +134,43 @@ def _shut_down(pool: Any) -> None:
 
 def _start_children(job: Job, count: int, resources: ExitStack) -> Job:
     """Start them all before any thread of ours, since forking with threads is unsafe."""
-    import multiprocessing
-
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    context: Any = multiprocessing.get_context(method)
-    idle: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+    children = _Children()
+    resources.callback(children.close)
     for _ in range(count):
+        children.start(job)
+    return children.produce
+
+
+class _Children:
+    """Worker processes. A thread takes an idle one, with its pipe, for the length of a task."""
+
+    def __init__(self) -> None:
+        self._processes: list[Any] = []
+        self._idle: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+        self._ended = False
+
+    def start(self, job: Job) -> None:
+        import multiprocessing
+
+        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        context: Any = multiprocessing.get_context(method)
         ours, theirs = context.Pipe()
         child = context.Process(target=_serve, args=(job, theirs), name="guideloom-worker", daemon=True)
         try:
             child.start()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
+            ours.close()
             raise WorkerError(
                 f"Worker processes started by {method!r} need a dataset and functions that can be pickled ({error}). "
                 "Define them at the top of a module, or use threads."
             ) from error
         finally:
             theirs.close()
-        resources.callback(child.join)
-        resources.callback(child.kill)
-        idle.put((child, ours))
+        self._processes.append(child)
+        self._idle.put((child, ours))
 
-    def produce(task: Any) -> Iterator[Any]:
-        child, pipe = idle.get()
+    def produce(self, task: Any) -> Iterator[Any]:
+        child, pipe = self._idle.get()
         try:
             pipe.send_bytes(pickle.dumps(task, protocol=5))
             reply = pipe.recv_bytes()
@@ -165,26 +182,51 @@ def _start_children(job: Job, count: int, resources: ExitStack) -> Job:
                 "an error in place."
             ) from None
         finally:
-            idle.put((child, pipe))
+            self._idle.put((child, pipe))
+            if self._ended:
+                self._release_idle()
         items, error = pickle.loads(reply)
         yield from items
         if error is not None:
             raise error
 
-    return produce
+    def close(self) -> None:
+        for child in self._processes:
+            child.kill()
+            child.join()
+        self._ended = True
+        self._release_idle()
+
+    def _release_idle(self) -> None:
+        """Close the descriptors that no thread is using. They go back into the queue, so that a late task fails."""
+        taken = []
+        with suppress(Empty):
+            while True:
+                taken.append(self._idle.get_nowait())
+        for child, pipe in taken:
+            pipe.close()
+            child.close()
+            self._idle.put((child, pipe))
+
+
+def seed_worker(key: int) -> None:
+    """Seed the global generators of Python, NumPy and torch, which a worker process has all to itself."""
+    import random
+
+    random.seed(key)
+    np.random.seed(key % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(key >> 32)  # It uses 32 bits, and with NumPy's would repeat its numbers.
 
 
 def _serve(job: Job, pipe: Any) -> None:
     import multiprocessing
-    import sys
     from multiprocessing.connection import wait
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent acts on it.
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its thread pool does not survive a fork.
-        torch.default_generator.seed()  # Or all forked workers would draw the same "random" augmentations.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+    seed_worker(int.from_bytes(os.urandom(8)))  # Or all forked workers would draw the same "random" numbers.
     parent: Any = multiprocessing.parent_process()
 
     def follow_parent() -> None:

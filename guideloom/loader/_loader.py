@@ -8,13 +8,13 @@ from typing import Any, Literal, Self
 from guideloom._support import flag, require, whole_number
 from guideloom.dataset import DocumentDataset, StreamDataset
 from guideloom.dataset._records import as_records, order_for
-from guideloom.engine._checkpoint import check_settings, check_state
+from guideloom.engine._checkpoint import check_offset, check_settings, check_state, position_in
 from guideloom.engine._cursor import Batches, Cursor
 from guideloom.engine._ranks import check_ranks, resolve_ranks
 from guideloom.engine._stages import State
-from guideloom.errors import CheckpointError
 from guideloom.loader._fetch import Fetch, Workers, check_dataset
 from guideloom.loader._stats import LoaderStats, Meter
+from guideloom.shuffle._keys import derive_key
 from guideloom.shuffle._order import FullShuffle, InOrder, Order, Permutation, Steps
 
 STATE_VERSION = 1
@@ -103,7 +103,7 @@ class BatchLoader:
     def epoch(self) -> int:
         """The epoch of the next batch. It turns as soon as an epoch's last batch is delivered."""
         (offset,) = self._cursor.state  # Restored under a larger batch, the rest of an epoch may not fill one step.
-        return self._cursor.epoch + bool(offset and not self._steps(offset).total)
+        return self._cursor.epoch + bool(offset and self._steps(offset).is_spent)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. For the current one, do nothing, so that a restored position stays."""
@@ -132,24 +132,23 @@ class BatchLoader:
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last delivered batch, as a flat, JSON-safe dict, equal on all ranks."""
         epoch, (offset,) = self._cursor.epoch, self._cursor.state
-        return {"version": STATE_VERSION, "epoch": epoch, "observation_offset": offset, **self._settings()}
+        settings = self._settings() | self._fetch.identity.stored()
+        return {"version": STATE_VERSION, "epoch": epoch, "observation_offset": offset, **settings}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Go to a saved position at once, under any batch size and world size.
 
         If the data, the view or the order's settings differ from the saved ones, the position means other samples.
-        That is an error, unless `strict` is False.
+        That is an error or, if `strict` is False, a warning.
         """
         saved, current = check_state(state, self.state_dict()), self._settings()
         if self._seed_is_drawn or not self._shuffled:
             del current["shuffle_seed"]
-        if flag("strict", strict):
-            check_settings(saved, current)
-        if saved["observation_offset"] > saved["num_samples"]:
-            raise CheckpointError(f"The state's observation_offset is beyond its {saved['num_samples']:,} samples.")
+        check_settings(saved, current, self._fetch.identity, flag("strict", strict))
+        epoch, offset = position_in(saved, self._fetch.identity.length, is_schedule=self._fetch.is_schedule)
         if self._seed_is_drawn:
             self._seed = saved["shuffle_seed"]
-        self._cursor.move_to(saved["epoch"], (saved["observation_offset"],))
+        self._cursor.move_to(epoch, (offset,))
 
     def stats(self, reset: bool = False) -> LoaderStats:
         """Return this rank's throughput, and the share of the loop's time that went into waiting for batches.
@@ -174,9 +173,11 @@ class BatchLoader:
         return self
 
     def close(self) -> None:
-        """Stop the workers and let go of the files. The position stays, and further use opens the loader again."""
-        self._cursor.retire()
-        self._fetch.close()
+        """Stop the workers and let go of the files. The position stays, and further use opens the loader again.
+
+        Any thread may call this. A loop that is waiting for a batch then gets a `ClosedError`, once its read ends.
+        """
+        self._cursor.retire(then=self._fetch.close)
 
     def __enter__(self) -> Self:
         return self.open()
@@ -186,7 +187,7 @@ class BatchLoader:
 
     def _settings(self) -> dict[str, Any]:
         order = {"shuffle": self._shuffled, "order": repr(self._order), "shuffle_seed": self._seed}
-        return {**order, "drop_last": self._drop_last, **self._fetch.identity}
+        return {**order, "drop_last": self._drop_last}
 
     def _check_seed(self, world_size: int) -> None:
         if self._seed_is_drawn and self._shuffled and world_size > 1:
@@ -196,7 +197,7 @@ class BatchLoader:
         # Ranks are looked up each time: an early len(loader) must not fix them before the process group exists.
         rank, world_size = resolve_ranks(*self._given_ranks)
         self._check_seed(world_size)
-        return Steps(self._fetch.identity["num_samples"], offset, self._batch_size, rank, world_size, self._drop_last)
+        return Steps(self._fetch.identity.length, offset, self._batch_size, rank, world_size, self._drop_last)
 
     def _permutation(self, epoch: int) -> Permutation:
         samples = self._fetch.samples
@@ -212,6 +213,7 @@ class BatchLoader:
                 f"{steps.world_size:,} ranks. Lower local_batch_size, or pass drop_last=False."
             )
         steps = self._steps(*start)
+        check_offset(epoch, steps.offset, steps.length)
         if not (left := steps.total):
             return
         offset, stride = steps.offset, steps.batch_size * steps.world_size
@@ -222,7 +224,8 @@ class BatchLoader:
                 yield batch, (offset,) if left else None
 
     def _batches(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
-        return self._fetch.batches(steps, self._order, self._permutation(epoch), self._workers, self._finisher())
+        key = derive_key("worker", self._seed, epoch)
+        return self._fetch.batches(steps, self._order, self._permutation(epoch), key, self._workers, self._finisher())
 
     def _finisher(self) -> Callable[[Any], Any] | None:
         """Return what is done to each batch after collation, in this process."""

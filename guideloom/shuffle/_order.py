@@ -55,6 +55,11 @@ class Steps(NamedTuple):
         whole, rest = divmod(max(0, self.length - self.offset), self.batch_size * self.world_size)
         return whole + (rest > 0 and not self.drop_last)
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether the offset lies within the epoch, but leaves no step of it."""
+        return self.offset <= self.length and not self.total
+
     def offset_after(self, steps: int) -> int:
         return self.offset + steps * self.batch_size * self.world_size
 
@@ -63,16 +68,21 @@ class Steps(NamedTuple):
         start, stop = self.offset_after(first) + self.rank, min(self.offset_after(last), self.length)
         return start + self.world_size * np.arange(len(range(start, stop, self.world_size)), dtype=np.int64)
 
-    def groups(self, permutation: Permutation, most: int) -> Iterator[tuple[Ints, int]]:
-        """Yield the indices of several steps at a time, with the number of steps.
+    def groups(self, permutation: Permutation, most: int) -> Iterator[tuple[Ints, range]]:
+        """Yield the indices of several steps at a time, with this rank's first position in each of those steps.
 
         Groups start at one step, so that the first batch comes at once, and double up to `most`.
         """
         step, size = 0, 1
+        starts = range(
+            self.offset + self.rank, self.offset_after(self.total) + self.rank, self.batch_size * self.world_size
+        )
         while step < self.total:
             steps = size * max(1, _CHUNK // (size * self.batch_size)) if step and size == most else size
             steps = min(steps, self.total - step)
             indices = permutation(self.positions(step, step + steps))
             for first in range(0, steps, size):
-                yield indices[first * self.batch_size : (first + size) * self.batch_size], min(size, steps - first)
+                last = min(first + size, steps)
+                own = indices[first * self.batch_size : last * self.batch_size]
+                yield own, starts[step + first : step + last]
             step, size = step + steps, min(2 * size, most)

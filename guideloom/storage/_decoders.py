@@ -1,5 +1,6 @@
 """Open shards joined to a format: plans that give decoded objects. Readers and views both run these."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from itertools import pairwise
@@ -38,15 +39,15 @@ class Decoder(ABC):
         self.shards.close()
 
     @abstractmethod
-    def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
-        """Read and decode `count` reads."""
+    def decode(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[list[Any]]:
+        """Read and decode `count` reads. If they are whole records, `records` numbers them, for errors."""
 
-    def pending(self, pieces: Pieces, count: int) -> Plan[Any]:
+    def pending(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[Any]:
         """Read the same, as something whose slices are lists."""
-        return self.decode(pieces, count)
+        return self.decode(pieces, count, records)
 
     def records(self, indices: Ints) -> Plan[list[Any]]:
-        return (yield from self.decode((yield from self.shards.locate(indices)), len(indices)))
+        return (yield from self.decode((yield from self.shards.locate(indices)), len(indices), indices))
 
     def read_records(self, indices: Iterable[int]) -> Plan[list[Any]]:
         return self.records(checked_indices(indices, self.shards.num_records).ravel())
@@ -65,23 +66,37 @@ class Decoder(ABC):
         """Read the same, as something whose slices are batches."""
         return self.windows(starts, length)
 
+    def _unpacked(self, arguments: Iterable[tuple[Any, ...]], pieces: Pieces, records: Ints | None) -> list[Any]:
+        """Call the format's `unpack` for each read. An error says which record, or which rows, it was."""
+        unpack, samples = self.format.unpack, []
+        try:
+            for each in arguments:
+                samples.append(unpack(*each))  # noqa: PERF401
+        except Exception as error:
+            piece = pieces.reads.searchsorted(len(samples))
+            row = self.shards.first_row[pieces.shards[piece]] + pieces.starts[piece]
+            what = f"from row {row}" if records is None else f"record {records[len(samples)]}"
+            error.add_note(f"While decoding {what} of {os.path.dirname(self.shards.table.parts['rows'].path(0))}.")
+            raise
+        return samples
+
     def _rows(self, views: list[memoryview]) -> NDArray[Any]:
         return np.frombuffer(views[0] if len(views) == 1 else b"".join(views), self.shards.dtype)
 
 
 class DocumentDecoder(Decoder):
-    def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
-        views, unpack = (yield from self.shards.fetch(pieces)), self.format.unpack
-        return [unpack(view, shard) for view, shard in zip(views, pieces.shards.tolist(), strict=True)]
+    def decode(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[list[Any]]:
+        views = yield from self.shards.fetch(pieces)
+        return self._unpacked(zip(views, pieces.shards.tolist(), strict=True), pieces, records)
 
 
 class StreamDecoder(Decoder):
     _built_in_unpack = StreamNumpyFormat.unpack
 
-    def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
-        return list((yield from self.pending(pieces, count))[:])
+    def decode(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[list[Any]]:
+        return list((yield from self.pending(pieces, count, records))[:])
 
-    def pending(self, pieces: Pieces, count: int) -> Plan[Any]:
+    def pending(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[Any]:
         dtype = self.shards.dtype
         if self.is_built_in and len(pieces.reads) == count:
             name = only_field(dtype)
@@ -90,10 +105,9 @@ class StreamDecoder(Decoder):
                 return Deferred(count, lambda start, stop: [{name: rows} for rows in arrays[start:stop]])
             return Deferred(count, lambda start, stop: list(map(split_fields, arrays[start:stop])))
         views = yield from self.shards.fetch(pieces)
-        return [
-            self.format.unpack(self._rows(views[group]), pieces.lengths[group], pieces.shards[group])
-            for group in _groups(pieces.reads, count)
-        ]
+        groups = _groups(pieces.reads, count)
+        arguments = ((self._rows(views[group]), pieces.lengths[group], pieces.shards[group]) for group in groups)
+        return self._unpacked(arguments, pieces, records)
 
     def windows(self, starts: Ints, length: int) -> Plan[Any]:
         if not self.is_built_in:
@@ -109,15 +123,15 @@ class StreamDecoder(Decoder):
 class MetaDecoder(Decoder):
     _built_in_unpack = StreamSpanFormat.unpack
 
-    def decode(self, pieces: Pieces, count: int) -> Plan[list[Any]]:
+    def decode(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[list[Any]]:
         views, (spans, request) = yield from together(self.shards.fetch(pieces), self.shards.spans_in(pieces))
         (payloads,) = yield [request]
-        samples = []
+        arguments = []
         for rows, own in zip(_groups(pieces.reads, count), _groups(spans.reads, count), strict=True):
             index = np.arange(own.stop - own.start, dtype=np.int32).repeat(spans.lengths[own])
             index.flags.writeable = False
-            samples.append(self.format.unpack(self._rows(views[rows]), spans.shards[own], index, payloads[own]))
-        return samples
+            arguments.append((self._rows(views[rows]), spans.shards[own], index, payloads[own]))
+        return self._unpacked(arguments, pieces, records)
 
     def windows(self, starts: Ints, length: int) -> Plan[Any]:
         if not self.is_built_in:

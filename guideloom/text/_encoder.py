@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from guideloom._support import Ints
 from guideloom.errors import RecordError
@@ -48,6 +49,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, *, prefer_encode: bool = False) -> None:
         self._loaded = None
+        self._affixes, self._cuts_left = (0, 0), False  # The number of special tokens before and after each text.
         self._takes_lists: bool | None = None  # Unknown until it is tried.
         if isinstance(tokenizer, str | os.PathLike) or any(
             hasattr(tokenizer, n) for n in ("to_str", "encode_ordinary")
@@ -55,6 +57,7 @@ class Encoder:
             from guideloom.text._tokenizers import load_tokenizer
 
             self._loaded = load_tokenizer(tokenizer)
+            self._affixes = len(self._loaded.prefix), len(self._loaded.suffix)
             return
         ways = (getattr(tokenizer, "encode", None), tokenizer)
         function = next(filter(callable, ways if prefer_encode else reversed(ways)), None)
@@ -64,6 +67,16 @@ class Encoder:
         self._many = function if function is tokenizer else getattr(tokenizer, "encode_batch", None)
         # transformers would warn of texts longer than its model takes, which we cut ourselves.
         self._options = {"verbose": False} if _from_transformers(tokenizer) else {}
+        if _from_transformers(tokenizer):
+            self._affixes, self._cuts_left = _affixes_of(tokenizer), tokenizer.truncation_side == "left"
+
+    def truncated(self, values: NDArray[Any], length: int) -> NDArray[Any]:
+        """Cut a text's ids, or values that line up with them, as the tokenizer would: its special tokens stay."""
+        before, after = self._affixes
+        if len(values) <= length or length < before + after:
+            return values[:length]
+        head = before if self._cuts_left else length - after
+        return np.concatenate([values[:head], values[len(values) - (length - head) :]])
 
     def one(self, text: str) -> Ints:
         if self._loaded is not None:
@@ -96,6 +109,12 @@ class Encoder:
         if masks is None or len(set(map(len, ids))) > 1:
             return ids
         return [_without_padding(row, mask) for row, mask in zip(ids, masks, strict=True)]
+
+
+def _affixes_of(tokenizer: Any) -> tuple[int, int]:
+    added = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+    before = added.index(0) if 0 in added else 0
+    return before, sum(added) - before
 
 
 def _from_transformers(tokenizer: Any) -> bool:

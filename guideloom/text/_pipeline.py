@@ -1,13 +1,16 @@
 """`DataPipeline`: its arguments, its order and its checkpoint. The engine does the running."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import tee
 from typing import Any, Literal
 
 from guideloom._support import flag, whole_number
-from guideloom.dataset._records import as_records, first_index, identity_of, read_records
+from guideloom.dataset._records import as_records, first_index, identity_of, read_records, samples_of
+from guideloom.engine._checkpoint import check_offset, position_in
 from guideloom.engine._cursor import Batches
+from guideloom.engine._identity import Identity
 from guideloom.engine._passes import StreamLoader, count_batches
-from guideloom.engine._stages import Items, State, batched
+from guideloom.engine._stages import Item, Items, State, groups
 from guideloom.engine._streams import is_indexable, marking_last, replayed, shuffled, shuffled_indices
 from guideloom.shuffle._keys import derive_key
 from guideloom.text._encoder import Encoder
@@ -86,20 +89,44 @@ class DataPipeline(StreamLoader):
         return count_batches(self.source, self.batch_size, self._drop_last)
 
     def _batches(self, epoch: int, start: State) -> Batches:
-        groups = batched(self._rows(epoch, start), self.batch_size, self._drop_last, list)
-        for (rows, _, state), last in marking_last(groups):
-            yield self._collate(rows), None if last else state
+        for items, last in marking_last(groups(self._rows(epoch, start), self.batch_size, self._drop_last)):
+            try:
+                batch = self._collate([row for row, _, _ in items])
+            except Exception as error:
+                error.add_note(self._culprit(items))
+                raise
+            yield batch, None if last else items[-1][2]
+
+    def _culprit(self, items: list[Item]) -> str:
+        """Name the first row of a failed batch that fails by itself."""
+        where = "the shuffled stream" if self._buffer and not is_indexable(self.source) else "the source"
+        for row, (number,), _ in items:
+            try:
+                self._collate([row])
+            except Exception:
+                return f"In row {number} of {where}."
+        return f"In the batch of the rows {[number for _, (number,), _ in items]} of {where}."
+
+    def _position_in(self, saved: Mapping[str, Any]) -> tuple[int, State]:
+        if saved["view"] == "stream" or not is_indexable(self.source):
+            return super()._position_in(saved)
+        samples = samples_of(self.source)
+        epoch, offset = position_in(saved, len(self.source), is_schedule=bool(samples and samples.is_schedule))
+        return epoch, (offset, 0)
 
     def _rows(self, epoch: int, start: State) -> Items:
         source, key, done = self.source, derive_key("buffer", self._seed, epoch), start[0]
         if not is_indexable(source):
             return replayed(shuffled(source, self._buffer, key) if self._buffer else source, *start)
+        check_offset(epoch, done, len(source))
         indices = shuffled_indices(len(source), self._buffer, key, done) if self._buffer else range(done, len(source))
         first = first_index(source, epoch)
-        rows = read_records(source, (first + index for index in indices))
-        return ((row, (), (count, 0)) for count, row in enumerate(rows, done + 1))
+        to_read, numbers = tee(first + index for index in indices)
+        rows = zip(read_records(source, to_read), numbers, strict=True)
+        return ((row, (number,), (count, 0)) for count, (row, number) in enumerate(rows, done + 1))
 
     def _settings(self) -> dict[str, Any]:
-        stream = {"view": "stream", "data_fingerprint": "", "num_samples": 0}
-        identity = identity_of(self.source) if is_indexable(self.source) else stream
-        return {"shuffle_buffer": self._buffer, "shuffle_seed": self._seed if self._buffer else 0, **identity}
+        return {"shuffle_buffer": self._buffer, "shuffle_seed": self._seed if self._buffer else 0}
+
+    def _identity(self) -> Identity:
+        return identity_of(self.source) if is_indexable(self.source) else Identity("stream", "", 0, {})

@@ -31,6 +31,12 @@ class RowCollator:
         contents = [self._content(row) for row in rows]
         encoded = iter(self._encode([content for content in contents if isinstance(content, str)]))
         ids = [next(encoded) if isinstance(content, str) else content for content in contents]
+        # By their rows, the lengths of the texts that are too long. The tokenizer decides how they are cut.
+        long = {
+            n: len(ids[n]) for n, text in enumerate(contents) if isinstance(text, str) and len(ids[n]) > self.max_length
+        }
+        for number in long:
+            ids[number] = self._truncated(ids[number])
         padded = self._padded(ids, self.pad_id)
         if padded.min() < _INT32.min or padded.max() > _INT32.max:
             raise RecordError(f"Token ids must fit 32 bits, but they range from {padded.min():,} to {padded.max():,}.")
@@ -41,7 +47,7 @@ class RowCollator:
             if not isinstance(contents[number], str) and (given := self._given_mask(row, len(ids[number]))) is not None:
                 mask[number, : len(given)] = given[: self.max_length]
         batch = {"input_ids": padded.astype(np.int32), "attention_mask": mask}
-        return batch if self.label_column is None else {**batch, "labels": self._labels(rows)}
+        return batch if self.label_column is None else {**batch, "labels": self._labels(rows, long)}
 
     def _content(self, row: Any) -> str | Ints:
         """Return a row's ids if it has them, and otherwise its text."""
@@ -67,6 +73,10 @@ class RowCollator:
             raise RecordError("The source has text, so the pipeline needs a tokenizer.")
         return self.encoder.many(texts) if texts and self.encoder else []
 
+    def _truncated(self, values: NDArray[Any]) -> NDArray[Any]:
+        assert self.encoder
+        return self.encoder.truncated(values, self.max_length)
+
     def _given_mask(self, row: Any, length: int) -> Ints | None:
         if not isinstance(row, Mapping) or row.get(self.mask_column) is None:
             return None
@@ -75,8 +85,11 @@ class RowCollator:
             raise RecordError(f"A row has {length:,} ids, but {len(mask):,} values in {self.mask_column!r}.")
         return mask
 
-    def _labels(self, rows: list[Any]) -> NDArray[Any]:
+    def _labels(self, rows: list[Any], long: dict[int, int]) -> NDArray[Any]:
         labels = [self._label(row) for row in rows]
+        for number, length in long.items():
+            if labels[number].shape == (length,):
+                labels[number] = self._truncated(labels[number])
         if len({label.ndim for label in labels}) > 1:
             raise RecordError(f"The column {self.label_column!r} has a number in some rows and a list in others.")
         # Python's floats become what losses take; NumPy's keep their precision, and so do integers beside them.

@@ -156,7 +156,7 @@ def test_real_tokenizers_and_datasets(name):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
-    ids = [(tokenizer(text).input_ids + [0] * 8)[:8] for text in TEXTS]
+    ids = [(tokenizer(text, truncation=True, max_length=8).input_ids + [0] * 8)[:8] for text in TEXTS]
     table = datasets.Dataset.from_dict({"text": TEXTS, "score": [0.5, 1, 2, 3, 4], "tags": [[7]] * 5})
     for given_as in (tokenizer, tokenizer.backend_tokenizer, name):
         assert only(DataPipeline(table, given_as, max_length=8)) == ids
