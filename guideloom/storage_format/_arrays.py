@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from guideloom.errors import RecordError, SchemaError
 from guideloom.storage_format._objects import undecodable
-from guideloom.storage_format._rows import stored_dtype
+from guideloom.storage_format._rows import check_text, stored_dtype
 from guideloom.types import DocumentStorageFormat
 
 _ALIGNMENT = 16
@@ -31,6 +31,14 @@ def _parse_header(header: bytes) -> tuple[list[tuple[str, np.dtype[Any], list[in
         arrays.append((name, dtype, shape, offset))
         offset += math.prod(shape) * dtype.itemsize
     return arrays, offset + _padding(offset)
+
+
+def _check_integers(values: Any, floats: NDArray[Any]) -> None:
+    """Refuse integers that were rounded when NumPy chose floats for a list, as it does for [-1, 2**63 + 1]."""
+    large = np.abs(floats.astype(np.float64)) >= 2**53
+    for value in np.asarray(values, object)[large] if large.any() else ():
+        if isinstance(value, int | np.integer) and int(value) != int(float(value)):
+            raise ValueError(f"It holds {value}, which would be rounded to a float. Give an array of an integer dtype.")
 
 
 class DocumentNumpyFormat(DocumentStorageFormat[Mapping[str, Any], dict[str, NDArray[Any]]]):
@@ -53,6 +61,10 @@ class DocumentNumpyFormat(DocumentStorageFormat[Mapping[str, Any], dict[str, NDA
             array = np.asarray(value)
             if array.dtype.names or (isinstance(value, np.ndarray) and hasattr(value, "mask")):
                 raise SchemaError("It has fields or a mask. Store each as an array of its own.")
+            if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
+                check_text(value, "It")
+            if array.dtype.kind == "f" and isinstance(value, list | tuple):
+                _check_integers(value, array)
             return array.astype(stored_dtype(array.dtype, repr(name)), copy=False)
         except ValueError as error:
             raise RecordError(f"Field {name!r} cannot be stored. {error}") from None

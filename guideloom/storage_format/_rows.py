@@ -32,6 +32,8 @@ def cast(values: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
         array = np.asarray(values)
     except ValueError as error:
         raise RecordError(f"{field} is not a regular array: {error}") from None
+    if array.dtype.kind in "SU" and dtype.kind in "SU" and not isinstance(values, np.ndarray):
+        check_text(values, field, width=dtype.itemsize // (4 if dtype.kind == "U" else 1))
     if array.dtype == dtype or not array.size:
         return array.astype(dtype, copy=False) if array.size else np.empty(array.shape, dtype)
     if dtype.names:
@@ -60,6 +62,22 @@ def cast(values: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
     if changed.any():
         _refuse(field, array.flat[changed.argmax()], dtype)
     return result
+
+
+def check_text(values: Any, field: str, width: int | None = None) -> None:
+    """Refuse Python values that an array of NumPy's strings would not give back.
+
+    It pads with zeros, and drops all of them on reading. Only a value that fills a declared `width` stays known.
+    """
+    items = np.asarray(values, object).ravel().tolist()
+    if len({isinstance(item, str) for item in items}) > 1 or not all(isinstance(item, str | bytes) for item in items):
+        raise RecordError(f"{field} mixes strings with values of another type, which would become strings too.")
+    for item in items:
+        if item[-1:] in ("\0", b"\0") and len(item) != width:
+            raise RecordError(
+                f"{field} holds a value that ends in a zero byte, which NumPy's strings drop. "
+                "Store bytes as np.frombuffer(value, 'uint8'), or use DocumentMsgpackFormat."
+            )
 
 
 def _refuse(field: str, value: Any, dtype: np.dtype[Any]) -> Any:
