@@ -34,6 +34,7 @@ class ShardTable(NamedTuple):
     header_sizes: Ints | None = None  # Bytes before each shard's first row.
     has_boundaries: bool = True  # False if the layout does not say where documents end: each shard is then one record.
     layout: str = "guideloom"
+    checks_signs: bool = False  # Whether reads must refuse a negative token, which would show that the dtype is wrong.
 
 
 def _fingerprint(catalog: Catalog) -> str:

@@ -33,9 +33,9 @@ def open_storage(
     """Return the storage that fits the data at `path`, with its built-in format.
 
     `path` is a dataset of ours, or other tools' token files: a file, a prefix, a glob or a directory. Those are read
-    in place and never written to. Their `layout` is recognised, or is one of "megatron", "llm.c", "datatrove", "npy",
-    "dolma", "raw" and "guideloom1". Files that do not declare a `dtype` need one; otherwise it must be the stored one.
-    Pickled documents run code when read, so they need `allow_pickle`.
+    in place and never written to. Their `layout` is recognised, or is one of "megatron", "llm.c", "litdata",
+    "litgpt", "datatrove", "npy", "dolma", "raw" and "guideloom1". Files that do not declare a `dtype` need one;
+    otherwise it must be the stored one. Pickled documents run code when read, so they need `allow_pickle`.
     """
     location = Location(path, storage_options)
     shards = open_at(location, layout, dtype, checked_backend(read_interface))

@@ -15,6 +15,7 @@ from guideloom.filesystem.conversion._chunks import Chunk, Source
 from guideloom.filesystem.conversion._mds_shards import Dataset
 from guideloom.filesystem.layouts._assemble import DType, agreed, fingerprint, needed, stream_of, tokens_of
 from guideloom.filesystem.layouts._probe import Probe
+from guideloom.filesystem.layouts._signs import check_sign
 from guideloom.storage_format import DocumentMsgpackFormat, DocumentNumpyFormat
 from guideloom.storage_format._rows import join_fields
 
@@ -94,6 +95,8 @@ def _stream(path: str, dataset: Dataset, column: str, dtype: DType | None) -> tu
             else _array(columns[name], sample[name])
             for field, name in fields.items()
         }
+        if columns[column] == "bytes" and dtype is not None and dtype.kind == "i":
+            check_sign(f"the column {column!r}", values["tokens"])
         return join_fields(values, row)
 
     return stream_of(row), pack

@@ -69,17 +69,22 @@ def all_or_none(probe: Probe, sidecars: Sequence[str]) -> bool:
     return all(found)
 
 
+def sampled_places(part: Part) -> list[tuple[str, int]]:
+    """Return the path and the start of evenly spaced pages of each file. Fingerprints hash them: never change this."""
+    places = []
+    for file, size in enumerate(part.sizes.tolist()):
+        count = min(-(-size // PAGE), max(2, 64 // len(part.sizes)))
+        places += [(part.path(file), page * max(0, size - PAGE) // max(1, count - 1)) for page in range(count)]
+    return places
+
+
 def fingerprint(probe: Probe, parts: Mapping[str, Part], facts: Any) -> str:
     """Hash some facts, the files' sizes, and evenly spaced pages of each file. Checkpoints store this: never change it.
 
     Reading every byte would take hours, so a change that keeps all sizes and misses these pages goes unnoticed.
     """
     digest = xxhash.xxh3_128(msgspec.json.encode([facts, {name: part.sizes.tolist() for name, part in parts.items()}]))
-    places = []
-    for path, sizes in parts.values():
-        for file, size in enumerate(sizes.tolist()):
-            count = min(-(-size // PAGE), max(2, 64 // len(sizes)))
-            places += [(path(file), page * max(0, size - PAGE) // max(1, count - 1)) for page in range(count)]
+    places = [place for part in parts.values() for place in sampled_places(part)]
     for page in probe.pages(places):
         digest.update(page)
     return digest.hexdigest()

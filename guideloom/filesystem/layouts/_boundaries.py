@@ -82,8 +82,9 @@ class IndexOffsets(Offsets):
 
     repair = RECOPY
 
-    def held_if_small(self) -> Offsets:
-        small = self.files.sizes.sum() <= _HELD_BYTES
+    def held_if_small(self, size: int | None = None) -> Offsets:
+        """`size` is that of the whole index in bytes, if its files hold more than the index."""
+        small = (self.files.sizes.sum() if size is None else size) <= _HELD_BYTES
         return HeldOffsets(self.files, self.counts, self.totals, self) if small else self
 
     def integers(self, shards: Ints, starts: Ints, count: Ints | int) -> Plan[Ints]:

@@ -13,12 +13,13 @@ from typing import NamedTuple
 from guideloom.errors import DatasetNotFoundError, SchemaError
 from guideloom.filesystem._catalog import HOLD, SHARD_FILE
 from guideloom.filesystem._location import Location
-from guideloom.filesystem.layouts import _dolma, _guideloom1, _llmc, _npy, _raw
+from guideloom.filesystem.layouts import _dolma, _guideloom1, _litdata, _litgpt, _llmc, _npy, _raw
 from guideloom.filesystem.layouts._probe import Probe
 
 MDS_INDEX = "index.json"
 _DATA = (".bin", ".ds", ".npy")
-_SUFFIXES = {"megatron": ".bin", "llm.c": ".bin", "datatrove": ".ds", "npy": ".npy", "dolma": ".npy"}
+_SUFFIXES = dict.fromkeys(["megatron", "llm.c", "litdata", "litgpt"], ".bin")
+_SUFFIXES |= {"datatrove": ".ds", "npy": ".npy", "dolma": ".npy"}
 _SIDECARS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds"}
 _PASSED_OVER = re.compile(r"(\.ds\.metadata|\.csv\.gz|(_indexmap_\w+|-(document|sample|shuffle)_index)\.npy)$")
 _SET_APART = {"val", "valid", "validation", "test", "dev", "eval", "mask"}
@@ -152,7 +153,7 @@ def _recognise(probe: Probe, paths: Sequence[str], patient: bool) -> str:
     indexed = probe.exist([f"{path.removesuffix('.bin')}.idx" for path in paths])
     layouts: dict[str, str] = {}
     for path, head, has_index in zip(paths, probe.heads(paths), indexed, strict=True):
-        layouts.setdefault(_layout_of(path, head, has_index), path)
+        layouts.setdefault(_layout_of(probe, path, head, has_index), path)
     if len(layouts) > 1:
         (one, first), (other, second), *_ = layouts.items()
         raise SchemaError(
@@ -164,7 +165,7 @@ def _recognise(probe: Probe, paths: Sequence[str], patient: bool) -> str:
     return next(iter(layouts))
 
 
-def _layout_of(path: str, head: bytes, has_index: bool) -> str:
+def _layout_of(probe: Probe, path: str, head: bytes, has_index: bool) -> str:
     if has_index and path.endswith(".bin"):
         return "megatron"
     if path.endswith(".ds"):
@@ -173,6 +174,10 @@ def _layout_of(path: str, head: bytes, has_index: bool) -> str:
         return "npy"
     if _llmc.recognises(head):
         return "llm.c"
+    if head.startswith(_litgpt.MAGIC):
+        return "litgpt"
+    if _litdata.recognises(probe, path, head):
+        return "litdata"
     if not path.lower().endswith(_DATA):
         raise DatasetNotFoundError(
             f"{path} is not a token file of a known layout. Give a dataset's directory, run `guideloom build` if it "

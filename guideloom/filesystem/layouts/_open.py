@@ -11,11 +11,22 @@ from guideloom.filesystem._catalog import Schema, describe_dtype
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._shards import FileSystemStream
 from guideloom.filesystem._table import ShardTable
-from guideloom.filesystem.layouts import _datatrove, _dolma, _guideloom1, _llmc, _megatron, _npy, _raw
+from guideloom.filesystem.layouts import (
+    _datatrove,
+    _dolma,
+    _guideloom1,
+    _litdata,
+    _litgpt,
+    _llmc,
+    _megatron,
+    _npy,
+    _raw,
+)
 from guideloom.filesystem.layouts._assemble import DType
 from guideloom.filesystem.layouts._find import Found, find, guideloom1_files
 from guideloom.filesystem.layouts._masked import MaskedStream
 from guideloom.filesystem.layouts._probe import Probe
+from guideloom.filesystem.layouts._signs import SignCheckedStream, with_checked_signs
 from guideloom.storage_format._rows import stored_dtype
 from guideloom.types import Backend
 
@@ -27,6 +38,8 @@ def _mds(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
 _LAYOUTS: dict[str, Callable[[Probe, Sequence[str], DType | None], ShardTable]] = {
     "megatron": _megatron.table,
     "llm.c": _llmc.table,
+    "litdata": _litdata.table,
+    "litgpt": _litgpt.table,
     "datatrove": _datatrove.table,
     "npy": _npy.table,
     "dolma": _dolma.table,
@@ -59,11 +72,16 @@ def search(
 
 
 def describe(probe: Probe, found: Found, dtype: DType | None) -> ShardTable:
-    return _LAYOUTS[found.layout](probe, found.paths, dtype)._replace(layout=found.layout)
+    table = _LAYOUTS[found.layout](probe, found.paths, dtype)._replace(layout=found.layout)
+    if dtype is not None and dtype.kind == "i" and found.layout in ("raw", "dolma", "datatrove"):
+        return with_checked_signs(probe, table, dtype)
+    return table
 
 
 def opened(table: ShardTable, backend: Backend) -> FileSystemStream:
-    return (MaskedStream if "loss_mask" in table.parts else FileSystemStream)(table, backend)
+    if "loss_mask" in table.parts:
+        return MaskedStream(table, backend)
+    return (SignCheckedStream if table.checks_signs else FileSystemStream)(table, backend)
 
 
 def open_foreign(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from guideloom.errors import SchemaError
 from guideloom.filesystem._table import ShardTable
-from guideloom.filesystem.layouts import _llmc, _npy
+from guideloom.filesystem.layouts import _litdata, _litgpt, _llmc, _npy
 from guideloom.filesystem.layouts._assemble import DType, even_table, needed, stream_of, whole_rows
 from guideloom.filesystem.layouts._probe import PAGE, Probe, damaged
 
@@ -28,6 +28,9 @@ def token_type(probe: Probe, paths: Sequence[str], dtype: DType | None) -> DType
     for path, head in zip(paths, probe.heads(paths), strict=True):
         if head.startswith(_npy.MAGIC) or (_llmc.recognises(head) and not any(head[12:1024])):
             raise SchemaError(f"{path} has a header, which would be read as tokens. Leave layout out.")
+        if head.startswith(_litgpt.MAGIC) or _litdata.recognises(probe, path, head):
+            tool = "LitGPT" if head.startswith(_litgpt.MAGIC) else "LitData"
+            raise SchemaError(f"{path} has a {tool} header, which would be read as tokens. Leave layout out.")
     hint = "nanoGPT writes 'uint16', and Dolma 'uint32' if the vocabulary is larger than 65,536."
     return needed(dtype, paths[0], hint + " Megatron's files need their .idx instead." * paths[0].endswith(".bin"))
 
