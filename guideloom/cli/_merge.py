@@ -14,7 +14,7 @@ def merge(
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
-    """Join datasets without decoding them, by hard link where possible."""
+    """Join datasets without decoding them, by hard link where possible. Their held-out data comes along."""
     options = storage_options_from(storage_options)
     with progress_bar("Merging shards", in_bytes=False) as progress:
         filesystem.merge(inputs, output, storage_options=options, progress=progress)

@@ -8,13 +8,14 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from guideloom.errors import DatasetNotFoundError, ReadError
+from guideloom.filesystem import _disk
 from guideloom.filesystem._catalog import MANIFEST, MAX_CATALOG_BYTES, decode, record_name
-from guideloom.filesystem._directory import TEMPORARY, Directory
+from guideloom.filesystem._directory import Directory, temporary_name
 from guideloom.io import FsspecIO
 from guideloom.io._remote.store import Pending, all_of
 from guideloom.io._url import Url
@@ -33,7 +34,7 @@ class BucketDirectory(Directory):
     def __init__(self, url: Url, backend: FsspecIO) -> None:
         self.path, self._url, self._backend = url.path, url, backend
         self._staging: dict[str, weakref.finalize[Any, Any]] = {}
-        self._is_exclusive = self._is_committing = False
+        self._is_exclusive = False
         self._implied: list[str] | None = None
 
     def file(self, name: str) -> str:
@@ -93,7 +94,7 @@ class BucketDirectory(Directory):
         """Some S3 servers ignore the condition, and would let the last of two writers win unnoticed."""
         if self._is_exclusive:
             return
-        probe = f".{name}.{os.urandom(8).hex()}{TEMPORARY}"
+        probe = temporary_name(name)
         self._write(probe, b"1")
         try:
             self._write(probe, b"2", "create")
@@ -110,8 +111,9 @@ class BucketDirectory(Directory):
 
     def mark(self, marker: str) -> str:
         self._check_exclusive(marker)  # Now, rather than when hours of work are to be committed.
-        self._write(marker, b"")
-        folder = tempfile.mkdtemp(prefix="guideloom-")
+        self._write(marker, b"\n")
+        with _disk.writing(tempfile.gettempdir()):
+            folder = tempfile.mkdtemp(prefix="guideloom-")
         self._staging[marker] = weakref.finalize(self, _remove, folder, os.getpid())
         return folder
 
@@ -120,17 +122,12 @@ class BucketDirectory(Directory):
         if remove := self._staging.pop(marker, None):
             remove()
 
+    def is_marked(self, marker: str) -> bool:
+        return self.read(marker) is not None
+
+    def may_be_newer(self, marker: str, record: str) -> bool:
+        return self.read(marker) == b""  # Only the markers of release 0.1.0 are empty, and those come with no note.
+
     def put(self, staged: str, name: str) -> None:
         self._change(name, "write", "put_file", lambda path: (staged, path))
         os.unlink(staged)
-
-    @contextmanager
-    def committing(self, marker: str) -> Iterator[None]:
-        self._is_committing = True
-        try:
-            yield
-        finally:
-            self._is_committing = False
-
-    def if_unpinned(self) -> AbstractContextManager[bool]:
-        return nullcontext(not self._is_committing)

@@ -28,8 +28,8 @@ def convert(
     be sources too. `column` picks the MDS column, or the field to export, that holds the tokens. For files without
     document boundaries, `eos_id` (the token that ends each document) or `bos_id` (that begins it) finds them.
 
-    Nothing is unpickled and nothing is overwritten. If it is interrupted, run the same call again. `progress` is
-    called with the bytes done and the total.
+    Nothing is unpickled and nothing is overwritten. The same call can be run again, after an interruption or after it
+    has finished: what is there is compared with the source. `progress` is called with the bytes done and the total.
     """
     from guideloom.filesystem.conversion._sources import open_source
     from guideloom.filesystem.conversion._streams import Delimiter

@@ -8,10 +8,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from guideloom.errors import DatasetNotFoundError
+from guideloom.filesystem import _disk
 from guideloom.filesystem._catalog import MAX_CATALOG_BYTES
 from guideloom.io._positional import Descriptor, descriptor_budget
 
 TEMPORARY = ".tmp"
+
+
+def temporary_name(name: str) -> str:
+    return f".{name}.{os.urandom(8).hex()}{TEMPORARY}"
+
+
+def published_as(name: str) -> str:
+    """Return the name that a temporary file was meant to get, or "" for any other file."""
+    return name.removeprefix(".").removesuffix(TEMPORARY).rpartition(".")[0] if name.endswith(TEMPORARY) else ""
 
 
 class Directory(ABC):
@@ -51,6 +61,18 @@ class Directory(ABC):
         """Remove the sign, and whatever any writer staged under it."""
 
     @abstractmethod
+    def is_marked(self, marker: str) -> bool:
+        """Say whether the sign is there."""
+
+    @abstractmethod
+    def may_be_newer(self, marker: str, record: str) -> bool:
+        """Say whether a marker may have been made, or staged in, after a commit record was published."""
+
+    def has_staged(self, marker: str) -> bool:
+        """Say whether staged files can be seen under a marker."""
+        return False
+
+    @abstractmethod
     def put(self, staged: str, name: str) -> None:
         """Move a staged file into place, durably."""
 
@@ -66,51 +88,15 @@ class Directory(ABC):
         return None
 
     def if_unpinned(self) -> AbstractContextManager[bool]:
-        """Say whether replaced files may be deleted."""
+        """Say whether a seal may delete replaced files: no reader is known to use them."""
         return nullcontext(True)
+
+    def if_unread(self) -> AbstractContextManager[bool]:
+        """Say whether a commit may delete the files that it replaces: it is certain that no reader uses them."""
+        return nullcontext(False)
 
 
 _pins: weakref.WeakSet[Descriptor] = weakref.WeakSet()
-
-
-def _lock(path: str, *, shared: bool = False, wait: bool = True) -> Descriptor | None:
-    """Lock a folder until the result is dropped. Gives None where locks are not to be had; raises if it is gone."""
-    try:
-        import fcntl
-
-        descriptor = Descriptor(path)
-        fcntl.flock(descriptor.number, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-    except (BlockingIOError, FileNotFoundError):
-        raise
-    except (ImportError, OSError):
-        return None
-    return descriptor
-
-
-@contextmanager
-def _exclusive(path: str, *, wait: bool = True) -> Iterator[bool]:
-    try:
-        lock, free = _lock(path, wait=wait), True
-    except BlockingIOError:
-        lock, free = None, False
-    try:
-        # A lock on a folder that was removed during the wait keeps nobody out of a new one by that name.
-        if lock is not None and not os.path.samestat(os.fstat(lock.number), os.stat(path)):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        yield free
-    finally:
-        if lock is not None:
-            import fcntl
-
-            fcntl.flock(lock.number, fcntl.LOCK_UN)  # A child forked meanwhile would keep it locked.
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class LocalDirectory(Directory):
@@ -130,54 +116,55 @@ class LocalDirectory(Directory):
 
     def read(self, name: str) -> bytes | None:
         try:
-            with open(self.file(name), "rb") as stream:
-                return stream.read(min(os.fstat(stream.fileno()).st_size, MAX_CATALOG_BYTES + 1))
+            return _disk.read(self.file(name), MAX_CATALOG_BYTES + 1)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def publish(self, name: str, data: bytes, *, replace: bool) -> None:
-        os.makedirs(self.path, exist_ok=True)
-        temporary = self.file(f".{name}.{os.urandom(8).hex()}{TEMPORARY}")
-        try:
-            with open(temporary, "xb") as stream:
-                stream.write(data)
-            _sync(temporary)
-            self._sync_names()
-            if replace:
-                os.replace(temporary, self.file(name))
-            else:
-                self._create(temporary, self.file(name))
-            self._sync_names()
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(temporary)
+        temporary = self.file(temporary_name(name))
+        with _disk.writing(self.path):
+            os.makedirs(self.path, exist_ok=True)
+            try:
+                with open(temporary, "xb") as stream:
+                    stream.write(data)
+                _disk.sync(temporary)
+                self._sync_names()
+                if replace:
+                    _disk.rename(temporary, self.file(name))
+                else:
+                    self._create(temporary, self.file(name))
+                self._sync_names()
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(temporary)
 
     @staticmethod
     def _create(temporary: str, path: str) -> None:
         try:
-            os.link(temporary, path)
+            _disk.link(temporary, path)
         except OSError as error:
             if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
                 raise
             if os.path.exists(path):  # No hard links here, so only the lock of `committing` makes this exclusive.
                 raise FileExistsError(path) from None
-            os.rename(temporary, path)
+            _disk.rename(temporary, path)
 
     def _sync_names(self) -> None:
         try:
-            _sync(self.path)
+            _disk.sync(self.path)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EACCES, errno.ENOTSUP):  # Not every system syncs folders.
                 raise
 
     def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError):
+        with _disk.writing(self.path), suppress(FileNotFoundError):
             os.unlink(self.file(name))
 
     def mark(self, marker: str) -> str:
         path = self.file(marker)
         try:
-            os.makedirs(path)
+            with _disk.writing(self.path):
+                os.makedirs(path)
         except FileExistsError:  # `exist_ok` would fail if a rival's commit removed the folder just now.
             if os.path.isfile(path):
                 raise
@@ -188,16 +175,30 @@ class LocalDirectory(Directory):
 
         shutil.rmtree(self.file(marker), ignore_errors=True)
 
+    def is_marked(self, marker: str) -> bool:
+        return os.path.lexists(self.file(marker))
+
+    def may_be_newer(self, marker: str, record: str) -> bool:
+        with suppress(FileNotFoundError):
+            return os.stat(self.file(marker)).st_mtime_ns > os.stat(self.file(record)).st_mtime_ns
+        return False
+
+    def has_staged(self, marker: str) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return bool(os.listdir(self.file(marker)))
+        return False
+
     def put(self, staged: str, name: str) -> None:
-        _sync(staged)
-        os.replace(staged, self.file(name))
+        with _disk.writing(self.path):
+            _disk.sync(staged)
+            _disk.rename(staged, self.file(name))
 
     def committing(self, marker: str) -> AbstractContextManager[object]:
-        return _exclusive(self.file(marker))
+        return _disk.exclusive(self.file(marker))
 
     def pin(self) -> object:
         try:
-            lock = _lock(self.path, shared=True)
+            lock = _disk.lock(self.path, shared=True)
         except FileNotFoundError:
             return None
         if lock is None or len(_pins) >= descriptor_budget():
@@ -206,4 +207,9 @@ class LocalDirectory(Directory):
         return lock
 
     def if_unpinned(self) -> AbstractContextManager[bool]:
-        return _exclusive(self.path, wait=False)
+        return _disk.exclusive(self.path, wait=False)
+
+    @contextmanager
+    def if_unread(self) -> Iterator[bool]:
+        with self.if_unpinned() as free:
+            yield free and _disk.is_locked(self.path) and _disk.is_on_one_machine(self.path)

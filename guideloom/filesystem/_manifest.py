@@ -1,5 +1,6 @@
 """A dataset as a whole: finding its committed shards, sealing them, and holding it back while it is incomplete."""
 
+import warnings
 from typing import Any
 
 import msgspec
@@ -16,7 +17,8 @@ from guideloom.filesystem._catalog import (
     marker_name,
     record_name,
 )
-from guideloom.filesystem._directory import TEMPORARY, Directory
+from guideloom.filesystem._directory import Directory, published_as
+from guideloom.filesystem._markers import NOTE, Rewrite, unfinished_rewrites
 from guideloom.io._files import REPAIR
 
 
@@ -47,6 +49,10 @@ class Listing:
             )
             for shard in sorted(self.marked - self.committed)
         }
+
+    def rewrites(self) -> list[Rewrite]:
+        """List the committed shards that a writer set out to replace, and has not."""
+        return unfinished_rewrites(self.directory, self.marked & self.committed)
 
     def gaps(self, at_least: int = 0) -> dict[str, Exception]:
         """Name each run of shards that should have a commit record and has none."""
@@ -127,12 +133,30 @@ def _read_records(listing: Listing, at_least: int = 0) -> Catalog:
     return Catalog(records[0].schema, [record.shards[0] for record in records])
 
 
-def read_catalog(directory: Directory) -> Catalog:
-    """Return the manifest or, for unsealed data, what the commit records add up to."""
+def read_catalog(directory: Directory, *, to_copy: bool = False) -> Catalog:
+    """Return the manifest or, for unsealed data, what the commit records add up to.
+
+    An unfinished rewrite is a warning. With `to_copy` it is an error, since the copy would keep no trace of it.
+    """
     if manifest := read_manifest(directory):
         return manifest
     check_not_held(directory)
-    return _read_records(Listing(directory))
+    listing = Listing(directory)
+    _report(listing.rewrites(), refuse=to_copy)
+    return _read_records(listing)
+
+
+def _report(rewrites: list[Rewrite], *, refuse: bool) -> None:
+    if not rewrites:
+        return
+    worst = max(rewrites, key=lambda rewrite: rewrite.certain)
+    message = str(worst.error())
+    if others := [rewrite.shard for rewrite in rewrites if rewrite is not worst]:
+        message += f" Other shards with such an entry: {', '.join(map(str, others[:20]))}"
+        message += f", and {len(others) - 20:,} more." if len(others) > 20 else "."
+    if refuse and worst.certain:
+        raise UnfinishedError(message)
+    warnings.warn(message, stacklevel=1)
 
 
 def seal(directory: Directory, *, release: bool = False) -> Catalog:
@@ -143,6 +167,8 @@ def seal(directory: Directory, *, release: bool = False) -> Catalog:
     if not release:
         check_not_held(directory)
     listing, sealed = Listing(directory), read_manifest(directory)
+    if not release:
+        _report(listing.rewrites(), refuse=True)
     catalog = _read_records(listing, len(sealed.shards) if sealed else 0)
     if sealed and sealed != catalog:
         raise damaged(directory.file(MANIFEST), "it differs from the shards' commit records")
@@ -155,20 +181,28 @@ def seal(directory: Directory, *, release: bool = False) -> Catalog:
     if any(map(SHARD_FILE.fullmatch, set(directory.names()) - listing.names)):
         directory.delete(MANIFEST)
         raise UnfinishedError(f"{directory.path} was written to while being sealed. Seal it when all writers are done.")
+    for shard in listing.marked:
+        directory.unmark(marker_name(shard))
     if release:
-        for shard in listing.marked:
-            directory.unmark(marker_name(shard))
         directory.delete(HOLD)
-    _sweep(listing, catalog, busy=set() if release else listing.marked)
+    _sweep(listing, catalog)
     return catalog
 
 
-def _sweep(listing: Listing, catalog: Catalog, busy: set[int]) -> None:
+def holds(directory: Directory, catalog: Catalog) -> bool:
+    """Say whether a directory is sealed as exactly this dataset, and has all its files."""
+    if read_manifest(directory) != catalog:
+        return False
+    names = set(directory.names())
+    return all({record_name(shard.number), *shard.names()} <= names for shard in catalog.shards)
+
+
+def _sweep(listing: Listing, catalog: Catalog) -> None:
     used = {name for shard in catalog.shards for name in shard.names()}
-    unused = [name for name, shard in listing.data.items() if name not in used and shard not in busy]
-    for name in () if busy else listing.names:
-        published = name.removeprefix(".").removesuffix(TEMPORARY).rpartition(".")[0]
-        if name.endswith(TEMPORARY) and (published in (MANIFEST, HOLD) or SHARD_FILE.fullmatch(published)):
+    unused = [name for name in listing.data if name not in used]
+    for name in listing.names:
+        meant = published_as(name)
+        if meant in (MANIFEST, HOLD) or SHARD_FILE.fullmatch(meant) or NOTE.fullmatch(meant or name):
             listing.directory.delete(name)
     with listing.directory.if_unpinned() as free:
         for name in unused if free else ():

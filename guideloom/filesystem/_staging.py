@@ -1,18 +1,24 @@
 """The files of a shard while they grow. No descriptor outlives a flush, so any number can be in progress."""
 
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from guideloom._support import Ints
-from guideloom.filesystem._catalog import INDEX_STRIDE, File
+from guideloom.filesystem import _disk
+from guideloom.filesystem._catalog import INDEX_STRIDE, ORIGIN_PARTS, File, Shard
 
 _LARGE = 256 * 1024  # Buffers of this size go straight to the file, without a copy.
+_PER_ITEM = 100  # About what Python spends on keeping one buffer and its length.
 
 
 class StagedFile:
+    """A file and its checksum. With an empty path, nothing is written and only the checksum is worked out."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._waiting: list[bytes] = []
@@ -39,10 +45,11 @@ class StagedFile:
         return File(self._size, self._hash.hexdigest())
 
     def _write(self, data: Any) -> None:
-        # "r+b" fails if the file is gone, where "ab" would begin a new one that lacks the earlier bytes.
-        with open(self.path, "r+b" if self._size else "wb") as stream:
-            stream.seek(0, os.SEEK_END)
-            stream.write(data)
+        if self.path:
+            # "r+b" fails if the file is gone, where "ab" would begin a new one that lacks the earlier bytes.
+            with _disk.writing(self.path), open(self.path, "r+b" if self._size else "wb") as stream:
+                stream.seek(0, os.SEEK_END)
+                stream.write(data)
         self._hash.update(data)
         self._size += len(data)
 
@@ -88,3 +95,72 @@ class StagedOffsets(StagedFile):
         if self._indexed:
             self._waiting.append(self.index.entries().tobytes())
         return super().finish()
+
+
+class StagedShard:
+    """One shard in progress. With no folder, nothing is written, and `finish` tells what the shard would be."""
+
+    def __init__(self, folder: str | None, parts: Sequence[str]) -> None:
+        self.rows = self.records = 0
+        self.failed = False
+        self._data: dict[str, StagedFile] = {}
+        self._offsets: dict[str, StagedOffsets] = {}
+        self._prefix = folder and os.path.join(folder, os.urandom(8).hex())
+        self._begin(parts)
+
+    def _begin(self, parts: Sequence[str]) -> None:
+        for part in parts:
+            path = f"{self._prefix}.{part}" if self._prefix else ""
+            if part in ("rows", "payloads", "origins"):
+                self._data[part] = StagedFile(path)
+            else:
+                self._offsets[part] = StagedOffsets(path, indexed=part in ("offsets", "spans"))
+
+    @property
+    def files(self) -> dict[str, StagedFile]:
+        return {**self._data, **self._offsets}
+
+    def add(
+        self,
+        rows: Any,
+        lengths: Sequence[int],
+        spans: Sequence[int] = (),
+        payloads: Sequence[memoryview] = (),
+        origins: Sequence[bytes] | None = None,
+    ) -> int:
+        """Append records, and return about how many more bytes wait in memory until the next `flush`."""
+        self._data["rows"].add(rows)
+        self._offsets["offsets"].lengths += lengths
+        buffered: int = rows.nbytes + _PER_ITEM * (1 + len(lengths) + len(spans))
+        if spans:
+            self._offsets["spans"].lengths += spans
+            buffered += self._add_items("payloads", "payload_offsets", payloads)
+        if origins is not None and "origins" not in self._data:
+            self._begin(ORIGIN_PARTS)
+            self._offsets["origin_offsets"].lengths += [0] * self.records
+        if "origins" in self._data:
+            buffered += self._add_items("origins", "origin_offsets", origins or [b""] * len(lengths))
+        self.rows += len(rows)
+        self.records += len(lengths)
+        return buffered
+
+    def _add_items(self, part: str, offsets: str, items: Sequence[bytes | memoryview]) -> int:
+        joined = memoryview(b"".join(items))
+        self._data[part].add(joined)
+        self._offsets[offsets].lengths += map(len, items)
+        return len(joined)
+
+    def flush(self) -> None:
+        for file in self.files.values():
+            file.flush()
+
+    def finish(self, number: int) -> Shard:
+        files = {part: file.finish() for part, file in self.files.items()}
+        spans = self._offsets["spans"].index.count if "spans" in files else 0
+        return Shard(number, self.rows, self.records, self._offsets["offsets"].index.longest, spans, files)
+
+    def discard(self) -> None:
+        self.failed = True
+        for file in self.files.values():
+            with suppress(OSError):
+                os.unlink(file.path)

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from guideloom.errors import DatasetNotFoundError, FormatVersionError, GuideLoomError, ReadError, ShardCorruptError
-from guideloom.filesystem._catalog import HOLD, MANIFEST, Catalog, Shard, marker_name, record_name
+from guideloom.filesystem._catalog import HOLD, MANIFEST, Catalog, Shard, record_name
 from guideloom.filesystem._directory import Directory
 from guideloom.filesystem._location import Location, PathLike
 from guideloom.filesystem._manifest import Listing, check_not_held, mixed_schemas, not_found, read_manifest, read_record
@@ -59,7 +59,7 @@ def _verify_ours(location: Location, progress: Callable[[int, int], None] | None
     shards = [(directory, shard) for shard in _committed_shards(Listing(directory), problems)]
     held_out = location.child(VALIDATION).directory()
     with _reporting(problems, held_out.path):
-        if _holds_a_dataset(held_out):
+        if holds_a_dataset(held_out):
             shards += [(held_out, shard) for shard in _committed_shards(Listing(held_out), problems)]
     done, total = 0, sum(file.size for _, shard in shards for file in shard.files.values())
     for directory, shard in shards:
@@ -74,7 +74,7 @@ def _verify_ours(location: Location, progress: Callable[[int, int], None] | None
     return problems
 
 
-def _holds_a_dataset(directory: Directory) -> bool:
+def holds_a_dataset(directory: Directory) -> bool:
     try:
         return any(directory.read_many([MANIFEST, record_name(0)]))
     except ReadError:  # A server that hides its listing refuses a missing file.
@@ -103,10 +103,7 @@ def _committed_shards(listing: Listing, problems: list[Problem]) -> list[Shard]:
     sealed = {shard.number: shard for shard in manifest.shards} if manifest else {}
     for name, error in (listing.unfinished() | listing.gaps(len(sealed))).items():
         problems.append(Problem(directory.file(name), str(error)))
-    for number in sorted(listing.marked & listing.committed):
-        marker = directory.file(marker_name(number))
-        advice = "The committed shard is whole. Write it again, or delete that entry to keep it as it is."
-        problems.append(Problem(marker, f"{marker} shows a rewrite of shard {number} that did not finish. {advice}"))
+    problems += [Problem(rewrite.marker, str(rewrite.error())) for rewrite in listing.rewrites()]
     shards, first = dict(sealed), manifest
     for number in sorted(listing.committed):
         with _reporting(problems, directory.file(record_name(number))) as path:

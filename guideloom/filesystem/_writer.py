@@ -6,10 +6,10 @@ A shard is staged under its marker, then committed in this order:
 2. Its commit record is published, atomically and (unless overwriting) exclusively. This alone makes it exist.
 3. The marker goes, along with what other writers staged under it: they have lost, and find that out.
 
-Stopped at any point, that leaves the old state or the new one. A marker without a record makes readers refuse.
+Stopped at any point, that leaves the old state or the new one. A marker without a record makes readers refuse;
+`_markers` says what one beside a record means.
 """
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,54 +20,33 @@ from guideloom.errors import ClosedError, ManifestError, SchemaError, ShardExist
 from guideloom.filesystem._catalog import (
     MANIFEST,
     MAX_SHARD,
-    ORIGIN_PARTS,
     Catalog,
     Schema,
     Shard,
+    decode,
     encode,
     marker_name,
     record_name,
 )
 from guideloom.filesystem._directory import Directory
 from guideloom.filesystem._manifest import Listing, read_manifest, read_record
-from guideloom.filesystem._staging import StagedFile, StagedOffsets
+from guideloom.filesystem._markers import (
+    delete_temporary_records,
+    is_being_replaced,
+    note_name,
+    note_rewrite,
+    unfinished_rewrites,
+)
+from guideloom.filesystem._staging import StagedShard
 
 _BUFFERED = 4 * 2**20  # Bytes held in memory, over all of a writer's shards.
-_PER_ITEM = 100  # About what Python spends on keeping one buffer and its length.
 
 
-class _Draft:
-    """One shard in progress."""
-
-    def __init__(self, folder: str, parts: Sequence[str]) -> None:
-        self.rows = self.records = 0
-        self.failed = False
-        self.data: dict[str, StagedFile] = {}
-        self.offsets: dict[str, StagedOffsets] = {}
-        self._prefix = os.path.join(folder, os.urandom(8).hex())
-        self.begin(parts)
-
-    def begin(self, parts: Sequence[str]) -> None:
-        for part in parts:
-            if part in ("rows", "payloads", "origins"):
-                self.data[part] = StagedFile(f"{self._prefix}.{part}")
-            else:
-                self.offsets[part] = StagedOffsets(f"{self._prefix}.{part}", indexed=part in ("offsets", "spans"))
-
-    @property
-    def files(self) -> dict[str, StagedFile]:
-        return {**self.data, **self.offsets}
-
-    def finish(self, number: int) -> Shard:
-        files = {part: file.finish() for part, file in self.files.items()}
-        spans = self.offsets["spans"].index.count if "spans" in files else 0
-        return Shard(number, self.rows, self.records, self.offsets["offsets"].index.longest, spans, files)
-
-    def discard(self) -> None:
-        self.failed = True
-        for file in self.files.values():
-            with suppress(OSError):
-                os.unlink(file.path)
+def _names_in(record: bytes | None, shard: int) -> set[str]:
+    """Return the files that a commit record lists: none if it is missing or damaged."""
+    with suppress(ManifestError):
+        return decode(record or b"", "", shard).shards[0].names()
+    return set()
 
 
 class ShardWriter:
@@ -76,7 +55,8 @@ class ShardWriter:
     def __init__(self, directory: Directory, schema: Schema, *, overwrite: bool = False) -> None:
         self._directory, self._overwrite = directory, overwrite
         self._schema = self._agree_on(schema)
-        self._drafts: dict[int, _Draft] = {}
+        self._drafts: dict[int, StagedShard] = {}
+        self._found_marked: set[int] = set()  # Shards that an earlier writer may have died in.
         self._committed: dict[int, Shard] = {}
         self._unflushed: set[int] = set()
         self._buffered = 0
@@ -125,18 +105,7 @@ class ShardWriter:
         with self._lock:
             draft = self._draft(shard)
             try:
-                draft.data["rows"].add(rows)
-                draft.offsets["offsets"].lengths += lengths
-                self._buffered += rows.nbytes + _PER_ITEM * (1 + len(lengths) + len(spans))
-                if spans:
-                    draft.offsets["spans"].lengths += spans
-                    draft.offsets["payload_offsets"].lengths += map(len, payloads)
-                    draft.data["payloads"].add(joined := memoryview(b"".join(payloads)))
-                    self._buffered += len(joined)
-                if origins is not None or "origins" in draft.data:
-                    self._add_origins(draft, origins or [b""] * len(lengths))
-                draft.rows += len(rows)
-                draft.records += len(lengths)
+                self._buffered += draft.add(rows, lengths, spans, payloads, origins)
             except BaseException:
                 with self._failing(shard):
                     raise
@@ -144,19 +113,14 @@ class ShardWriter:
             if self._buffered > _BUFFERED:
                 self._flush()
 
-    def _add_origins(self, draft: _Draft, origins: Sequence[bytes]) -> None:
-        if "origins" not in draft.data:
-            draft.begin(ORIGIN_PARTS)
-            draft.offsets["origin_offsets"].lengths += [0] * draft.records
-        joined = memoryview(b"".join(origins))
-        draft.data["origins"].add(joined)
-        draft.offsets["origin_offsets"].lengths += map(len, origins)
-        self._buffered += len(joined)
-
     def counts(self, shard: int) -> tuple[int, int]:
         """Return the rows and records that this writer has put into a shard."""
         known = self._drafts.get(shard) or self._committed.get(whole_number("shard", shard, 0, MAX_SHARD))
         return (known.rows, known.records) if known else (0, 0)
+
+    def committed_counts(self) -> dict[int, tuple[int, int]]:
+        """Return the rows and records of each shard that this writer has committed."""
+        return {number: (shard.rows, shard.records) for number, shard in self._committed.items()}
 
     def commit(self, shard: int) -> None:
         with self._lock:
@@ -166,19 +130,33 @@ class ShardWriter:
             with self._failing(shard), directory.committing(marker_name(shard)):
                 if self._is_taken(shard):
                     raise FileExistsError
-                entry, replaced = draft.finish(shard), self._names_in_use(shard)
+                entry = draft.finish(shard)
                 for part, file in draft.files.items():
                     directory.put(file.path, entry.name(part))
-                directory.publish(record_name(shard), encode(Catalog(self._schema, [entry])), replace=self._overwrite)
-                directory.delete(MANIFEST)  # In case it was sealed since this shard was begun.
-                if replaced:
-                    with directory.if_unpinned() as free:
-                        for name in replaced - entry.names() - self._names_in_use(shard) if free else ():
-                            directory.delete(name)
+                self._publish(entry)
+                if shard in self._found_marked:
+                    delete_temporary_records(directory, shard)
                 directory.unmark(marker_name(shard))
             self._committed[shard] = entry
             self._unflushed.discard(shard)
             del self._drafts[shard]
+
+    def _publish(self, entry: Shard) -> None:
+        """Publish a shard's commit record, and clear away what it replaces."""
+        directory, shard = self._directory, entry.number
+        record, old = encode(Catalog(self._schema, [entry])), self._record_to_replace(shard)
+        if old == record:  # The note would go on to match the record, as if nothing had been committed.
+            directory.delete(note_name(shard))
+        directory.publish(record_name(shard), record, replace=self._overwrite)
+        directory.delete(MANIFEST)  # In case it was sealed since this shard was begun.
+        if old is None:
+            return
+        directory.delete(note_name(shard))
+        with directory.if_unread() as unread:
+            if unread:
+                in_use = entry.names() | _names_in(self._record_to_replace(shard), shard)
+                for name in _names_in(old, shard) - in_use:
+                    directory.delete(name)
 
     def commit_all(self) -> None:
         """Commit every shard that can be committed, then raise the first failure."""
@@ -200,13 +178,10 @@ class ShardWriter:
     def _is_taken(self, shard: int) -> bool:
         return not self._overwrite and self._directory.read(record_name(shard)) is not None
 
-    def _names_in_use(self, shard: int) -> set[str]:
-        with suppress(ManifestError):
-            if self._overwrite and (record := read_record(self._directory, shard)):
-                return record.shards[0].names()
-        return set()
+    def _record_to_replace(self, shard: int) -> bytes | None:
+        return self._directory.read(record_name(shard)) if self._overwrite else None
 
-    def _draft(self, shard: int) -> _Draft:
+    def _draft(self, shard: int) -> StagedShard:
         if type(shard) is not int or shard not in self._drafts:
             self._begin(whole_number("shard", shard, 0, MAX_SHARD))
         draft = self._drafts[shard]
@@ -229,26 +204,46 @@ class ShardWriter:
                 "Use another shard or directory, or replace it with sync_writer(overwrite=True)."
             )
         self._directory.delete(MANIFEST)
-        self._drafts[shard] = _Draft(folder, self._schema.parts)
+        self._drafts[shard] = StagedShard(folder, self._schema.parts)
 
     def _claim(self, shard: int) -> str | None:
         """Mark a shard and return the folder to stage it in, unless it is taken."""
         directory, marker = self._directory, marker_name(shard)
+        if directory.is_marked(marker):
+            self._found_marked.add(shard)
         if self._is_taken(shard):
+            if shard in self._found_marked:
+                self._tidy(shard)
             return None
+        if (old := self._record_to_replace(shard)) is not None:
+            note_rewrite(directory, shard, old)
         folder = directory.mark(marker)
         if not self._is_taken(shard):
             return folder
-        with suppress(FileNotFoundError), directory.committing(marker):  # A rival may have cleared up before we marked.
-            directory.unmark(marker)
+        self._withdraw(shard)
         return None
+
+    def _withdraw(self, shard: int) -> None:
+        """Remove the marker of a shard that a rival has won: it may have cleared up before we marked or staged."""
+        directory, marker = self._directory, marker_name(shard)
+        with suppress(FileNotFoundError), directory.committing(marker):
+            if not is_being_replaced(directory, shard):
+                directory.unmark(marker)
+
+    def _tidy(self, shard: int) -> None:
+        """Finish the work of a writer that was stopped after its commit."""
+        directory, marker = self._directory, marker_name(shard)
+        with suppress(FileNotFoundError), directory.committing(marker):
+            if not unfinished_rewrites(directory, [shard]):
+                delete_temporary_records(directory, shard)
+                directory.delete(note_name(shard))
+                directory.unmark(marker)
 
     def _flush(self) -> None:
         while self._unflushed:
             shard = self._unflushed.pop()
             with self._failing(shard):
-                for file in self._drafts[shard].files.values():
-                    file.flush()
+                self._drafts[shard].flush()
         self._buffered = 0
 
     @contextmanager
@@ -261,6 +256,8 @@ class ShardWriter:
             self._unflushed.discard(shard)
             record = record_name(shard)
             if isinstance(error, FileExistsError | FileNotFoundError) and self._directory.read(record) is not None:
+                if not self._overwrite:
+                    self._withdraw(shard)
                 raise ShardExistsError(
                     f"Another writer committed {self._directory.file(record)} first, and its shard stands. "
                     "Give each writer shard numbers of its own."

@@ -1,23 +1,28 @@
 """The writer that users hold: it has records encoded and checked, and hands them to the shard files."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
+from guideloom._support import whole_number
 from guideloom.errors import ClosedError
-from guideloom.filesystem._catalog import Schema
+from guideloom.filesystem._catalog import MAX_SHARD, Schema
 from guideloom.filesystem._location import Location
+from guideloom.filesystem._target import refuse_file
 from guideloom.filesystem._writer import ShardWriter
 from guideloom.storage._bulk import add_together
 
 In = TypeVar("In")
 
 _TOGETHER = 512
+_ONE_EACH = "Call storage.sync_writer() in each process, with shards of its own, or send the records back to one."
 
 
 class Writer(Generic[In]):
     """Appends records to numbered shards. Any number of writers can work at once, each on shards of its own.
 
-    Leaving a `with` block normally commits; leaving it by an exception leaves the open shards unfinished.
+    Leaving a `with` block normally commits; leaving it by an exception leaves the open shards unfinished. An open
+    writer belongs to the process that opened it, whose threads can share it.
     """
 
     def __init__(
@@ -31,17 +36,36 @@ class Writer(Generic[In]):
         self._location, self._schema, self._add, self._overwrite = location, schema, add, overwrite
         self._format = storage_format
         self._shards: ShardWriter | None = None
+        self._owner = 0  # The process that opened it.
+        self._written: dict[int, tuple[int, int]] | None = None  # Once closed, each committed shard's rows and records.
 
     @property
     def _opened(self) -> ShardWriter:
         if self._shards is None:
             raise ClosedError("This writer is not open. Use it in a `with` block, or call open() first.")
+        if self._owner != os.getpid():
+            raise self._in_another_process()
         return self._shards
+
+    def _in_another_process(self) -> ClosedError:
+        return ClosedError(
+            f"The writer of {self._location.path} was opened by another process, which would never see these records. "
+            f"{_ONE_EACH}"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._shards is not None:
+            raise TypeError(f"The writer of {self._location.path} is open, so it cannot be pickled. {_ONE_EACH}")
+        return self.__dict__
 
     def open(self) -> Self:
         """Check what the directory already holds, and return this writer."""
         if self._shards is None:
+            refuse_file(self._location)
             self._shards = ShardWriter(self._location.directory(), self._schema, overwrite=self._overwrite)
+            self._owner = os.getpid()
+        elif self._owner != os.getpid():
+            raise self._in_another_process()
         return self
 
     def append(self, shard: int, data: In) -> None:
@@ -64,8 +88,14 @@ class Writer(Generic[In]):
             self._add(self._opened, shard, data)
 
     def length(self, shard: int) -> int:
-        """Return how many rows of a stream, or how many documents, this writer has put into a shard."""
-        rows, records = self._opened.counts(shard)
+        """Return how many rows of a stream, or how many documents, this writer has put into a shard.
+
+        Once the writer is closed, only what it committed counts.
+        """
+        if self._shards is None and self._written is not None:
+            rows, records = self._written.get(whole_number("shard", shard, 0, MAX_SHARD), (0, 0))
+        else:
+            rows, records = self._opened.counts(shard)
         return records if self._schema.kind == "documents" else rows
 
     def commit(self, shard: int) -> None:
@@ -77,13 +107,19 @@ class Writer(Generic[In]):
         self._end(commit=True)
 
     def _end(self, *, commit: bool) -> None:
+        if self._shards is None:
+            return
+        if self._owner != os.getpid():  # The staged files are the parent's: neither commit nor delete them.
+            if commit:
+                raise self._in_another_process()
+            return
         shards, self._shards = self._shards, None
-        if shards is not None:
-            try:
-                if commit:
-                    shards.commit_all()
-            finally:
-                shards.abandon()
+        try:
+            if commit:
+                shards.commit_all()
+        finally:
+            shards.abandon()
+            self._written = shards.committed_counts()
 
     def __enter__(self) -> Self:
         return self.open()

@@ -91,9 +91,8 @@ def test_sources_and_outputs_that_make_no_sense(tmp_path):
     convert(tmp_path, tmp_path / "out")
     with pytest.raises(SchemaError, match="format already"):
         convert(tmp_path / "out", tmp_path / "again")
-    for output in (tmp_path, tmp_path / "out"):
-        with pytest.raises(ShardExistsError, match="not empty"):
-            convert(tmp_path, output)
+    with pytest.raises(ShardExistsError, match="not empty"):
+        convert(tmp_path, tmp_path)
     with pytest.raises(ValueError, match="Give a prefix"):
         convert(tmp_path / "out", tmp_path, to="megatron")
     with pytest.raises(ShardExistsError, match=r"a\.idx exists"):

@@ -26,6 +26,7 @@ class Source(NamedTuple):
     sizes: list[int]  # About how many bytes each shard has.
     chunks: Callable[[int], Iterator[Chunk]]
     picked: str | None = None  # The field that the user picked to export, and so the leave to drop the others.
+    options: Any = None  # What else the user asked for that decides the chunks, as JSON can hold it.
 
     def read(self, shard: int, progress: Progress) -> Iterator[Chunk]:
         """Give a shard's chunks, and report on the way."""

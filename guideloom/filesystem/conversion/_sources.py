@@ -38,7 +38,7 @@ def open_source(
 ) -> Iterator[Source]:
     location = Location(source, storage_options)
     probe, found = search(location, None if layout == "guideloom" else layout, patient=True)
-    path, given = location.path, checked_dtype(dtype)
+    path, given, options = location.path, checked_dtype(dtype), [column, delimiter]
     is_mds = found is not None and found.layout == "mds"
     has_spans = found is not None and found.layout == "guideloom1" and _guideloom1.has_metadata(found.paths)
     if column is not None and not (is_mds or export):
@@ -66,7 +66,7 @@ def open_source(
                 for problem in verify(source, storage_options=storage_options):  # The export will have no checksums.
                     raise ShardCorruptError(problem.message)
             data = delimited_source(path, shards, delimiter) if delimiter else stored_source(path, shards)
-        yield data._replace(picked=column)
+        yield data._replace(picked=column, options=options)
 
 
 def _foreign_table(probe: Probe, found: Found, dtype: DType | None) -> ShardTable:
