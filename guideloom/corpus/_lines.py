@@ -18,6 +18,7 @@ from guideloom.io._text import CHUNK
 Lines: TypeAlias = Iterator[tuple[int, bytes | None]]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+_LINE_END = re.compile(rb"[ \t]*\n")
 _END_OF_TEXT = re.compile(r"<\|end_?of_?text\|>|</s>|<eos>")  # Code and articles spell these too, within a line.
 
 NO_SEPARATOR = Doubt("the text of --split-on is in no file of plain text, so nothing was split")
@@ -90,18 +91,18 @@ def _text_file(stream: io.BufferedReader, reading: Reading) -> Records:
 
 
 def _text_between(stream: io.BufferedReader, separator: str, reading: Reading) -> Records:
-    """Read the texts between separators. A line end on either side of a separator goes with it."""
+    """Read the texts between separators. Each loses its last line end, and that of the separator before it."""
     mark, limit = separator.replace("\r\n", "\n").encode(), reading.max_record_bytes
     line = 1
     for index, (data, newlines, is_last) in enumerate(_split(stream, mark, limit + 3)):
         if is_last and not index:
             yield line, NO_SEPARATOR
-        starts_below = index > 0 and data.startswith(b"\n")
-        data = data[starts_below:] if is_last else data[starts_below:].removesuffix(b"\n")
-        if len(data) > limit:
-            yield line + starts_below, reading.too_large()
-        elif data.strip():
-            yield line + starts_below, decoded(data)
+        line_end = _LINE_END.match(data) if index else None
+        text = data[line_end.end() if line_end else 0 :].removesuffix(b"\n")
+        if len(text) > limit or len(data) > limit + 2:
+            yield line + bool(line_end), reading.too_large()
+        elif text.strip():
+            yield line + bool(line_end), decoded(text)
         line += newlines + mark.count(b"\n")
 
 

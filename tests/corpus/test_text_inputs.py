@@ -46,7 +46,7 @@ def lines(folder):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_split_on(built, encoding, newline):
-    content = f"{END}\nOne.\n\nStill one.\n{END}\n Two.{END}Three.\n{END}\n\n{END}\nFour.\n{END}\n"
+    content = f"{END}\nOne.\n\nStill one.\n{END} \n Two.{END}Three.\n{END}\n\n{END}\nFour.\n"
     documents = built("a.txt", content.replace("\n", newline).encode(encoding), split_on=END)
     assert documents == ["One.\n\nStill one.", " Two.", "Three.", "Four."]
     assert lines(built.out) == [2, 6, 6, 10]
