@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import chain
+from operator import add
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -41,6 +42,8 @@ class HuggingFace(Tokenizer):
         self._plain = self._load(spec, specials_as_text=True)
         added = self._plain.added_tokens if self._compiles else self._plain.get_added_tokens_decoder()
         self.special_tokens = {token.content: id for id, token in added.items() if token.special}
+        self._added = {id: token.content for id, token in added.items()}
+        self._is_byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
         vocabulary = self._plain.get_vocab()
         self.prefix, self.suffix = self._affixes(vocabulary)
         self.vocab_size = max([*vocabulary.values(), *self.prefix, *self.suffix], default=0) + 1
@@ -100,12 +103,25 @@ class HuggingFace(Tokenizer):
         return self._encode(self._markup, texts, specials_as_text=False)
 
     def encode_parts(self, texts: Sequence[Sequence[str]]) -> list[tuple[Ids, list[int]]]:
-        loaded, aliases, real_ids = self._aliased
-        joined = ["".join(aliases[part] if at % 2 else part for at, part in enumerate(parts)) for parts in texts]
-        if any(text.count(_ALIAS) != len(parts) - 1 for text, parts in zip(joined, texts, strict=True)):
+        loaded, aliases, real_ids, separable = self._aliased
+        # Each special token starts a piece. Those that recur, such as system prompts and tools, are encoded once.
+        split = [[parts[0], *map(add, map(aliases.get, parts[1::2]), parts[2::2])] for parts in texts]
+        if any(_ALIAS in plain for parts in texts for plain in parts[::2]):
             raise RecordError("it holds the noncharacter U+10FFFF")
-        found = [real_ids[ids] for ids in self._encode(loaded, joined, specials_as_text=True)]
-        return [(np.where(ids < 0, ~ids, ids), np.flatnonzero(ids < 0).tolist()) for ids in found]
+        split = split if separable else [["".join(pieces)] for pieces in split]
+        distinct = list(dict.fromkeys(chain.from_iterable(split)))
+        ids_of = dict(zip(distinct, self._encode(loaded, distinct, specials_as_text=True), strict=True))
+        found = [real_ids[np.concatenate([ids_of[piece] for piece in pieces])] for pieces in split]
+        return [(np.where(ids < 0, ~ids, ids), (ids < 0).nonzero()[0].tolist()) for ids in found]
+
+    @cached_property
+    def byte_lengths(self) -> Ids | None:
+        if not self._is_byte_level:
+            return None
+        vocabulary, lengths = self._plain.get_vocab(), np.zeros(self.vocab_size, np.int64)
+        lengths[list(vocabulary.values())] = list(map(len, vocabulary))  # It spells each byte as one character.
+        lengths[list(self._added)] = [len(text.encode()) for text in self._added.values()]
+        return lengths
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._plain.decode(list(ids), skip_special_tokens=False))
@@ -165,11 +181,11 @@ class HuggingFace(Tokenizer):
         return self._plain if self._compiles else self._load(self._spec(), specials_as_text=False)
 
     @cached_property
-    def _aliased(self) -> tuple[Any, dict[str, str], Ids]:
+    def _aliased(self) -> tuple[Any, dict[str, str], Ids, bool]:
         """Load a tokenizer that takes special tokens as text, but knows an alias for each of them.
 
-        So a text is encoded as a whole, although only some of the special tokens in it count. Return the aliases too,
-        and for each id the real one, which for an alias is inverted.
+        So text is encoded as it is after a special token, although not every special token in it counts. Return the
+        aliases too; for each id the real one, inverted for an alias; and whether text may be cut before an alias.
         """
         spec = self._spec()
         aliases = {token: f"{_ALIAS}{id}{_ALIAS}" for token, id in self.special_tokens.items()}
@@ -183,7 +199,7 @@ class HuggingFace(Tokenizer):
         real_ids = np.arange(self.vocab_size + len(added))
         for token, alias in aliases.items():
             real_ids[loaded.token_to_id(alias)] = ~self.special_tokens[token]
-        return loaded, aliases, real_ids
+        return loaded, aliases, real_ids, not any(token["lstrip"] or token["single_word"] for token in tokens)
 
     @cached_property
     def _config(self) -> dict[str, Any]:

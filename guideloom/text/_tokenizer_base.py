@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -68,6 +69,11 @@ class Tokenizer(ABC):
             ends = list(accumulate(map(len, pieces)))
             found.append((np.concatenate(pieces, dtype=np.int64), ends[:-1:2]))
         return found
+
+    @cached_property
+    def byte_lengths(self) -> Ids | None:
+        """How many bytes of UTF-8 each id stands for, if that is known."""
+        return None
 
     def named_tokens(self) -> dict[str, str]:
         """Return the tokens that templates know by a name, such as "bos_token"."""

@@ -1,18 +1,19 @@
 """From a rendered conversation to ids, and from spans of characters to a mask of tokens.
 
 The ids are those of the whole text, as a model sees it in use. Not every library reports where its tokens lie. But a
-special token has a known place in both the text and the ids, and from there a short stretch of text leads to each edge.
+special token has a known place in both the text and the ids, and each edge of a span is found from the one before it.
 """
 
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._support import running_total
 from guideloom.text._conversations._marks import Span
 from guideloom.text._tokenizer_base import Ids, Tokenizer
 
@@ -28,6 +29,11 @@ class Rendered(NamedTuple):
     escape: str
     learn_eos: bool  # Whether the final end-of-text is learned too.
     dropped_reasoning: int = 0
+
+
+class _Edge(NamedTuple):
+    offset: int
+    is_end: bool
 
 
 class Specials:
@@ -79,24 +85,39 @@ class Encoder:
             yield ids, mask
 
     def _cuts(self, parts: list[str], edges: list[int], ids: Ids, specials_at: list[int]) -> Iterator[int]:
-        """Turn edges into positions among the ids. A token that spans an edge is learned."""
-        starts = [0, *accumulate(map(len, parts))]
-        known = (-1, 0, 0)  # The last edge that lay within plain text: its part, its offset, and the ids before it.
-        for number, edge in enumerate(edges):
-            is_end = number % 2
-            part = bisect_right(starts, edge, hi=len(parts)) - 1
-            offset = edge - starts[part]
+        """Turn the edges of spans into positions among the ids. A token that lies across an edge is learned."""
+        starts, bounds = [0, *accumulate(map(len, parts))], [-1, *specials_at, len(ids)]
+        for part, group in groupby(enumerate(edges), lambda edge: bisect_right(starts, edge[1], hi=len(parts)) - 1):
+            inside = [_Edge(edge - starts[part], bool(number % 2)) for number, edge in group]
             if part % 2:
-                yield specials_at[part // 2] + (is_end and offset > 0)
+                yield from (specials_at[part // 2] + (is_end and offset > 0) for offset, is_end in inside)
                 continue
-            first = specials_at[part // 2 - 1] + 1 if part else 0
-            if offset in (0, len(parts[part])):
-                yield len(ids) if offset else first
+            first, own = bounds[part // 2] + 1, ids[bounds[part // 2] + 1 : bounds[part // 2 + 1]]
+            cuts = self._by_lengths(parts[part], inside, own) if inside[-1].offset > 2 * _CONTEXT else None
+            for cut in cuts or self._by_encoding(parts[part - 1] if part else "", parts[part], inside, own):
+                yield first + cut
+
+    def _by_lengths(self, text: str, edges: list[_Edge], ids: Ids) -> list[int] | None:
+        """Add up the lengths of the tokens, if they are known and the tokenizer has not changed the text."""
+        lengths = self._tokenizer.byte_lengths
+        if lengths is None or (starts := running_total(lengths[ids]))[-1] != len(text.encode()):
+            return None
+        offsets = accumulate(len(text[a:b].encode()) for a, b in pairwise([0, *(edge.offset for edge in edges)]))
+        return [
+            int(starts.searchsorted(offset) if edge.is_end else starts.searchsorted(offset, "right") - 1)
+            for edge, offset in zip(edges, offsets, strict=True)
+        ]
+
+    def _by_encoding(self, special: str, text: str, edges: list[_Edge], ids: Ids) -> Iterator[int]:
+        """Encode the text up to each edge, and see how far that gives the same ids."""
+        earlier = cut = 0
+        for offset, is_end in edges:
+            if offset in (0, len(text)):
+                yield len(ids) if offset else 0
                 continue
-            special, text = parts[part - 1] if part else "", parts[part]
-            found = self._onward(text, offset, ids, *known[1:]) if known[0] == part else None
-            cut, rest = found or _follow(self._ids_of(special, text[:offset]), ids, first)
-            known = (part, offset, cut)
+            found = self._onward(text, offset, ids, earlier, cut)
+            cut, rest = found or _follow(self._ids_of(special, text[:offset]), ids, 0)
+            earlier = offset
             yield self._past(rest, ids, cut) if is_end and rest else cut
 
     def _onward(self, text: str, offset: int, ids: Ids, earlier: int, cut: int) -> tuple[int, list[int]] | None:
@@ -117,7 +138,7 @@ class Encoder:
         length = len(decode(rest))
         while end < len(ids) and len(decode(ids[cut:end].tolist())) < length:
             end += 1
-        return end
+        return min(end, len(ids))
 
     def _ids_of(self, special: str, text: str) -> list[int]:
         """Encode a text as it is encoded after a special token or, without one, at the very start."""

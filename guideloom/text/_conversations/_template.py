@@ -15,6 +15,7 @@ from guideloom.errors import RecordError
 
 _TODAY = datetime(2025, 1, 1)  # For templates that print the date. The real one would change the ids from day to day.
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0", "length"))
 
 PLAIN_REASONING = "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
 PLAIN_TEMPLATE = (
@@ -87,6 +88,8 @@ def _environment() -> Any:
         def getattr(self, obj: Any, attribute: str) -> Any:
             if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
                 return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+            if type(obj) is jinja2.runtime.LoopContext and attribute in _LOOP_COUNTERS:
+                return getattr(obj, attribute)
             return super().getattr(obj, attribute)
 
         def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:

@@ -49,7 +49,11 @@ class Turns:
             "assistant": prompts,
         }
         endings = self._endings()
-        self._ending, self._call_ending = _any_of(endings), _any_of(endings + self._call_endings(endings))
+        self._ending, after_call = _any_of(endings), _any_of(self._call_endings(endings)).pattern
+        # Some templates close the turn only after a second call, and then close the list of calls first.
+        self._call_ending = re.compile(
+            f"{self._ending.pattern}|(?:{after_call})(?:(?:{self._marker.pattern})?(?:{self._ending.pattern}))?"
+        )
 
     # Real conversations
 
