@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError, SchemaError, ShardExistsError
 from guideloom.filesystem._location import Location
 from guideloom.filesystem._shards import FileSystemStream
+from guideloom.io._files import DeniedError
 from guideloom.storage_format._rows import stored_dtype
 from guideloom.types import Backend
 
@@ -20,7 +21,8 @@ def open_at(
     if layout in (None, "guideloom"):
         try:
             return _open_own(location, dtype, backend)
-        except (DatasetNotFoundError, ManifestError) as error:  # Other tools have files called manifest.json too.
+        # Other tools have files called manifest.json too, and some stores answer 403 for a file that is missing.
+        except (DatasetNotFoundError, ManifestError, DeniedError) as error:
             if layout or isinstance(error, FormatVersionError):
                 raise
             absent = error

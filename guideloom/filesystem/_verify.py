@@ -15,7 +15,7 @@ from guideloom.filesystem._directory import Directory
 from guideloom.filesystem._location import Location, PathLike
 from guideloom.filesystem._manifest import Listing, check_not_held, mixed_schemas, not_found, read_manifest, read_record
 from guideloom.filesystem._staging import RowIndex
-from guideloom.io._files import REPAIR, scan_file
+from guideloom.io._files import REPAIR, DeniedError, scan_file
 from guideloom.types import Backend
 
 VALIDATION = "validation"  # The folder, within a dataset, where a build puts the documents that it holds out.
@@ -44,7 +44,7 @@ def verify(
     location = Location(path, storage_options)
     try:
         return _verify_ours(location, progress)
-    except DatasetNotFoundError:
+    except (DatasetNotFoundError, DeniedError):  # Some stores answer 403 for a manifest that is missing.
         from guideloom.filesystem.layouts._verify import foreign_problems
 
         found = foreign_problems(location, progress)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from guideloom.io._remote.store import Remote
 
 _SMALLEST_CACHE = 2 * 2**20
+_ABSENT = "guideloom-no-such-file"
 
 
 def _byte_count(size: int | str) -> int:
@@ -84,7 +85,7 @@ class FsspecIO(BuiltInBackend):
         from guideloom.io._remote.store import Pending
 
         try:
-            Pending(self._remote(f"{url.path}.absent", retries=0).info)()
+            Pending(self._remote(url.split()[0].join(_ABSENT), retries=0).info)()
         except OSError as error:
             return isinstance(error, DeniedError)
         return False

@@ -15,6 +15,7 @@ from guideloom.filesystem._catalog import HOLD, SHARD_FILE
 from guideloom.filesystem._location import Location
 from guideloom.filesystem.layouts import _dolma, _guideloom1, _litdata, _litgpt, _llmc, _npy, _raw
 from guideloom.filesystem.layouts._probe import Probe
+from guideloom.io._files import DeniedError
 
 MDS_INDEX = "index.json"
 _DATA = (".bin", ".ds", ".npy")
@@ -68,11 +69,16 @@ def guideloom1_files(location: Location, probe: Probe, names: Sequence[str] | No
     return paths
 
 
-def _names(location: Location, probe: Probe) -> list[str] | None:
+def _names(location: Location, probe: Probe, *, must_list: bool = False) -> list[str] | None:
     directory = location.directory(probe.backend)
     try:
         names = directory.names()
     except DatasetNotFoundError:
+        return None
+    except DeniedError as error:  # A file that is named in full needs no listing.
+        if must_list:
+            raise
+        probe.denial = error
         return None
     probe.saw(map(directory.file, names))
     return names
@@ -137,7 +143,7 @@ def _named(location: Location, probe: Probe, suffixes: str | tuple[str, ...], *,
 def _glob(folder: Location, probe: Probe, pattern: Sequence[str], depth: int = 0) -> Iterator[str]:
     if depth > _MAX_DEPTH:
         raise ValueError(f"{folder.path} lies more than {_MAX_DEPTH} folders deep. Is there a loop of links?")
-    names, (step, *rest) = _names(folder, probe) or [], pattern
+    names, (step, *rest) = _names(folder, probe, must_list=True) or [], pattern
     matches = [step] if step in names else [name for name in _visible(names) if fnmatch.fnmatchcase(name, step)]
     if step == "**":
         yield from _glob(folder, probe, rest or ["*"], depth)

@@ -66,6 +66,8 @@ def search(
         raise ValueError(f"layout must be one of {['guideloom', *_LAYOUTS]} or None, not {layout!r}.")
     probe = Probe(location.backend(backend, scan=True))
     found = find(location, probe, layout, patient=patient)
+    if found is None and probe.denial is not None:
+        raise probe.denial
     if found is None and layout is not None:
         raise DatasetNotFoundError(f"{location.path} names no files of the {layout} layout. Check the path.")
     return probe, found

@@ -8,9 +8,10 @@ import numpy as np
 
 from guideloom.errors import ShardCorruptError
 from guideloom.filesystem._table import Part
-from guideloom.io._files import open_files
+from guideloom.io._files import DeniedError, HiddenError, describe_file, open_files
 from guideloom.io._plan import Ranges
 from guideloom.io._url import is_url
+from guideloom.io._versions import VersionedPaths
 from guideloom.types import Backend
 
 PAGE = 4096
@@ -26,7 +27,9 @@ class Probe:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.denial: DeniedError | None = None  # A 403 that was taken to mean that nothing is there.
         self._sizes: dict[str, int | None] = {}
+        self._versions: dict[str, object] = {}
         self._pages: dict[tuple[str, int], bytes] = {}
         self._listings: dict[str, set[str]] = {}
 
@@ -46,7 +49,7 @@ class Probe:
         sizes = self._measure(paths)
         if None in sizes:
             raise damaged(paths[sizes.index(None)], "is missing")
-        return Part(paths.__getitem__, np.array(sizes, np.int64))
+        return Part(VersionedPaths(paths, [self._versions[path] for path in paths]), np.array(sizes, np.int64))
 
     def read(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Read each (path, start, size), as far as its file goes, in one round."""
@@ -82,6 +85,10 @@ class Probe:
 
     def _size(self, path: str) -> int | None:
         try:
-            return self.backend.size(path)
+            size, self._versions[path] = describe_file(self.backend, path)
+        except HiddenError as error:
+            self.denial = self.denial or error
+            return None
         except (FileNotFoundError, NotADirectoryError):
             return None
+        return size
