@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from importlib.util import find_spec
 
 import pytest
 from remote import servers
@@ -22,6 +23,15 @@ def seaweedfs(tmp_path_factory):
         refuse = pytest.fail if os.environ.get("GUIDELOOM_REQUIRE_SEAWEEDFS") == "1" else pytest.skip
         refuse("SeaweedFS's `weed` is not on PATH. .ci/run shows how to install it.")
     with servers.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    if not shutil.which("azurite-blob") or not find_spec("adlfs"):
+        refuse = pytest.fail if os.environ.get("GUIDELOOM_REQUIRE_AZURITE") == "1" else pytest.skip
+        refuse("`azurite-blob` is not on PATH, or adlfs is not installed. .ci/run shows how to install them.")
+    with servers.azurite(tmp_path_factory.mktemp("azurite")) as server:
         yield server
 
 

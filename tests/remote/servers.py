@@ -1,8 +1,10 @@
-"""Servers on loopback: moto, SeaweedFS, and a front that records requests and plays faults."""
+"""Servers on loopback: moto, SeaweedFS, Azurite, and a front that records requests and plays faults."""
 
+import base64
 import hashlib
 import http.client
 import json
+import os
 import re
 import socket
 import ssl
@@ -33,7 +35,7 @@ def s3_options(port):
     return {"endpoint_url": f"http://127.0.0.1:{port}", "key": KEY, "secret": SECRET}
 
 
-class S3Server(NamedTuple):
+class Server(NamedTuple):
     port: int
     pid: int
     client: object
@@ -56,7 +58,7 @@ def _s3_server(command, port, folder):
                 client.put_object(Bucket="bucket", Key="ready", Body=bytes(100_000))
                 break
             time.sleep(0.2)
-        yield S3Server(port, process.pid, client)
+        yield Server(port, process.pid, client)
     finally:
         process.kill()
         process.wait()
@@ -79,6 +81,41 @@ def seaweedfs(folder):
     command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
     command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
     return _s3_server(command, ports[0], folder)
+
+
+def azure_options(port, secret=SECRET):
+    key, endpoint = base64.b64encode(secret.encode()).decode(), f"http://127.0.0.1:{port}/account"
+    return {"connection_string": f"AccountName=account;AccountKey={key};BlobEndpoint={endpoint}"}
+
+
+@contextmanager
+def azurite(folder):
+    from azure.storage.blob import BlobServiceClient
+
+    (port,) = free_ports(1)
+    command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", str(port), "--inMemoryPersistence"]
+    command += ["--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+    environment = {**os.environ, "AZURITE_ACCOUNTS": f"account:{base64.b64encode(SECRET.encode()).decode()}"}
+    with open(folder / "log", "w") as log:
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 120
+        while "successfully listens" not in (log := (folder / "log").read_text()):
+            assert process.poll() is None and time.monotonic() < deadline, log[-3000:]
+            time.sleep(0.2)
+        with BlobServiceClient.from_connection_string(azure_options(port)["connection_string"]) as service:
+            yield Server(port, process.pid, service.create_container("container"))
+    finally:
+        process.kill()
+        process.wait()
+
+
+class Answer(NamedTuple):
+    """A fault that is a whole reply."""
+
+    status: int
+    headers: dict
+    body: bytes = b""
 
 
 class Seen(NamedTuple):
@@ -112,6 +149,10 @@ class _Handler(BaseHTTPRequestHandler):
         front.seen.append(seen)
         fault = front.fault_for(seen)
         front.on_request(seen)
+        if isinstance(fault, Answer):
+            return self.send(*fault)
+        if fault == "drip headers":
+            return self.drip(b"HTTP/1.1 200 OK\r\nX-Padding: " + b"x" * 1000, 1)
         if fault in _ERRORS:  # Like a real server's, the message repeats what was sent.
             status, code = _ERRORS[fault]
             message = f"{self.headers.get('Authorization')} {self.path.replace('&', ' ')}"
@@ -137,6 +178,9 @@ class _Handler(BaseHTTPRequestHandler):
             headers = {name: value for name, value in headers.items() if name != "Content-Length"}
         if fault == "cut":
             data, self.close_connection = data[:-1], True
+        if fault in ("drip", "slow"):
+            self.send(status, {"Content-Length": len(data), **headers}, b"")
+            return self.drip(data, 1 if fault == "drip" else 40_000)
         return self.send(status, headers, data)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
@@ -148,6 +192,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(data)
+
+    def drip(self, data, step):
+        for start in range(0, len(data), step):
+            self.wfile.write(data[start : start + step])
+            time.sleep(0.05)
 
     def reset(self):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -216,6 +265,7 @@ class Front(ThreadingHTTPServer):
             connection.close()
 
     def _from_folder(self, path, headers):
+        headers = {name.title(): value for name, value in headers.items()}
         if path.is_dir() and self.lists:
             links = ["../", "?C=N;O=D", *(entry.name for entry in path.iterdir())]
             return 200, {"Content-Type": "text/html"}, "".join(f'<a href="{link}">x</a>' for link in links).encode()
