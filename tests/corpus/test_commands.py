@@ -164,7 +164,7 @@ def test_show_marks_what_is_learned(tmp_path):
     file = jsonl(tmp_path / "a.jsonl", [{"messages": [{"role": "assistant", "content": "Yes"}]}])
     (tmp_path / "t.jinja").write_text("Says {{ messages[0].content }}.")
     cli("build", file, "-o", tmp_path / "out", "--chat", "--chat-template", tmp_path / "t.jinja")
-    assert cli("show", tmp_path / "out").stdout.splitlines()[1:] == ["  | Says ", "  + Yes", "  | .<|endoftext|>"]
+    assert cli("show", tmp_path / "out").stdout.splitlines()[1:] == ["  | Says ", "  + Yes.<|endoftext|>"]
 
 
 def test_show_finds_the_tokenizer_beside_the_data_or_shows_ids(tmp_path):
