@@ -18,7 +18,7 @@ from guideloom.io._plan import run
 
 _MEASURED = 2**24  # Past this many records, the histogram is of evenly spaced runs of them.
 _RUN = 2**16
-_MASK_RUN, _MASK_RUNS = 2**18, 256  # Past this many runs of rows, learned tokens are counted in evenly spaced ones.
+_MASK_RUN, _MASK_RUNS = 2**16, 256  # Past this many runs of rows, learned tokens are counted in evenly spaced ones.
 _POWERS = 2 ** np.arange(63)
 
 

@@ -136,11 +136,9 @@ class _Maker:
             raise value
         if value is MISSING:
             raise no_field(record, name)
-        if chat and type(record) is dict and self.job.reading.schema not in ("messages", "sharegpt"):
-            return chat.render(name, "" if value is None else value, record)  # It has further texts.
         if value is None:
             raise RecordError(f"its {name!r} is null")
-        if value in ("", []):
+        if value in ("", []) and self.job.reading.schema in ("messages", "sharegpt"):  # Others have further texts.
             return ""
         if chat:
             return chat.render(name, value, record if type(record) is dict else {})

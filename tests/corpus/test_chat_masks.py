@@ -253,7 +253,8 @@ def test_an_end_of_text_that_is_marked_normalized_is_its_id(tmp_path, template):
     tokenizer = with_metaspace()
     tokenizer.pre_tokenizer = None
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    tokenizer.add_special_tokens([AddedToken("</s>", normalized=True, special=True)])
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme="always")
+    tokenizer = Tokenizer.from_str(tokenizer.to_str().replace('"normalized":false', '"normalized":true'))
     built(tmp_path, TWO_TURNS, template, tokenizer=tokenizer)
     rows = zip(column(tmp_path / "out")[0], column(tmp_path / "out", "loss_mask")[0], strict=True)
     assert list(rows).count((tokenizer.token_to_id("</s>"), 1)) == 2

@@ -79,6 +79,11 @@ def test_two_texts_are_joined_unless_a_template_is_asked_for(tmp_path):
     assert built(tmp_path, {"prompt": "Q", "completion": "A"}, schema="prompt-completion") == EXCHANGE
 
 
+def test_a_completion_that_is_json_stays_text(tmp_path):
+    build([{"prompt": "", "completion": '[{"role": "dyer"}]'}], tmp_path, schema="prompt-completion")
+    assert marked(tmp_path) == [f'«[{{"role": "dyer"}}]{END}»']
+
+
 @pytest.mark.parametrize(
     ("record", "options"),
     [
@@ -130,6 +135,13 @@ def test_pairs_are_skipped_and_held_out_whole(tmp_path):
         ("sharegpt", {"conversations": [user("Q"), answer("A")]}, "--schema messages --text-field conversations"),
         ("sharegpt", {"conversations": [{"from": "narrator", "value": "Q"}]}, "from 'narrator'"),
         ("messages", {"messages": EXAMPLES["sharegpt"]["conversations"]}, "--schema sharegpt"),
+        ("messages", {"messages": [user("Q"), answer("A", role="Assistant"), answer("B")]}, "Name it 'assistant'"),
+        ("prompt-completion", {"prompt": None, "completion": "A"}, "'prompt' is null"),
+        (
+            "preference",
+            {"prompt": "P", "chosen": [user("Q"), answer("A")], "rejected": [user("Q"), answer("B")]},
+            "among",
+        ),
         ("alpaca", {"instruction": "Q", "output": 4}, "'output' must be text"),
         ("alpaca", {"instruction": "Q", "output": ""}, "nothing would be learned"),
         ("prompt-completion", {"prompt": "Q", "completion": "A", "label": False}, "not to learn"),

@@ -128,6 +128,8 @@ class Chat:
                 f"no message {'after the prompt ' if first > 1 else ''}has the role 'assistant', so nothing would be "
                 f"learned. The roles are {sorted(roles)}"
             )
+        if misspelled := [role for role in roles - {"assistant"} if role.strip().lower() in ("assistant", "gpt")]:
+            raise RecordError(f"a message with the role {min(misspelled)!r} would not be learned. Name it 'assistant'")
         if self._train_on == "last":
             first = max(at for at, message in enumerate(messages) if message["role"] == "assistant")
         learned = {at for at in range(first, len(messages)) if is_learned(messages[at], at + 1)}

@@ -9,7 +9,7 @@ from guideloom.text._conversations._messages import Message, as_list, checked, f
 
 SchemaName: TypeAlias = Literal["messages", "sharegpt", "alpaca", "prompt-completion", "preference"]
 
-_PROMPT_KEYS = ("prompt", "messages", "conversations", "question", "instruction")  # Of a preference pair.
+_PROMPT_KEYS = ("prompt", "messages", "conversations", "question", "instruction", "input")  # Of a preference pair.
 _SHARED_KEYS = ("system", "tools", "chat_template_kwargs")
 
 # The keys that each schema reads. Every record has the first, or another in its place that the user names.
@@ -19,9 +19,10 @@ KEYS: dict[SchemaName, tuple[str, ...]] = {
     "sharegpt": ("conversations", *_SHARED_KEYS),
     "alpaca": ("instruction", "input", "output", "history", "chosen", "rejected", *_SHARED_KEYS),
     "prompt-completion": ("prompt", "completion", "label", "chosen", "rejected", *_SHARED_KEYS),
-    "preference": ("chosen", "rejected", *_PROMPT_KEYS, "input", "history", *_SHARED_KEYS),
+    "preference": ("chosen", "rejected", *_PROMPT_KEYS, "history", *_SHARED_KEYS),
 }
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
@@ -80,7 +81,6 @@ def read(
     if key == "chosen":
         key, value = next(((name, record[name]) for name in _PROMPT_KEYS if record.get(name)), (key, None))
     prompt, answers = _pair(_instruction(value, record) if key == "instruction" else value, answers)
-    templated = templated or key == "question" or bool(record.get("system"))
     return [_completed(record, prompt, answer, templated) for answer in answers]
 
 
@@ -110,7 +110,7 @@ def _conversation(record: dict[str, Any], messages: list[Any], prompt_length: in
 def _from_sharegpt(turn: Any) -> Any:
     if not isinstance(turn, dict) or not isinstance(turn.get("from"), str) or "value" not in turn:
         found = f"the keys {list(turn)[:20]}" if isinstance(turn, dict) else f"the type {type(turn).__name__}"
-        raise RecordError(f"each message needs a 'from' and a 'value', but one has {found}")
+        raise RecordError(f"each message needs a speaker under 'from' and a 'value', but one has {found}")
     speaker = turn["from"].lower()
     if speaker not in _SHAREGPT_ROLES:
         raise RecordError(f"a message is from {turn['from']!r:.40}, and the known speakers are {list(_SHAREGPT_ROLES)}")
@@ -163,8 +163,19 @@ def _completed(record: dict[str, Any], prompt: Any, answer: Any, templated: bool
 def _unpacked(value: Any) -> Any:
     """Read messages that a table stores as JSON. Text that is other JSON stays text."""
     parsed = from_json(value)
-    are_messages = isinstance(parsed, list) and parsed and all(isinstance(m, dict) and "role" in m for m in parsed)
-    return parsed if are_messages else value
+    return parsed if isinstance(parsed, list) and parsed and all(map(_is_message, parsed)) else value
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("role") in _ROLES and ("content" in item or "tool_calls" in item)
+
+
+def _whole_prompt(given: Any, shared: list[Message]) -> list[Message]:
+    """Join a pair's prompt and the messages with which both answers begin. These usually repeat it."""
+    if isinstance(given, str) and not any(given.strip() in message.get("content", "") for message in shared):
+        raise RecordError("its prompt is not among the messages with which 'chosen' and 'rejected' begin")
+    before = checked(_messages(given, "user")) if given and not isinstance(given, str) else []
+    return shared if before == shared[: len(before)] else before + shared
 
 
 def _pair(prompt: Any, answers: list[Any]) -> tuple[Any, list[Any]]:
@@ -184,10 +195,7 @@ def _pair(prompt: Any, answers: list[Any]) -> tuple[Any, list[Any]]:
         pairs = zip(chosen[:-1], rejected[:-1], strict=False)
         count = next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(chosen), len(rejected)) - 1)
         if count > 0:
-            start = chosen[:count]
-            given = checked(_messages(_unpacked(prompt), "user")) if prompt else []
-            repeated = isinstance(prompt, str) or given[:count] == start[: len(given)]
-            return start if repeated else given + start, [chosen[count:], rejected[count:]]
+            return _whole_prompt(_unpacked(prompt), chosen[:count]), [chosen[count:], rejected[count:]]
     raise RecordError(
         "it has no prompt, and 'chosen' and 'rejected' do not begin alike (name the prompt with --text-field)"
     )
