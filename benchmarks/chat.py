@@ -86,7 +86,7 @@ def peer(path: Path, template: str, processes: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--conversations", type=int, default=8000)
+    parser.add_argument("--conversations", type=int, default=12000)
     parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -7,6 +7,7 @@
 | `_template` | Finding and running templates |
 | `_marks` | Where each text of a message lies in the rendered text |
 | `_turns` | Where each answer starts and stops |
+| `_outline` | A short cut past the last two, for plain conversations |
 | `_encoding` | From characters to tokens |
 | `_chat` | All of these in turn |
 """

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
@@ -14,9 +15,10 @@ from numpy.typing import NDArray
 from guideloom.errors import RecordError
 from guideloom.text._conversations._encoding import Encoder, Rendered, Specials
 from guideloom.text._conversations._marks import locate
-from guideloom.text._conversations._messages import as_list, from_json, is_learned
+from guideloom.text._conversations._messages import Form, Message, as_list, from_json, in_form, is_learned
+from guideloom.text._conversations._outline import Outline, blanks, is_plain
 from guideloom.text._conversations._schemas import Completion, Conversation, SchemaName, read
-from guideloom.text._conversations._template import PLAIN_REASONING, PLAIN_TEMPLATE, choose_templates, compiled
+from guideloom.text._conversations._template import PLAIN_REASONING, PLAIN_TEMPLATE, choose_templates, compiled, render
 from guideloom.text._conversations._turns import Turns
 from guideloom.text._tokenizer_base import Ids, Tokenizer, digest
 
@@ -24,6 +26,7 @@ TrainOn: TypeAlias = Literal["all", "last"]
 
 MASKS_VERSION = 1  # Raise it when the same record and settings give other ids or another mask.
 
+_OUTLINES = 1024
 _RESERVED = ("messages", "add_generation_prompt")
 
 
@@ -51,6 +54,7 @@ class Chat:
         spellings = (json.dumps(token, ensure_ascii=False)[1:-1] for token in tokenizer.special_tokens)
         self._special_in_json = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._encoder = Encoder(tokenizer, self._specials)
+        self._outlines: dict[tuple[tuple[str, ...], frozenset[int]], tuple[Outline | None, Form]] = {}
         for source in self._templates.values():
             compiled(source)
         self._warn_of_template()
@@ -93,14 +97,35 @@ class Chat:
         except (TypeError, ValueError, RecursionError, StopIteration) as error:
             raise RecordError(f"the messages or tools are not JSON of valid Unicode ({error})") from None
         if isinstance(sequence, Conversation):
-            return self._conversation(sequence, tools, kwargs, escape)
+            messages, learned = sequence.messages, self._learned(sequence)
+            quick = not tools and not kwargs and is_plain(messages) and self._by_outline(messages, learned, escape)
+            return quick or self._conversation(messages, learned, tools, kwargs, escape)
         if not sequence.completion:
             raise RecordError("its completion is empty, so nothing would be learned")
         text = self._prefix + sequence.prompt + sequence.completion
         return Rendered(text, [(len(text) - len(sequence.completion), len(text))], escape, learn_eos=True)
 
-    def _conversation(self, conversation: Conversation, tools: Any, kwargs: dict[str, Any], escape: str) -> Rendered:
-        messages, learned = conversation.messages, self._learned(conversation)
+    def _by_outline(self, messages: list[Message], learned: frozenset[int], escape: str) -> Rendered | None:
+        """Render a plain conversation just once, if it turns out like a blank one with the same roles."""
+        roles = tuple(message["role"] for message in messages)
+        try:
+            outline, form = self._outlines[roles, learned]
+        except KeyError:
+            outline, form = None, self._turns(self._templates["default"], self._tokens | self._kwargs, False).form
+            with suppress(RecordError):
+                outline = Outline.of(self._conversation(blanks(roles), learned, None, {}, escape), len(roles))
+            if len(self._outlines) >= _OUTLINES:
+                self._outlines.clear()
+            self._outlines[roles, learned] = outline, form
+        if outline is None:
+            return None
+        own = {"messages": [in_form(message, form) for message in messages], "add_generation_prompt": False}
+        text = render(self._templates["default"], self._tokens | self._kwargs | own | {"tools": None})
+        return outline.fit(text, messages, escape)
+
+    def _conversation(
+        self, messages: list[Message], learned: frozenset[int], tools: Any, kwargs: dict[str, Any], escape: str
+    ) -> Rendered:
         template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
         variables = self._tokens | self._kwargs | kwargs
         turns = self._turns(template, variables, bool(tools))
@@ -121,7 +146,7 @@ class Chat:
             spans[-1] = (start, len(text))
         return Rendered(text, spans, escape, learn_eos, dropped)
 
-    def _learned(self, conversation: Conversation) -> set[int]:
+    def _learned(self, conversation: Conversation) -> frozenset[int]:
         messages, first = conversation
         if "assistant" not in (roles := {message["role"] for message in messages[first:]}):
             raise RecordError(
@@ -132,7 +157,7 @@ class Chat:
             raise RecordError(f"a message with the role {min(misspelled)!r} would not be learned. Name it 'assistant'")
         if self._train_on == "last":
             first = max(at for at, message in enumerate(messages) if message["role"] == "assistant")
-        learned = {at for at in range(first, len(messages)) if is_learned(messages[at], at + 1)}
+        learned = frozenset(at for at in range(first, len(messages)) if is_learned(messages[at], at + 1))
         if not learned:
             raise RecordError("'weight' or 'train' turns its answers off, so nothing would be learned")
         return learned
