@@ -19,7 +19,7 @@ from guideloom.text._tokenizer_base import Ids, Tokenizer, digest
 
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
-_ALIAS = "\U0010ffff"  # Unicode keeps it for a program's internal use.
+_HIDDEN, _ALIAS = "\U0010fffe", "\U0010ffff"  # Unicode keeps these for a program's internal use.
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
 
 # Releases spell the same normalizer or splitting rule in different ways, so a fingerprint takes their effect on these
@@ -50,6 +50,7 @@ class HuggingFace(Tokenizer):
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"].get("merges", ())]
         self.fingerprint = digest([vocabulary, merges, list(map(self._probe, _PROBES))])
         hidden = _without_special_pieces(spec, self.special_tokens)
+        self._text_spec = msgspec.json.encode(hidden or spec)  # As JSON, which is far smaller than its objects.
         self._for_text = self._load(hidden, specials_as_text=True) if hidden else self._plain
 
     @classmethod
@@ -187,15 +188,17 @@ class HuggingFace(Tokenizer):
         So text is encoded as it is after a special token, although not every special token in it counts. Return the
         aliases too; for each id the real one, inverted for an alias; and whether text may be cut before an alias.
         """
-        spec = self._spec()
+        spec = msgspec.json.decode(self._text_spec, type=dict[str, msgspec.Raw])
+        listed = msgspec.json.decode(spec.get("added_tokens", b"[]"))
         aliases = {token: f"{_ALIAS}{id}{_ALIAS}" for token, id in self.special_tokens.items()}
-        tokens = [token for token in spec.get("added_tokens", ()) if token["content"] in aliases]
+        tokens = [token for token in listed if token["content"].removeprefix(_HIDDEN) in aliases]
         added = [
-            token | {"id": id, "content": aliases[token["content"]], "special": False, "normalized": False}
+            token
+            | {"id": id, "content": aliases[token["content"].removeprefix(_HIDDEN)]}
+            | {"special": False, "normalized": False}
             for id, token in enumerate(tokens, self.vocab_size)
         ]
-        spec = _without_special_pieces(spec, self.special_tokens) or spec
-        loaded = self._load(spec | {"added_tokens": [*spec.get("added_tokens", ()), *added]}, specials_as_text=True)
+        loaded = self._load({**spec, "added_tokens": [*listed, *added]}, specials_as_text=True)
         real_ids = np.arange(self.vocab_size + len(added))
         for token, alias in aliases.items():
             real_ids[loaded.token_to_id(alias)] = ~self.special_tokens[token]
@@ -274,7 +277,7 @@ def _without_special_pieces(spec: dict[str, Any], specials: dict[str, int]) -> d
     """Rename the special tokens of a Unigram model. They are among its pieces, so it would find them in any text."""
     if not specials or not isinstance(pieces := spec["model"].get("vocab"), list):
         return None
-    names = {token: f"\U0010fffe{token}" for token in specials}
+    names = {token: _HIDDEN + token for token in specials}
     model = spec["model"] | {"vocab": [[names.get(piece, piece), score] for piece, score in pieces]}
     added = [token | {"content": names.get(token["content"], token["content"])} for token in spec["added_tokens"]]
     return spec | {"model": model, "added_tokens": added}

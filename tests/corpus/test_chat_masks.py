@@ -295,6 +295,12 @@ def test_masks_are_those_that_offsets_give(tmp_path, kind, release):
         assert mask[:-1] == [any(a < end and b > start for start, end in spans) for a, b in encoding.offsets]
 
 
+def test_a_unigram_tokenizer_has_its_special_tokens_among_its_pieces(tmp_path):
+    build(iter([[user("a </s> b"), answer("Yes")]]), tmp_path, tokenizer="google-t5/t5-small", chat=True)
+    assert column(tmp_path)[0].count(1) == 1
+    assert marked(tmp_path)[0].endswith("«Yes</s>»")
+
+
 def test_a_long_conversation(tmp_path):
     found = built(
         tmp_path, TWO_TURNS * 1024, "{% for m in messages %}<b>{{ m.role }}:{{ m.content }}<e>{% endfor %}" + PROMPT, ()

@@ -7,8 +7,8 @@ special token has a known place in both the text and the ids, and each edge of a
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby, pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ from guideloom.text._tokenizer_base import Ids, Tokenizer
 _CONTEXT = 32  # Characters before an edge that are taken to decide its tokens. That is checked each time.
 _REMEMBERED = 4096
 
+_Edge: TypeAlias = tuple[int, bool]  # An offset in a text, and whether a span ends there.
+
 
 class Rendered(NamedTuple):
     """A conversation as text. Special tokens that its messages spell stand as their id between two `escape`s."""
@@ -29,11 +31,6 @@ class Rendered(NamedTuple):
     escape: str
     learn_eos: bool  # Whether the final end-of-text is learned too.
     dropped_reasoning: int = 0
-
-
-class _Edge(NamedTuple):
-    offset: int
-    is_end: bool
 
 
 class Specials:
@@ -87,13 +84,18 @@ class Encoder:
     def _cuts(self, parts: list[str], edges: list[int], ids: Ids, specials_at: list[int]) -> Iterator[int]:
         """Turn the edges of spans into positions among the ids. A token that lies across an edge is learned."""
         starts, bounds = [0, *accumulate(map(len, parts))], [-1, *specials_at, len(ids)]
-        for part, group in groupby(enumerate(edges), lambda edge: bisect_right(starts, edge[1], hi=len(parts)) - 1):
-            inside = [_Edge(edge - starts[part], bool(number % 2)) for number, edge in group]
-            if part % 2:
-                yield from (specials_at[part // 2] + (is_end and offset > 0) for offset, is_end in inside)
+        by_part: dict[int, list[_Edge]] = {}
+        for number, edge in enumerate(edges):
+            part = bisect_right(starts, edge, hi=len(parts)) - 1
+            by_part.setdefault(part, []).append((edge - starts[part], number % 2 == 1))
+        for part, inside in by_part.items():
+            last = inside[-1][0]
+            if part % 2 or not last:  # At a special token, in it, or right after it.
+                at = bounds[part // 2 + 1] if part % 2 else bounds[part // 2] + 1
+                yield from [at + (is_end and offset > 0) for offset, is_end in inside]
                 continue
             first, own = bounds[part // 2] + 1, ids[bounds[part // 2] + 1 : bounds[part // 2 + 1]]
-            cuts = self._by_lengths(parts[part], inside, own) if inside[-1].offset > 2 * _CONTEXT else None
+            cuts = self._by_lengths(parts[part], inside, own) if last > 2 * _CONTEXT else None
             for cut in cuts or self._by_encoding(parts[part - 1] if part else "", parts[part], inside, own):
                 yield first + cut
 
@@ -102,10 +104,10 @@ class Encoder:
         lengths = self._tokenizer.byte_lengths
         if lengths is None or (starts := running_total(lengths[ids]))[-1] != len(text.encode()):
             return None
-        offsets = accumulate(len(text[a:b].encode()) for a, b in pairwise([0, *(edge.offset for edge in edges)]))
+        offsets = accumulate(len(text[a:b].encode()) for a, b in pairwise([0, *(offset for offset, _ in edges)]))
         return [
-            int(starts.searchsorted(offset) if edge.is_end else starts.searchsorted(offset, "right") - 1)
-            for edge, offset in zip(edges, offsets, strict=True)
+            int(starts.searchsorted(offset) if is_end else starts.searchsorted(offset, "right") - 1)
+            for (_, is_end), offset in zip(edges, offsets, strict=True)
         ]
 
     def _by_encoding(self, special: str, text: str, edges: list[_Edge], ids: Ids) -> Iterator[int]:

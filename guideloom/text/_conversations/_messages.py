@@ -38,7 +38,7 @@ def as_list(value: Any, what: str) -> list[Any]:
         raise RecordError(
             f"{what} must be a list, not {'text that is no valid JSON' if broken else type(items).__name__}"
         )
-    return list(map(from_json, items))
+    return [item if type(item) is dict else from_json(item) for item in items]
 
 
 def checked(messages: list[Any]) -> list[Message]:
