@@ -1,11 +1,18 @@
 """Keeps every test, and every process that one starts, away from real clouds, telemetry and the caller's ranks."""
 
 import os
+import re
+from importlib.util import find_spec
 
+import pytest
 from hypothesis import settings
 
 for name in list(os.environ):
-    if name.startswith(("AWS_", "FSSPEC_")) or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+    if name.startswith(("AWS_", "FSSPEC_", "SLURM_", "OMPI_", "PMI_", "MV2_")) or name in (
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_RANK",
+    ):
         del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
@@ -15,6 +22,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     HF_HUB_DISABLE_TELEMETRY="1",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     DO_NOT_TRACK="1",
     WANDB_MODE="disabled",
     JAX_PLATFORMS="cpu",
@@ -24,3 +32,28 @@ os.environ.update(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def _skip_for_absent_library(report):
+    """Turn a failure into a skip if it is for want of a library that this run leaves out on purpose.
+
+    tools/test-versions names those libraries. The failure may be in a program that the test started.
+    """
+    left_out = os.environ.get("GUIDELOOM_TESTS_WITHOUT", "").split()
+    wanted = re.findall(
+        r"(?:No module named '|ExtraError: This needs )(\w+)", report.longreprtext if report.failed else ""
+    )
+    for library in wanted:
+        if library in left_out and not find_spec(library):
+            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"Skipped: needs {library}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _skip_for_absent_library((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _skip_for_absent_library((yield))
