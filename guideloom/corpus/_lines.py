@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import msgspec
@@ -18,6 +19,7 @@ from guideloom.io._text import CHUNK
 Lines: TypeAlias = Iterator[tuple[int, bytes | None]]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')  # The last one may be cut off.
 _LINE_END = re.compile(rb"[ \t]*\n")
 _END_OF_TEXT = re.compile(r"<\|end_?of_?text\|>|</s>|<eos>")  # Code and articles spell these too, within a line.
 
@@ -181,20 +183,25 @@ def _leniently(line: bytes, reading: Reading) -> Any:
     except RecursionError:
         return reading.too_deep()
     except ValueError as error:
-        return RecordError(_not_json(error))
+        return _refusal(error, reading)
 
 
-def _not_json(error: ValueError) -> str:
+def _refusal(error: ValueError, reading: Reading, start: int = 0) -> RecordError:
+    """Say why the record at `start` in the parser's text could not be parsed."""
     if not isinstance(error, json.JSONDecodeError):
-        return f"it is not valid JSON ({error})"
+        return RecordError(f"it is not valid JSON ({error})")
+    # Too much nesting comes first, since it depends on the version of Python whether the parser gets past it.
+    brackets = re.sub(r"[^][{}]+", "", _STRING.sub("", error.doc[start : error.pos]))
+    if any(depth > reading.max_depth for depth in accumulate(1 if bracket in "[{" else -1 for bracket in brackets)):
+        return reading.too_deep()
     reason = "more follows the first value" if error.msg == "Extra data" else error.msg.removesuffix(" at")
-    return f"it is not valid JSON ({reason}, at {error.doc[error.pos : error.pos + 20]!r})"
+    return RecordError(f"it is not valid JSON ({reason}, at {error.doc[error.pos : error.pos + 20]!r})")
 
 
 def _checked(record: Any, reading: Reading, *, bare_text: bool) -> Any:
-    if type(record) is dict:
-        return reading.too_deep() if reading.is_too_deep(record) else record
-    if bare_text and type(record) is str:
+    if type(record) in (dict, list) and reading.is_too_deep(record):
+        return reading.too_deep()
+    if type(record) is dict or (bare_text and type(record) is str):
         return record
     return RecordError(f"it must be a JSON object, not {json.dumps(record)[:40]}")
 
@@ -236,12 +243,13 @@ class JsonValues:
                 if unfinished and len(self._text) - self._at > limit:
                     raise self._fatal(self._reading.too_large()) from None
                 if not (unfinished and self._read_more()):
+                    refusal = _refusal(error, self._reading, self._at)
                     self._move(error.pos)
-                    raise self._fatal(_not_json(error)) from None
+                    raise self._fatal(refusal) from None
             except RecursionError:
                 raise self._fatal(self._reading.too_deep()) from None
             except ValueError as error:
-                raise self._fatal(_not_json(error)) from None
+                raise self._fatal(_refusal(error, self._reading)) from None
         if 4 * (end - self._at) > limit and len(self._text[self._at : end].encode(errors="surrogateescape")) > limit:
             raise self._fatal(self._reading.too_large())
         self._move(end)
