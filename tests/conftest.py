@@ -1,7 +1,9 @@
 """Keeps every test, and every process that one starts, away from real clouds, telemetry and the caller's ranks."""
 
+import multiprocessing
 import os
 import re
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -29,6 +31,11 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo" if os.path.exists("/sys/class/net/lo") else "lo0",
     OMP_NUM_THREADS="1",
 )
+
+# Tests hand local functions to worker processes, which takes fork: Linux's default only until Python 3.13.
+# The other start methods are tested in programs of their own.
+if sys.platform == "linux":
+    multiprocessing.set_start_method("fork", force=True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

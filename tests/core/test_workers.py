@@ -131,6 +131,7 @@ STUCK = """
 import multiprocessing, signal, sys, threading, time, guideloom
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
+multiprocessing.set_start_method("fork")  # No other method finds a function in a program that has no file.
 
 def collate(samples):
     time.sleep(0 if samples[0] < 3 else float(sys.argv[2]))

@@ -1,5 +1,6 @@
 """Inputs and outputs at URLs, on servers that the tests run on loopback."""
 
+import asyncio
 import gzip
 import threading
 import time
@@ -138,7 +139,8 @@ def test_a_broken_download_goes_on_where_it_stopped(tmp_path, folder, front, fau
 
 
 def test_a_lasting_fault_is_named_and_never_taken_for_a_server_without_ranges(tmp_path, front, monkeypatch):
-    monkeypatch.setattr(time, "sleep", lambda _: None)
+    sleep = asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda _, *result: sleep(0, *result))
     front.fault_for = lambda seen: "503" if seen.start else None
     with pytest.raises(ReadError, match="a.jsonl cannot be read: the server answered 503"):
         build(f"http://127.0.0.1:{front.port}/a.jsonl", tmp_path / "out", shard_bytes=3000)

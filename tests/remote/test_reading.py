@@ -165,8 +165,9 @@ def test_reading_survives_fork_spawn_and_forkserver(site, tmp_path):
     local = random_storage(tmp_path / "data")
     site.upload(tmp_path / "data")
     program = """
-        import json, multiprocessing, os, sys
+        import json, multiprocessing, os, sys, warnings
         from guideloom import BatchLoader, StreamDataset, open_storage
+        warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning, "__main__")  # From Python 3.12.
         view = StreamDataset(open_storage(sys.argv[1], storage_options=json.loads(sys.argv[2])), 16)
         def load(**options):
             loader = BatchLoader(view, local_batch_size=8, shuffle=True, drop_last=False, **options)
