@@ -50,6 +50,8 @@ def open_text(file: io.BufferedReader, name: str, encoding_of: Callable[[bytes],
     `encoding_of` is given the first bytes of a text without a byte-order mark, and names its encoding.
     """
     stream = _decompressed(file, name)
+    if _COMPRESSION.match(stream.peek()):  # A web server may compress a compressed file again.
+        stream = _decompressed(stream, name)
     head = stream.peek()
     if _ARCHIVE.match(head):
         raise RecordError(f"{name} is a zip or tar archive. Unpack it, or leave it out.")

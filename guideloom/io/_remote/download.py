@@ -74,6 +74,7 @@ class _Download(io.RawIOBase):
         self._position = self._buffer_start = 0
         self._buffer = b""
         self._reply: _Reply | None = None
+        self._is_gzip = False
 
     def read(self, size: int = -1) -> bytes:
         if size < 0:
@@ -124,7 +125,7 @@ class _Download(io.RawIOBase):
     async def _from_whole_file(self, driver: WebDriver, name: str) -> bytes:
         if self._reply is None or self._reply.position > self._position:
             self._disconnect()
-            response = await driver.send("GET", name, {})
+            response = await self._get(driver, name)
             self._reply = _Reply(driver, response)
             if not is_compressed(response):  # Servers give a compressed reply an ETag of its own.
                 self._check(info_from(response.headers, None))
@@ -134,6 +135,24 @@ class _Download(io.RawIOBase):
         if reply.position < self._position:
             raise WrongReply("the reply was shorter than the one before")
         return data[len(data) - (reply.position - self._position) :]
+
+    async def _get(self, driver: WebDriver, name: str) -> Any:
+        """Without a size, only gzip's own ending shows that a reply is whole, and aiohttp does not check that.
+
+        So the gzip is left on, for the reader of the text to take off.
+        """
+        if self._size is not None:
+            return await driver.send("GET", name, {})
+        response = await driver.send("GET", name, {"Accept-Encoding": "gzip"}, auto_decompress=False)
+        is_gzip = response.headers.get("Content-Encoding", "").lower() == "gzip"
+        if self._position and is_gzip != self._is_gzip:
+            response.close()
+            raise WrongReply("the reply was not compressed as the one before was")
+        self._is_gzip = is_gzip
+        if is_compressed(response) and not is_gzip:
+            response.close()
+            return await driver.send("GET", name, {})
+        return response
 
     def _check(self, info: Info) -> None:
         known = self._file.info

@@ -33,9 +33,9 @@ def is_compressed(reply: Any) -> bool:
 class WebDriver(Driver):
     describes_replies = True
 
-    async def send(self, method: str, name: str, headers: Mapping[str, str]) -> Any:
+    async def send(self, method: str, name: str, headers: Mapping[str, str], **settings: Any) -> Any:
         """Return aiohttp's reply as soon as its headers have come. The caller closes it."""
-        options = {**self.fs.kwargs, "headers": {**self.fs.kwargs.get("headers", {}), **headers}}
+        options = {**self.fs.kwargs, **settings, "headers": {**self.fs.kwargs.get("headers", {}), **headers}}
         session = await self.fs.set_session()
         async with deadline(self.timeout):
             reply = await session.request(method, self.fs.encode_url(name), **options)
