@@ -145,7 +145,7 @@ def build(
         return find_sources(paths, own, storage_options or {})
 
     files = sources()
-    warn_of_strays([source.name for source in files])
+    warn_of_strays([source.name for source in files if not source.is_marker])
     limits = [reading.max_record_bytes, reading.max_depth] if skip else None
     tokenizer = _tokenizer(tokenizer, eos_token)
     renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, templated) if chat else None

@@ -27,6 +27,9 @@ _RECORDS = re.compile(r".*\.(jsonl|ndjson|json|parquet|csv|tsv)(\.\w+)?", re.IGN
 _TEXT = re.compile(r".*\.txt(\.\w+)?", re.IGNORECASE)
 _TRAINING = re.compile(r"(.*[^a-z])?train(ing)?([^a-z].*)?", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(.*[^a-z])?(val|valid|validation|test|dev|eval)([^a-z].*)?", re.IGNORECASE)
+_LEFTOVER = re.compile(
+    r"(\.(part|crdownload|incomplete|tmp|bak)|~)$|(^|[/\\])_temporary[/\\]"
+)  # The folder is Spark's.
 _NOTES = re.compile(
     r"((README|LICEN[CS]E)([-_.][a-z]{2}|-[a-z]{3,6}|-[0-9]\.[0-9])?|NOTICE|COPYING|CITATION|CHANGELOG|AUTHORS"
     r"|(MD5|SHA[0-9]+|CHECK)SUMS?)(\.(md|txt|rst|html|cff|bib))?"
@@ -54,6 +57,8 @@ def warn_of_strays(paths: list[str]) -> None:
     strays = {p for p in paths if _is(_NOTES, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))}
     if len(strays) == len(paths):
         strays.clear()
+    if len(leftovers := set(filter(_LEFTOVER.search, paths))) < len(paths):
+        strays |= leftovers
     strays |= _held_out(paths)
     way_out = "name the rest with a glob, such as 'corpus/*.jsonl'."
     if strays:

@@ -19,7 +19,7 @@ from guideloom.corpus._records import MISSING, Doubt, Reading, Records, field, n
 from guideloom.corpus._sources import Source
 from guideloom.corpus._tables import Delimited
 from guideloom.errors import RecordError
-from guideloom.io._text import CHUNK
+from guideloom.io._text import CHUNK, COMPRESSED
 from guideloom.text._tokenizer_base import digest
 
 ITEMS_SHARD_BYTES = 16 * 2**20  # For an iterable, whose size is not known, and whose shards pass through memory.
@@ -50,6 +50,8 @@ class FilePiece(NamedTuple):
             if not self.start:
                 yield from _unused_options(content, reading)
             if not stream.peek():
+                if self.source.size == 0 and not self.source.is_marker and _is_never_empty(self.file):
+                    yield 1, Doubt("it has no bytes, so its download or copy may have failed (if so, fetch it again)")
                 yield 1, ""
             elif format == "text":
                 yield from _lines.plain_text(stream, lines, reading)
@@ -62,6 +64,11 @@ class FilePiece(NamedTuple):
                     yield from parquet_rows(table, reading, self.file, self.start, self.end)
             else:
                 yield from Delimited(stream, format, reading, self.file)
+
+
+def _is_never_empty(name: str) -> bool:
+    """Compressed and Parquet files have a header, even if they hold nothing."""
+    return bool(COMPRESSED.search(name)) or name.lower().endswith(".parquet")
 
 
 def _unused_options(content: Content, reading: Reading) -> Records:

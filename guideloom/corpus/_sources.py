@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any, NamedTuple
 
@@ -27,6 +27,7 @@ class Source(NamedTuple):
     path: str
     filesystem: Any = None  # fsspec's for a URL, but a `WebFile` for one on a web server.
     url: Url | None = None  # Knows the secrets that must stay out of messages.
+    is_marker: bool = False  # An empty object for a folder. It stays an input, since the shards' cuts depend on it.
 
     def can_seek(self) -> bool:
         return self.url is None or not self.url.is_web or self.filesystem.has_ranges()
@@ -97,13 +98,22 @@ def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[S
             names += sorted(_walk(match, {output})) if os.path.isdir(match) else [match]
     sources = []
     for name in without_notes(names):
-        status = os.stat(name)
+        status = _status(name)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
         shown = os.fsencode(name).decode(errors="backslashreplace").removeprefix(f".{os.sep}")
         # Two links to one file count twice, but two spellings of one name do not.
         sources.append(Source(shown, status.st_size, str(status.st_mtime_ns), in_real_folder(name)))
     return sources
+
+
+def _status(name: str) -> os.stat_result:
+    try:
+        return os.stat(name)
+    except FileNotFoundError:
+        if not os.path.islink(name):
+            raise
+    raise FileNotFoundError(f"{name} is a link to {os.readlink(name)}, which is missing. Fetch that, or leave it out.")
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:
@@ -131,14 +141,14 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
         for match, info in sorted(matches.items()):
             if is_glob and is_clutter(match, path):
                 continue
-            if info["type"] != "directory":
+            inside = _inside(filesystem, match, info)
+            if not inside and info["type"] != "directory":
                 files[match] = info
-                continue
-            inside = filesystem.find(match, detail=True)
             wanted = (name for name in inside if not is_clutter(name[len(match) :]))
             files |= {name: inside[name] for name in sorted(wanted)}
         filesystem.invalidate_cache()  # Or opening each file would search through the listing of its whole folder.
     own = filesystem._strip_protocol(output).rstrip("/") + "/" if is_url(output) else "\0"
+    folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
     return [
         Source(
             url.path if name == path else Url(filesystem.unstrip_protocol(name)).path,
@@ -147,10 +157,21 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
             name,
             filesystem,
             url,
+            name.rstrip("/") in folders and not files[name].get("size"),
         )
         for name in without_notes(list(files))
         if not name.startswith(own)
     ]
+
+
+def _inside(filesystem: Any, path: str, info: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe the files below a folder. In a bucket, an empty object may have a folder's name, and hide it."""
+    if info["type"] == "directory":
+        return dict(filesystem.find(path, detail=True))
+    if info.get("size") == 0:
+        with suppress(PermissionError):  # A file that is named in full needs no right to list.
+            return {name: entry for name, entry in filesystem.find(path, detail=True).items() if name != path}
+    return {}
 
 
 def _on_web(given: str, url: Url) -> list[Source]:
