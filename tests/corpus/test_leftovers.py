@@ -126,3 +126,8 @@ def test_a_truncated_content_encoding_is_an_error(tmp_path, serve):
     body = gzip.compress(" ".join(TEXTS).encode())
     with pytest.raises(RecordError, match="truncated"):
         build(serve("a.txt", body[: len(body) // 2]), tmp_path / "out")
+
+
+def test_reading_to_the_end_of_a_download_logs_nothing(tmp_path, serve, caplog):
+    build_quietly(serve("a.jsonl.gz", gzip.compress(WHOLE)), tmp_path / "out")
+    assert caplog.messages == []

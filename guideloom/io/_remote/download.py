@@ -57,6 +57,8 @@ class _Reply:
         self.position = 0
 
     async def take(self) -> bytes:
+        if self._response.content.at_eof() and not self._response.content.exception():
+            return b""  # aiohttp logs a stack trace if it is asked for more too often.
         data = await receive(self._response.content, _PIECE, self._driver.timeout)
         self.position += len(data)
         return data
