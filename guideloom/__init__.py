@@ -1,8 +1,8 @@
 """GuideLoom: preprocess a corpus once into shards, read shuffled batches, and resume exactly."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from guideloom._util import lazy_names
 from guideloom.dataset import (
     AsyncViewReader,
     CausalLMDataset,
@@ -11,6 +11,7 @@ from guideloom.dataset import (
     MixedDataset,
     PackedDataset,
     PackingReport,
+    SequenceDataset,
     SourceReport,
     StreamDataset,
     Subset,
@@ -22,7 +23,23 @@ from guideloom.dataset import (
     segment_ids,
     train_validation_split,
 )
-from guideloom.errors import GuideLoomError
+from guideloom.errors import (
+    CheckpointError,
+    ClosedError,
+    DatasetNotFoundError,
+    FormatVersionError,
+    GuideLoomError,
+    ManifestError,
+    MissingExtraError,
+    ReadError,
+    RecordError,
+    SchemaError,
+    ShardCorruptError,
+    ShardExistsError,
+    UnfinishedError,
+    UnsafeDataError,
+    WorkerError,
+)
 from guideloom.filesystem import Problem, convert, merge, verify
 from guideloom.io import FsspecIO, MmapIO, PosixPreadIO, SeekIO
 from guideloom.loader import BatchLoader, LoaderStats
@@ -32,6 +49,7 @@ from guideloom.storage import (
     AsyncStreamReader,
     DocumentReader,
     DocumentStorage,
+    Storage,
     StreamReader,
     StreamStorage,
     StreamWithMetaStorage,
@@ -66,7 +84,10 @@ __all__ = [
     "BatchLoader",
     "BlockShuffle",
     "CausalLMDataset",
+    "CheckpointError",
+    "ClosedError",
     "ConcatDataset",
+    "DatasetNotFoundError",
     "DocumentDataset",
     "DocumentJsonFormat",
     "DocumentMsgpackFormat",
@@ -76,17 +97,27 @@ __all__ = [
     "DocumentStorage",
     "DocumentStorageFormat",
     "FeistelShuffler",
+    "FormatVersionError",
     "FsspecIO",
     "GuideLoomError",
     "LoaderStats",
+    "ManifestError",
+    "MissingExtraError",
     "MixedDataset",
     "MmapIO",
     "PackedDataset",
     "PackingReport",
     "PosixPreadIO",
     "Problem",
+    "ReadError",
+    "RecordError",
+    "SchemaError",
     "SeekIO",
+    "SequenceDataset",
+    "ShardCorruptError",
+    "ShardExistsError",
     "SourceReport",
+    "Storage",
     "StreamDataset",
     "StreamNumpyFormat",
     "StreamReader",
@@ -97,8 +128,11 @@ __all__ = [
     "StreamWithMetaStorageFormat",
     "Subset",
     "Trace",
+    "UnfinishedError",
+    "UnsafeDataError",
     "View",
     "ViewReader",
+    "WorkerError",
     "Writer",
     "block_causal_mask",
     "convert",
@@ -118,12 +152,6 @@ _LAZY = {
     "build_dataloader": "config",
     "collate_batch": "config",
     "infinite_batches": "config",
+    **{package: package for package in ("config", "corpus", "data", "pytorch", "text")},
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(importlib.import_module(f"guideloom.{_LAZY[name]}"), name)
-    if name in ("config", "corpus", "data", "pytorch", "text"):
-        return importlib.import_module(f"guideloom.{name}")
-    raise AttributeError(f"module 'guideloom' has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, _LAZY)

@@ -4,7 +4,7 @@ import typer
 
 from guideloom.cli._display import progress_bar, say, say_json
 from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
-from guideloom.loader._trials import Trial, try_settings
+from guideloom.cli._trials import Trial, try_settings
 from guideloom.storage import DocumentStorage
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from guideloom import filesystem
+from guideloom._shards import Location
 from guideloom.cli._display import progress_bar, say, say_json
 from guideloom.cli._options import (
     Dataset,
@@ -16,8 +17,7 @@ from guideloom.cli._options import (
     output_option,
     storage_options_from,
 )
-from guideloom.filesystem._location import Location
-from guideloom.filesystem._open import open_at
+from guideloom.filesystem import open_at
 
 
 class Target(StrEnum):

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from guideloom._shards import Location
 from guideloom.cli._display import note
-from guideloom.dataset import Trace
-from guideloom.dataset._causal import _token_field
+from guideloom.dataset import Trace, token_field
 from guideloom.errors import SchemaError
-from guideloom.filesystem._location import Location
-from guideloom.io._plan import run
-from guideloom.storage._decoders import Decoder
+from guideloom.io import run
+from guideloom.storage import Decoder
 
 
 class Excerpts:
@@ -26,18 +25,18 @@ class Excerpts:
     def of(self, trace: Trace) -> dict[str, Any]:
         """Return where a part of a record came from, and up to `limit` rows or characters of it."""
         shards, excerpt = self._decoder.shards, asdict(trace)
+        extents = run(self._decoder.source.records(np.array([trace.record])))
         if shards.table.schema.kind == "documents":
-            (value,) = run(self._decoder.records(np.array([trace.record])))
+            (value,) = run(self._decoder.read(extents)).items(0, 1)
             text = value if isinstance(value, str) else pprint.pformat(value, width=116, sort_dicts=False)
             return excerpt | {"text": text[: self._limit], "cut": max(0, len(text) - self._limit)}
-        pieces = run(shards.locate(np.array([trace.record])))
         length = min(trace.length, self._limit)
-        pieces = pieces._replace(starts=pieces.starts + trace.start, lengths=np.array([length]))
-        (sample,) = run(self._decoder.decode(pieces, 1))
+        extents = extents._replace(starts=extents.starts + trace.start, lengths=np.array([length]))
+        (sample,) = run(self._decoder.read(extents)).items(0, 1)
         fields = sample if isinstance(sample, dict) else {"values": sample}
         excerpt |= {"cut": trace.length - length, "fields": {name: _plain(field) for name, field in fields.items()}}
         with suppress(SchemaError):
-            ids = excerpt["fields"][_token_field(trace.path, shards.dtype) or "values"]
+            ids = excerpt["fields"][token_field(trace.path, shards.dtype) or "values"]
             if self._tokenizer:
                 excerpt["text"] = self._text(ids)
                 if "loss_mask" in fields:
@@ -90,10 +89,9 @@ def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
 
 def _tokenizer(location: Location, stored: Any, given: str | None) -> Any:
     """Take the user's word; or else the copy that the build left, or the stored name, if the fingerprint agrees."""
-    from guideloom.corpus._output import NOTES, TOKENIZER
-    from guideloom.filesystem._verify import VALIDATION
-    from guideloom.text._huggingface import HuggingFace
-    from guideloom.text._tokenizers import load_tokenizer
+    from guideloom._tokenizers import HuggingFace, load_tokenizer
+    from guideloom.corpus import NOTES, TOKENIZER
+    from guideloom.filesystem import VALIDATION
 
     fingerprint = stored.get("fingerprint") if isinstance(stored, dict) else None
     if given is not None:

@@ -5,16 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._support import Ints
+from guideloom._shards import MANIFEST, AllRecords, Location, Shards
+from guideloom._util import Ints
 from guideloom.cli._display import say, say_json
 from guideloom.cli._options import Dataset, DType, Json, Layout, StorageOptions, dtype_from, storage_options_from
 from guideloom.errors import GuideLoomError
-from guideloom.filesystem._catalog import MANIFEST
-from guideloom.filesystem._location import Location
-from guideloom.filesystem._open import open_at
-from guideloom.filesystem._shards import FileSystemStream
-from guideloom.filesystem._verify import VALIDATION
-from guideloom.io._plan import run
+from guideloom.filesystem import VALIDATION, open_at
+from guideloom.io import run
 
 _MEASURED = 2**24  # Past this many records, the histogram is of evenly spaced runs of them.
 _RUN = 2**16
@@ -41,7 +38,7 @@ def inspect(
             say(line.replace("\n", "\\n"))
 
 
-def _facts(shards: FileSystemStream) -> dict[str, Any]:
+def _facts(shards: Shards) -> dict[str, Any]:
     table, dtype = shards.table, shards.dtype
     attributes = dict(table.schema.attributes)
     fields = {name: str(dtype[name]) for name in dtype.names or ()}
@@ -72,23 +69,24 @@ def _validation(location: Location) -> dict[str, Any] | None:
     return None
 
 
-def _learned(shards: FileSystemStream) -> dict[str, Any]:
+def _learned(shards: Shards) -> dict[str, Any]:
     starts, measured, learned = range(0, shards.num_rows, _MASK_RUN), 0, 0
     for start in starts[:: -(-len(starts) // _MASK_RUNS)]:
         length = min(_MASK_RUN, shards.num_rows - start)
-        mask = run(shards.windows(shards.split(np.array([start]), length), length))["loss_mask"]
+        extents = run(AllRecords(shards).extents(np.array([start]), length))
+        mask = run(shards.rows.read(extents)).joined(shards.dtype)["loss_mask"]
         measured, learned = measured + length, learned + int(np.count_nonzero(mask.reshape(length, -1).any(axis=1)))
     return {"tokens": learned * shards.num_rows // measured, "share": learned / measured, "measured": measured}
 
 
-def _runs(shards: FileSystemStream) -> Iterator[Ints]:
+def _runs(shards: Shards) -> Iterator[Ints]:
     records = shards.table.records.tolist()
     runs = [(shard, first) for shard, count in enumerate(records) for first in range(0, count, _RUN)]
     for shard, first in runs[:: -(-shards.num_records // _MEASURED)]:
         yield np.diff(run(shards.record_offsets(shard, first, min(_RUN, records[shard] - first))))
 
 
-def _lengths(shards: FileSystemStream) -> dict[str, Any]:
+def _lengths(shards: Shards) -> dict[str, Any]:
     counts, extremes = np.zeros(64, np.int64), []
     for lengths in _runs(shards):
         counts += np.bincount(_POWERS.searchsorted(lengths, "right"), minlength=64)

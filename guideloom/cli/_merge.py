@@ -3,9 +3,9 @@ from typing import Annotated
 import typer
 
 from guideloom import filesystem
+from guideloom._shards import Location
 from guideloom.cli._display import progress_bar, say, say_json
 from guideloom.cli._options import Json, StorageOptions, not_empty, output_option, storage_options_from
-from guideloom.filesystem._location import Location
 
 
 def merge(

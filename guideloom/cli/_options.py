@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 import typer
 
+from guideloom._shards import Location
 from guideloom.errors import UnsafeDataError
-from guideloom.filesystem._location import Location
 from guideloom.storage import open_storage
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from guideloom import dataset as views
-from guideloom._support import whole_number
+from guideloom._util import whole_number
 from guideloom.cli._display import say, say_json
 from guideloom.cli._excerpts import Excerpts, lines_of
 from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from

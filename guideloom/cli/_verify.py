@@ -3,11 +3,10 @@ from dataclasses import asdict
 import typer
 
 from guideloom import filesystem
+from guideloom._layouts import Probe
+from guideloom._shards import Location, record_name
 from guideloom.cli._display import progress_bar, say, say_json
 from guideloom.cli._options import Dataset, Json, StorageOptions, storage_options_from
-from guideloom.filesystem._catalog import record_name
-from guideloom.filesystem._location import Location
-from guideloom.filesystem.layouts._probe import Probe
 
 
 def verify(

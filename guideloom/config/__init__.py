@@ -1,9 +1,8 @@
 """Training batches from the `data:` section of a configuration file."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from guideloom._support import require
+from guideloom._util import lazy_names
 from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._infinite import infinite_batches
 from guideloom.config._tokens import CharTokenizer
@@ -33,10 +32,4 @@ _LAZY = {
     "SyntheticTokenDataset": "_datasets",
     "TextFileTokenDataset": "_datasets",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'guideloom.config' has no attribute {name!r}")
-    require("torch", "torch")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+__getattr__ = lazy_names(__name__, _LAZY, extra="torch")

@@ -9,17 +9,14 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from guideloom._support import flag, whole_number
+from guideloom._engine import check_ranks
+from guideloom._util import flag, whole_number
 from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
 from guideloom.config._loaders import Delivery, IndexedLoader, StreamingLoader
-from guideloom.dataset import CausalLMDataset, MixedDataset, View
-from guideloom.dataset._records import as_records
-from guideloom.engine._ranks import check_ranks
-from guideloom.engine._streams import is_indexable
+from guideloom.dataset import CausalLMDataset, MixedDataset, View, as_records, is_indexable
 from guideloom.errors import UnsafeDataError
-from guideloom.storage import open_storage
-from guideloom.storage._storages import AnyStreamStorage
+from guideloom.storage import AnyStreamStorage, open_storage
 
 BLOCK_SIZE, VOCAB_SIZE, PREFETCH_FACTOR = 128, 512, 2
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from guideloom.engine._collate import pad, rebuild
-from guideloom.pytorch._tensors import to_tensors
+from guideloom._util import pad, rebuild
+from guideloom.pytorch import to_tensors
 
 
 def collate_batch(batch: Sequence[Any]) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeAlias
 
-from guideloom._support import flag, whole_number
+from guideloom._util import flag, whole_number
 from guideloom.errors import GuideLoomError
 
 PathLike: TypeAlias = str | os.PathLike[str]

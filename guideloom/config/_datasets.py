@@ -12,12 +12,12 @@ import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from guideloom._support import whole_number
+from guideloom._engine import Items, State
+from guideloom._util import whole_number
 from guideloom.config._text_file import TextFile
 from guideloom.config._tokens import CharTokenizer, blocks_of, pieces_of, runs_of
-from guideloom.engine._stages import Items, State
 from guideloom.errors import CheckpointError
-from guideloom.text._encoder import Encoder
+from guideloom.text import Encoder
 
 Sample: TypeAlias = dict[str, torch.Tensor]
 

@@ -7,20 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from guideloom._engine import Batches, State, StreamLoader, batched, marking_last, replayed, resolve_ranks
+from guideloom._util import cut
+from guideloom._workers import LastingProcesses, in_background
 from guideloom.config._collate import collate_batch
 from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._datasets import TextFileTokenDataset
-from guideloom.dataset import View, ViewReader
-from guideloom.engine._collate import cut
-from guideloom.engine._cursor import Batches
-from guideloom.engine._passes import StreamLoader, count_batches
-from guideloom.engine._ranks import resolve_ranks
-from guideloom.engine._stages import State, batched
-from guideloom.engine._streams import marking_last, replayed
-from guideloom.engine._workers import LastingProcesses, in_background
+from guideloom.dataset import View, ViewReader, shared_view
 from guideloom.errors import RecordError
-from guideloom.pytorch import StatefulDataLoader
-from guideloom.pytorch._tensors import choose_device, pinned, to_tensors
+from guideloom.pytorch import StatefulDataLoader, choose_device, pinned, to_tensors
 
 
 class Delivery(NamedTuple):
@@ -68,10 +63,10 @@ def _from_view(batch: Any) -> Any:
 
 
 class IndexedLoader(StatefulDataLoader):
-    """Views are read by threads. Other datasets are read by processes, which last from one epoch to the next."""
+    """Stored views are read by threads. Users' code is run by processes, which last from one epoch to the next."""
 
     def __init__(self, dataset: Any, config: DataConfig, delivery: Delivery) -> None:
-        stored = isinstance(dataset, View | ViewReader)
+        stored = isinstance(dataset, View | ViewReader) and not shared_view(dataset).info.runs_user_code
         super().__init__(
             dataset,
             None if stored else partial(_collated, examples=dataset),
@@ -95,9 +90,9 @@ class IndexedLoader(StatefulDataLoader):
         """Data smaller than one step gives no batches, which `infinite_batches` reports."""
         return super().__iter__() if len(self) else iter(())
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._processes.close()
-        super().close()
+        super()._release()
 
     def _finisher(self) -> Callable[[Any], Any]:
         finish = self._delivery.finisher()
@@ -118,12 +113,9 @@ class StreamingLoader(StreamLoader):
                 "stream of its own share, and leave them out."
             )
         keys = ("text_offset", "token_offset") if self._text is not None else ("observation_offset", "checksum")
-        super().__init__(keys, one_shot=isinstance(dataset, Iterator))
-        self.dataset, self.batch_size, self.num_workers = dataset, config.micro_batch_size, config.num_workers
-        self.pin_memory, self._delivery, self._drop_last = delivery.pin_memory, delivery, config.drop_last
-
-    def __len__(self) -> int:
-        return count_batches(self.dataset, self.batch_size, self._drop_last)
+        super().__init__(keys, dataset, config.micro_batch_size, config.drop_last)
+        self.dataset, self.num_workers = dataset, config.num_workers
+        self.pin_memory, self._delivery = delivery.pin_memory, delivery
 
     def _batches(self, epoch: int, start: State) -> Batches:
         batches = self._read(start, self._delivery.finisher())

@@ -14,9 +14,9 @@ from zlib import error as ZlibError
 import fsspec
 from fsspec.utils import infer_compression
 
-from guideloom.corpus import _guess
+from guideloom.corpus import guess_encoding, is_clutter
 from guideloom.errors import RecordError
-from guideloom.io._text import COMPRESSED, WEB_ARCHIVE, chunks_of, open_text, stream_of
+from guideloom.io import COMPRESSED, WEB_ARCHIVE, chunks_of, open_text, stream_of
 
 _PART = 2**16
 _INVALID = re.compile("[\udc80-\udcff]")
@@ -68,7 +68,7 @@ class TextFile:
     def _warn_of_other_members(self) -> None:
         with self._filesystem.open(self._path, "rb") as file, zipfile.ZipFile(file) as archive:
             names = archive.namelist()
-        if others := [name for name in names[1:] if not name.endswith("/") and not _guess.is_clutter(name)]:
+        if others := [name for name in names[1:] if not name.endswith("/") and not is_clutter(name)]:
             warnings.warn(
                 f"Of {self.name}, only {names[0]!r} is read, and not {others[0]!r} or any other file. Unpack it, and "
                 "use `guideloom build`.",
@@ -80,6 +80,6 @@ class TextFile:
         head = head[:_PART]
         if head.count(0) <= len(head) // 4:
             return "utf-8"
-        if (encoding := _guess.encoding(head)) == "utf-8":
+        if (encoding := guess_encoding(head)) == "utf-8":
             raise RecordError(f"{self.name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
         return encoding

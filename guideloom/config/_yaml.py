@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from guideloom._support import require
+from guideloom._util import require
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64

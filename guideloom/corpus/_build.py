@@ -11,7 +11,9 @@ from typing import Any, Literal, get_args
 
 import xxhash
 
-from guideloom._support import flag, whole_number
+from guideloom._shards import Location
+from guideloom._tokenizers import KEYS, MASKS_VERSION, Chat, SchemaName, Tokenizer, TrainOn, load_tokenizer
+from guideloom._util import flag, whole_number
 from guideloom.corpus import _pieces
 from guideloom.corpus._guess import warn_of_strays
 from guideloom.corpus._masks import look_for_masks
@@ -24,10 +26,6 @@ from guideloom.corpus._shard import Job
 from guideloom.corpus._sources import Source, find_sources
 from guideloom.corpus._summary import BuildSummary
 from guideloom.errors import UnfinishedError
-from guideloom.filesystem._location import Location
-from guideloom.text._conversations import KEYS, MASKS_VERSION, Chat, SchemaName, TrainOn
-from guideloom.text._tokenizer_base import Tokenizer
-from guideloom.text._tokenizers import load_tokenizer
 
 _IN_FLIGHT = 512  # Shards of files that an executor is given at once, unless `workers` says otherwise.
 

@@ -10,7 +10,7 @@ from guideloom.corpus import _guess
 from guideloom.corpus._records import Format, Reading
 from guideloom.corpus._sources import Source
 from guideloom.errors import RecordError
-from guideloom.io._text import CHUNK, PARQUET, WEB_ARCHIVE, chunks_of, open_text, stream_of
+from guideloom.io import CHUNK, PARQUET, WEB_ARCHIVE, chunks_of, open_text, stream_of
 
 
 class Content(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from guideloom.corpus._records import Format, Reading, listed
 from guideloom.errors import RecordError
-from guideloom.io._text import COMPRESSED
+from guideloom.io import COMPRESSED
 
 # Telling data from the files that tools and people leave beside it, by name
 

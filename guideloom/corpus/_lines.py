@@ -13,7 +13,7 @@ import msgspec
 
 from guideloom.corpus._records import Doubt, Reading, Records, decoded, not_unicode
 from guideloom.errors import RecordError
-from guideloom.io._text import CHUNK
+from guideloom.io import CHUNK
 
 # The lines that are not blank, with their numbers. One that is too long is None.
 Lines: TypeAlias = Iterator[tuple[int, bytes | None]]

@@ -12,16 +12,24 @@ from typing import Any
 
 import msgspec
 
+from guideloom._shards import (
+    HOLD,
+    MANIFEST,
+    SHARD_FILE,
+    TEMPORARY,
+    Directory,
+    Hold,
+    Location,
+    decode,
+    hold,
+    record_name,
+    refuse_file,
+    seal,
+)
+from guideloom._tokenizers import digest
 from guideloom.corpus._summary import BuildSummary, Concern
 from guideloom.errors import DatasetNotFoundError, ManifestError, ShardExistsError
-from guideloom.filesystem._catalog import HOLD, MANIFEST, SHARD_FILE, decode, record_name
-from guideloom.filesystem._directory import TEMPORARY, Directory
-from guideloom.filesystem._location import Location
-from guideloom.filesystem._manifest import Hold, hold, seal
-from guideloom.filesystem._open import refuse_guideloom1
-from guideloom.filesystem._target import refuse_file
-from guideloom.filesystem._verify import VALIDATION
-from guideloom.text._tokenizer_base import digest
+from guideloom.filesystem import VALIDATION, refuse_guideloom1
 
 NOTES, TOKENIZER = "build", "tokenizer.json"
 _SETTINGS = "settings.json"

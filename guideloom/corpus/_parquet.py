@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from guideloom._support import require
+from guideloom._util import require
 from guideloom.corpus._content import Metered
 from guideloom.corpus._records import Reading, Records, listed, not_unicode, other_schema
 from guideloom.corpus._sources import Source

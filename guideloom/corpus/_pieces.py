@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from guideloom._tokenizers import digest
 from guideloom.corpus import _lines
 from guideloom.corpus._content import Content, open_content
 from guideloom.corpus._parquet import open_parquet, parquet_rows
@@ -19,8 +20,7 @@ from guideloom.corpus._records import MISSING, Doubt, Reading, Records, field, n
 from guideloom.corpus._sources import Source
 from guideloom.corpus._tables import Delimited
 from guideloom.errors import RecordError
-from guideloom.io._text import CHUNK, COMPRESSED
-from guideloom.text._tokenizer_base import digest
+from guideloom.io import CHUNK, COMPRESSED
 
 ITEMS_SHARD_BYTES = 16 * 2**20  # For an iterable, whose size is not known, and whose shards pass through memory.
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
+from guideloom._tokenizers import KEYS, SchemaName, schema_hint
 from guideloom.errors import RecordError
-from guideloom.text._conversations import KEYS, SchemaName, schema_hint
 
 Format: TypeAlias = Literal["jsonl", "json", "parquet", "csv", "tsv", "tsv-unquoted", "text"]
 SplitText: TypeAlias = Literal["file", "paragraph", "line"]

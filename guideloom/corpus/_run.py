@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from guideloom._shards import MAX_SHARD
 from guideloom.corpus._lines import NO_SEPARATOR
 from guideloom.corpus._output import Output
 from guideloom.corpus._pieces import FilePiece, ShardInput, count_newlines
@@ -12,7 +13,6 @@ from guideloom.corpus._runners import Local, Meter, OnExecutor, Progress
 from guideloom.corpus._shard import Job
 from guideloom.corpus._summary import BuildSummary, merged, total
 from guideloom.errors import UnfinishedError
-from guideloom.filesystem._catalog import MAX_SHARD
 
 
 class Run:

@@ -8,11 +8,11 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from guideloom._support import require
+from guideloom._util import require
+from guideloom._workers import in_parallel
 from guideloom.corpus._cpus import usable_cpus
 from guideloom.corpus._pieces import ShardInput
 from guideloom.corpus._shard import Job
-from guideloom.engine._workers import in_parallel
 from guideloom.errors import GuideLoomError
 
 Progress: TypeAlias = Callable[[int, int | None], None]

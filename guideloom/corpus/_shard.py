@@ -11,6 +11,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from guideloom._shards import Schema, ShardWriter, describe_dtype
+from guideloom._tokenizers import Chat, Ids, Rendered, Tokenizer
 from guideloom.corpus._cpus import usable_cpus
 from guideloom.corpus._masks import LOOKED_AT, mask_of
 from guideloom.corpus._output import Output
@@ -18,10 +20,6 @@ from guideloom.corpus._pieces import ShardInput
 from guideloom.corpus._records import MISSING, Doubt, Reading, decoded, field, no_field, not_unicode
 from guideloom.corpus._summary import MAX_LISTED, BadRecord, BuildSummary, Concern, count_cause
 from guideloom.errors import RecordError
-from guideloom.filesystem._catalog import Schema, describe_dtype
-from guideloom.filesystem._writer import ShardWriter
-from guideloom.text._conversations import Chat, Rendered
-from guideloom.text._tokenizer_base import Ids, Tokenizer
 
 _PER_DOCUMENT = 128  # What a document counts for beyond its text, so that a batch of tiny ones is bounded too.
 

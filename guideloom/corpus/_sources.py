@@ -11,8 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from guideloom.corpus._guess import is_clutter, without_notes
 from guideloom.errors import GuideLoomError, ReadError
-from guideloom.io._remote.faults import diagnose
-from guideloom.io._url import Url, is_url
+from guideloom.io import Url, diagnose, is_url
 
 _TOKEN_FILE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.rows")
 _BLOCK = 8 * 2**20  # What one request to a store asks for.
@@ -127,7 +126,7 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
 def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]:
     import fsspec
 
-    from guideloom.io._remote.drivers import version_in
+    from guideloom.io import version_in
 
     url = Url(given, options)
     if url.is_web:
@@ -175,7 +174,7 @@ def _inside(filesystem: Any, path: str, info: Mapping[str, Any]) -> dict[str, An
 
 
 def _on_web(given: str, url: Url) -> list[Source]:
-    from guideloom.io._remote.download import WebFile
+    from guideloom.io import WebFile
 
     try:
         file = WebFile(given, url)

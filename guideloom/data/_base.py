@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from guideloom._support import whole_number
-from guideloom.engine._stages import Items, Origin, State
+from guideloom._engine import ItemKey, Items, State
+from guideloom._util import whole_number
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,7 +17,7 @@ class Context(NamedTuple):
 
     start: State  # The state to resume from, up to and including this operation's own number if it has one.
     shard_count: int
-    generator: Callable[[Origin], np.random.Generator]
+    generator: Callable[[ItemKey], np.random.Generator]
 
 
 class Operation(ABC):

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from guideloom._support import flag
+from guideloom._engine import Items, batched, mapped_in_groups
+from guideloom._util import flag, stack_leaves
 from guideloom.data._base import Context, Operation, checked_count, checked_function
-from guideloom.dataset._records import as_records
-from guideloom.engine._collate import stack_leaves
-from guideloom.engine._stages import Items, batched, mapped_in_groups
+from guideloom.dataset import as_records
 
 
 class _Grouping(Operation):

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from guideloom._engine import ItemKey, Items
+from guideloom._util import stack_leaves
 from guideloom.data._base import Context, Operation
 from guideloom.data._batch import Batch
 from guideloom.data._maps import Filter, FlatMap, IndexMap, Map, RandomMap
-from guideloom.engine._checkpoint import fingerprint_of
-from guideloom.engine._collate import stack_leaves
-from guideloom.engine._stages import Items, Origin
+from guideloom.dataset import fingerprint_of
 
 _KINDS: dict[str, Any] = {
     "map": Map,
@@ -68,9 +68,9 @@ class _IteratorOperation(Operation):
 
         def records() -> Iterator[Any]:
             nonlocal position
-            for value, origin, _ in items:
-                position = origin[0]
-                metadata = grain.RecordMetadata(position // context.shard_count, rng=context.generator(origin))
+            for value, item_key, _ in items:
+                position = item_key[0]
+                metadata = grain.RecordMetadata(position // context.shard_count, rng=context.generator(item_key))
                 yield grain.Record(metadata, value)
 
         try:
@@ -100,8 +100,8 @@ class GrainSampler:
             entry = self._sampler[position]
             yield operator.index(getattr(entry, "record_key", entry))
 
-    def generator(self, origin: Origin) -> np.random.Generator | None:
-        generator: np.random.Generator | None = getattr(self._sampler[origin[0]], "rng", None)
+    def generator(self, item_key: ItemKey) -> np.random.Generator | None:
+        generator: np.random.Generator | None = getattr(self._sampler[item_key[0]], "rng", None)
         return generator
 
     def describe(self) -> str:

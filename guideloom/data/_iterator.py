@@ -2,21 +2,21 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
-from guideloom.data._pipeline import Pipeline, Workers
-from guideloom.engine._checkpoint import check_state, differences
-from guideloom.engine._cursor import Closable
-from guideloom.engine._identity import Identity
-from guideloom.engine._stages import Item
+from guideloom._engine import STATE_VERSION, Batches, Cursor, RunLoop, State, check_state, differences, identity
+from guideloom._workers import Workers
+from guideloom.data._pipeline import Pipeline
+from guideloom.dataset import Description
 from guideloom.errors import CheckpointError
 
-STATE_VERSION = 1
 _LONGEST_STATE = 2**20
 
 
-class DataLoaderIterator(Iterator[Any]):
+class DataLoaderIterator(RunLoop):
     """What `iter(loader)` gives. Nothing is read or started before the first `next()`.
 
     Its position moves only when a result is delivered. After an error or `close()`, `next()` goes on from there.
@@ -24,37 +24,19 @@ class DataLoaderIterator(Iterator[Any]):
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        source: Pipeline,
         workers: Workers,
-        settings: Callable[[], dict[str, Any]],
-        identity: Callable[[], Identity],
+        settings: dict[str, Any],
+        data: Description,
         place: Callable[[Any], Any] | None,
     ) -> None:
-        self._pipeline, self._workers, self._settings, self._place = pipeline, workers, settings, place
-        self._identity = identity
-        self._state = pipeline.beginning
+        super().__init__(Cursor(len(source.beginning)), partial(_results, source, workers, place))
+        self._source, self._settings, self._data = source, settings, data
         self._first_offset = 0
-        self._items: Closable[Item] | None = None
-
-    def __next__(self) -> Any:
-        self._items = items = self._items or Closable(self._pipeline.run(self._state, self._workers))
-        try:
-            value, _, state = next(items)
-            if self._place is not None:
-                value = self._place(value)
-        except StopIteration:
-            raise
-        except BaseException:
-            self.close()
-            raise
-        self._state = state
-        return value
 
     def close(self) -> None:
         """Stop the workers."""
-        items, self._items = self._items, None
-        if items is not None:
-            items.close()
+        self._stop()
 
     def get_state(self) -> bytes:
         """Return the position after the last delivered result, as JSON. It holds no records."""
@@ -69,34 +51,43 @@ class DataLoaderIterator(Iterator[Any]):
         current = self._saved()
         saved = check_state(_parsed(state), current)
         shards = {key: current[key] for key in ("shard_index", "shard_count")}
-        if changes := differences(saved, self._settings(), self._identity()):
+        if changes := differences(saved, self._settings, self._data):
             raise CheckpointError(
-                f"The state belongs to other data or settings: {'; '.join(changes)}. Change them back to resume."
+                f"The state belongs to other data or settings: {changes}. Change them back to resume."
             )
         if (changes := differences(saved, shards)) and (culprit := self._out_of_step()):
             raise CheckpointError(
-                f"The state belongs to another shard: {'; '.join(changes)}. After {culprit}, each shard has a position "
+                f"The state belongs to another shard: {changes}. After {culprit}, each shard has a position "
                 "of its own, so keep the number of shards and give each the state that it saved."
             )
         skips = saved["skips"]
         if len(skips) != len(current["skips"]) or not all(type(skip) is int and skip >= 0 for skip in skips):
             raise CheckpointError(f"The state's skips must be {len(current['skips'])} whole numbers.")
         self.close()
-        self._state, self._first_offset = (saved["offset"], *skips), saved["offset"]
+        self._cursor.state, self._first_offset = (saved["offset"], *skips), saved["offset"]
 
     def _saved(self) -> dict[str, Any]:
-        pipeline, (offset, *skips) = self._pipeline, self._state
+        pipeline, (offset, *skips) = self._source, self._cursor.state
         if not self._out_of_step():
             # Count a short last batch as whole, or a shard that ran out first would leave others' records as unread.
             step = pipeline.shard_count * math.prod(operation._group or 1 for operation in pipeline.operations)
             offset += (self._first_offset - offset) % step
         shards = {"shard_index": pipeline.shard_index, "shard_count": pipeline.shard_count}
-        settings = self._identity().stored() | self._settings()
+        settings = identity(self._data) | self._settings
         return {"version": STATE_VERSION, "offset": offset, "skips": skips, **shards, **settings}
 
     def _out_of_step(self) -> str | None:
         """Name the first operation after which shards no longer take equal numbers of records for each result."""
-        return next((op._describe() for op in self._pipeline.operations if op._buffers or not op._regular), None)
+        return next((op._describe() for op in self._source.operations if op._buffers or not op._regular), None)
+
+
+def _results(
+    pipeline: Pipeline, workers: Workers, place: Callable[[Any], Any] | None, epoch: int, start: State
+) -> Batches:
+    """Run all the epochs as one."""
+    with closing(pipeline.run(start, workers)) as items:
+        for value, _, state in items:
+            yield value if place is None else place(value), state
 
 
 def _parsed(state: Any) -> dict[str, Any]:

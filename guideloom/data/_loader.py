@@ -3,20 +3,20 @@
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from guideloom._support import flag, whole_number
+from guideloom._engine import count_processes, order_for
+from guideloom._util import flag, whole_number
+from guideloom._workers import Workers
 from guideloom.data._base import checked_count
 from guideloom.data._batch import Batch
 from guideloom.data._grain import GrainSampler, as_operation
 from guideloom.data._iterator import DataLoaderIterator
-from guideloom.data._pipeline import Pipeline, Workers
-from guideloom.dataset._records import as_records, identity_of, order_for, samples_of
-from guideloom.engine._job import count_processes
-from guideloom.engine._streams import is_indexable
-from guideloom.shuffle._order import FullShuffle, InOrder
+from guideloom.data._pipeline import Pipeline
+from guideloom.dataset import checked_source, shared_view
+from guideloom.shuffle import FullShuffle, InOrder
 
 
 class _NotGiven(int):
@@ -24,6 +24,10 @@ class _NotGiven(int):
 
 
 _NOT_GIVEN = _NotGiven(1)
+_ADVICE = (
+    "Load a path or a name first, turn a dict of columns into rows, and make a list of a stream or give it to "
+    "DataPipeline."
+)
 
 
 class DataLoader:
@@ -69,7 +73,7 @@ class DataLoader:
         axis_names: Sequence[str | None] | None = None,
         partition_spec: Any = None,
     ) -> None:
-        self.source = _checked_source(as_records(source))
+        self.source = checked_source("source", source, advice=_ADVICE)
         if not isinstance(operations, Iterable):
             raise TypeError(f"operations must be a list, not {type(operations).__name__}.")
         self._operations = [as_operation(operation) for operation in operations]
@@ -96,13 +100,12 @@ class DataLoader:
                 "load everything, or has a source of its own, pass shard_count=1.",
                 stacklevel=2,
             )
-        length = len(self.source)
+        data = shared_view(self.source).info
+        length = data.length
         end = self._sampler.length if self._sampler else min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
-        order = self._sampler or order_for(samples_of(self.source), self._order)
+        order = self._sampler or order_for(data, self._order)
         pipeline = Pipeline(self.source, length, self._operations, order, self._seed, end, *self._shard)
-        return DataLoaderIterator(
-            pipeline, self._workers, cache(self._settings), cache(partial(identity_of, self.source)), self._place
-        )
+        return DataLoaderIterator(pipeline, self._workers, self._settings(), data.description, self._place)
 
     def _settings(self) -> dict[str, Any]:
         operations = self._operations
@@ -116,21 +119,12 @@ class DataLoader:
         }
 
 
-def _checked_source(source: Any) -> Any:
-    if isinstance(source, str | bytes | Mapping) or not is_indexable(source):
-        raise TypeError(
-            f"source must be a view, a storage or a sequence of records, not {type(source).__name__}. Load a path or a "
-            "name first, turn a dict of columns into rows, and make a list of a stream or give it to DataPipeline."
-        )
-    return source
-
-
 def _workers(worker_count: int, worker_buffer_size: int, read_options: Any) -> Workers:
     buffer_size = checked_count("worker_buffer_size", worker_buffer_size)
     if (count := checked_count("worker_count", worker_count, 0)) or read_options is None:
-        return Workers(count, "process", buffer_size)
-    threads = getattr(read_options, "num_threads", None)
-    return Workers(whole_number("read_options.num_threads", threads), "thread", buffer_size)
+        return Workers(count, "process", count * buffer_size)
+    threads = whole_number("read_options.num_threads", getattr(read_options, "num_threads", None))
+    return Workers(threads, "thread", threads * buffer_size)
 
 
 def _placer(axis_names: Sequence[str | None] | None, partition_spec: Any) -> Callable[[Any], Any] | None:

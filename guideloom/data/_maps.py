@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from guideloom._engine import Items, expanded, filtered, mapped
+from guideloom._util import rebuild
 from guideloom.data._base import Context, Operation, checked_count, checked_function
-from guideloom.engine._collate import rebuild
-from guideloom.engine._stages import Items, expanded, filtered, mapped
 
 
 class Transform(Operation):
@@ -136,7 +136,7 @@ class IndexMap(Operation):
 
     def _run(self, items: Items, context: Context) -> Items:
         shards = context.shard_count
-        return ((self.function(origin[0] // shards, value), origin, state) for value, origin, state in items)
+        return ((self.function(item_key[0] // shards, value), item_key, state) for value, item_key, state in items)
 
 
 class RandomMap(Operation):
@@ -156,7 +156,9 @@ class RandomMap(Operation):
         return self.function(record, rng)
 
     def _run(self, items: Items, context: Context) -> Items:
-        return ((self.function(value, context.generator(origin)), origin, state) for value, origin, state in items)
+        return (
+            (self.function(value, context.generator(item_key)), item_key, state) for value, item_key, state in items
+        )
 
     def _describe(self) -> str:
         return "RandomMap"

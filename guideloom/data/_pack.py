@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._support import flag
+from guideloom._engine import Items, Piece, State, packed
+from guideloom._util import flag
 from guideloom.data._base import Context, Operation, checked_count
 from guideloom.data._maps import checked_mapping, missing_field
-from guideloom.engine._stages import Items, Piece, State, packed
 
 
 class Pack(Operation):

@@ -9,26 +9,18 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from guideloom._engine import Item, ItemKey, Items, State, indices_at, read_records
+from guideloom._workers import Workers, seed_worker
 from guideloom.data._base import Context, Operation
 from guideloom.data._grain import GrainSampler
-from guideloom.dataset._records import read_records
-from guideloom.engine._positions import generator_at, indices_at, runs
-from guideloom.engine._stages import Item, Items, Origin, State
-from guideloom.engine._workers import in_parallel, seed_worker
-from guideloom.shuffle._keys import derive_key
-from guideloom.shuffle._order import Order
+from guideloom.dataset import shared_view
+from guideloom.shuffle import Order, derive_key, generator_for
 
 _TASK = 256  # Records that a worker takes at once: enough to hide the hand-over, few enough to share heavy work.
-
-
-class Workers(NamedTuple):
-    number: int
-    method: str
-    buffer_size: int
 
 
 @dataclass(frozen=True)
@@ -54,10 +46,8 @@ class Pipeline:
         count, unit = self._divisible()
         leading = replace(self, operations=self.operations[:count])
         tasks = leading._tasks(positions, start[1 : len(leading.beginning)], unit)
-        ahead = workers.number * workers.buffer_size
-        job = partial(leading._seeded_task, unit) if workers.method == "process" else leading._task
-        items = in_parallel(job, tasks, workers=workers.number, method=workers.method, ahead=ahead)
-        with closing(items):
+        job = partial(leading._seeded_task, unit) if workers.are_processes else leading._task
+        with closing(workers.run(job, tasks)) as items:
             yield from self._apply(items, start, count)
 
     def _divisible(self) -> tuple[int, int]:
@@ -77,7 +67,7 @@ class Pipeline:
         if any(skips):  # Filters may drop any number of records before that one, so look for the first result.
             first = next(self._task((positions, skips)), None)
             reach = len(positions) if first is None else (positions.index(first[1][0]) // unit + 1) * unit
-        rest = ((run, (0,) * len(skips)) for run in runs(positions[reach:], unit, _TASK))
+        rest = ((run, (0,) * len(skips)) for run in _growing_runs(positions[reach:], unit))
         return chain([(positions[:reach], skips)], rest) if reach else rest
 
     def _task(self, task: tuple[range, State]) -> Items:
@@ -103,7 +93,9 @@ class Pipeline:
 
     def _read(self, positions: range) -> Iterator[Item]:
         to_next_round = self.shard_count - self.shard_index
-        for position, record in zip(positions, read_records(self.source, self._indices(positions)), strict=True):
+        epochs = (position // self.length for position in positions)
+        records = read_records(shared_view(self.source), self._indices(positions), epochs)
+        for position, record in zip(positions, records, strict=True):
             yield record, (position,), (position + to_next_round,)
 
     def _apply(self, items: Items, start: State, first: int) -> Items:
@@ -132,9 +124,19 @@ class Pipeline:
                 error.add_note(f"While transforming record {index} of the source, or a group that ends with it.")
             raise
 
-    def _generator(self, stage: int, origin: Origin) -> np.random.Generator:
-        own = self.order.generator(origin) if isinstance(self.order, GrainSampler) else None
+    def _generator(self, stage: int, item_key: ItemKey) -> np.random.Generator:
+        own = self.order.generator(item_key) if isinstance(self.order, GrainSampler) else None
         if own is None:
-            return generator_at(self.seed, stage, origin)
+            return generator_for("record", self.seed, stage, *item_key)
         # A sampler has one generator for each position. Whatever comes after its first user gets one derived from it.
-        return own if (stage, len(origin)) == (0, 1) else generator_at(int(own.integers(2**63)), stage, origin)
+        if (stage, len(item_key)) == (0, 1):
+            return own
+        return generator_for("record", int(own.integers(2**63)), stage, *item_key)
+
+
+def _growing_runs(positions: range, unit: int) -> Iterator[range]:
+    """Cut positions into runs of whole units. The first has one, so that results come at once; then they double."""
+    first, units = 0, 1
+    while run := positions[first : first + units * unit]:
+        yield run
+        first, units = first + units * unit, min(2 * units, max(1, _TASK // unit))

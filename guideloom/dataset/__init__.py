@@ -2,12 +2,23 @@
 
 from guideloom.dataset._attention import block_causal_mask, flash_attention_arguments, segment_ids
 from guideloom.dataset._causal import CausalLMDataset
-from guideloom.dataset._mixed import MixedDataset, SourceReport
+from guideloom.dataset._descriptions import Derived, Description, Joined, joint_fingerprint
+from guideloom.dataset._mixed import MixedDataset, SourceReport, source_ids
+from guideloom.dataset._open_view import Info, OpenView, Trace, read_pass
 from guideloom.dataset._packed import PackedDataset, PackingReport
-from guideloom.dataset._parts import ConcatDataset, Subset
 from guideloom.dataset._plain import DocumentDataset, StreamDataset
-from guideloom.dataset._samples import Trace
+from guideloom.dataset._sequences import (
+    SequenceDataset,
+    as_records,
+    checked_source,
+    fingerprint_of,
+    is_indexable,
+    open_source,
+    shared_view,
+)
 from guideloom.dataset._split import train_validation_split
+from guideloom.dataset._subset import ConcatDataset, Subset
+from guideloom.dataset._tokens import token_field
 from guideloom.dataset._view import AsyncViewReader, View, ViewReader
 
 __all__ = [
@@ -18,6 +29,7 @@ __all__ = [
     "MixedDataset",
     "PackedDataset",
     "PackingReport",
+    "SequenceDataset",
     "SourceReport",
     "StreamDataset",
     "Subset",

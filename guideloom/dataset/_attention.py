@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom.engine._collate import is_tensor
+from guideloom._util import is_tensor
 
 
 def _positions(batch: Mapping[str, Any]) -> Any:

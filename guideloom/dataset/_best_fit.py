@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._support import Ints, ranges, running_total
+from guideloom._util import Ints, ranges, running_total
 
 
 def best_fit(lengths: NDArray[Any], capacity: int) -> tuple[Ints, Ints]:

@@ -1,24 +1,23 @@
-"""Windows for next-token prediction, and what they share with packs."""
+"""Windows for next-token prediction."""
 
 import warnings
-from abc import abstractmethod
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from guideloom._support import Ints, flag, whole_number
-from guideloom.dataset._drafts import Runs, TokenRows
-from guideloom.dataset._plain import checked_stream
-from guideloom.dataset._samples import Samples, StoredSamples, Trace
+from guideloom._kernels import IGNORED
+from guideloom._util import Ints, flag, whole_number
+from guideloom.dataset._descriptions import NextTokens
+from guideloom.dataset._open_view import OpenView, Trace, read_pass
+from guideloom.dataset._stored import MIB, checked_stream, fitting
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, TokenBatch, TokenView, laid_out
 from guideloom.dataset._view import View
-from guideloom.errors import GuideLoomError, SchemaError
-from guideloom.io._plan import Plan, run, together
-from guideloom.storage._decoders import Decoder
-from guideloom.storage._storages import AnyStreamStorage
+from guideloom.errors import GuideLoomError
+from guideloom.io import Plan, both, run
+from guideloom.storage import AnyStreamStorage, ArrayBatch, Decoder, LazyBatch
 
-MAX_SEQUENCE_LENGTH = 2**30
-_PROBES, _PROBE_BYTES = 128, 4 * 2**20
+_PROBES = 128
 
 
 class CausalLMDataset(View[dict[str, Ints]]):
@@ -46,105 +45,55 @@ class CausalLMDataset(View[dict[str, Ints]]):
         self.shift_labels = flag("shift_labels", shift_labels)
         self.document_masking = flag("document_masking", document_masking)
 
-    def _open(self) -> Samples:
-        return _NextTokens(self, self.storage._open())
-
-    def _settings(self) -> str:
-        return (
-            f"sequence_length={self.sequence_length}, shift_labels={self.shift_labels}, "
-            f"document_masking={self.document_masking}"
-        )
+    def _open(self) -> OpenView:
+        return _OpenNextTokens(self.storage._open(), self.sequence_length, self.shift_labels, self.document_masking)
 
     def __repr__(self) -> str:
-        return f"CausalLMDataset({self.storage!r}, {self._settings()})"
-
-
-class TokenSamples(StoredSamples):
-    """Samples that are made from a `TokenRows`."""
-
-    rows: int
-
-    def __init__(self, path: str, decoder: Decoder, length: int, shifted: bool, positions: bool) -> None:
-        super().__init__(path, decoder)
-        self.rows, self.shifted, self.width = length, shifted, length + shifted
-        self._field = _token_field(path, self.shards.dtype)
-        if positions:
-            self.require_boundaries()
-        self.sample_bytes = 8 * length * (2 + positions)
-        self.draft_bytes = self.width * self.shards.dtype.itemsize
-        labels = "shifted labels" if shifted else "unshifted labels"
-        self.form = f"{length:,} input_ids with {labels}{' and position_ids' if positions else ''}"
-
-    @property
-    def group_size(self) -> int:
-        return min(2048, max(1, 8 * 2**20 // self.sample_bytes))
-
-    @property
-    def draft_size(self) -> int:
-        return min(2048, max(1, 2 * 2**20 // self.draft_bytes))
-
-    @abstractmethod
-    def draft(self, indices: Ints) -> Plan[TokenRows]: ...
-
-    def batch(self, indices: Ints) -> Plan[Any]:
-        return (yield from self.draft(indices))[:]
-
-    def items(self, indices: Ints) -> Plan[list[Any]]:
-        batch = yield from self.batch(indices)
-        return [dict(zip(batch, rows, strict=True)) for rows in zip(*batch.values(), strict=True)]
-
-    def fields(self, rows: Any) -> tuple[Any, NDArray[Any] | None]:
-        """Return the tokens, and the loss mask if one is stored, from rows or a dict of their fields."""
-        if self._field is None:
-            return rows, None
-        return rows[self._field], rows["loss_mask"] if "loss_mask" in (self.shards.dtype.names or ()) else None
-
-
-def _token_field(path: str, dtype: np.dtype[Any]) -> str | None:
-    names = [name for name in dtype.names or () if name != "loss_mask"]
-    field = "tokens" if "tokens" in names else names[0] if len(names) == 1 else None
-    if (dtype if field is None else dtype[field]).kind not in "iu":
-        raise SchemaError(
-            f"{path} has rows of {dtype}, but tokens must be one integer a row, in a field named 'tokens' or in the "
-            "only one. For other data, use StreamDataset."
+        return (
+            f"CausalLMDataset({self.storage!r}, sequence_length={self.sequence_length}, "
+            f"shift_labels={self.shift_labels}, document_masking={self.document_masking})"
         )
-    if "loss_mask" in (dtype.names or ()) and dtype["loss_mask"].kind not in "biuf":
-        raise SchemaError(f"{path} has a loss_mask of {dtype['loss_mask']}, but it must be one number a row.")
-    return field
 
 
-class _NextTokens(TokenSamples):
-    def __init__(self, view: CausalLMDataset, decoder: Decoder) -> None:
-        self._masking = view.document_masking
-        super().__init__(view.storage.storage_dir, decoder, view.sequence_length, view.shift_labels, self._masking)
-        self.length = max(0, self.shards.num_rows - self.shifted) // self.rows
-        self.description = f"CausalLMDataset({view._settings()})"
-        if self.length and "loss_mask" in (self.shards.dtype.names or ()):
-            self._warn_of_windows_without_targets()
+class _OpenNextTokens(TokenView):
+    def __init__(self, decoder: Decoder, sequence_length: int, shift_labels: bool, document_masking: bool) -> None:
+        super().__init__(decoder, sequence_length, shift_labels, positions=document_masking)
+        description = NextTokens(
+            path=self.path,
+            data=self.source.fingerprint,
+            length=max(0, self.source.num_rows - self.shift) // sequence_length,
+            sequence_length=sequence_length,
+            shift_labels=shift_labels,
+            document_masking=document_masking,
+        )
+        self.describe_tokens(description)
+        if self.has_loss_mask and description.length and self.width > 1:
+            with suppress(GuideLoomError):  # The read of that window will raise it, in its turn.
+                self._warn_of_windows_without_targets()
+
+    def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
+        extents = yield from self.source.extents(indices * self.sequence_length, self.width)
+        reading, documents = self.source.shards.rows.read(extents, self.width), None
+        if self.positions:
+            rows, segments = yield from both(reading, self.source.boundaries(extents))
+            documents = laid_out(segments.lengths, self.width)
+        else:
+            rows = yield from reading
+        tokens = ArrayBatch((rows.blocks(self.width * self.dtype.itemsize), self.token_dtype))
+        return TokenBatch(tokens, documents, self.shift)
+
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        return self.trace_rows(self.source.extents(np.array([index * self.sequence_length]), self.width))
 
     def _warn_of_windows_without_targets(self) -> None:
         """Look at some windows from all over the data."""
-        count = min(self.length, _PROBES, max(1, _PROBE_BYTES // self.draft_bytes))
-        pieces = self.shards.split(np.arange(count) * (self.length // count) * self.rows, self.width)
-        try:
-            masks = run(self.shards.windows(pieces, self.width))["loss_mask"]
-        except GuideLoomError:  # The read of that window will raise it, in its turn.
-            return
-        if self.width > 1 and (empty := count - int(masks[:, 1:].any(axis=1).sum())):
+        length = self.info.length
+        count = fitting(4 * MIB, self.info.samples.stored_size, min(length, _PROBES))
+        labels = run(read_pass(self, np.arange(count) * (length // count))).batch(0, count)["labels"]
+        if empty := np.count_nonzero((labels[:, 1 - self.shift :] == IGNORED).all(axis=1)):
             warnings.warn(
                 f"Windows cut the documents in {self.path}, and with its loss_mask, {empty} of the {count} that were "
                 "tried have no target. A batch of such windows has a loss of NaN. For conversations use "
                 "PackedDataset, or else raise sequence_length.",
                 stacklevel=1,
             )
-
-    def draft(self, indices: Ints) -> Plan[TokenRows]:
-        pieces = self.shards.split(indices * self.rows, self.width)
-        windows = self.shards.pending_windows(pieces, self.width)
-        if not self._masking:
-            return TokenRows(*self.fields((yield from windows)), None, self.shifted)
-        rows, records = yield from together(windows, self.shards.records_in(pieces))
-        return TokenRows(*self.fields(rows), Runs.of(records.lengths, self.width), self.shifted)
-
-    def trace(self, index: int) -> Plan[list[Trace]]:
-        return self.trace_rows(self.shards.split(np.array([index * self.rows]), self.width))

@@ -1,19 +1,23 @@
-"""Samples that come from several views: what concatenations and mixes share."""
+"""Views that are made of several others: what concatenations and mixes share."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from guideloom._support import Ints
-from guideloom.dataset._drafts import interleave
-from guideloom.dataset._samples import Samples, Trace
+from guideloom._util import Ints, map_leaves, stack
+from guideloom.dataset._descriptions import Description
+from guideloom.dataset._interleave import grouping_order, interleave
+from guideloom.dataset._mapped import UserBatch
+from guideloom.dataset._open_view import Info, OpenView, SampleType
 from guideloom.dataset._view import View
-from guideloom.engine._collate import cut
-from guideloom.engine._identity import joint_fingerprint
 from guideloom.errors import SchemaError
-from guideloom.io._plan import Plan, together
+from guideloom.io import Plan, together
+from guideloom.storage import Collate, LazyBatch
 
 T = TypeVar("T")
 
@@ -23,99 +27,122 @@ _MAX_GROUP_BYTES = 64 * 2**20
 def checked_view(name: str, view: View[T]) -> View[T]:
     if not isinstance(view, View):
         raise TypeError(
-            f"{name} must be a view, such as CausalLMDataset(storage, 2048) or DocumentDataset(storage), "
-            f"not {type(view).__name__}."
+            f"{name} must be a view, such as CausalLMDataset(storage, 2048), DocumentDataset(storage) or "
+            f"SequenceDataset(sequence), not {type(view).__name__}."
         )
     return view
 
 
-class JoinedSamples(Samples):
+class JoinedView(OpenView):
     """Opens the views, and reads from all of them at once. In errors, `label` is formatted with a view's name."""
 
     def __init__(self, views: Mapping[str, View[Any]], label: str) -> None:
         with ExitStack() as opened:
-            self.sources: list[Samples] = []
-            for view in views.values():
-                self.sources.append(view._open())
-                opened.callback(self.sources[-1].close)
-            self.children = dict(zip(views, self.sources, strict=True))
-            self.check({label.format(name): source for name, source in self.children.items()})
+            children = {}
+            for name, view in views.items():
+                children[name] = view._open()
+                opened.callback(children[name].close)
+            self.check({label.format(name): child.info for name, child in children.items()})
             opened.pop_all()
-        filled = [source for source in self.sources if source.length] or self.sources
-        self._first = filled[0]
-        self.form, self.shifted = self._first.form, self._first.shifted
-        self.rows = self._first.rows if len({source.rows for source in filled}) == 1 else None
-        self.tokenizer = next((source.tokenizer for source in self.sources if source.tokenizer), None)
-        self.divisible = self.rows is None or all(source.divisible for source in filled)
-        self.staged = any(source.staged for source in filled)
-        self.sample_bytes = max(source.sample_bytes for source in filled)
-        self.draft_bytes = max(source.draft_bytes or source.sample_bytes for source in filled)
-        self.fingerprint = joint_fingerprint(source.identity for source in self.sources)
+        self.children, self._sources = children, list(children.values())
+        self.descriptions = {name: child.info.description for name, child in children.items()}
 
-    def check(self, sources: Mapping[str, Samples]) -> None:
-        """Refuse sources that cannot share a batch."""
-        first_name, first = next(iter(sources.items()))
-        for name, source in sources.items():
-            if source.form != first.form:
-                raise SchemaError(
-                    f"The samples of {first_name} are {first.form}, but those of {name} are {source.form}. "
-                    "Give all the views the same settings."
-                )
-        known = [(name, source.tokenizer) for name, source in sources.items() if source.tokenizer]
-        for name, tokenizer in known:
-            if tokenizer["fingerprint"] != known[0][1]["fingerprint"]:
-                raise SchemaError(
-                    f"The tokenizer of {known[0][0]} is {str(known[0][1])[:300]}, but that of {name} is "
-                    f"{str(tokenizer)[:300]}. Their ids mean different text: build both with one tokenizer."
-                )
+    def check(self, sources: Mapping[str, Info]) -> None:
+        """Refuse sources that cannot share a batch. Where a user's function may have seen to that, only warn."""
+        samples = {name: info.samples for name, info in sources.items()}
+        if pair := _differing({name: each.form for name, each in samples.items()}):
+            raise SchemaError(
+                f"The samples of {pair[0]} are {samples[pair[0]].form}, but those of {pair[1]} are "
+                f"{samples[pair[1]].form}. Give all the views the same settings."
+            )
+        if pair := _differing({name: each.shifted for name, each in samples.items()}):
+            warnings.warn(f"Under their maps, {pair[0]} and {pair[1]} differ in shift_labels.", stacklevel=1)
+        if pair := _differing(
+            {name: each.tokenizer and each.tokenizer["fingerprint"] for name, each in samples.items()}
+        ):
+            first, second = (str(samples[name].tokenizer)[:300] for name in pair)
+            raise SchemaError(
+                f"The tokenizer of {pair[0]} is {first}, but that of {pair[1]} is {second}. Their ids mean different "
+                "text: build both with one tokenizer."
+            )
 
-    # Every source in a read costs a plan, so the more there are, the larger a read must be.
-    @property
-    def group_size(self) -> int:
-        return self._scaled(self._first.group_size, self.sample_bytes)
+    def describe(self, description: Description, *, endless: bool = False, staged: bool = False) -> None:
+        """Set `info`. Every source in a read costs a plan, so the more there are, the larger a read must be."""
+        infos = [source.info for source in self._sources]
+        filled = [info for info in infos if info.length] or infos
+        self._first = self._sources[infos.index(filled[0])]
+        tokenizer = next((info.samples.tokenizer for info in infos if info.samples.tokenizer), None)
+        samples = replace(_common_type([info.samples for info in filled]), tokenizer=tokenizer)
+        wanted = 128 * len(infos)
+        self.info = Info(
+            description=description,
+            samples=samples,
+            group_size=max(filled[0].group_size, min(wanted, _MAX_GROUP_BYTES // max(1, samples.size))),
+            lazy_group_size=max(
+                filled[0].lazy_group_size, min(wanted, _MAX_GROUP_BYTES // max(1, samples.stored_size))
+            ),
+            is_remote=any(info.is_remote for info in filled),
+            endless=endless,
+            staged=staged or any(info.staged for info in filled),
+        )
 
-    @property
-    def draft_size(self) -> int:
-        return self._scaled(self._first.draft_size, self.draft_bytes)
+    def route(self, indices: Ints, draws: Ints) -> tuple[Ints, Ints, Ints]:
+        """Return each sample's source, its index there, and which pass over that source it belongs to."""
+        return *self.locate(indices), draws
 
-    def _scaled(self, size: int, sample_bytes: int) -> int:
-        return max(size, min(128 * len(self.sources), _MAX_GROUP_BYTES // max(1, sample_bytes)))
-
-    def _read(self, indices: Ints, method: str) -> Plan[Any]:
-        numbers, inner = self.locate(indices)
-        by_source = numbers.astype(np.min_scalar_type(len(self.sources))).argsort(kind="stable")
-        inner, plans, start = inner[by_source], [], 0
-        for source, count in zip(self.sources, np.bincount(numbers).tolist(), strict=False):
-            if count:
-                plans.append(getattr(source, method)(inner[start : start + count]))
-                start += count
-        if len(plans) == 1:
-            return (yield from plans[0])
-        order = np.empty_like(by_source)
-        order[by_source] = np.arange(len(order))
-        return interleave((yield from together(*plans)), order) if plans else []
-
-    def items(self, indices: Ints) -> Plan[list[Any]]:
-        return self._read(indices, "items")
-
-    def draft(self, indices: Ints) -> Plan[Any]:
-        if self.rows is None:
-            return self.items(indices)
+    def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         if not len(indices):
-            return self._first.draft(indices)
-        return self._read(indices, "draft") if self.divisible else self.collated(indices)
+            return (yield from self._first.read(indices, draws))
+        numbers, inner, passes = self.route(indices, draws)
+        by_source, counts = grouping_order(numbers), np.bincount(numbers)
+        inner, passes, plans, start = inner[by_source], passes[by_source], [], 0
+        for source, count in zip(self._sources, counts.tolist(), strict=False):
+            if count:
+                plans.append(source.read(inner[start : start + count], passes[start : start + count]))
+                start += count
+        owners = ((counts > 0).cumsum() - 1)[numbers]  # Numbered among the sources that have a sample here.
+        samples, collate = interleave((yield from together(plans)), owners), self.info.samples.collate
+        return samples if collate is None else UserBatch(len(indices), partial(_items, samples), collate)
 
-    def batch(self, indices: Ints) -> Plan[Any]:
-        draft = yield from self.draft(indices)
-        return cut(draft, 0, len(indices)) if self.divisible else draft
 
-    def collate(self, samples: list[Any], like: Any) -> Any:
-        return self._first.collate(samples, like)
+def _items(samples: LazyBatch, start: int, stop: int) -> Iterable[Any]:
+    return samples.items(start, stop)
 
-    def trace(self, index: int) -> Plan[list[Trace]]:
-        numbers, inner = self.locate(np.array([index]))
-        return self.sources[int(numbers[0])].trace(int(inner[0]))
 
-    def close(self) -> None:
-        for source in self.sources:
-            source.close()
+def _differing(values: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Name two sources whose values differ, leaving out those that have none."""
+    known = [name for name, value in values.items() if value is not None]
+    return next(((known[0], name) for name in known if values[name] != values[known[0]]), None)
+
+
+def _common_type(types: list[SampleType]) -> SampleType:
+    stored = [each for each in types if each.form is not None]
+    is_mapped = len(stored) < len(types)
+    is_even = len({each.rows for each in stored}) == 1 and stored[0].rows is not None
+    collate: Collate | None = stack
+    if stored:
+        collate = stored[0].collate if is_even else list
+    return SampleType(
+        form=None if is_mapped else stored[0].form,
+        collate=_stack_alike if is_mapped and collate is None else collate,
+        rows=stored[0].rows if is_even and not is_mapped else None,
+        shifted=next((each.shifted for each in (*stored, *types) if each.shifted is not None), None),
+        size=max(each.size for each in types),
+        stored_size=max(each.stored_size for each in types),
+    )
+
+
+def _stack_alike(samples: list[Any]) -> Any:
+    """Stack samples of which some were mapped, where the others always give arrays."""
+    batch = stack(samples)
+    if any(isinstance(column, list) for column in (batch.values() if isinstance(batch, dict) else [batch])):
+        shapes = dict.fromkeys(repr(map_leaves(_shape, sample)) for sample in samples)
+        raise SchemaError(
+            f"The sources give samples that cannot be stacked: {' and '.join(list(shapes)[:3])}. Have each map return "
+            "arrays with the keys and shapes of the other sources, or give the loader a collate_fn."
+        )
+    return batch
+
+
+def _shape(value: Any) -> Any:
+    return getattr(value, "shape", type(value).__name__)

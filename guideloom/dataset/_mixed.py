@@ -4,22 +4,24 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from numbers import Rational, Real
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from guideloom._support import Ints, whole_number
-from guideloom.dataset._joined import JoinedSamples, checked_view
+from guideloom._util import Ints, whole_number
+from guideloom.dataset._descriptions import Derived, Mix
+from guideloom.dataset._joined import JoinedView, checked_view
+from guideloom.dataset._open_view import Info, OpenView
 from guideloom.dataset._overlap import warn_of_twin_draws
-from guideloom.dataset._samples import Samples
 from guideloom.dataset._view import View
-from guideloom.engine._identity import digest
-from guideloom.shuffle._mixture import MAX_SAMPLES, Mixture, apportion
+from guideloom.shuffle import MAX_SAMPLES, Mixture, apportion
 
 T = TypeVar("T")
 Weights: TypeAlias = Mapping[str, float]
+
+# A subset of a mix is read again in each epoch. Its sources' passes then lie this far apart, modulo 2**64.
+_PASS_STRIDE = 0x5851F42D4C957F2D
 
 
 @dataclass(frozen=True)
@@ -62,16 +64,20 @@ class MixedDataset(View[T]):
         self._names = sorted(self.sources)  # The order of a dict, say from a config file, must not change the mix.
         self._counts = _counts(self._names, weights, self.num_samples)
 
+    @property
+    def source_names(self) -> list[str]:
+        """The names in alphabetical order. A batch's `source_id` is an index into this."""
+        return list(self._names)
+
     def report(self) -> dict[str, SourceReport]:
         """Return what one epoch takes from each source."""
-        mix = self._reader()._opened
-        assert isinstance(mix, _Mix)
-        totals = zip(self._names, map(sum, zip(*self._counts, strict=True)), mix.sources, strict=True)
-        reports = {name: SourceReport(total, total / source.length) for name, total, source in totals}
-        return {name: reports[name] for name in self.sources}
+        mix = self._reader()._opened.info.description
+        assert isinstance(mix, Mix)
+        totals = mix.totals
+        return {name: SourceReport(totals[name], totals[name] / mix.sources[name].length) for name in self.sources}
 
-    def _open(self) -> Samples:
-        return _Mix(self)
+    def _open(self) -> OpenView:
+        return _OpenMix(self)
 
     def __repr__(self) -> str:
         return f"MixedDataset({list(self.sources)}, num_samples={self.num_samples}, seed={self.seed})"
@@ -119,24 +125,17 @@ def _exact(name: str, weight: Any) -> Rational:
     return Fraction(str(weight))  # As it was written: 0.7 and 0.3 are the same mix as 7 and 3.
 
 
-class _Mix(JoinedSamples):
+class _OpenMix(JoinedView):
     def __init__(self, view: MixedDataset[Any]) -> None:
         super().__init__({name: view.sources[name] for name in view._names}, "source {!r}")
-        self.length, self.endless = view.num_samples, True
-        self.staged |= len(view._counts) > 1
-        weights = digest(view._names, view._counts)[:16]
-        self.description = f"MixedDataset(num_samples={self.length}, seed={view.seed}, weights={weights})"
+        description = Mix(sources=self.descriptions, length=view.num_samples, seed=view.seed, counts=view._counts)
+        self.describe(description, endless=True, staged=len(view._counts) > 1)
         self._mixture = Mixture(view._names, view._counts, view.seed)
-        self._lengths = np.array([source.length for source in self.sources])
-        self._endless = np.array([source.endless for source in self.sources])
-        self.seed, self._totals = view.seed, [sum(counts) for counts in zip(*view._counts, strict=True)]
+        self._lengths = np.array([source.info.length for source in self.children.values()])
+        self._endless = np.array([source.info.endless for source in self.children.values()])
         warn_of_twin_draws(self)
 
-    @property
-    def used_children(self) -> Mapping[str, Samples]:
-        return dict(compress(self.children.items(), self._totals))
-
-    def check(self, sources: Mapping[str, Samples]) -> None:
+    def check(self, sources: Mapping[str, Info]) -> None:
         super().check(sources)
         for name, source in sources.items():
             if not source.length:
@@ -145,6 +144,19 @@ class _Mix(JoinedSamples):
                 raise ValueError(f"The mix would shuffle its {name}, and so undo the stages in that. Mix its sources.")
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
-        sources, draws = self._mixture.draws(indices)
-        shuffled = self._mixture.samples(sources, draws, self._lengths[sources])
-        return sources, np.where(self._endless[sources], draws, shuffled)  # A mix within a mix keeps its own order.
+        return self.route(indices, np.zeros_like(indices))[:2]
+
+    def route(self, indices: Ints, draws: Ints) -> tuple[Ints, Ints, Ints]:
+        sources, taken = self._mixture.draws(indices)
+        lengths, is_mix = self._lengths[sources], self._endless[sources]
+        shuffled = self._mixture.samples(sources, taken, lengths)
+        passes = taken // lengths + draws * _PASS_STRIDE
+        # A mix within a mix keeps its own order, and counts its own passes.
+        return sources, np.where(is_mix, taken, shuffled), np.where(is_mix, draws, passes)
+
+
+def source_ids(view: OpenView, indices: Ints) -> Ints | None:
+    """Return the number of each sample's source if the view is a mix, or a map or a subset of one."""
+    while isinstance(view.info.description, Derived):
+        view, indices = view.children[""], view.locate(indices)[1]
+    return view.locate(indices)[0] if isinstance(view, _OpenMix) else None

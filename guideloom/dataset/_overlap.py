@@ -2,21 +2,35 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import combinations
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from guideloom._support import Ints
-from guideloom.dataset._samples import Samples
+from guideloom._util import Ints
+from guideloom.dataset._descriptions import Derived, ListSubset, Mapped, Mix
+from guideloom.dataset._open_view import OpenView
+from guideloom.dataset._sequences import OpenSequence
 
-_Identity: TypeAlias = tuple[str, str]
 _CHUNK = 2**16
 
 
-def _identity(samples: Samples) -> _Identity:
-    return samples.description, samples.fingerprint
+def _identity(view: OpenView) -> Hashable:
+    """Return a value that is equal for views of the same samples, however those are mapped."""
+    description = view.info.description
+    if isinstance(description, Mapped):
+        return _identity(view.children[""])
+    sequences = tuple(id(each.sequence) for each in view.walk() if isinstance(each, OpenSequence))
+    return description.text, description.fingerprint, sequences  # Fingerprints cannot tell all sequences apart.
+
+
+def used_children(view: OpenView) -> Mapping[str, OpenView]:
+    """Return the children that any sample comes from."""
+    description = view.info.description
+    if isinstance(description, Mix):
+        return {name: view.children[name] for name, total in description.totals.items() if total}
+    return view.children
 
 
 class _Draw(NamedTuple):
@@ -24,25 +38,30 @@ class _Draw(NamedTuple):
 
     seed: int
     name: str
-    source: _Identity
-    mix: _Identity
+    source: Hashable
+    mix: Hashable
     whole: bool  # False under a subset of the mix, which may keep only some of the draws.
 
 
-def _draws(samples: Samples, whole: bool = True) -> Iterator[_Draw]:
-    for name, child in samples.used_children.items():
-        if samples.seed is not None and not child.endless:
-            yield _Draw(samples.seed, name, _identity(child), _identity(samples), whole)
-        yield from _draws(child, whole and not samples.is_subset)
+def _own_draws(view: OpenView, whole: bool = True) -> list[_Draw]:
+    description = view.info.description
+    if not isinstance(description, Mix):
+        return []
+    mix, shuffled = _identity(view), [item for item in used_children(view).items() if not item[1].info.endless]
+    return [_Draw(description.seed, name, _identity(child), mix, whole) for name, child in shuffled]
 
 
-def warn_of_twin_draws(samples: Samples) -> None:
+def _all_draws(view: OpenView, whole: bool = True) -> Iterator[_Draw]:
+    yield from _own_draws(view, whole)
+    is_subset = isinstance(view.info.description, Derived) and not isinstance(view.info.description, Mapped)
+    for child in used_children(view).values():
+        yield from _all_draws(child, whole and not is_subset)
+
+
+def warn_of_twin_draws(view: OpenView) -> None:
     """Warn if mixes that meet in this view take a source's samples in one order, and so all give the same ones."""
-    first: dict[tuple[int, str, _Identity], tuple[str | None, _Draw]] = {}
-    branches: dict[str | None, list[_Draw]] = {name: [*_draws(child)] for name, child in samples.used_children.items()}
-    if samples.seed is not None:
-        branches[None] = [draw for draw in _draws(samples) if draw.mix == _identity(samples)]
-    for branch, draws in branches.items():
+    first: dict[Hashable, tuple[int, _Draw]] = {}
+    for branch, draws in enumerate([_own_draws(view), *map(_all_draws, used_children(view).values())]):
         for draw in draws:
             other_branch, other = first.setdefault(draw[:3], (branch, draw))
             parts_of_one_mix = draw.mix == other.mix and not (draw.whole or other.whole)
@@ -56,41 +75,38 @@ def warn_of_twin_draws(samples: Samples) -> None:
                 return
 
 
-def _leaves(samples: Samples, path: str = "") -> Iterator[tuple[str, Samples]]:
+def _leaves(view: OpenView, path: str = "") -> Iterator[tuple[str, OpenView]]:
     """Yield the views at the bottom of the tree, each with the names that lead to it."""
-    if not samples.children:
-        yield path or "the view", samples
-    for name, child in samples.used_children.items():
+    if not view.children:
+        yield path or "the view", view
+    for name, child in used_children(view).items():
         yield from _leaves(child, f"{path}/{name}".strip("/"))
 
 
-def _resolved(samples: Samples, indices: Ints) -> Iterator[tuple[Samples, Ints]]:
+def _resolved(view: OpenView, indices: Ints) -> Iterator[tuple[OpenView, Ints]]:
     """Follow indices down to the views that read them."""
-    if not samples.children:
-        yield samples, indices
+    if not view.children:
+        yield view, indices
         return
-    numbers, inner = samples.locate(indices)
-    for number, child in enumerate(samples.children.values()):
+    numbers, inner = view.locate(indices)
+    for number, child in enumerate(view.children.values()):
         if len(own := inner[numbers == number]):
             yield from _resolved(child, own)
 
 
-def _lists_twice(samples: Samples) -> bool:
-    return samples.lists_twice or any(map(_lists_twice, samples.children.values()))
-
-
-def repeated_source(samples: Samples) -> str | None:
+def repeated_source(view: OpenView) -> str | None:
     """Name a source that has a sample in two places of this view, if there is one. No mix may make a second pass.
 
     That takes a walk over all the indices, but only where a source is used twice or a subset lists an index twice.
     """
-    leaves = list(_leaves(samples))
+    leaves, length = list(_leaves(view)), view.info.length
     uses = Counter(_identity(leaf) for _, leaf in leaves)
-    if max(uses.values(), default=0) < 2 and not _lists_twice(samples):
+    descriptions = (each.info.description for each in view.walk())
+    if max(uses.values()) < 2 and not any(isinstance(each, ListSubset) and each.has_repeats for each in descriptions):
         return None
-    seen = {_identity(leaf): np.zeros(leaf.length // 8 + 1, np.uint8) for _, leaf in leaves}
-    for start in range(0, samples.length, _CHUNK):
-        for leaf, indices in _resolved(samples, np.arange(start, min(start + _CHUNK, samples.length))):
+    seen = {_identity(leaf): np.zeros(leaf.info.length // 8 + 1, np.uint8) for _, leaf in leaves}
+    for start in range(0, length, _CHUNK):
+        for leaf, indices in _resolved(view, np.arange(start, min(start + _CHUNK, length))):
             bitmap, places, bits = seen[_identity(leaf)], indices // 8, (1 << indices % 8).astype(np.uint8)
             if (bitmap[places] & bits).any() or len(np.unique(indices)) < len(indices):
                 return " and ".join(repr(path) for path, other in leaves if _identity(other) == _identity(leaf))
@@ -98,10 +114,10 @@ def repeated_source(samples: Samples) -> str | None:
     return None
 
 
-def differently_cut_sources(samples: Samples) -> str | None:
-    """Name two sources that are different views of the same data, if there are any."""
-    distinct = {_identity(leaf): path for path, leaf in _leaves(samples)}
-    for ((_, data), path), ((_, other_data), other_path) in combinations(distinct.items(), 2):
-        if data == other_data:
+def differently_cut_sources(view: OpenView) -> str | None:
+    """Name two sources that are different views of the same stored data, if there are any."""
+    stored = {path: leaf.info.description for path, leaf in _leaves(view) if not isinstance(leaf, OpenSequence)}
+    for (path, one), (other_path, other) in combinations(stored.items(), 2):
+        if one.fingerprint == other.fingerprint and one.text != other.text:
             return f"{path!r} and {other_path!r}"
     return None

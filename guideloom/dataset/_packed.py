@@ -7,23 +7,21 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
-from guideloom._support import Ints, flag, ranges, running_total, whole_number
+from guideloom._shards import Extents, RecordSource
+from guideloom._util import Ints, flag, ranges, running_total, whole_number
 from guideloom.dataset._best_fit import best_fit
-from guideloom.dataset._causal import MAX_SEQUENCE_LENGTH, TokenSamples
-from guideloom.dataset._drafts import Runs, TokenRows
-from guideloom.dataset._plain import checked_stream
-from guideloom.dataset._samples import Samples, Trace
+from guideloom.dataset._descriptions import Packs
+from guideloom.dataset._open_view import OpenView, Trace
+from guideloom.dataset._stored import checked_stream
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, TokenBatch, TokenView, laid_out
 from guideloom.dataset._view import View
 from guideloom.errors import RecordError
-from guideloom.filesystem._offsets import Pieces
-from guideloom.filesystem._shards import FileSystemStream
-from guideloom.io._plan import Plan, run, together
-from guideloom.storage._decoders import Decoder
-from guideloom.storage._storages import AnyStreamStorage
+from guideloom.io import Blocks, Plan, run
+from guideloom.storage import AnyStreamStorage, ArrayBatch, Decoder, LazyBatch
 
 MAX_PIECES = 500_000_000  # Planning takes about 75 bytes for each.
-_SHARDS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -69,34 +67,31 @@ class PackedDataset(View[dict[str, Ints]]):
 
     def report(self) -> PackingReport:
         """Count the packs, their fill, and what `overflow` did."""
-        samples = self._reader()._opened
-        assert isinstance(samples, _Packs)
-        return samples.packing.report
+        view = self._reader()._opened
+        assert isinstance(view, _OpenPacks)
+        return view.packing.report
 
-    def _open(self) -> Samples:
-        return _Packs(self, self.storage._open())
-
-    def _settings(self) -> str:
-        return (
-            f"sequence_length={self.sequence_length}, shift_labels={self.shift_labels}, overflow={self.overflow!r}, "
-            f"pad_id={self.pad_id}"
-        )
+    def _open(self) -> OpenView:
+        return _OpenPacks(self.storage._open(), self)
 
     def __repr__(self) -> str:
-        return f"PackedDataset({self.storage!r}, {self._settings()})"
+        return (
+            f"PackedDataset({self.storage!r}, sequence_length={self.sequence_length}, "
+            f"shift_labels={self.shift_labels}, overflow={self.overflow!r}, pad_id={self.pad_id})"
+        )
 
 
 class _Packing:
     """Pack i is the runs of the stream's rows that `starts` and `lengths` give from `edges[i]` to `edges[i + 1]`."""
 
-    def __init__(self, path: str, shards: FileSystemStream, capacity: int, overflow: str) -> None:
-        pieces = max(shards.num_records, shards.num_rows // capacity if overflow == "split" else 0)
+    def __init__(self, path: str, source: RecordSource, capacity: int, overflow: str) -> None:
+        pieces = max(source.num_records, source.num_rows // capacity if overflow == "split" else 0)
         if pieces > MAX_PIECES:
             raise ValueError(
                 f"Packing {path} would place {pieces:,} documents or pieces of them, and the limit is {MAX_PIECES:,}. "
                 "Use CausalLMDataset(document_masking=True), which plans nothing."
             )
-        offsets = run(_record_offsets(shards))
+        offsets = run(source.record_starts())
         starts, lengths = offsets[:-1], np.diff(offsets)
         long = lengths > capacity
         if overflow == "error" and long.any():
@@ -105,7 +100,7 @@ class _Packing:
                 f"{capacity:,} (documents that are too long: {long.sum():,}). Raise it, or pass overflow='split', "
                 "'truncate' or 'drop'."
             )
-        if overflow != "drop" and long.any() and "loss_mask" in (shards.dtype.names or ()):
+        if overflow != "drop" and long.any() and "loss_mask" in (source.shards.dtype.names or ()):
             warnings.warn(
                 f"{long.sum():,} of {len(long):,} documents in {path} are cut to {capacity:,} tokens. With its "
                 "loss_mask, a pack may then have no target, and a batch of such packs has a loss of NaN. Raise "
@@ -123,69 +118,69 @@ class _Packing:
         self.starts, self.lengths = starts[order], lengths[order]
         packs, tokens = len(self.edges) - 1, int(lengths.sum(dtype=np.int64))
         fill = tokens / (packs * capacity) if packs else 0.0
-        self.report = PackingReport(packs, fill, tokens, shards.num_rows - tokens, len(long), int(long.sum()))
-
-
-def _record_offsets(shards: FileSystemStream) -> Plan[Ints]:
-    """Read where each record starts in the stream, and where the last one ends."""
-    offsets = np.full(shards.num_records + 1, shards.num_rows)
-    used, counts = shards.table.records.nonzero()[0].tolist(), shards.table.records.tolist()
-    for first in range(0, len(used), _SHARDS_AT_ONCE):
-        group = used[first : first + _SHARDS_AT_ONCE]
-        found = yield from together(*(shards.record_offsets(shard, 0, counts[shard]) for shard in group))
-        for shard, entries in zip(group, found, strict=True):
-            offsets[shards.first_record[shard] : shards.first_record[shard + 1]] = (
-                entries[:-1] + shards.first_row[shard]
-            )
-    return offsets
+        self.report = PackingReport(packs, fill, tokens, source.num_rows - tokens, len(long), int(long.sum()))
 
 
 # Readers that are open at once, such as a view's own and a loader's, share one packing. So do forked workers.
 _packings: WeakValueDictionary[tuple[str, str, int, str], _Packing] = WeakValueDictionary()
 
 
-class _Packs(TokenSamples):
-    def __init__(self, view: PackedDataset, decoder: Decoder) -> None:
-        super().__init__(view.storage.storage_dir, decoder, view.sequence_length, view.shift_labels, positions=True)
-        key = self.path, self.fingerprint, self.rows, view.overflow
-        packing = _packings.get(key) or _Packing(self.path, self.shards, self.rows, view.overflow)
+class _OpenPacks(TokenView):
+    def __init__(self, decoder: Decoder, view: PackedDataset) -> None:
+        super().__init__(decoder, view.sequence_length, view.shift_labels, positions=True)
+        key = self.path, self.source.fingerprint, view.sequence_length, view.overflow
+        packing = _packings.get(key) or _Packing(self.path, self.source, view.sequence_length, view.overflow)
         self.packing = _packings[key] = packing
-        self.length, self._pad_id = packing.report.packs, view.pad_id
-        self.description = f"PackedDataset({view._settings()})"
-
-    @property
-    def draft_size(self) -> int:
+        self._pad_id = view.pad_id
+        description = Packs(
+            path=self.path,
+            data=self.source.fingerprint,
+            length=packing.report.packs,
+            sequence_length=view.sequence_length,
+            shift_labels=view.shift_labels,
+            overflow=view.overflow,
+            pad_id=view.pad_id,
+        )
         # Each document is read as an object of its own, and thousands of those at once set off the garbage collector.
-        return min(super().draft_size, max(1, 1024 * self.length // max(1, len(self.packing.starts))))
+        self.describe_tokens(description, max(1, 1024 * description.length // max(1, len(packing.starts))))
 
-    def _pieces(self, indices: Ints) -> tuple[Pieces, Ints]:
-        """Return the packs' documents, and where each pack starts and ends among them."""
-        firsts = self.packing.edges[indices]
-        counts = self.packing.edges[indices + 1] - firsts
-        chosen = ranges(firsts, counts)
-        lengths = self.packing.lengths[chosen].astype(np.int64)
-        return self.shards.split(self.packing.starts[chosen], lengths), running_total(counts)
+    def _extents(self, indices: Ints) -> Plan[Extents]:
+        """Find the packs' documents, one read for each."""
+        firsts, lasts = self.packing.edges[indices], self.packing.edges[indices + 1]
+        chosen = ranges(firsts, lasts - firsts)
+        return self.source.extents(self.packing.starts[chosen], self.packing.lengths[chosen].astype(np.int64))
 
-    def draft(self, indices: Ints) -> Plan[TokenRows]:
-        pieces, edges = self._pieces(indices)
-        views, dtype = (yield from self.shards.fetch(pieces)), self.shards.dtype
-        used = np.diff(running_total(pieces.lengths)[edges])
-        padding, shape = self.width - used, (len(indices), self.width)
+    def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
+        extents = yield from self._extents(indices)
+        views = (yield from self.source.shards.rows.read(extents)).views()
+        edges = running_total(self.packing.edges[indices + 1] - self.packing.edges[indices])
+        used = np.diff(running_total(extents.lengths)[edges])
+        padding, row_size = self.width - used, self.dtype.itemsize
 
-        zeros, parts = memoryview(bytes(self.width * dtype.itemsize)), []
-        for (first, last), size in zip(pairwise(edges.tolist()), (padding * dtype.itemsize).tolist(), strict=True):
+        zeros, parts = memoryview(bytes(self.width * row_size)), []
+        for (first, last), size in zip(pairwise(edges.tolist()), (padding * row_size).tolist(), strict=True):
             parts += views[first:last]
             parts.append(zeros[:size])
-        tokens, loss_mask = self.fields(np.ndarray(shape, dtype, bytearray().join(parts)))
+        rows = np.ndarray((len(indices), self.width), self.token_dtype, bytearray().join(parts))
 
-        if loss_mask is None or self._pad_id:
-            real = np.tile([True, False], len(used)).repeat(np.column_stack([used, padding]).ravel()).reshape(shape)
-            loss_mask = real if loss_mask is None else loss_mask  # A stored one is 0 on the padding already.
-            if self._pad_id:
-                tokens = tokens.astype(tokens.dtype if self._pad_id <= np.iinfo(tokens.dtype).max else "i8", copy=False)
-                tokens[~real] = self._pad_id
-        lengths = np.insert(pieces.lengths, edges[1:], padding)
-        return TokenRows(tokens, loss_mask, Runs.of(lengths[lengths > 0], self.width), self.shifted)
+        lengths = np.insert(extents.lengths, edges[1:], padding)
+        return TokenBatch(self._padded(rows, used), laid_out(lengths[lengths > 0], self.width), self.shift)
+
+    def _padded(self, rows: NDArray[Any], used: Ints) -> LazyBatch:
+        """Put `pad_id` and a loss mask of 0 where rows hold zeros after their `used` tokens."""
+        if self.has_loss_mask and not self._pad_id:
+            return ArrayBatch((Blocks.of(rows), rows.dtype))
+        runs = np.column_stack([used, self.width - used]).ravel()
+        is_real = np.tile([True, False], len(used)).repeat(runs).reshape(rows.shape)
+        tokens = rows["tokens"]
+        if self._pad_id:
+            tokens = tokens.astype(tokens.dtype if self._pad_id <= np.iinfo(tokens.dtype).max else "i8", copy=False)
+            tokens[~is_real] = self._pad_id
+        columns = {"tokens": tokens, "loss_mask": rows["loss_mask"] if self.has_loss_mask else is_real}
+        tables = [
+            (Blocks.of(np.ascontiguousarray(each)), np.dtype([(name, each.dtype)])) for name, each in columns.items()
+        ]
+        return ArrayBatch(*tables)
 
     def trace(self, index: int) -> Plan[list[Trace]]:
-        return self.trace_rows(self._pieces(np.array([index]))[0])
+        return self.trace_rows(self._extents(np.array([index])))

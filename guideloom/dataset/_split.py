@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, overload
 
 import numpy as np
 import xxhash
 
-from guideloom._support import Ints, flag, whole_number
-from guideloom.dataset._mixed import MixedDataset
-from guideloom.dataset._overlap import differently_cut_sources, repeated_source
-from guideloom.dataset._parts import ConcatDataset, Selection, Subset
-from guideloom.dataset._records import as_records
-from guideloom.dataset._samples import Samples
+from guideloom._util import Ints, flag, whole_number
+from guideloom.dataset._descriptions import Mix, Shuffled, digest
+from guideloom.dataset._open_view import OpenView
+from guideloom.dataset._overlap import differently_cut_sources, repeated_source, used_children
+from guideloom.dataset._sequences import checked_source, fingerprint_of
+from guideloom.dataset._subset import OpenSubset, Subset
 from guideloom.dataset._view import View
-from guideloom.engine._checkpoint import fingerprint_of
-from guideloom.engine._identity import digest
-from guideloom.engine._streams import is_indexable
-from guideloom.shuffle._feistel import FeistelShuffler
-from guideloom.shuffle._keys import derive_key
+from guideloom.shuffle import FeistelShuffler, derive_key
 
 T = TypeVar("T")
 
@@ -45,14 +41,11 @@ def train_validation_split(source: Any, validation_size: float, *, shuffle: bool
         shuffle: Whether to choose at random. If not, validation is the first samples and train is the rest.
         seed: Decides the choice.
     """
-    source = as_records(source)
-    if isinstance(source, str | bytes | Mapping) or not is_indexable(source):
-        raise TypeError(f"source must be a view, a storage or a sequence of samples, not {type(source).__name__}.")
+    source = checked_source("source", source)
     shuffle, seed, length = flag("shuffle", shuffle), whole_number("seed", seed), len(source)
     held_out = _count(validation_size, length)
     if isinstance(source, View):
-        _check_mix(source, shuffle)
-        _check_overlap(source._reader()._opened)
+        _check_can_be_split(source._reader()._opened, shuffle)
         view = _Shuffled(source, length, seed) if shuffle else source
         return Subset(view, range(held_out, length)), Subset(view, range(held_out))
     order = np.random.default_rng(seed).permutation(length) if shuffle else np.arange(length)
@@ -72,25 +65,22 @@ def _count(size: Any, length: int) -> int:
     return count
 
 
-def _check_mix(view: View[Any], shuffle: bool) -> None:
-    if shuffle and view._reader()._opened.staged:
+def _check_passes(view: OpenView) -> None:
+    mix = view.info.description
+    for name, total in mix.totals.items() if isinstance(mix, Mix) else ():
+        if total > view.children[name].info.length:
+            raise ValueError(f"The mix repeats source {name!r}, so both parts would have the same samples. {_WAY_OUT}")
+    for child in used_children(view).values():
+        _check_passes(child)
+
+
+def _check_can_be_split(view: OpenView, shuffle: bool) -> None:
+    if shuffle and view.info.staged:
         raise ValueError(f"A shuffled split would undo the stages of this mix. {_WAY_OUT}")
-    inner = view.views if isinstance(view, ConcatDataset) else []
-    if isinstance(view, Subset | _Shuffled):
-        inner = [view.view]
-    if isinstance(view, MixedDataset):
-        reports = view.report()
-        if name := next((repr(name) for name, report in reports.items() if report.passes > 1), None):
-            raise ValueError(f"The mix repeats source {name}, so both parts would have the same samples. {_WAY_OUT}")
-        inner = [view.sources[name] for name, report in reports.items() if report.samples]
-    for source in inner:
-        _check_mix(source, shuffle=False)
-
-
-def _check_overlap(samples: Samples) -> None:
-    if names := repeated_source(samples):
+    _check_passes(view)
+    if names := repeated_source(view):
         raise ValueError(f"Some samples of {names} come twice, so both parts could have the same ones. {_WAY_OUT}")
-    if names := differently_cut_sources(samples):
+    if names := differently_cut_sources(view):
         warnings.warn(
             f"{names} are views of the same data, so both parts of the split may have the same tokens. Hold documents "
             "out with `build --validation`.",
@@ -104,13 +94,16 @@ class _Shuffled(View[T]):
     def __init__(self, view: View[T], length: int, seed: int) -> None:
         self.view, self._length, self._seed = view, length, seed
 
-    def _open(self) -> Samples:
+    def _open(self) -> OpenView:
         source = self.view._open()
-        if source.length != self._length:
+        if source.info.length != self._length:
             source.close()
-            raise ValueError(f"{self.view!r} had {self._length:,} samples when split, and now has {source.length:,}.")
+            raise ValueError(
+                f"{self.view!r} had {self._length:,} samples when split, and now has {source.info.length:,}."
+            )
         shuffler = FeistelShuffler.from_seed(self._length, derive_key("split", self._seed))
-        return Selection(source, f"shuffled by seed {self._seed}", self._length, shuffler.shuffle)
+        description = Shuffled(source=source.info.description, length=self._length, seed=self._seed)
+        return OpenSubset(source, description, shuffler.shuffle)
 
     def __repr__(self) -> str:
         return f"{self.view!r} shuffled by seed {self._seed}"

@@ -1,33 +1,33 @@
-"""What all views share: their two readers, and use as a map-style dataset."""
+"""What all views share: their two readers, their maps, and use as a map-style dataset."""
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from itertools import chain
 from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from guideloom._support import Ints, checked_indices
-from guideloom.dataset._samples import Samples, Trace
-from guideloom.io._plan import Plan, run, run_ahead, run_async
-from guideloom.shuffle._feistel import MAX_LENGTH
-from guideloom.storage._resource import AsyncResource, Resource, SyncResource
+from guideloom._util import Ints, PerProcess, checked_indices, whole_number
+from guideloom.dataset._mapped import OpenMap
+from guideloom.dataset._open_view import OpenView, Trace, read_pass
+from guideloom.io import Plan, ReadAhead, run, run_async
+from guideloom.shuffle import MAX_LENGTH
+from guideloom.storage import AsyncResource, Resource, SyncResource
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
-class _Indexed(Resource[Samples]):
+class _Indexed(Resource[OpenView]):
     def __len__(self) -> int:
-        return self._opened.length
+        return self._opened.info.length
 
     def _indices(self, indices: Iterable[int], *, any_epoch: bool = False) -> Ints:
         """Check indices. With `any_epoch`, those of a mix may go on past its length, as a loader's sample ids do."""
         limit = len(self)
-        if any_epoch and self._opened.endless:
+        if any_epoch and self._opened.info.endless:
             indices = np.asarray(indices if hasattr(indices, "__len__") else [*indices])
             limit = MAX_LENGTH if indices.dtype.kind in "iu" and (indices >= 0).all() else limit
         checked = checked_indices(indices, limit, negative=True)
@@ -35,18 +35,25 @@ class _Indexed(Resource[Samples]):
             raise TypeError(f"Give one index, or a flat list of them, not an array of shape {checked.shape}.")
         return checked
 
+    def _items(self, indices: Ints) -> Plan[list[Any]]:
+        return list((yield from read_pass(self._opened, indices)).items(0, len(indices)))
+
     def _item(self, key: Any) -> Plan[Any]:
         if isinstance(key, slice):
-            return (yield from self._opened.items(np.arange(*key.indices(len(self)), dtype=np.int64)))
+            return (yield from self._items(np.arange(*key.indices(len(self)), dtype=np.int64)))
         if np.ndim(key):
             raise TypeError("Index with an integer or a slice. For several samples, use read_batch(indices).")
-        return (yield from self._opened.items(self._indices([key])))[0]
+        return (yield from self._items(self._indices([key])))[0]
+
+    def _batch(self, indices: Iterable[int]) -> Plan[Any]:
+        checked = self._indices(indices, any_epoch=True)
+        return (yield from read_pass(self._opened, checked)).batch(0, len(checked))
 
     def _trace(self, index: int) -> Plan[list[Trace]]:
         return self._opened.trace(int(self._indices([index], any_epoch=True)[0]))
 
 
-class ViewReader(_Indexed, SyncResource[Samples], Sequence[T]):
+class ViewReader(_Indexed, SyncResource[OpenView], Sequence[T]):
     """A view's samples as a sequence. A slice gives a list. Safe to share between threads."""
 
     @overload
@@ -58,24 +65,25 @@ class ViewReader(_Indexed, SyncResource[Samples], Sequence[T]):
 
     def __getitems__(self, indices: Iterable[int]) -> list[T]:
         """Read a list of samples in one go."""
-        return run(self._opened.items(self._indices(indices)))
+        return run(self._items(self._indices(indices)))
 
     def __iter__(self) -> Iterator[T]:
-        samples = self._opened
-        step = samples.group_size
-        runs = (np.arange(start, min(start + step, samples.length)) for start in range(0, samples.length, step))
-        return chain.from_iterable(run_ahead(map(samples.items, runs)))
+        view, length = self._opened, len(self)
+        size = view.info.group_size
+        groups = (np.arange(start, min(start + size, length)) for start in range(0, length, size))
+        for samples in ReadAhead(read_pass(view, indices) for indices in groups):
+            yield from samples.items(0, samples.count)
 
     def read_batch(self, indices: Iterable[int]) -> Any:
         """Read samples stacked into writable `(batch, ...)` arrays, or as a list if they are ragged."""
-        return run(self._opened.batch(self._indices(indices, any_epoch=True)))
+        return run(self._batch(indices))
 
     def trace(self, index: int) -> list[Trace]:
         """Return the records that a sample is made of, in order."""
         return run(self._trace(index))
 
 
-class AsyncViewReader(_Indexed, AsyncResource[Samples], Generic[T]):
+class AsyncViewReader(_Indexed, AsyncResource[OpenView], Generic[T]):
     """A `ViewReader` whose reads are awaited: `await reader[i]`, `await reader[a:b]`. `len` is not."""
 
     __iter__ = None  # Python would otherwise iterate by index, and get coroutines without end.
@@ -85,11 +93,11 @@ class AsyncViewReader(_Indexed, AsyncResource[Samples], Generic[T]):
 
     async def __getitems__(self, indices: Iterable[int]) -> list[T]:
         """Read a list of samples in one go."""
-        return await run_async(self._opened.items(self._indices(indices)))
+        return await run_async(self._items(self._indices(indices)))
 
     async def read_batch(self, indices: Iterable[int]) -> Any:
         """Read samples stacked into writable `(batch, ...)` arrays, or as a list if they are ragged."""
-        return await run_async(self._opened.batch(self._indices(indices, any_epoch=True)))
+        return await run_async(self._batch(indices))
 
     async def trace(self, index: int) -> list[Trace]:
         """Return the records that a sample is made of, in order."""
@@ -97,15 +105,30 @@ class AsyncViewReader(_Indexed, AsyncResource[Samples], Generic[T]):
 
 
 class View(ABC, Generic[T]):
-    """The base of all views. Subclassing it is not supported.
+    """The base of all views. Subclassing it is not supported: use `map`, `random_map` or `SequenceDataset`.
 
     A view can also be indexed itself, as torch's `DataLoader` does. It then keeps one reader open in each process.
     """
 
-    _own: tuple[int, ViewReader[T]] | None = None
-
     @abstractmethod
-    def _open(self) -> Samples: ...
+    def _open(self) -> OpenView: ...
+
+    def map(self, function: Callable[[T], U], *, name: str | None = None) -> View[U]:
+        """Return a view of `function(sample)`, with this one's order, stages and `trace`.
+
+        The function runs in a loader's workers. A checkpoint cannot tell that it has changed, but does know `name`.
+        """
+        return _MappedView(self, function, name, None)
+
+    def random_map(
+        self, function: Callable[[T, np.random.Generator], U], *, seed: int = 0, name: str | None = None
+    ) -> View[U]:
+        """Return a view of `function(sample, rng)`, as `map` does.
+
+        The NumPy generator follows from `seed`, the sample and the pass over it. So it is new in each epoch of a loader
+        and each pass of a mix, and the same under any workers, batch size and world size, and after a restore.
+        """
+        return _MappedView(self, function, name, whole_number("seed", seed))
 
     def sync_reader(self) -> ViewReader[T]:
         """Make a reader, to use in a `with` block."""
@@ -116,10 +139,9 @@ class View(ABC, Generic[T]):
         return AsyncViewReader(self._open)
 
     def _reader(self) -> ViewReader[T]:
-        if self._own is None or self._own[0] != os.getpid():
-            # Of a copy: a reader that referred back to this view would hold its files until the next collection.
-            self._own = os.getpid(), copy(self).sync_reader().open()
-        return self._own[1]
+        own: PerProcess[ViewReader[T]] = vars(self).setdefault("_own", PerProcess())
+        # Of a copy: a reader that referred back to this view would hold its files until the next collection.
+        return own.get(lambda: copy(self).sync_reader().open())
 
     def __len__(self) -> int:
         return len(self._reader())
@@ -139,3 +161,23 @@ class View(ABC, Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_own"}
+
+
+class _MappedView(View[T]):
+    def __init__(self, view: View[Any], function: Callable[..., T], name: str | None, seed: int | None) -> None:
+        if not callable(function):
+            raise TypeError(f"function must be callable, not {function!r}.")
+        self.view, self.function, self.name, self.seed = view, function, checked_name(name), seed
+
+    def _open(self) -> OpenView:
+        return OpenMap(self.view._open(), self.function, self.name, self.seed)
+
+    def __repr__(self) -> str:
+        function = getattr(self.function, "__qualname__", type(self.function).__name__)
+        return f"{self.view!r}.{'map' if self.seed is None else 'random_map'}({function})"
+
+
+def checked_name(name: str | None) -> str | None:
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, not {name!r}.")
+    return name

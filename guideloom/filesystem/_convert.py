@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from guideloom._support import whole_number
-from guideloom.filesystem._location import Location, PathLike
+from guideloom._shards import Location, PathLike
+from guideloom._util import whole_number
 
 
 def convert(
@@ -31,10 +31,10 @@ def convert(
     Nothing is unpickled and nothing is overwritten. The same call can be run again, after an interruption or after it
     has finished: what is there is compared with the source. `progress` is called with the bytes done and the total.
     """
-    from guideloom.filesystem.conversion._sources import open_source
-    from guideloom.filesystem.conversion._streams import Delimiter
-    from guideloom.filesystem.conversion._to_guideloom import write_guideloom
-    from guideloom.filesystem.conversion._to_megatron import write_megatron
+    from guideloom.filesystem._conversion._sources import open_source
+    from guideloom.filesystem._conversion._streams import Delimiter
+    from guideloom.filesystem._conversion._to_guideloom import write_guideloom
+    from guideloom.filesystem._conversion._to_megatron import write_megatron
 
     if to not in ("guideloom", "megatron"):
         raise ValueError(f"to must be 'guideloom' or 'megatron', not {to!r}.")

@@ -9,27 +9,34 @@ import msgspec
 import numpy as np
 import xxhash
 
-from guideloom.errors import DatasetNotFoundError, ManifestError, SchemaError, ShardCorruptError, ShardExistsError
-from guideloom.filesystem import _disk
-from guideloom.filesystem._catalog import (
+from guideloom._shards import (
     HOLD,
     MANIFEST,
     MAX_SHARD,
     Catalog,
     File,
+    Hold,
+    Listing,
+    Location,
+    PathLike,
     Schema,
     Shard,
+    StagedFile,
     encode,
+    hold,
+    holds,
+    link,
     marker_name,
+    read_catalog,
+    read_hold,
     record_name,
+    refuse_file,
+    seal,
 )
-from guideloom.filesystem._location import Location, PathLike
-from guideloom.filesystem._manifest import Hold, Listing, hold, holds, read_catalog, read_hold, seal
+from guideloom.errors import DatasetNotFoundError, ManifestError, SchemaError, ShardCorruptError, ShardExistsError
 from guideloom.filesystem._open import refuse_guideloom1
-from guideloom.filesystem._staging import StagedFile
-from guideloom.filesystem._target import refuse_file
 from guideloom.filesystem._verify import VALIDATION, holds_a_dataset
-from guideloom.io._files import REPAIR, scan_file
+from guideloom.io import REPAIR, scan_file
 
 
 def merge(
@@ -132,7 +139,7 @@ def _link_or_copy(source: Location, path: str, file: File, staged: str) -> None:
     """Committed files never change, so two datasets can share one."""
     with suppress(OSError):
         if os.stat(path).st_size == file.size:
-            _disk.link(os.path.realpath(path), staged)
+            link(os.path.realpath(path), staged)
             return
     with suppress(FileNotFoundError):
         os.unlink(staged)  # A link that was made despite its error: writing to it would destroy the input.

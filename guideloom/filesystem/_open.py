@@ -5,17 +5,14 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import DTypeLike
 
+from guideloom._shards import Location, Shards
 from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError, SchemaError, ShardExistsError
-from guideloom.filesystem._location import Location
-from guideloom.filesystem._shards import FileSystemStream
-from guideloom.io._files import DeniedError
-from guideloom.storage_format._rows import stored_dtype
+from guideloom.io import DeniedError
+from guideloom.storage_format import stored_dtype
 from guideloom.types import Backend
 
 
-def open_at(
-    location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None = None
-) -> FileSystemStream:
+def open_at(location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None = None) -> Shards:
     """Open the data that `open_storage` would, with no format, so that nothing is decoded. The caller closes it."""
     absent: Exception | None = None
     if layout in (None, "guideloom"):
@@ -26,7 +23,7 @@ def open_at(
             if layout or isinstance(error, FormatVersionError):
                 raise
             absent = error
-    from guideloom.filesystem.layouts._open import open_foreign
+    from guideloom._layouts import open_foreign
 
     shards = open_foreign(location, layout, dtype, backend)
     if shards is None:
@@ -35,7 +32,7 @@ def open_at(
     return shards
 
 
-def _open_own(location: Location, dtype: DTypeLike | None, backend: Backend | None) -> FileSystemStream:
+def _open_own(location: Location, dtype: DTypeLike | None, backend: Backend | None) -> Shards:
     given = None if dtype is None else stored_dtype(np.dtype(dtype))
     shards = location.open(backend)
     stored = shards.dtype

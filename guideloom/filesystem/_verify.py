@@ -9,13 +9,25 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from guideloom._shards import (
+    HOLD,
+    MANIFEST,
+    Catalog,
+    Directory,
+    Listing,
+    Location,
+    PathLike,
+    RowIndex,
+    Shard,
+    check_not_held,
+    mixed_schemas,
+    not_found,
+    read_manifest,
+    read_record,
+    record_name,
+)
 from guideloom.errors import DatasetNotFoundError, FormatVersionError, GuideLoomError, ReadError, ShardCorruptError
-from guideloom.filesystem._catalog import HOLD, MANIFEST, Catalog, Shard, record_name
-from guideloom.filesystem._directory import Directory
-from guideloom.filesystem._location import Location, PathLike
-from guideloom.filesystem._manifest import Listing, check_not_held, mixed_schemas, not_found, read_manifest, read_record
-from guideloom.filesystem._staging import RowIndex
-from guideloom.io._files import REPAIR, DeniedError, scan_file
+from guideloom.io import REPAIR, DeniedError, scan_file
 from guideloom.types import Backend
 
 VALIDATION = "validation"  # The folder, within a dataset, where a build puts the documents that it holds out.
@@ -45,7 +57,7 @@ def verify(
     try:
         return _verify_ours(location, progress)
     except (DatasetNotFoundError, DeniedError):  # Some stores answer 403 for a manifest that is missing.
-        from guideloom.filesystem.layouts._verify import foreign_problems
+        from guideloom._layouts import foreign_problems
 
         found = foreign_problems(location, progress)
         if found is None:

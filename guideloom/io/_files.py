@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from guideloom._support import Ints
+from guideloom._util import Ints
 from guideloom.errors import ClosedError, ReadError, ShardCorruptError
-from guideloom.io._plan import Blocks, Ranges, Request
+from guideloom.io._buffers import Blocks, Buffers
+from guideloom.io._plan import Ranges, ReadAhead, Wait
 from guideloom.io._versions import VersionedPaths
 from guideloom.types import Backend, Buffer
 
@@ -29,17 +28,17 @@ class HiddenError(DeniedError):
     """The store answered 403, as it does for a file that is known not to exist."""
 
 
-def each_range(request: Request) -> Iterator[tuple[int, int, int]]:
+def each_range(request: Ranges) -> Iterator[tuple[int, int, int]]:
     """Iterate over (file, start, size) as Python ints."""
-    sizes = [request.sizes] * len(request.ids) if isinstance(request, Blocks) else request.sizes.tolist()
+    sizes = [request.sizes] * len(request.ids) if isinstance(request.sizes, int) else request.sizes.tolist()
     return zip(request.ids.tolist(), request.starts.tolist(), sizes, strict=True)
 
 
-def as_reply(request: Request, views: list[memoryview]) -> Any:
-    """Give the views the form that the request asks for."""
-    if isinstance(request, Blocks):
-        return np.frombuffer(bytearray().join(views), np.uint8).reshape(len(request.ids), request.sizes)
-    return views
+def as_reply(request: Ranges, views: list[memoryview]) -> Buffers:
+    """Make the reply to a request. For ranges of one size, the views need only hold the right bytes in order."""
+    if isinstance(request.sizes, int):
+        return Blocks.of(Buffers(views).joined().reshape(len(request.ids), request.sizes))
+    return Buffers(views)
 
 
 class Files(ABC):
@@ -48,18 +47,20 @@ class Files(ABC):
     No request reaches a subclass unless it lies within those sizes. Safe to use from several threads.
     """
 
+    is_remote = False  # Tells loaders to read far ahead.
+
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         self.path = path
         self.sizes = sizes
         self._versions: dict[int, Any] = dict(path.versions) if isinstance(path, VersionedPaths) else {}
         self._closed = False
 
-    def start(self, request: Request) -> Callable[[], Any]:
+    def start(self, request: Ranges) -> Wait:
         """Set a read going, as far as the backend can, and return the function that waits for its reply."""
         self._check(request)
         return self._start(request)
 
-    async def read_async(self, request: Request) -> Any:
+    async def read_async(self, request: Ranges) -> Buffers:
         import asyncio
 
         return await asyncio.to_thread(self._read_now, request)
@@ -68,15 +69,15 @@ class Files(ABC):
         self._closed = True
 
     @abstractmethod
-    def _start(self, request: Request) -> Callable[[], Any]: ...
+    def _start(self, request: Ranges) -> Wait: ...
 
-    def _read_now(self, request: Request) -> Any:
+    def _read_now(self, request: Ranges) -> Buffers:
         return self.start(request)()
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: Ranges) -> None:
         if self._closed:
             raise ClosedError("The reader was closed during a read.")
-        _, ids, starts, sizes, _ = request
+        _, ids, starts, sizes = request
         outside = ((starts | sizes) < 0) | (starts > self.sizes[ids] - sizes)
         if outside.any():
             path = self.path(int(ids[outside.argmax()]))
@@ -124,10 +125,7 @@ class BuiltInBackend(ABC):
         names, ids = np.unique(np.array(paths, object), return_inverse=True)
         files = self._open(names.__getitem__, np.array([self.size(name) for name in names], np.int64))
         try:
-            views: list[memoryview] = files.start(
-                Ranges(files, ids, np.array(starts, np.int64), np.array(sizes, np.int64))
-            )()
-            return views
+            return files._read_now(Ranges(files, ids, np.array(starts, np.int64), np.array(sizes, np.int64))).views()
         finally:
             files.close()
 
@@ -146,13 +144,13 @@ class _UserFiles(Files):
         self._backend = backend
         self._paths: dict[int, str] = {}
 
-    def _start(self, request: Request) -> Callable[[], Any]:
+    def _start(self, request: Ranges) -> Wait:
         ranges = self._ranges(request)
         if ranges[0] and hasattr(self._backend, "hint"):
             self._backend.hint(*ranges)
         return lambda: self._reply(request, ranges, self._backend.read(*ranges) if ranges[0] else [])
 
-    async def read_async(self, request: Request) -> Any:
+    async def read_async(self, request: Ranges) -> Buffers:
         import asyncio
 
         if not hasattr(self._backend, "read_async"):
@@ -161,7 +159,7 @@ class _UserFiles(Files):
         ranges = await asyncio.to_thread(self._ranges, request)
         return self._reply(request, ranges, await self._backend.read_async(*ranges) if ranges[0] else [])
 
-    def _ranges(self, request: Request) -> tuple[list[str], list[int], list[int]]:
+    def _ranges(self, request: Ranges) -> tuple[list[str], list[int], list[int]]:
         wanted = [item for item in each_range(request) if item[2]]
         for file in {file for file, _, _ in wanted}.difference(self._paths):
             try:
@@ -171,7 +169,9 @@ class _UserFiles(Files):
             self._paths[file] = self.path(file)
         return [self._paths[item[0]] for item in wanted], [item[1] for item in wanted], [item[2] for item in wanted]
 
-    def _reply(self, request: Request, ranges: tuple[list[str], list[int], list[int]], buffers: Sequence[Any]) -> Any:
+    def _reply(
+        self, request: Ranges, ranges: tuple[list[str], list[int], list[int]], buffers: Sequence[Any]
+    ) -> Buffers:
         name = type(self._backend).__name__
         if len(buffers) != len(ranges[0]):
             raise ReadError(f"{name}.read returned {len(buffers):,} buffers for {len(ranges[0]):,} ranges.")
@@ -211,10 +211,7 @@ def scan_file(backend: Backend, path: str, size: int) -> Iterator[memoryview]:
         except FileNotFoundError:
             raise files._missing(0) from None
         chunks = (np.array([[0], [start], [min(chunk, size - start)]]) for start in range(0, size, chunk))
-        started = (files.start(Ranges(files, *columns)) for columns in chunks)
-        waiting = deque(islice(started, 7))  # A store downloads these meanwhile.
-        while waiting:
-            waiting.extend(islice(started, 1))
-            yield from waiting.popleft()()
+        for reply in ReadAhead((Ranges(files, *columns).read() for columns in chunks), depth=7):
+            yield from reply.views()
     finally:
         files.close()

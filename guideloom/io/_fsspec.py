@@ -8,7 +8,7 @@ from collections.abc import Callable
 from copy import copy
 from typing import TYPE_CHECKING, Self
 
-from guideloom._support import Ints, whole_number
+from guideloom._util import Ints, whole_number
 from guideloom.errors import ReadError
 from guideloom.io._files import BuiltInBackend, DeniedError, Files, HiddenError
 from guideloom.io._url import Url
@@ -67,11 +67,11 @@ class FsspecIO(BuiltInBackend):
             self._cache = os.path.abspath(os.path.expanduser(cache_dir)), _byte_count(cache_size)
 
     def _describe(self, path: str) -> tuple[int, str | None]:
-        from guideloom.io._remote.store import Pending
+        from guideloom.io._remote.store import LoopFuture
 
         remote = self._remote(path)
         try:
-            info = Pending(remote.info)()
+            info = LoopFuture(remote.info)()
         except DeniedError as error:
             if self._denies_missing_files(remote.url):
                 raise HiddenError(*error.args) from None
@@ -82,10 +82,10 @@ class FsspecIO(BuiltInBackend):
 
     def _denies_missing_files(self, url: Url) -> bool:
         """Say whether a name beside this one, which no file has, gets a 403 too."""
-        from guideloom.io._remote.store import Pending
+        from guideloom.io._remote.store import LoopFuture
 
         try:
-            Pending(self._remote(url.split()[0].join(_ABSENT), retries=0).info)()
+            LoopFuture(self._remote(url.split()[0].join(_ABSENT), retries=0).info)()
         except OSError as error:
             return isinstance(error, DeniedError)
         return False

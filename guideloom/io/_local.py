@@ -6,14 +6,15 @@ import errno
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
-from guideloom._support import Ints
+from guideloom._util import Ints
 from guideloom.errors import ReadError, ShardCorruptError
+from guideloom.io._buffers import Blocks, Buffers
 from guideloom.io._files import Files
-from guideloom.io._plan import Blocks, Request
+from guideloom.io._plan import Ranges, Wait
 from guideloom.io._versions import CheckBudget, VersionedPaths, checksum_in
 
 
@@ -45,19 +46,19 @@ class LocalFiles(Files):
         super().__init__(path, sizes)
         self._budget = CheckBudget() if isinstance(path, VersionedPaths) else None
 
-    def start(self, request: Request) -> Callable[[], Any]:
+    def start(self, request: Ranges) -> Wait:
         if self._budget is None:
             return super().start(request)
-        # A lazy copy would be made after the check.
-        wait = super().start(request._replace(dtype=None) if isinstance(request, Blocks) else request)
-        return partial(self._checked_reply, wait, request.ids, self._budget)
+        return partial(self._checked_reply, super().start(request), request.ids, self._budget)
 
-    def _checked_reply(self, wait: Callable[[], Any], ids: Ints, budget: CheckBudget) -> Any:
+    def _checked_reply(self, wait: Wait, ids: Ints, budget: CheckBudget) -> Buffers:
         if not budget.allows():
             return wait()
         with budget.spending():  # Before the read as well, since a map of a file that was cut gives a bus error.
             self._check_unchanged(ids)
         reply = wait()
+        if isinstance(reply, Blocks):  # Copy now, or that would happen after the check.
+            reply = Blocks.of(reply.stacked())
         with budget.spending():
             self._check_unchanged(ids)
         return reply

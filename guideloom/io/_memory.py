@@ -1,4 +1,4 @@
-"""Memory maps through libc, and copies from raw addresses. Only `_mmap` and `_spans` make such addresses.
+"""All that uses ctypes: memory maps through libc, hints to the kernel, and copies from raw addresses.
 
 Python's own `mmap` objects keep a descriptor each before 3.13, which would limit a process to a few hundred shards.
 """
@@ -6,17 +6,18 @@ Python's own `mmap` objects keep a descriptor each before 3.13, which would limi
 import ctypes
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import Any, Self
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._support import Ints, running_total
+from guideloom._util import Ints
+
+Copier: TypeAlias = Callable[[Ints], NDArray[np.uint8]]
 
 _MAX_MAPPINGS = 32_000  # For the process: half of what Linux allows by default.
-_COPIED_AT_ONCE = 2**19  # Bytes: enough to hide the cost of a call, few enough to stay in the processor's cache.
 _FAILED = ctypes.c_void_p(-1).value
 _mapped: set[int] = set()
 
@@ -75,72 +76,52 @@ class Mapping(_Memory):
             self._unmap(self.address, self.size)
 
 
-def _indexer(*shape: int) -> Callable[[Ints], NDArray[np.uint8]]:
-    """Return the function that copies from the addresses one past those that it is given.
+def address_of(array: NDArray[Any]) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
 
-    The array behind it has an item at every address, mapped or not, so it must never get a name that a debugger or a
-    traceback could print. The caller keeps the memory alive, and has checked that each range lies within it.
+
+def copier(highest_address: int, size: int, *, prefetch: bool) -> Copier:
+    """Return a function that copies `size` bytes from each address into the rows of a new array.
+
+    It checks nothing: the caller keeps the memory alive, and knows that each range lies within it. `prefetch` loads the
+    first byte of every row first. Those loads overlap, where a copy waits for each in turn, but they hold the GIL.
     """
-    return np.asarray(_Memory(1, shape)).__getitem__
+    if not 0 < highest_address * size < 2**63:  # NumPy could not describe the array below.
+        return partial(_copy_each, size)
+    # These arrays have a row at every address from 1 on, mapped or not, so that one index copies from any number of
+    # files. They must never get a name that a debugger or a traceback could print.
+    rows_at = np.asarray(_Memory(1, (highest_address, size))).__getitem__
+    bytes_at = np.asarray(_Memory(1, (highest_address,))).__getitem__
+
+    def copy(addresses: Ints) -> NDArray[np.uint8]:
+        indices = addresses - 1
+        if prefetch:
+            bytes_at(indices)
+        return rows_at(indices)
+
+    return copy
 
 
-def gather(addresses: Ints, size: int) -> NDArray[np.uint8]:
-    """Copy `size` bytes from each address, in one NumPy call however many files they lie in."""
-    return _indexer(int(addresses.max()), size)(addresses - 1)
+def _copy_each(size: int, addresses: Ints) -> NDArray[np.uint8]:
+    rows = np.empty((len(addresses), size), np.uint8)
+    first = address_of(rows)
+    for row, address in enumerate(addresses.tolist()):
+        ctypes.memmove(first + row * size, address, size)
+    return rows
 
 
-class PendingRows:
-    """Rows that are copied only as they are sliced, a few steps' at a time. Slices that overlap may share memory."""
-
-    def __init__(self, addresses: Ints, size: int, dtype: np.dtype[Any], owner: object, *, cold: bool) -> None:
-        self._places, self._dtype, self._owner = addresses - 1, dtype, owner
-        self.size, highest = size, int(addresses.max())
-        self._copy, self._touch = _indexer(highest, size), None if cold else _indexer(highest)
-        self._patches: dict[int, NDArray[np.uint8]] = {}
-        self._copied: tuple[int, NDArray[Any]] = len(addresses) + 1, np.empty(0)
-
-    @classmethod
-    def join(cls, parts: Sequence[Any], order: Ints) -> Self | None:
-        """Interleave without copying, if all parts are pending and alike. Row i is number `order[i]` of them all."""
-        first = parts[0]
-        if not all(isinstance(part, cls) and (part.size, part._dtype) == (first.size, first._dtype) for part in parts):
-            return None
-        addresses = np.concatenate([part._places for part in parts])[order] + 1
-        if not can_gather(int(addresses.max()), first.size):
-            return None
-        cold = any(part._touch is None for part in parts)
-        joined = cls(addresses, first.size, first._dtype, [part._owner for part in parts], cold=cold)
-        for start, part in zip(running_total(list(map(len, parts))).tolist(), parts, strict=False):
-            for number, row in part._patches.items():
-                joined._patches.update(dict.fromkeys((order == start + number).nonzero()[0].tolist(), row))
-        return joined
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __getitem__(self, part: slice) -> NDArray[Any]:
-        start, stop, _ = part.indices(len(self._places))
-        first, rows = self._copied
-        if start < first or stop > first + len(rows):
-            first, rows = self._copied = start, self._rows(start, max(stop, start + _COPIED_AT_ONCE // self.size))
-        return rows[start - first : stop - first]
-
-    def _rows(self, start: int, stop: int) -> NDArray[Any]:
-        places = self._places[start:stop]
-        if self._touch:  # These loads overlap, where a copy waits for each page in turn. But they hold the GIL.
-            self._touch(places)
-        rows = self._copy(places)
-        for number in self._patches.keys() & range(start, stop) if self._patches else ():
-            rows[number - start] = self._patches[number]
-        return rows.view(self._dtype)
-
-    def __setitem__(self, numbers: list[int], rows: NDArray[np.uint8]) -> None:
-        self._patches.update(zip(numbers, rows, strict=True))
-
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        return iter(self[:])
-
-
-def can_gather(highest_address: int, size: int) -> bool:
-    """Say whether NumPy can describe the array that `gather` indexes."""
-    return 0 < highest_address * size < 2**63
+def advise_together(vectors: Ints) -> bool:
+    """Tell Linux that these (address, size) pairs will be needed, in one call and so without the GIL, if it allows."""
+    try:
+        # Through libc, since builds of Python for older systems, such as conda's, lack `os.pidfd_open`.
+        advise, process = libc().process_madvise, libc().pidfd_open(os.getpid(), 0)
+    except AttributeError:
+        return False
+    if process < 0:
+        return False
+    try:
+        count = ctypes.c_size_t(len(vectors))
+        return bool(advise(process, ctypes.c_void_p(address_of(vectors)), count, mmap.MADV_WILLNEED, 0) != -1)
+    finally:
+        os.close(process)

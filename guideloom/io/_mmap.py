@@ -1,35 +1,27 @@
 """The default local backend: files are mapped, so a range is a view and a batch is one gather."""
 
-import ctypes
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._support import Ints
-from guideloom.io._files import EMPTY, Files, as_reply, each_range
+from guideloom._util import Ints
+from guideloom.io._buffers import Blocks, Buffers
+from guideloom.io._files import EMPTY, Files, as_reply
 from guideloom.io._hints import wait_for_hints, will_need
-from guideloom.io._memory import Mapping, PendingRows, can_gather, gather
-from guideloom.io._plan import Blocks, Ranges, Request
+from guideloom.io._memory import Mapping
+from guideloom.io._plan import Ranges, Wait
 from guideloom.io._positional import LocalBackend, PreadFiles
 from guideloom.io._readahead import is_cold
 
 _UNOPENED, _REFUSED = 0, -1
 _EMPTY_FILE = 1  # Stands in for the address of a file that has nothing to map.
 
-
-class _PendingSlices:
-    """Parts of arrays, made only as they are asked for: a step's few objects stay in the processor's cache."""
-
-    def __init__(self, arrays: dict[int, NDArray[Any]], ids: list[int], starts: list[int], ends: list[int]) -> None:
-        self._arrays, self._ids, self._starts, self._ends = arrays, ids, starts, ends
-
-    def __getitem__(self, part: slice) -> list[NDArray[Any]]:
-        arrays, places = self._arrays, zip(self._ids[part], self._starts[part], self._ends[part], strict=True)
-        return [arrays[file][start:end] for file, start, end in places]
+_Places: TypeAlias = tuple[dict[int, NDArray[Any]], list[int], list[int]]
 
 
 class _Maps:
@@ -40,22 +32,44 @@ class _Maps:
         self.mappings: dict[int, Mapping] = {}
         self.views: dict[int, memoryview] = {}
         self.arrays: dict[np.dtype[Any], dict[int, NDArray[Any]]] = {}
-        self.highest = 0
 
     def add(self, file: int, mapping: Mapping) -> None:
         mapping = self.mappings.setdefault(file, mapping)  # Of two threads, the first one counts.
         self.views[file] = np.asarray(mapping).data
-        self.highest = max(self.highest, mapping.address + mapping.size)
         self.addresses[file] = mapping.address
 
-    def slices(self, request: Ranges, dtype: np.dtype[Any]) -> _PendingSlices:
+
+class _MappedBuffers(Buffers):
+    """Ranges of mapped files. Their views are made only as they are asked for, a step's few at a time."""
+
+    def __init__(self, maps: _Maps, request: Ranges) -> None:
+        self._maps, self._starts = maps, request.starts
+        self._ids, self._ends = request.ids.tolist(), request.starts + request.sizes
+        self._places: dict[np.dtype[Any], _Places | None] = {}
+
+    def views(self, start: int = 0, stop: int | None = None) -> list[memoryview]:
+        views, own = self._maps.views, slice(start, stop)
+        places = zip(self._ids[own], self._starts[own].tolist(), self._ends[own].tolist(), strict=True)
+        return [views[file][first:last] for file, first, last in places]
+
+    def arrays(self, dtype: np.dtype[Any], start: int, stop: int) -> list[NDArray[Any]]:
         """Slice arrays of whole files: memoryviews are slower to turn into arrays, and burden the collector."""
-        size, ids = dtype.itemsize, request.ids.tolist()
-        arrays = self.arrays.setdefault(dtype, {})
-        for file in set(ids).difference(arrays):
-            arrays[file] = np.frombuffer(self.views[file], dtype, len(self.views[file]) // size)
-        starts, ends = (request.starts // size).tolist(), ((request.starts + request.sizes) // size).tolist()
-        return _PendingSlices(arrays, ids, starts, ends)
+        if dtype not in self._places:
+            self._places[dtype] = self._find(dtype)
+        if (found := self._places[dtype]) is None:
+            return super().arrays(dtype, start, stop)
+        arrays, firsts, lasts = found
+        places = zip(self._ids[start:stop], firsts[start:stop], lasts[start:stop], strict=True)
+        return [arrays[file][first:last] for file, first, last in places]
+
+    def _find(self, dtype: np.dtype[Any]) -> _Places | None:
+        """Return each file as an array, and where the ranges begin and end in those, if they are aligned."""
+        size, views, arrays = dtype.itemsize, self._maps.views, self._maps.arrays.setdefault(dtype, {})
+        if (self._starts % size).any():
+            return None
+        for file in set(self._ids).difference(arrays):
+            arrays[file] = np.frombuffer(views[file], dtype, len(views[file]) // size)
+        return arrays, (self._starts // size).tolist(), (self._ends // size).tolist()
 
 
 class _MappedFiles(PreadFiles):
@@ -80,8 +94,8 @@ class _MappedFiles(PreadFiles):
         except OSError:
             maps.addresses[file] = _REFUSED
 
-    def _start(self, request: Request) -> Callable[[], Any]:
-        maps, (_, ids, starts, sizes, _) = self._maps, request
+    def _start(self, request: Ranges) -> Wait:
+        maps, (_, ids, starts, sizes) = self._maps, request
         if not len(ids):
             return partial(as_reply, request, [])
         bases = maps.addresses[ids]
@@ -98,24 +112,16 @@ class _MappedFiles(PreadFiles):
                 maps.mappings[file].expect(scan=scan)
             if not scan:
                 will_need(addresses, sizes)
-        return partial(self._copy_or_view, maps, request, addresses, cold)
+        if isinstance(sizes, int):
+            return partial(Blocks, addresses, sizes, maps, cached=not cold)
+        return partial(_MappedBuffers, maps, request)
 
-    @staticmethod
-    def _copy_or_view(maps: _Maps, request: Request, addresses: Ints, cold: bool) -> Any:
-        dtype = request.dtype
-        if isinstance(request, Blocks) and can_gather(maps.highest, request.sizes):
-            if dtype is not None:
-                return PendingRows(addresses, request.sizes, dtype, maps, cold=cold)
-            return gather(addresses, request.sizes)
-        if isinstance(request, Ranges) and dtype is not None and not (request.starts % dtype.itemsize).any():
-            return maps.slices(request, dtype)
-        views = maps.views
-        return as_reply(request, [views[file][start : start + size] for file, start, size in each_range(request)])
-
-    def _read_now(self, request: Request) -> Any:
-        """Put nothing off: page faults belong in this thread, not in the event loop's."""
-        reply = super()._read_now(request._replace(dtype=None))
-        for view in reply if isinstance(request, Ranges) else ():
+    def _read_now(self, request: Ranges) -> Buffers:
+        """Touch every page: page faults belong in this thread, not in the event loop's."""
+        reply = super()._read_now(request)
+        if isinstance(reply, Blocks):
+            return Blocks.of(reply.stacked())
+        for view in reply.views():
             view[::4096].tobytes()
         return reply
 
@@ -126,7 +132,7 @@ class MmapIO(LocalBackend):
     @classmethod
     def is_supported(cls) -> bool:
         """Say whether this is a 64-bit POSIX system."""
-        return os.name == "posix" and ctypes.sizeof(ctypes.c_void_p) == 8
+        return os.name == "posix" and sys.maxsize > 2**32
 
     def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
         return _MappedFiles(path, sizes)

@@ -8,55 +8,35 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-import numpy as np
-
-from guideloom._support import Ints
+from guideloom._util import Ints
+from guideloom.io._buffers import Buffers
 
 if TYPE_CHECKING:
     from guideloom.io._files import Files
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Ranges(NamedTuple):
-    """Byte ranges of numbered files. The reply is a list of read-only memoryviews.
-
-    Given a `dtype`, a backend may instead reply with an object whose slices are lists of arrays of it.
-    """
+    """A request for byte ranges of numbered files. If `sizes` is one number for all, the reply is `Blocks`."""
 
     files: Files
     ids: Ints
     starts: Ints
-    sizes: Ints
-    dtype: np.dtype[Any] | None = None
+    sizes: Ints | int
+
+    def read(self) -> Plan[Buffers]:
+        """Make the plan that reads just this."""
+        (reply,) = yield [self]
+        return reply
 
 
-class Blocks(NamedTuple):
-    """Byte ranges of one size. The reply is a new, writable uint8 array with one row for each.
-
-    Given a `dtype`, the rows will be used a slice at a time, so a backend may reply with `PendingRows` of it.
-    """
-
-    files: Files
-    ids: Ints
-    starts: Ints
-    sizes: int
-    dtype: np.dtype[Any] | None = None
-
-
-Request: TypeAlias = Ranges | Blocks
-Plan: TypeAlias = Generator[Sequence[Request], list[Any], T]
-
-
-def adjoined(request: Request) -> Ranges:
-    """Ask for the same bytes in the same order, with ranges that follow on from each other as one."""
-    files, ids, starts, sizes, _ = request
-    ends, begins = starts + sizes, np.ones(len(ids), bool)
-    begins[1:] = (ids[1:] != ids[:-1]) | (starts[1:] != ends[:-1])
-    heads = begins.nonzero()[0]
-    return Ranges(files, ids[heads], starts[heads], np.add.reduceat(ends - starts, heads))
+Plan: TypeAlias = Generator[Sequence[Ranges], list[Buffers], T]
+Wait: TypeAlias = Callable[[], Buffers]  # Waits for the reply to a request that has been started.
 
 
 def ready(result: T) -> Plan[T]:
@@ -65,7 +45,7 @@ def ready(result: T) -> Plan[T]:
     return result
 
 
-def together(*plans: Plan[Any]) -> Plan[list[Any]]:
+def together(plans: Sequence[Plan[T]]) -> Plan[list[T]]:
     """Run plans side by side, sharing their rounds."""
     results: list[Any] = [None] * len(plans)
     replies: dict[int, Any] = dict.fromkeys(range(len(plans)))
@@ -82,38 +62,45 @@ def together(*plans: Plan[Any]) -> Plan[list[Any]]:
         replies = {number: [next(answers) for _ in requests] for number, requests in rounds.items()}
 
 
-def _start(request: Request) -> Callable[[], Any]:
+def both(first: Plan[T], second: Plan[U]) -> Plan[tuple[T, U]]:
+    """Run two plans with results of different types side by side."""
+    plans: list[Plan[Any]] = [first, second]
+    one, other = yield from together(plans)
+    return one, other
+
+
+def _start(request: Ranges) -> Wait:
     return request.files.start(request)
 
 
-class Running(Generic[T]):
+class StartedPlan(Generic[T]):
     """A plan whose next round has been started. A failure is kept until the result is asked for."""
 
-    def __init__(self, plan: Plan[T], start: Callable[[Request], Callable[[], Any]] = _start) -> None:
+    def __init__(self, plan: Plan[T], start: Callable[[Ranges], Wait] = _start) -> None:
         self._plan = plan
-        self._started: list[Callable[[], Any]] | None = None
+        self._waits: list[Wait] | None = None
         self._outcome: Exception | None = None
         self.advance(start)
 
     @property
     def requests(self) -> int:
         """How many requests it is waiting for."""
-        return len(self._started or ())
+        return len(self._waits or ())
 
-    def advance(self, start: Callable[[Request], Callable[[], Any]] = _start) -> None:
+    def advance(self, start: Callable[[Ranges], Wait] = _start) -> None:
         """Wait for this round, and start the next."""
         if self._outcome is None:
-            started, self._started = self._started, []
+            waits, self._waits = self._waits, []
             try:
-                replies: Any = None if started is None else [finish() for finish in started]
-                self._started = [start(request) for request in self._plan.send(replies)]
+                replies: Any = None if waits is None else [wait() for wait in waits]
+                self._waits = [start(request) for request in self._plan.send(replies)]
             except Exception as outcome:
                 # A traceback would tie the result into a cycle with this frame, and so keep it in memory.
                 self._outcome = outcome.with_traceback(None) if isinstance(outcome, StopIteration) else outcome
 
     def poll(self) -> None:
         """Advance if the replies are known to have arrived. A backend shows that by a method `done`."""
-        if self._started and all(hasattr(finish, "done") and finish.done() for finish in self._started):
+        if self._waits and all(hasattr(wait, "done") and wait.done() for wait in self._waits):
             self.advance()
 
     def result(self) -> T:
@@ -127,21 +114,26 @@ class Running(Generic[T]):
 
 def run(plan: Plan[T]) -> T:
     """Run a plan, blocking."""
-    return Running(plan).result()
+    return StartedPlan(plan).result()
 
 
-def run_ahead(plans: Iterable[Plan[T]]) -> Iterator[T]:
-    """Run plans in order, with the next ones' reads already under way while a result is being used."""
-    running: deque[Running[T]] = deque()
-    for number, plan in enumerate(plans):
-        if number == 0:  # Nothing may delay the first result.
-            yield run(plan)
-            continue
-        running.append(Running(plan))
-        if len(running) > 1:
-            yield running.popleft().result()
-    while running:
-        yield running.popleft().result()
+class ReadAhead(Iterator[T]):
+    """Runs plans in order. While one's result is in use, the reads of the next `depth` are under way."""
+
+    def __init__(self, plans: Iterable[Plan[T]], depth: int = 1) -> None:
+        self._plans, self._depth = iter(plans), depth
+        self._started: deque[StartedPlan[T]] = deque()
+
+    def __next__(self) -> T:
+        self._started.extend(map(StartedPlan, islice(self._plans, self._depth + 1 - len(self._started))))
+        if not self._started:
+            raise StopIteration
+        return self._started.popleft().result()
+
+    def poll(self) -> None:
+        """Start the next round of each plan whose replies have arrived."""
+        for plan in self._started:
+            plan.poll()
 
 
 async def run_async(plan: Plan[T]) -> T:

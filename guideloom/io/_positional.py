@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
-from guideloom._support import Ints
+from guideloom._util import Ints
+from guideloom.io._buffers import Buffers
+from guideloom.io._coalescing import coalesced
 from guideloom.io._files import EMPTY, BuiltInBackend, Files, as_reply, each_range
 from guideloom.io._local import LocalFiles, LocalVersion
-from guideloom.io._plan import Blocks, Request, adjoined
+from guideloom.io._plan import Ranges, Wait
 from guideloom.io._readahead import ScanDetector, is_cold
 
 _FEW = 16  # Up to this many calls cost less than looking for ranges to join.
@@ -72,7 +73,7 @@ class PreadFiles(LocalFiles):
             descriptor = _descriptors[self._owner, file] = self._open(file)
         return descriptor
 
-    def _start(self, request: Request) -> Callable[[], Any]:
+    def _start(self, request: Ranges) -> Wait:
         count = len(request.ids)
         if count > 1 and hasattr(os, "posix_fadvise") and is_cold(count) and not self._scans.is_scan(request):
             for file, start, size in each_range(request):
@@ -80,7 +81,7 @@ class PreadFiles(LocalFiles):
                     descriptor = self._descriptor(file)
                     with suppress(OSError):  # If it matters, the read will report it.
                         os.posix_fadvise(descriptor.number, start, size, os.POSIX_FADV_WILLNEED)
-        fewest = adjoined(request) if isinstance(request, Blocks) and count > _FEW else request
+        fewest = coalesced(request) if isinstance(request.sizes, int) and count > _FEW else request
         return lambda: as_reply(request, [self._pread(*item) for item in each_range(fewest)])
 
     def _pread(self, file: int, start: int, size: int, *, may_reopen: bool = True) -> memoryview:
@@ -108,10 +109,10 @@ class PreadFiles(LocalFiles):
 class _SeekFiles(LocalFiles):
     """Opens files anew for each request: a shared file position is safe under neither threads nor fork."""
 
-    def _start(self, request: Request) -> Callable[[], Any]:
+    def _start(self, request: Ranges) -> Wait:
         return partial(self._read, request)
 
-    def _read(self, request: Request) -> Any:
+    def _read(self, request: Ranges) -> Buffers:
         views = [EMPTY] * len(request.ids)
         by_file = defaultdict(list)
         for place, (file, start, size) in enumerate(each_range(request)):

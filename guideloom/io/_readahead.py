@@ -9,8 +9,8 @@ import sys
 
 import numpy as np
 
-from guideloom._support import Ints
-from guideloom.io._plan import Request
+from guideloom._util import Ints
+from guideloom.io._plan import Ranges
 
 _AFTER_DISK = 2**15  # Ranges that are still hinted after the last sign of disk activity: several reads' worth.
 _NEAR = 128 * 1024  # A gap of up to this many bytes is cheaper to read through than to skip.
@@ -47,9 +47,9 @@ class ScanDetector:
     def __init__(self) -> None:
         self._file, self._start, self._end = -1, 0, 0
 
-    def is_scan(self, request: Request) -> bool:
+    def is_scan(self, request: Ranges) -> bool:
         """Say whether most ranges closely follow the one before them. The request must not be empty."""
-        _, ids, starts, sizes, _ = request
+        _, ids, starts, sizes = request
         ends: Ints = starts + sizes
         follows = (ids[1:] == ids[:-1]) & (starts[1:] >= starts[:-1]) & (starts[1:] <= ends[:-1] + _NEAR)
         continues = ids[0] == self._file and self._start <= starts[0] <= self._end + _NEAR

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from guideloom._support import require
+from guideloom._util import require
 from guideloom.errors import GuideLoomError, RecordError
 
 CHUNK = 256 * 1024

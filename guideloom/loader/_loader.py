@@ -1,26 +1,22 @@
 """`BatchLoader`: its arguments, its order and its checkpoint. The engine does the running."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any, Literal, Self
 
-from guideloom._support import flag, require, whole_number
-from guideloom.dataset import DocumentDataset, StreamDataset
-from guideloom.dataset._records import as_records, order_for
-from guideloom.engine._checkpoint import check_offset, check_settings, check_state, position_in
-from guideloom.engine._cursor import Batches, Cursor
-from guideloom.engine._ranks import check_ranks, resolve_ranks
-from guideloom.engine._stages import State
-from guideloom.loader._fetch import Fetch, Workers, check_dataset
+import numpy as np
+
+from guideloom._engine import Batches, BatchReader, Finish, Loader, State, check_offset, check_ranks, resolve_ranks
+from guideloom._util import flag, require, whole_number
+from guideloom._workers import Workers
+from guideloom.dataset import DocumentDataset, Info, StreamDataset, checked_source
 from guideloom.loader._stats import LoaderStats, Meter
-from guideloom.shuffle._keys import derive_key
-from guideloom.shuffle._order import FullShuffle, InOrder, Order, Permutation, Steps
-
-STATE_VERSION = 1
+from guideloom.shuffle import FullShuffle, InOrder, Order, Steps
+from guideloom.storage import Storage
 
 
-class BatchLoader:
+class BatchLoader(Loader):
     """Batches of NumPy arrays from a view or any sequence, in an order that can be resumed exactly.
 
     One loop over it is one epoch. The batches never depend on workers, prefetch, the backend or where the data lies.
@@ -38,9 +34,13 @@ class BatchLoader:
             torch.distributed if that is initialised, else `RANK`, else 0. It is looked up when the loader is used.
         world_size: The number of processes, found in the same way.
         num_workers: Threads or processes that read and collate. With 0, the caller's thread does.
-        parallel_method: "thread", or "process" for a `collate_fn` or sequence that is heavy on Python.
+        parallel_method: "thread", or "process" for a `collate_fn`, map or sequence that is heavy on Python.
         prefetch: Batches to keep ready, at least. Without workers, one background thread prepares them.
+        with_ids: Whether batches, which must be dicts, gain `sample_id` and, from a mix, `source_id`: an index into
+            its `source_names`.
     """
+
+    _ids_as: Callable[[Any], Any] = staticmethod(np.asarray)
 
     def __init__(
         self,
@@ -56,12 +56,19 @@ class BatchLoader:
         num_workers: int = 0,
         parallel_method: Literal["thread", "process"] = "thread",
         prefetch: int = 0,
+        with_ids: bool = False,
     ) -> None:
+        super().__init__(("observation_offset",))  # That counts the epoch's samples, over all ranks.
+        if isinstance(dataset, Storage):
+            raise TypeError("dataset is a storage. Use from_storage(storage, ...), or wrap it in a view.")
+        source = checked_source(
+            "dataset", dataset, advice="For data on disk, use from_storage(open_storage(path), ...)."
+        )
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(f"collate_fn must be a function or None, not {collate_fn!r}. Pass the others by keyword.")
         if parallel_method not in ("thread", "process"):
             raise ValueError(f"parallel_method must be 'thread' or 'process', not {parallel_method!r}.")
-        self._dataset, self._collate_fn = check_dataset(dataset), collate_fn
+        self._dataset, self._collate_fn = dataset, collate_fn
         self._batch_size = whole_number("local_batch_size", local_batch_size, 1)
         self._order = (
             shuffle if isinstance(shuffle, Order) else FullShuffle() if flag("shuffle", shuffle) else InOrder()
@@ -75,8 +82,9 @@ class BatchLoader:
         self._check_seed(world_size or 1)
         workers = whole_number("num_workers", num_workers)
         self._workers = Workers(workers, parallel_method, whole_number("prefetch", prefetch))
-        self._fetch = Fetch(as_records(dataset), collate_fn, self._batch_size)
-        self._cursor, self._meter = Cursor(1), Meter()  # Its state counts the epoch's samples, over all ranks.
+        ids_as = self._ids_as if flag("with_ids", with_ids) else None
+        self._reader, self._meter = BatchReader(source, self._batch_size, collate_fn, ids_as), Meter()
+        self._last: tuple[int, Steps, int] | None = None  # The epoch, the steps and the step that was delivered last.
 
     @classmethod
     def from_storage(
@@ -105,18 +113,19 @@ class BatchLoader:
         (offset,) = self._cursor.state  # Restored under a larger batch, the rest of an epoch may not fill one step.
         return self._cursor.epoch + bool(offset and self._steps(offset).is_spent)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. For the current one, do nothing, so that a restored position stays."""
-        if whole_number("epoch", epoch) != self.epoch:
-            self._cursor.move_to(int(epoch))
+    @property
+    def position(self) -> int:
+        """How far the run is, in samples over all ranks and epochs. Those that `drop_last` passed over count too."""
+        return self._cursor.epoch * self._reader.info.length + self._cursor.state[0]
+
+    @property
+    def last_sample_ids(self) -> list[int]:
+        """The sample indices of the batch that this loader delivered last, as `sample_ids` gives them."""
+        return [] if self._last is None else self._ids_at(*self._last)
 
     def __len__(self) -> int:
         """Count the steps of a whole epoch, which are the same on every rank."""
         return self._steps(0).total
-
-    def __iter__(self) -> Iterator[Any]:
-        """Start from where this epoch's pass began: its start, or the restored position. Older iterators retire."""
-        return self._cursor.iterate(self._run)
 
     def sample_ids(self, step: int) -> list[int]:
         """Return this rank's sample indices at a step of the current epoch, counted from its start. Reads nothing.
@@ -126,29 +135,7 @@ class BatchLoader:
         steps = self._steps(0)
         if whole_number("step", step) >= steps.total:
             raise IndexError(f"step is {step:,}, but an epoch has {steps.total:,}. Use set_epoch for later epochs.")
-        indices: list[int] = self._permutation(self.epoch)(steps.positions(step, step + 1)).tolist()
-        return indices
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last delivered batch, as a flat, JSON-safe dict, equal on all ranks."""
-        epoch, (offset,) = self._cursor.epoch, self._cursor.state
-        settings = self._settings() | self._fetch.identity.stored()
-        return {"version": STATE_VERSION, "epoch": epoch, "observation_offset": offset, **settings}
-
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Go to a saved position at once, under any batch size and world size.
-
-        If the data, the view or the order's settings differ from the saved ones, the position means other samples.
-        That is an error or, if `strict` is False, a warning.
-        """
-        saved, current = check_state(state, self.state_dict()), self._settings()
-        if self._seed_is_drawn or not self._shuffled:
-            del current["shuffle_seed"]
-        check_settings(saved, current, self._fetch.identity, flag("strict", strict))
-        epoch, offset = position_in(saved, self._fetch.identity.length, is_schedule=self._fetch.is_schedule)
-        if self._seed_is_drawn:
-            self._seed = saved["shuffle_seed"]
-        self._cursor.move_to(epoch, (offset,))
+        return self._ids_at(self.epoch, steps, step)
 
     def stats(self, reset: bool = False) -> LoaderStats:
         """Return this rank's throughput, and the share of the loop's time that went into waiting for batches.
@@ -169,25 +156,32 @@ class BatchLoader:
 
     def open(self) -> Self:
         """Open the data now rather than at first use, and return this loader."""
-        _ = self._fetch.samples
+        _ = self._reader.view
         return self
-
-    def close(self) -> None:
-        """Stop the workers and let go of the files. The position stays, and further use opens the loader again.
-
-        Any thread may call this. A loop that is waiting for a batch then gets a `ClosedError`, once its read ends.
-        """
-        self._cursor.retire(then=self._fetch.close)
 
     def __enter__(self) -> Self:
         return self.open()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _release(self) -> None:
+        self._reader.close()
+
+    def _data(self) -> Info:
+        return self._reader.info
 
     def _settings(self) -> dict[str, Any]:
         order = {"shuffle": self._shuffled, "order": repr(self._order), "shuffle_seed": self._seed}
         return {**order, "drop_last": self._drop_last}
+
+    def _checked_settings(self) -> dict[str, Any]:
+        settings = self._settings()
+        if self._seed_is_drawn or not self._shuffled:
+            del settings["shuffle_seed"]
+        return settings
+
+    def _restore(self, saved: dict[str, Any], strict: bool) -> None:
+        if self._seed_is_drawn:
+            self._seed = saved["shuffle_seed"]
+        super()._restore(saved, strict)
 
     def _check_seed(self, world_size: int) -> None:
         if self._seed_is_drawn and self._shuffled and world_size > 1:
@@ -197,13 +191,14 @@ class BatchLoader:
         # Ranks are looked up each time: an early len(loader) must not fix them before the process group exists.
         rank, world_size = resolve_ranks(*self._given_ranks)
         self._check_seed(world_size)
-        return Steps(self._fetch.identity.length, offset, self._batch_size, rank, world_size, self._drop_last)
+        return Steps(self._reader.info.length, offset, self._batch_size, rank, world_size, self._drop_last)
 
-    def _permutation(self, epoch: int) -> Permutation:
-        samples = self._fetch.samples
-        return order_for(samples, self._order)._permutation(samples.length, self._seed, epoch)
+    def _ids_at(self, epoch: int, steps: Steps, step: int) -> list[int]:
+        permutation = self._reader.permutation(self._order, self._seed, epoch)
+        indices: list[int] = permutation(steps.positions(step, step + 1)).tolist()
+        return indices
 
-    def _run(self, epoch: int, start: State) -> Batches:
+    def _batches(self, epoch: int, start: State) -> Batches:
         steps = self._steps(0)
         if not steps.length:
             raise ValueError("The dataset has no samples. If it is a stream, is sequence_length longer than the data?")
@@ -214,19 +209,18 @@ class BatchLoader:
             )
         steps = self._steps(*start)
         check_offset(epoch, steps.offset, steps.length)
-        if not (left := steps.total):
+        if not (total := steps.total):
             return
         offset, stride = steps.offset, steps.batch_size * steps.world_size
         samples = len(range(offset + steps.rank, steps.length, steps.world_size))
-        with closing(self._meter.watch(self._batches(steps, epoch), steps.batch_size, samples)) as batches:
-            for batch in batches:
-                left, offset = left - 1, offset + stride
-                yield batch, (offset,) if left else None
+        with closing(self._meter.watch(self._delivered(steps, epoch), steps.batch_size, samples)) as batches:
+            for step, batch in enumerate(batches):
+                self._last, offset = (epoch, steps, step), offset + stride
+                yield batch, (offset,) if step + 1 < total else None
 
-    def _batches(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
-        key = derive_key("worker", self._seed, epoch)
-        return self._fetch.batches(steps, self._order, self._permutation(epoch), key, self._workers, self._finisher())
+    def _delivered(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
+        return self._reader.batches(steps, self._order, self._seed, epoch, self._workers, self._finisher())
 
-    def _finisher(self) -> Callable[[Any], Any] | None:
+    def _finisher(self) -> Finish:
         """Return what is done to each batch after collation, in this process."""
         return None

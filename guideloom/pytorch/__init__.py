@@ -1,22 +1,18 @@
 """Batches as tensors, on the device, and `Trainer` for transformers. This needs the `torch` extra."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from guideloom._support import require
+from guideloom._util import lazy_names, require
 
 require("torch", "torch")
 
 from guideloom.pytorch._loader import StatefulDataLoader  # noqa: E402
+from guideloom.pytorch._tensors import choose_device, pinned, to_tensors  # noqa: E402
 
 if TYPE_CHECKING:
-    from guideloom.pytorch._trainer import Trainer as Trainer
+    from guideloom.pytorch._trainer import Trainer
 
 __all__ = ["StatefulDataLoader"]  # Without Trainer, so that `import *` does not need transformers.
 
 
-def __getattr__(name: str) -> Any:
-    if name != "Trainer":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from guideloom.pytorch._trainer import Trainer
-
-    return Trainer
+__getattr__ = lazy_names(__name__, {"Trainer": "_trainer"})

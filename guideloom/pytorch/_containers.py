@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
 from typing import Any
 
-from guideloom.engine._collate import rebuild
+from guideloom._util import rebuild
 
 _SEQUENCES = (tuple, list, deque, UserList)
 

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from guideloom._support import flag
+from guideloom._util import flag
 from guideloom.loader import BatchLoader
 from guideloom.pytorch._groups import ranks_in
 from guideloom.pytorch._tensors import choose_device, pinned, place, to_tensors
-from guideloom.shuffle._order import Order, Steps
+from guideloom.shuffle import Order, Steps
 
 
 class _Sampler(NamedTuple):
@@ -32,6 +32,7 @@ class StatefulDataLoader(BatchLoader):
     """
 
     batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
+    _ids_as = staticmethod(to_tensors)
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class StatefulDataLoader(BatchLoader):
         pin_memory: bool = False,
         device: torch.device | str | int | None = None,
         group: Any = None,
+        with_ids: bool = False,
     ) -> None:
         if group is not None:
             if (rank, world_size) != (None, None):
@@ -67,6 +69,7 @@ class StatefulDataLoader(BatchLoader):
             num_workers=num_workers,
             parallel_method=parallel_method,
             prefetch=prefetch,
+            with_ids=with_ids,
         )
         self._pin_memory = flag("pin_memory", pin_memory)
         self._device = None if device is None else torch.device(device)
@@ -83,8 +86,8 @@ class StatefulDataLoader(BatchLoader):
         device = choose_device(self._device if self._device and self._device.type == "cuda" else None)
         return lambda batch: pinned(convert(batch) if convert else batch, device)
 
-    def _batches(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
-        device, batches = choose_device(self._device), super()._batches(steps, epoch)
+    def _delivered(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
+        device, batches = choose_device(self._device), super()._delivered(steps, epoch)
         return batches if device.type == "cpu" else _placed(batches, device)
 
 

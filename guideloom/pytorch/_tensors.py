@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from guideloom.engine._collate import map_leaves
-from guideloom.engine._streams import marking_last
+from guideloom._engine import marking_last
+from guideloom._util import map_leaves
 from guideloom.pytorch._containers import has_method, leaves, map_having
 
 _WIDENED = frozenset(map(np.dtype, ("i2", "u2", "i4", "u4")))

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from guideloom.dataset import View
-from guideloom.dataset._drafts import IGNORED
+from guideloom._kernels import IGNORED
+from guideloom.dataset import View, shared_view
 from guideloom.errors import CheckpointError
 from guideloom.pytorch._attention import with_document_boundaries
 from guideloom.pytorch._loader import StatefulDataLoader
@@ -56,7 +56,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise ValueError("DeepSpeed's sequence parallelism wraps the loader, which is not supported.")
         self._check_labels(data)
         peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
-        collator = self._own_collator()
+        # A user's function may return lists, or draw from the global generators, as it may under torch's loader.
+        collator = self.data_collator if shared_view(data).info.runs_user_code else self._own_collator()
         return StatefulDataLoader(
             data,
             None if collator is None else partial(_collate, collator, data),
@@ -119,7 +120,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _shifts_twice(self, data: Any) -> bool:
         own_loss = self.compute_loss_func or type(self).compute_loss is not transformers.Trainer.compute_loss
-        return isinstance(data, View) and not own_loss and data._reader()._opened.shifted
+        return isinstance(data, View) and not own_loss and bool(shared_view(data).info.samples.shifted)
 
     def _check_labels(self, data: Any) -> None:
         if self._shifts_twice(data):

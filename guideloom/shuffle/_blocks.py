@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from guideloom._support import Ints, whole_number
+from guideloom._util import Ints, whole_number
 from guideloom.shuffle._feistel import FeistelShuffler
 from guideloom.shuffle._keys import derive_key
 from guideloom.shuffle._order import Order, Permutation

@@ -16,7 +16,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from guideloom._support import Ints, checked_indices, whole_number
+from guideloom._util import Ints, checked_indices, whole_number
 from guideloom.shuffle._keys import derive_key
 
 MAX_LENGTH = 2**62

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._support import Ints
+from guideloom._util import Ints
 from guideloom.shuffle._feistel import mix_bits, shuffle_each
 from guideloom.shuffle._keys import derive_key
 

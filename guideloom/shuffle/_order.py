@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from guideloom._support import Ints
+from guideloom._util import Ints
 from guideloom.shuffle._feistel import FeistelShuffler
 from guideloom.shuffle._keys import derive_key
 

@@ -1,8 +1,11 @@
 """A storage joins a format to shard files. It is a small description; its readers and writers hold the resources."""
 
+from guideloom.storage._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, unstacked
+from guideloom.storage._decoders import Decoder
 from guideloom.storage._open import open_storage
 from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
-from guideloom.storage._storages import DocumentStorage, StreamStorage, StreamWithMetaStorage
+from guideloom.storage._resource import AsyncResource, Resource, SyncResource
+from guideloom.storage._storages import AnyStreamStorage, DocumentStorage, Storage, StreamStorage, StreamWithMetaStorage
 from guideloom.storage._writer import Writer
 
 __all__ = [
@@ -10,6 +13,7 @@ __all__ = [
     "AsyncStreamReader",
     "DocumentReader",
     "DocumentStorage",
+    "Storage",
     "StreamReader",
     "StreamStorage",
     "StreamWithMetaStorage",

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._support import running_total
-from guideloom.filesystem._writer import ShardWriter
-from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
-from guideloom.storage_format._rows import join_fields
+from guideloom._shards import ShardWriter
+from guideloom._util import running_total
+from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat, join_fields
 
 _MEAN_ROWS = 8192  # Records longer than this gain nothing from being joined.
 

@@ -1,148 +1,136 @@
-"""Open shards joined to a format: plans that give decoded objects. Readers and views both run these."""
+"""Records joined to a format: from where rows lie to the samples that they make. Readers and views both use these."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from guideloom._support import Ints, checked_indices, whole_number
-from guideloom.engine._collate import Deferred, cut, stack
-from guideloom.filesystem._offsets import Pieces
-from guideloom.filesystem._shards import FileSystemStream
-from guideloom.io._plan import Plan, adjoined, together
-from guideloom.storage._spans import span_columns
-from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
-from guideloom.storage_format._rows import copy_fields, only_field, split_fields
-
-
-def _groups(reads: Ints, count: int) -> list[slice]:
-    """Return the slice of `reads`, which is sorted, that belongs to each read."""
-    return [slice(*edges) for edges in pairwise(reads.searchsorted(np.arange(count + 1)).tolist())]
+from guideloom._shards import Extents, RecordSource, Segments
+from guideloom._util import Ints, running_total
+from guideloom.io import Buffers, Plan, both, coalesced
+from guideloom.storage._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, read_only, unstacked
+from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat, only_field, split_fields
 
 
 class Decoder(ABC):
-    _built_in_unpack: ClassVar[Any] = None
+    """An open storage."""
 
-    def __init__(self, shards: FileSystemStream, storage_format: Any) -> None:
-        self.shards, self.format = shards, storage_format
+    has_array_batches = False  # Whether reads of one width give an `ArrayBatch`.
 
-    @property
-    def is_built_in(self) -> bool:
-        """Whether the format is a stream format of ours, which can be applied to a whole batch at once."""
-        return type(self.format).unpack is type(self)._built_in_unpack
+    def __init__(self, path: str, source: RecordSource, storage_format: Any) -> None:
+        self.path, self.source, self.format = path, source, storage_format
+        self.shards, self.dtype = source.shards, source.shards.dtype
 
     def close(self) -> None:
         self.shards.close()
 
     @abstractmethod
-    def decode(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[list[Any]]:
-        """Read and decode `count` reads. If they are whole records, `records` numbers them, for errors."""
+    def read(
+        self, extents: Extents, width: int | None = None, collate: Collate = list, records: Ints | None = None
+    ) -> Plan[LazyBatch]:
+        """Read a sample for each read, to be decoded when it is due.
 
-    def pending(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[Any]:
-        """Read the same, as something whose slices are lists."""
-        return self.decode(pieces, count, records)
+        Args:
+            width: The rows of each read, if they are equal. A built-in format then decodes a whole batch at once.
+            collate: Makes a batch of samples that are decoded one by one.
+            records: The number of the record that each read is, if they are whole records. Errors name it.
+        """
 
-    def records(self, indices: Ints) -> Plan[list[Any]]:
-        return (yield from self.decode((yield from self.shards.locate(indices)), len(indices), indices))
-
-    def read_records(self, indices: Iterable[int]) -> Plan[list[Any]]:
-        return self.records(checked_indices(indices, self.shards.num_records).ravel())
-
-    def read_rows(self, start: int, length: int) -> Plan[list[Any]]:
-        starts = checked_indices([start], self.shards.num_rows)
-        return self.decode(self.shards.split(starts, whole_number("global_length", length, 0, 2**48)), 1)
-
-    def windows(self, starts: Ints, length: int) -> Plan[Any]:
-        """Read runs of equal length as one batch."""
-        if not len(starts) and self.shards.num_rows:
-            return stack([], like=(yield from self.read_rows(0, length))[0])
-        return stack((yield from self.decode(self.shards.split(starts, length), len(starts))))
-
-    def draft(self, starts: Ints, length: int) -> Plan[Any]:
-        """Read the same, as something whose slices are batches."""
-        return self.windows(starts, length)
-
-    def _unpacked(self, arguments: Iterable[tuple[Any, ...]], pieces: Pieces, records: Ints | None) -> list[Any]:
-        """Call the format's `unpack` for each read. An error says which record, or which rows, it was."""
-        unpack, samples = self.format.unpack, []
-        try:
-            for each in arguments:
-                samples.append(unpack(*each))  # noqa: PERF401
-        except Exception as error:
-            piece = pieces.reads.searchsorted(len(samples))
-            row = self.shards.first_row[pieces.shards[piece]] + pieces.starts[piece]
-            what = f"from row {row}" if records is None else f"record {records[len(samples)]}"
-            error.add_note(f"While decoding {what} of {os.path.dirname(self.shards.table.parts['rows'].path(0))}.")
-            raise
-        return samples
-
-    def _rows(self, views: list[memoryview]) -> NDArray[Any]:
-        return np.frombuffer(views[0] if len(views) == 1 else b"".join(views), self.shards.dtype)
+    def _unpacked(
+        self, arguments: Callable[[int], tuple[Any, ...]], extents: Extents, records: Ints | None, start: int, stop: int
+    ) -> Iterator[Any]:
+        """Call the format's `unpack` with the arguments of each read. An error says which read it was."""
+        for read in range(start, stop):
+            try:
+                sample = self.format.unpack(*arguments(read))
+            except Exception as error:
+                run = extents.reads.searchsorted(read)
+                row = self.shards.first_row[extents.shards[run]] + extents.starts[run]
+                what = f"from row {row}" if records is None else f"record {records[read]}"
+                error.add_note(f"While decoding {what} of {self.path}.")
+                raise
+            yield sample
 
 
 class DocumentDecoder(Decoder):
-    def decode(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[list[Any]]:
-        views = yield from self.shards.fetch(pieces)
-        return self._unpacked(zip(views, pieces.shards.tolist(), strict=True), pieces, records)
+    def read(
+        self, extents: Extents, width: int | None = None, collate: Collate = list, records: Ints | None = None
+    ) -> Plan[LazyBatch]:
+        views = (yield from self.shards.rows.read(extents)).views()
+        arguments = list(zip(views, extents.shards.tolist(), strict=True))
+        return SampleBatch(len(views), partial(self._unpacked, arguments.__getitem__, extents, records), collate)
 
 
 class StreamDecoder(Decoder):
-    _built_in_unpack = StreamNumpyFormat.unpack
+    def __init__(self, path: str, source: RecordSource, storage_format: Any) -> None:
+        super().__init__(path, source, storage_format)
+        self.has_array_batches = type(storage_format).unpack is StreamNumpyFormat.unpack
 
-    def decode(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[list[Any]]:
-        return list((yield from self.pending(pieces, count, records))[:])
+    def read(
+        self, extents: Extents, width: int | None = None, collate: Collate = list, records: Ints | None = None
+    ) -> Plan[LazyBatch]:
+        if self.has_array_batches and width:
+            rows = yield from self.shards.rows.read(extents, width)
+            return ArrayBatch((rows.blocks(width * self.dtype.itemsize), self.dtype))
+        rows = yield from self.shards.rows.read(extents)
+        if self.has_array_batches:
+            return SampleBatch(extents.num_reads, partial(self._fields, rows), collate)
+        arrays, edges = rows.arrays(self.dtype, 0, extents.num_reads), extents.edges()
 
-    def pending(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[Any]:
-        dtype = self.shards.dtype
-        if self.is_built_in and len(pieces.reads) == count:
-            name = only_field(dtype)
-            arrays = yield from self.shards.fetch_arrays(pieces, dtype[0] if name else dtype)
-            if name:
-                return Deferred(count, lambda start, stop: [{name: rows} for rows in arrays[start:stop]])
-            return Deferred(count, lambda start, stop: list(map(split_fields, arrays[start:stop])))
-        views = yield from self.shards.fetch(pieces)
-        groups = _groups(pieces.reads, count)
-        arguments = ((self._rows(views[group]), pieces.lengths[group], pieces.shards[group]) for group in groups)
-        return self._unpacked(arguments, pieces, records)
+        def arguments(read: int) -> tuple[Any, ...]:
+            own = slice(edges[read], edges[read + 1])
+            return arrays[read], extents.lengths[own], extents.shards[own]
 
-    def windows(self, starts: Ints, length: int) -> Plan[Any]:
-        if not self.is_built_in:
-            return (yield from super().windows(starts, length))
-        return copy_fields((yield from self.shards.windows(self.shards.split(starts, length), length)))
+        return SampleBatch(len(arrays), partial(self._unpacked, arguments, extents, records), collate)
 
-    def draft(self, starts: Ints, length: int) -> Plan[Any]:
-        if not self.is_built_in:
-            return super().draft(starts, length)
-        return self.shards.pending_windows(self.shards.split(starts, length), length)
+    def _fields(self, rows: Buffers, start: int, stop: int) -> list[Any]:
+        if name := only_field(self.dtype):
+            return [{name: values} for values in rows.arrays(self.dtype[name], start, stop)]
+        return list(map(split_fields, rows.arrays(self.dtype, start, stop)))
 
 
-class MetaDecoder(Decoder):
-    _built_in_unpack = StreamSpanFormat.unpack
+class SpanDecoder(Decoder):
+    def read(
+        self, extents: Extents, width: int | None = None, collate: Collate = list, records: Ints | None = None
+    ) -> Plan[LazyBatch]:
+        if type(self.format).unpack is not StreamSpanFormat.unpack:
+            width = None
+        rows, (spans, request) = yield from both(self.shards.rows.read(extents, width), self.shards.spans_in(extents))
+        if width:
+            payloads = (yield from coalesced(request).read()).joined().tobytes()
+            fields = ArrayBatch((rows.blocks(width * self.dtype.itemsize), self.dtype))
+            return _SpanBatch(fields, width, spans, payloads, running_total(request.sizes))
+        views = (yield from request.read()).views()
+        arrays = rows.arrays(self.dtype, 0, extents.num_reads)
+        edges = spans.reads.searchsorted(np.arange(len(arrays) + 1)).tolist()
 
-    def decode(self, pieces: Pieces, count: int, records: Ints | None = None) -> Plan[list[Any]]:
-        views, (spans, request) = yield from together(self.shards.fetch(pieces), self.shards.spans_in(pieces))
-        (payloads,) = yield [request]
-        arguments = []
-        for rows, own in zip(_groups(pieces.reads, count), _groups(spans.reads, count), strict=True):
+        def arguments(read: int) -> tuple[Any, ...]:
+            own = slice(edges[read], edges[read + 1])
             index = np.arange(own.stop - own.start, dtype=np.int32).repeat(spans.lengths[own])
-            index.flags.writeable = False
-            arguments.append((self._rows(views[rows]), spans.shards[own], index, payloads[own]))
-        return self._unpacked(arguments, pieces, records)
+            return arrays[read], spans.shards[own], read_only(index), views[own]
 
-    def windows(self, starts: Ints, length: int) -> Plan[Any]:
-        if not self.is_built_in:
-            return (yield from super().windows(starts, length))
-        return cut((yield from self.draft(starts, length)), 0, len(starts))
+        return SampleBatch(len(arrays), partial(self._unpacked, arguments, extents, records), collate)
 
-    def draft(self, starts: Ints, length: int) -> Plan[Any]:
-        if not self.is_built_in:
-            return (yield from super().draft(starts, length))
-        pieces = self.shards.split(starts, length)
-        windows = self.shards.pending_windows(pieces, length)
-        fields, (spans, request) = yield from together(windows, self.shards.spans_in(pieces))
-        (payloads,) = yield [adjoined(request)]
-        return {**fields, **span_columns(spans, b"".join(payloads), request.sizes, len(starts), length)}
+
+class _SpanBatch(LazyBatch):
+    """Windows of `StreamSpanFormat`. The payload of span n is `payloads` from `edges[n]` to `edges[n + 1]`."""
+
+    def __init__(self, fields: ArrayBatch, width: int, spans: Segments, payloads: bytes, edges: Ints) -> None:
+        self.count, self._fields, self._width = fields.count, fields, width
+        self._spans, self._payloads, self._edges = spans, payloads, edges
+        self._firsts = spans.reads.searchsorted(np.arange(self.count + 1))  # Each window's first span.
+        self._numbers = (np.arange(len(spans.reads)) - self._firsts[spans.reads]).astype(np.int32)
+
+    def batch(self, start: int, stop: int) -> dict[str, Any]:
+        first, last = self._firsts[start], self._firsts[stop]
+        index = self._numbers[first:last].repeat(self._spans.lengths[first:last]).reshape(stop - start, self._width)
+        edges, shards = self._edges[first : last + 1], self._spans.shards[first:last]
+        metadata = StreamSpanFormat._joined_metadata(self._payloads, edges, shards)
+        spans = [metadata[begin:end] for begin, end in pairwise((self._firsts[start : stop + 1] - first).tolist())]
+        return {**self._fields.batch(start, stop), "span_index": index, "spans": spans}
+
+    def items(self, start: int, stop: int) -> list[Any]:
+        return unstacked(read_only(self.batch(start, stop)))

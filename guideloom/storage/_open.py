@@ -5,11 +5,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from guideloom._support import flag
+from guideloom._shards import Location, PathLike, Schema
+from guideloom._util import flag
 from guideloom.errors import SchemaError, UnsafeDataError
-from guideloom.filesystem._catalog import Schema
-from guideloom.filesystem._location import Location, PathLike
-from guideloom.filesystem._open import open_at
+from guideloom.filesystem import open_at
 from guideloom.storage._storages import (
     FORMAT_NAMES,
     DocumentStorage,

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any, Generic, TypeVar
 
-from guideloom._support import Ints, checked_indices
-from guideloom.io._plan import run, run_async
+from guideloom._util import Ints, checked_indices, whole_number
+from guideloom.io import Plan, run, run_async
 from guideloom.storage._decoders import Decoder
 from guideloom.storage._resource import AsyncResource, Resource, SyncResource
 
 Out = TypeVar("Out")
 
 
-class _Sizes(Resource[Decoder]):
+class _Reader(Resource[Decoder]):
     @property
     def num_shards(self) -> int:
         """The number of shards, empty ones included."""
@@ -42,26 +42,39 @@ class _Sizes(Resource[Decoder]):
         table = self._opened.shards.table
         return table.records if table.schema.kind == "documents" else table.rows
 
+    def _rows(self, start: int, length: int) -> Plan[Any]:
+        decoder = self._opened
+        starts = checked_indices([start], decoder.source.num_rows)
+        extents = yield from decoder.source.extents(starts, whole_number("global_length", length, 0, 2**48))
+        (sample,) = (yield from decoder.read(extents)).items(0, 1)
+        return sample
 
-class StreamReader(_Sizes, SyncResource[Decoder], Generic[Out]):
+    def _records(self, indices: Iterable[int]) -> Plan[list[Any]]:
+        decoder = self._opened
+        records = checked_indices(indices, decoder.source.num_records).ravel()
+        samples = yield from decoder.read((yield from decoder.source.records(records)), records=records)
+        return list(samples.items(0, len(records)))
+
+
+class StreamReader(_Reader, SyncResource[Decoder], Generic[Out]):
     """Reads any run of a stream's rows."""
 
     def read(self, global_index: int, global_length: int) -> Out:
         """Decode rows from `global_index` on, across shards and, past the last row, from the first again."""
-        sample: Out = run(self._opened.read_rows(global_index, global_length))[0]
+        sample: Out = run(self._rows(global_index, global_length))
         return sample
 
 
-class AsyncStreamReader(_Sizes, AsyncResource[Decoder], Generic[Out]):
+class AsyncStreamReader(_Reader, AsyncResource[Decoder], Generic[Out]):
     """A `StreamReader` whose reads are awaited."""
 
     async def read(self, global_index: int, global_length: int) -> Out:
         """Decode rows from `global_index` on, across shards and, past the last row, from the first again."""
-        sample: Out = (await run_async(self._opened.read_rows(global_index, global_length)))[0]
+        sample: Out = await run_async(self._rows(global_index, global_length))
         return sample
 
 
-class DocumentReader(_Sizes, SyncResource[Decoder], Generic[Out]):
+class DocumentReader(_Reader, SyncResource[Decoder], Generic[Out]):
     """Reads documents by their number."""
 
     def read(self, global_index: int) -> Out:
@@ -70,10 +83,10 @@ class DocumentReader(_Sizes, SyncResource[Decoder], Generic[Out]):
 
     def read_many(self, global_indexes: Iterable[int]) -> list[Out]:
         """Decode documents in the order given, in two rounds of reads however many they are."""
-        return run(self._opened.read_records(global_indexes))
+        return run(self._records(global_indexes))
 
 
-class AsyncDocumentReader(_Sizes, AsyncResource[Decoder], Generic[Out]):
+class AsyncDocumentReader(_Reader, AsyncResource[Decoder], Generic[Out]):
     """A `DocumentReader` whose reads are awaited."""
 
     async def read(self, global_index: int) -> Out:
@@ -82,4 +95,4 @@ class AsyncDocumentReader(_Sizes, AsyncResource[Decoder], Generic[Out]):
 
     async def read_many(self, global_indexes: Iterable[int]) -> list[Out]:
         """Decode documents in the order given, in two rounds of reads however many they are."""
-        return await run_async(self._opened.read_records(global_indexes))
+        return await run_async(self._records(global_indexes))

@@ -9,18 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from guideloom import storage_format as formats
-from guideloom._support import flag
+from guideloom._shards import AllRecords, Kind, Location, PathLike, Schema, Shards, ShardWriter, describe_dtype, seal
+from guideloom._util import flag
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
-from guideloom.filesystem._catalog import Kind, Schema, describe_dtype
-from guideloom.filesystem._location import Location, PathLike
-from guideloom.filesystem._manifest import seal
-from guideloom.filesystem._open import open_at, refuse_guideloom1
-from guideloom.filesystem._shards import FileSystemStream
-from guideloom.filesystem._writer import ShardWriter
-from guideloom.storage._decoders import Decoder, DocumentDecoder, MetaDecoder, StreamDecoder
+from guideloom.filesystem import open_at, refuse_guideloom1
+from guideloom.storage._decoders import Decoder, DocumentDecoder, SpanDecoder, StreamDecoder
 from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
 from guideloom.storage._writer import Writer
-from guideloom.storage_format._rows import as_bytes, as_rows, stored_dtype
+from guideloom.storage_format import as_bytes, as_rows, stored_dtype
 from guideloom.types import Backend, DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 
 In = TypeVar("In")
@@ -44,6 +40,8 @@ def checked_backend(read_interface: Backend | None) -> Backend | None:
 
 
 class Storage(ABC, Generic[In, Out]):
+    """The base of the three storages, for type annotations and `isinstance`. Subclassing it is not supported."""
+
     _kind: ClassVar[Kind]
     _format_base: ClassVar[type[Any]]
     _decoder: ClassVar[type[Decoder]]
@@ -95,14 +93,14 @@ class Storage(ABC, Generic[In, Out]):
     def _schema(self) -> Schema:
         return Schema(self._kind, describe_dtype(self._dtype), FORMAT_NAMES.get(type(self.storage_format), "custom"))
 
-    def _open_shards(self) -> FileSystemStream:
+    def _open_shards(self) -> Shards:
         if self._foreign is not None:
             return open_at(self._location, *self._foreign, self.read_interface)
         try:
             return self._location.open(self.read_interface)
         except DatasetNotFoundError as error:
             absent = error
-        from guideloom.filesystem.layouts._open import open_guideloom1
+        from guideloom._layouts import open_guideloom1
 
         dtype = "u1" if self._kind == "documents" else self.storage_format.stream_dtype
         if shards := open_guideloom1(self._location, dtype, self.read_interface):
@@ -117,7 +115,7 @@ class Storage(ABC, Generic[In, Out]):
                 f"{self.storage_dir} holds {shards.table.schema}, but this {type(self).__name__} reads "
                 f"{self._schema()}. Use the class and dtype that wrote it, or let open_storage(path) choose them."
             )
-        return self._decoder(shards, self.storage_format)
+        return self._decoder(self.storage_dir, AllRecords(shards), self.storage_format)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.storage_dir!r}, {type(self.storage_format).__name__})"
@@ -146,7 +144,7 @@ class StreamStorage(AnyStreamStorage[In, Out]):
 class StreamWithMetaStorage(AnyStreamStorage[In, Out]):
     """A stream whose rows fall into spans, each with metadata of any size that is stored once."""
 
-    _kind, _format_base, _decoder = "stream_with_meta", StreamWithMetaStorageFormat, MetaDecoder
+    _kind, _format_base, _decoder = "stream_with_meta", StreamWithMetaStorageFormat, SpanDecoder
 
     def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
         rows, lengths, payloads = self.storage_format.pack_spans(data)

@@ -4,12 +4,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from guideloom._support import whole_number
+from guideloom._shards import MAX_SHARD, Location, Schema, ShardWriter, refuse_file
+from guideloom._util import whole_number
 from guideloom.errors import ClosedError
-from guideloom.filesystem._catalog import MAX_SHARD, Schema
-from guideloom.filesystem._location import Location
-from guideloom.filesystem._target import refuse_file
-from guideloom.filesystem._writer import ShardWriter
 from guideloom.storage._bulk import add_together
 
 In = TypeVar("In")

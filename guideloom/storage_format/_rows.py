@@ -137,12 +137,6 @@ def split_fields(rows: NDArray[Any]) -> Any:
     return {name: rows[name] for name in names} if names else rows
 
 
-def copy_fields(rows: NDArray[Any]) -> Any:
-    """Do the same, but copy each field that is interleaved with others."""
-    names = rows.dtype.names
-    return {name: np.ascontiguousarray(rows[name]) for name in names} if names else rows
-
-
 def only_field(dtype: np.dtype[Any]) -> str | None:
     """Name the field that is all there is to a row, if that is a single value: the rows are then an array of it."""
     names = dtype.names or ()

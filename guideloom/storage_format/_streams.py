@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from guideloom._support import Ints
+from guideloom._util import Ints
 from guideloom.errors import RecordError, SchemaError
 from guideloom.storage_format._objects import DocumentMsgpackFormat
 from guideloom.storage_format._rows import as_rows, join_fields, split_fields, stored_dtype

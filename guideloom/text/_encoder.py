@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._support import Ints
+from guideloom._util import Ints
 from guideloom.errors import RecordError
 
 
@@ -54,7 +54,7 @@ class Encoder:
         if isinstance(tokenizer, str | os.PathLike) or any(
             hasattr(tokenizer, n) for n in ("to_str", "encode_ordinary")
         ):
-            from guideloom.text._tokenizers import load_tokenizer
+            from guideloom._tokenizers import load_tokenizer
 
             self._loaded = load_tokenizer(tokenizer)
             self._affixes = len(self._loaded.prefix), len(self._loaded.suffix)

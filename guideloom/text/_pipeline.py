@@ -1,18 +1,25 @@
 """`DataPipeline`: its arguments, its order and its checkpoint. The engine does the running."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import tee
+from itertools import repeat, tee
 from typing import Any, Literal
 
-from guideloom._support import flag, whole_number
-from guideloom.dataset._records import as_records, first_index, identity_of, read_records, samples_of
-from guideloom.engine._checkpoint import check_offset, position_in
-from guideloom.engine._cursor import Batches
-from guideloom.engine._identity import Identity
-from guideloom.engine._passes import StreamLoader, count_batches
-from guideloom.engine._stages import Item, Items, State, groups
-from guideloom.engine._streams import is_indexable, marking_last, replayed, shuffled, shuffled_indices
-from guideloom.shuffle._keys import derive_key
+from guideloom._engine import (
+    Batches,
+    Item,
+    Items,
+    State,
+    StreamLoader,
+    check_offset,
+    groups,
+    marking_last,
+    read_records,
+    replayed,
+    shuffled,
+    shuffled_indices,
+)
+from guideloom._util import flag, whole_number
+from guideloom.dataset import Info, checked_source, is_indexable, shared_view
+from guideloom.shuffle import derive_key
 from guideloom.text._encoder import Encoder
 from guideloom.text._rows import RowCollator
 
@@ -56,21 +63,15 @@ class DataPipeline(StreamLoader):
         label_pad_id: int = -100,
         seed: int = 0,
     ) -> None:
-        source = as_records(source)
-        if isinstance(source, str | bytes | Mapping) or not (isinstance(source, Iterable) or is_indexable(source)):
-            raise TypeError(
-                f"source must be a list, a dataset or a stream of rows, not {type(source).__name__}. Load a path or a "
-                "name first, and pick one split of a DatasetDict."
-            )
+        advice = "Load a path or a name first, and pick one split of a DatasetDict."
+        self.source = checked_source("source", source, streams=True, advice=advice)
         if mode not in ("lm", "embed"):
             raise ValueError(f"mode must be 'lm' or 'embed', not {mode!r}.")
         if pad_id is None:
             raise TypeError("pad_id is None. If the tokenizer has no pad token, give its end-of-text id.")
-        super().__init__(("observation_offset", "checksum"), one_shot=isinstance(source, Iterator))
-        self.source = source
-        self.batch_size = whole_number("batch_size", batch_size, 1)
+        batch_size, drop_last = whole_number("batch_size", batch_size, 1), flag("drop_last", drop_last)
+        super().__init__(("observation_offset", "checksum"), self.source, batch_size, drop_last)
         self._buffer = whole_number("shuffle_buffer", shuffle_buffer)
-        self._drop_last = flag("drop_last", drop_last)
         self._seed = whole_number("seed", seed)
         self._collate = RowCollator(
             encoder=None if tokenizer is None else Encoder(tokenizer),
@@ -83,10 +84,6 @@ class DataPipeline(StreamLoader):
             label_column=label_column,
             label_pad_id=whole_number("label_pad_id", label_pad_id, -(2**63), 2**63 - 1),
         )
-
-    def __len__(self) -> int:
-        """Count the batches of an epoch. A stream has no length."""
-        return count_batches(self.source, self.batch_size, self._drop_last)
 
     def _batches(self, epoch: int, start: State) -> Batches:
         for items, last in marking_last(groups(self._rows(epoch, start), self.batch_size, self._drop_last)):
@@ -107,26 +104,21 @@ class DataPipeline(StreamLoader):
                 return f"In row {number} of {where}."
         return f"In the batch of the rows {[number for _, (number,), _ in items]} of {where}."
 
-    def _position_in(self, saved: Mapping[str, Any]) -> tuple[int, State]:
-        if saved["view"] == "stream" or not is_indexable(self.source):
-            return super()._position_in(saved)
-        samples = samples_of(self.source)
-        epoch, offset = position_in(saved, len(self.source), is_schedule=bool(samples and samples.is_schedule))
-        return epoch, (offset, 0)
-
     def _rows(self, epoch: int, start: State) -> Items:
         source, key, done = self.source, derive_key("buffer", self._seed, epoch), start[0]
         if not is_indexable(source):
             return replayed(shuffled(source, self._buffer, key) if self._buffer else source, *start)
         check_offset(epoch, done, len(source))
         indices = shuffled_indices(len(source), self._buffer, key, done) if self._buffer else range(done, len(source))
-        first = first_index(source, epoch)
+        view = shared_view(source)
+        first = epoch * len(source) if view.info.endless else 0  # Each epoch of a mix goes on where the last stopped.
         to_read, numbers = tee(first + index for index in indices)
-        rows = zip(read_records(source, to_read), numbers, strict=True)
+        rows = zip(read_records(view, to_read, repeat(epoch)), numbers, strict=True)
         return ((row, (number,), (count, 0)) for count, (row, number) in enumerate(rows, done + 1))
 
     def _settings(self) -> dict[str, Any]:
-        return {"shuffle_buffer": self._buffer, "shuffle_seed": self._seed if self._buffer else 0}
+        stream = {} if is_indexable(self.source) else {"view": "stream", "data_fingerprint": "", "num_samples": 0}
+        return {"shuffle_buffer": self._buffer, "shuffle_seed": self._seed if self._buffer else 0, **stream}
 
-    def _identity(self) -> Identity:
-        return identity_of(self.source) if is_indexable(self.source) else Identity("stream", "", 0, {})
+    def _data(self) -> Info | None:
+        return shared_view(self.source).info if is_indexable(self.source) else None

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._support import Ints
-from guideloom.engine._collate import pad
+from guideloom._util import Ints, pad
 from guideloom.errors import RecordError
 from guideloom.text._encoder import Encoder, as_ids
 

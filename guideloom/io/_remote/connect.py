@@ -7,7 +7,7 @@ from typing import Any
 
 import fsspec
 
-from guideloom._support import require
+from guideloom._util import require
 from guideloom.errors import MissingExtraError
 from guideloom.io._remote.drivers import BlockingDriver, Driver, Settings
 from guideloom.io._remote.s3 import s3_driver

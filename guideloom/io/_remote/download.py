@@ -13,7 +13,7 @@ from guideloom.io._fsspec import FsspecIO
 from guideloom.io._remote.deadline import receive
 from guideloom.io._remote.drivers import Info
 from guideloom.io._remote.faults import WrongReply
-from guideloom.io._remote.store import Pending
+from guideloom.io._remote.store import LoopFuture
 from guideloom.io._remote.web import WebDriver, info_from, is_compressed
 from guideloom.io._url import Url
 
@@ -35,7 +35,7 @@ class WebFile:
     def request(self, attempt: Callable[[WebDriver, str], Awaitable[T]]) -> T:
         """Make a request with the connections and the retries that all others have, and wait for it."""
         remote, failure = FsspecIO()._at(self.url)._remote(self.url.path), f"{self.url.path} cannot be read"
-        return Pending(
+        return LoopFuture(
             lambda: remote.request("read", lambda driver, _: attempt(cast(WebDriver, driver), self._address), failure)
         )()
 

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import xxhash
 
-from guideloom._support import Ints
+from guideloom._util import Ints
+from guideloom.io._buffers import Buffers
+from guideloom.io._coalescing import CoalescedRead
 from guideloom.io._files import Files, each_range
-from guideloom.io._plan import Request
+from guideloom.io._plan import Ranges
 from guideloom.io._remote.drivers import Info
-from guideloom.io._remote.store import Pending, Remote, all_of
-from guideloom.io._spans import Spans
+from guideloom.io._remote.store import LoopFuture, Remote, all_of
 from guideloom.io._versions import CheckBudget, checksum_in
 
 if TYPE_CHECKING:
@@ -34,16 +35,16 @@ _MOST_VERSIONS = 8  # A server that gives this many for one content says nothing
 class _Download:
     """A request under way. Its reply is put together by whoever waits for it, to keep the loop free."""
 
-    def __init__(self, spans: Spans, pending: Pending[list[bytes]]) -> None:
-        self._spans, self.pending, self.done = spans, pending, pending.done
+    def __init__(self, read: CoalescedRead, pending: LoopFuture[list[bytes]]) -> None:
+        self._read, self.pending, self.done = read, pending, pending.done
 
-    def __call__(self) -> Any:
-        self._spans.receive([memoryview(data) for data in self.pending()])
-        return self._spans.reply(0)
+    def __call__(self) -> Buffers:
+        self._read.receive([memoryview(data) for data in self.pending()])
+        return self._read.reply(0)
 
 
 class RemoteFiles(Files):
-    is_remote = True  # Tells loaders to read far ahead.
+    is_remote = True
 
     def __init__(self, path: Callable[[int], str], sizes: Ints, remote: Callable[[int], Remote]) -> None:
         super().__init__(path, sizes)
@@ -54,11 +55,11 @@ class RemoteFiles(Files):
         self._budget = CheckBudget()
         self._shared: dict[tuple[int, object], asyncio.Task[Any]] = {}
 
-    def _start(self, request: Request) -> _Download:
-        spans = Spans([request])
-        return _Download(spans, Pending(partial(self._read_all, list(each_range(spans.request)))))
+    def _start(self, request: Ranges) -> _Download:
+        read = CoalescedRead([request])
+        return _Download(read, LoopFuture(partial(self._read_all, list(each_range(read.request)))))
 
-    async def read_async(self, request: Request) -> Any:
+    async def read_async(self, request: Ranges) -> Buffers:
         self._check(request)
         download = self._start(request)
         await asyncio.wrap_future(download.pending.future)

@@ -51,7 +51,7 @@ def _process() -> _Process:
     return _processes[os.getpid()]
 
 
-class Pending(Generic[T]):
+class LoopFuture(Generic[T]):
     """Work under way on the loop. Call it to wait for the result, or drop it to cancel the work."""
 
     def __init__(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
@@ -101,7 +101,7 @@ class _Connection:
 
 
 class Remote:
-    """One object or folder of a store. Its coroutines must run on the loop, through `Pending`."""
+    """One object or folder of a store. Its coroutines must run on the loop, through `LoopFuture`."""
 
     def __init__(self, url: Url, settings: Settings, retries: int) -> None:
         self.url, self._settings, self._retries = url, settings, retries

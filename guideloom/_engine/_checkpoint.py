@@ -1,0 +1,114 @@
+"""Checking a saved state against the loader that it is restored into.
+
+A state's keys are fixed for good: `torch.distributed.checkpoint` fails on a key that a stored state lacks. It holds one
+hash for all the sources of a mix, so it shows that one of them has changed, or that they were reordered, but not which.
+"""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from itertools import islice, permutations
+from typing import Any
+
+from guideloom.dataset import Derived, Description, Info, Joined, joint_fingerprint
+from guideloom.errors import CheckpointError
+
+STATE_VERSION = 1
+
+_ORDERS_TRIED = 5040  # All those of seven sources.
+_WEIGHTS = re.compile(r", weights=\w+")
+
+
+def identity(data: Description) -> dict[str, Any]:
+    """Return the entries that a state has for its data."""
+    return {"view": data.text, "data_fingerprint": data.fingerprint, "num_samples": data.length}
+
+
+def check_state(state: Any, like: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved state with the keys and types of a fresh one, `like`, or say what is wrong with it."""
+    if not isinstance(state, Mapping):
+        raise CheckpointError(f"The state must be the dict that state_dict() gave, not {type(state).__name__}.")
+    version = state.get("version")
+    if isinstance(version, int) and version > STATE_VERSION:
+        raise CheckpointError(
+            f"The state has version {version}, but this release reads up to {STATE_VERSION}. Upgrade GuideLoom."
+        )
+    if missing := [key for key in like if key not in state]:
+        raise CheckpointError(f"The state lacks {missing}. Pass the whole dict that state_dict() gave.")
+    # Checkpoint libraries hand numbers back as NumPy scalars or 0-d arrays.
+    plain = {key: state[key].item() if getattr(state[key], "ndim", None) == 0 else state[key] for key in like}
+    for key, value in plain.items():
+        if type(value) is not type(like[key]) or (type(value) is int and value < 0):
+            kind = "a whole number" if type(like[key]) is int else f"a {type(like[key]).__name__}"
+            raise CheckpointError(f"The state's {key} is {repr(value)[:80]}, but must be {kind}.")
+    return plain
+
+
+def differences(saved: Mapping[str, Any], settings: Mapping[str, Any], data: Description | None = None) -> str:
+    """Describe whatever a saved state does not share with the current settings and data."""
+    changes = [f"{key} was {saved[key]!r} and is now {now!r}" for key, now in settings.items() if saved[key] != now]
+    return "; ".join(changes if data is None else [*changes, *_data_changes(saved, data)])
+
+
+def _data_changes(saved: Mapping[str, Any], data: Description) -> Iterator[str]:
+    view_then, view_now = _WEIGHTS.sub("", saved["view"]), _WEIGHTS.sub("", data.text)
+    if view_then != view_now:
+        yield f"view was {view_then!r} and is now {view_now!r}"
+    elif saved["view"] != data.text:
+        yield "the mix has other weights, stages or source names"
+    if saved["data_fingerprint"] != data.fingerprint:
+        yield _fingerprint_change(saved["data_fingerprint"], data)
+    if saved["num_samples"] != data.length:
+        yield f"num_samples was {saved['num_samples']} and is now {data.length}"
+
+
+def _fingerprint_change(fingerprint: str, data: Description) -> str:
+    while isinstance(data, Derived):
+        data = data.source
+    if not isinstance(data, Joined):
+        return f"data_fingerprint was {fingerprint!r} and is now {data.fingerprint!r}"
+    orders = islice(permutations(data.sources.values()), _ORDERS_TRIED if len(data.sources) <= 20 else 0)
+    if any(joint_fingerprint(order) == fingerprint for order in orders):
+        return "the sources are the same, but have changed places (in a config, the order of `shards` counts)"
+    listed = [f"{name!r} is {source.text} of {source.length:,} samples" for name, source in data.sources.items()]
+    return (
+        "data_fingerprint differs, so a source was added, removed or moved, or has other data or settings "
+        f"(now {', '.join(listed)[:2000]})"
+    )
+
+
+def report_differences(changes: str, strict: bool) -> None:
+    """Refuse a state of other data or settings or, if not `strict`, warn of it."""
+    if changes and strict:
+        raise CheckpointError(
+            f"The state belongs to other data or settings: {changes}. Change them back to resume exactly, or pass "
+            "strict=False to go on from the same position with other samples."
+        )
+    if changes:
+        warnings.warn(
+            f"The state belongs to other data or settings: {changes}. The run goes on from the same position, so "
+            "samples may repeat or be left out.",
+            stacklevel=3,
+        )
+
+
+def position_in(saved: Mapping[str, Any], data: Info) -> tuple[int, int]:
+    """Return a saved position as an epoch and an offset in the data as it is now.
+
+    A mix goes on after as many samples in all. Other data keeps the epoch and the offset.
+    """
+    epoch, offset, saved_length = (int(saved[key]) for key in ("epoch", "observation_offset", "num_samples"))
+    if saved["view"] != "stream" and offset > saved_length:
+        raise CheckpointError(f"The state's observation_offset is beyond its {saved_length:,} samples.")
+    if (data.endless or data.staged) and data.length != saved_length:
+        return divmod(epoch * saved_length + offset, data.length)
+    return epoch, offset
+
+
+def check_offset(epoch: int, offset: int, length: int) -> None:
+    """Refuse to run from a position that `strict=False` has put beyond the data."""
+    if offset > length:
+        raise CheckpointError(
+            f"The restored position is {offset:,} samples into epoch {epoch}, but the data now has only {length:,}. "
+            f"To go on with the next epoch, call set_epoch({epoch + 1})."
+        )

@@ -1,0 +1,167 @@
+"""A loader's position, and the one loop that moves it.
+
+The position moves only when a batch is handed to the caller. Whatever was read ahead is therefore disposable: after an
+error, a restore or `set_epoch`, the pipeline is dropped, and the next `next()` builds one from the position.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeAlias
+
+from guideloom._engine._stages import State
+from guideloom.errors import ClosedError
+
+# The rest of an epoch. Each batch comes with the state that resumes after it, or with None if it is the last.
+Batches: TypeAlias = Generator[tuple[Any, State | None], None, None]
+Starter: TypeAlias = Callable[[int, State], Batches]  # Runs an epoch from a state.
+
+
+def _nothing() -> None:
+    pass
+
+
+class Cursor:
+    """An epoch, and a state within it: `width` numbers, which are all 0 at its start."""
+
+    def __init__(self, width: int) -> None:
+        self.beginning: State = (0,) * width
+        self.epoch, self.state = self._pass_start = 0, self.beginning
+        self._current: weakref.ref[EpochIterator] | None = None  # Weak, so that `break` stops the workers.
+
+    def move_to(self, epoch: int, state: State | None = None) -> None:
+        """Go somewhere else, by default to an epoch's start. An iterator that is under way goes on from there."""
+        if iterator := self._iterator():
+            iterator._stop()
+        self.epoch, self.state = self._pass_start = epoch, state or self.beginning
+
+    def iterate(self, starter: Starter) -> EpochIterator:
+        """Retire the old iterator, and go back to where its pass began."""
+        self.retire()
+        self.move_to(*self._pass_start)
+        iterator = EpochIterator(self, starter)
+        self._current = weakref.ref(iterator)
+        return iterator
+
+    def retire(self, then: Callable[[], None] = _nothing) -> None:
+        """End the iterator that is under way, and call `then` once nothing of it runs any more."""
+        if iterator := self._iterator():
+            iterator.retired = True
+            iterator._stop(then)
+        else:
+            then()
+
+    def _iterator(self) -> EpochIterator | None:
+        return None if self._current is None else self._current()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_current": None}
+
+
+class RunLoop(Iterator[Any]):
+    """Delivers batches from a cursor on, and moves it. Nothing is read or started before the first `next()`."""
+
+    def __init__(self, cursor: Cursor, starter: Starter) -> None:
+        self._cursor, self._starter = cursor, starter
+        self._pipeline: _Pipeline | None = None
+
+    def __next__(self) -> Any:
+        pipeline = self._pipeline or self._start()
+        try:
+            step = pipeline.next()
+        except BaseException:
+            self._stop()
+            raise
+        if step is None:
+            return self._at_end()
+        batch, state = step
+        if state is None:
+            self._after_last_batch()
+        else:
+            self._cursor.state = state
+        return batch
+
+    def _start(self) -> _Pipeline:
+        self._pipeline = _Pipeline(self._starter(self._cursor.epoch, self._cursor.state))
+        return self._pipeline
+
+    def _at_end(self) -> Any:
+        """Answer `next()` when the pipeline has run out."""
+        raise StopIteration
+
+    def _after_last_batch(self) -> None:
+        self._cursor.move_to(self._cursor.epoch + 1)
+
+    def _stop(self, then: Callable[[], None] = _nothing) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is None:
+            then()
+        else:
+            pipeline.close(then)
+
+
+class EpochIterator(RunLoop):
+    """Runs to the end of one epoch, unless it is retired before."""
+
+    finished = retired = False
+
+    def close(self) -> None:
+        """Stop the workers, and retire this iterator."""
+        self.retired = True
+        self._stop()
+
+    def _start(self) -> _Pipeline:
+        if self.finished:
+            raise StopIteration
+        if self.retired:
+            raise ClosedError("This iterator was retired by close() or by a newer iter(loader). Use a new one.")
+        return super()._start()
+
+    def _at_end(self) -> Any:
+        self._stop()
+        if not any(self._cursor.state):
+            self.finished = True
+            raise StopIteration
+        # Restored under a larger batch, the rest of an epoch may not fill one step. Then that epoch is over.
+        self._cursor.move_to(self._cursor.epoch + 1)
+        return next(self)
+
+    def _after_last_batch(self) -> None:
+        """Turn the epoch now: trainers stop after len(loader) batches, and never ask for more."""
+        super()._after_last_batch()
+        self.finished = True
+
+
+class _Pipeline:
+    """A generator of batches that may be closed while it runs, by another thread or a signal handler.
+
+    Python cannot do that, so the closing is then left to the call that is running, which raises `ClosedError`.
+    """
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self._running = batches, threading.Lock()
+        self._closed = False
+        self._callbacks: list[Callable[[], None]] = []
+
+    def next(self) -> tuple[Any, State | None] | None:
+        try:
+            with self._running:
+                return next(self._batches, None)
+        finally:
+            if self._closed:
+                self.close(_nothing)
+                raise ClosedError("The loader was closed while this loop waited for a batch.")
+
+    def close(self, then: Callable[[], None]) -> None:
+        """Close the generator, and then call `then`."""
+        self._callbacks.append(then)
+        self._closed = True
+        if self._running.acquire(blocking=False):
+            try:
+                self._batches.close()
+                while self._callbacks:
+                    self._callbacks.pop()()
+            finally:
+                self._running.release()

@@ -1,0 +1,71 @@
+"""Where a request is slow, many steps share their requests. Such a run of steps is a read group."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
+from typing import TypeVar
+
+from guideloom.dataset import Info
+from guideloom.io import Plan, ReadAhead, jointly
+from guideloom.shuffle import BlockShuffle, Steps
+
+T = TypeVar("T")
+
+_SCATTERED_SAMPLES, _SCATTERED_BYTES = 2048, 16 * 2**20
+_ROUND_SAMPLES, _ROUND_BYTES = 2**22, 2**30  # A larger share of a block shuffle's round is read in parts.
+
+
+def scattered_groups(steps: Steps, data: Info) -> Iterator[Steps]:
+    """Begin with one step, so that the first batch comes at once, and grow."""
+    samples = min(_SCATTERED_SAMPLES, _SCATTERED_BYTES // max(1, data.samples.stored_size))
+    most = max(1, samples // steps.batch_size)
+    ramp = [4**power for power in range(6) if 4**power < most]
+    return _cut(steps, chain(ramp, count(most, most)))
+
+
+def block_groups(steps: Steps, data: Info, order: BlockShuffle) -> Iterator[Steps]:
+    """Make a group of each round of blocks, to the nearest step, so that each block is one request."""
+    if (readers := steps.world_size // math.gcd(steps.world_size, order._lanes)) > 1:
+        warnings.warn(
+            f"With {order} on {steps.world_size} ranks, {readers} ranks read each block. For new runs, make lanes a "
+            "multiple of the world size.",
+            stacklevel=1,
+        )
+    most = max(1, min(_ROUND_SAMPLES, _ROUND_BYTES // max(1, data.samples.stored_size)))
+    if min(order._lanes * order._block_size, steps.length) // steps.world_size > most:
+        warnings.warn(
+            f"{order} mixes more than a rank can hold, so blocks are read piecemeal. For new runs, lower block_size.",
+            stacklevel=1,
+        )
+
+    def ends() -> Iterator[int]:
+        last, per_step = 0, steps.batch_size * steps.world_size
+        for position in order._round_ends(steps.length, steps.offset):
+            end = steps.total if position == steps.length else (position - steps.offset + per_step // 2) // per_step
+            yield from range(last, end, most // steps.batch_size + 1)
+            yield end
+            last = end
+
+    return _cut(steps, ends())
+
+
+def _cut(steps: Steps, ends: Iterable[int]) -> Iterator[Steps]:
+    first = 0
+    for end in ends:
+        end = min(end, steps.total)
+        if first < end:
+            yield steps._replace(offset=steps.offset_after(first), length=min(steps.offset_after(end), steps.length))
+            first = end
+        if first == steps.total:
+            return
+
+
+def read_in_groups(groups: Iterable[Iterable[Plan[T]]], depth: int) -> Iterator[T]:
+    """Yield each plan's result, in order, with `depth` more groups under way."""
+    ahead = ReadAhead(map(jointly, groups), depth)
+    for finishers in map(deque, ahead):
+        while finishers:
+            yield finishers.popleft()()
+            ahead.poll()

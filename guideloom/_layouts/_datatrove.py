@@ -1,0 +1,99 @@
+"""datatrove's files: bare tokens in `X.ds`, and up to three sidecars.
+
+`X.ds.index` has the end of each document (uint64), `X.ds.loss` a byte for each token, and `X.ds.metadata` the lines
+"tokenizer|bytes per token" and "number of tokens".
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from guideloom._layouts._assemble import (
+    DType,
+    agreed,
+    all_or_none,
+    even_table,
+    expect_sizes,
+    indexed_table,
+    needed,
+    stream_of,
+    tokens_of,
+    whole_rows,
+)
+from guideloom._layouts._boundaries import IndexOffsets
+from guideloom._layouts._probe import Probe, damaged
+from guideloom._shards import Part, ShardTable
+from guideloom._util import Ints, running_total
+from guideloom.errors import SchemaError
+from guideloom.io import Plan
+
+_METADATA = re.compile(r"(?P<tokenizer>.*)\|(?P<width>[24])\s*\n(?P<count>[0-9]{1,19})(?:\s|$)")
+_TOKENS: dict[int, DType] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
+
+Claims = dict[int, tuple[str, int]]  # For some files: a sidecar, and the number of tokens that it speaks of.
+
+
+def _metadata(probe: Probe, paths: Sequence[str]) -> tuple[Claims, dict[int, DType]]:
+    names = [f"{path}.metadata" for path in paths]
+    present = {file: names[file] for file, found in enumerate(probe.exist(names)) if found}
+    claims, dtypes, tokenizers = {}, {}, {}
+    for (file, name), text in zip(present.items(), probe.heads([*present.values()]), strict=True):
+        match = _METADATA.match(text.decode("utf-8-sig", "replace"))
+        if not match:
+            raise damaged(name, "does not hold the lines 'tokenizer|bytes per token' and 'number of tokens'")
+        claims[file], dtypes[file] = (name, int(match["count"])), _TOKENS[int(match["width"])]
+        tokenizers[match["tokenizer"]] = name
+    if len(tokenizers) > 1:
+        (one, first), (other, second), *_ = tokenizers.items()
+        raise SchemaError(f"{first} names the tokenizer {one!r}, but {second} names {other!r}. Open them separately.")
+    return claims, dtypes
+
+
+def _last_ends(probe: Probe, index: Part) -> Claims:
+    ranges = [(index.path(file), max(0, size - 8), 8) for file, size in enumerate(index.sizes.tolist())]
+    return {file: (index.path(file), int.from_bytes(end, "little")) for file, end in enumerate(probe.read(ranges))}
+
+
+def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
+    parts = {"rows": (data := probe.part(paths))}
+    for part, suffix in (("offsets", "index"), ("loss_mask", "loss")):
+        if all_or_none(probe, names := [f"{path}.{suffix}" for path in paths]):
+            parts[part] = probe.part(names)
+    records = whole_rows(parts["offsets"], np.dtype("<u8")) if "offsets" in parts else None
+    counted, dtypes = _metadata(probe, paths)
+    ends = {} if records is None else _last_ends(probe, parts["offsets"])
+    if dtype is not None and tokens_of(dtype).names == ("tokens", "loss_mask")[: 1 + ("loss_mask" in parts)]:
+        dtype = tokens_of(dtype)["tokens"]
+    for file, (name, count) in ends.items() if not dtypes else ():  # The index tells the width as well.
+        if count and int(data.sizes[file]) not in (2 * count, 4 * count):
+            raise damaged(paths[file], f"has {data.sizes[file]:,} bytes, but {name} lists {count:,} tokens")
+        if count:
+            dtypes[file] = _TOKENS[int(data.sizes[file]) // count]
+    if dtypes:
+        token = agreed([paths[file] for file in dtypes], [*dtypes.values()], dtype)
+    else:
+        token = needed(dtype, paths[0], "'uint16', or 'uint32' if the vocabulary is larger than 65,536.")
+    for file, (name, count) in [*counted.items(), *ends.items()]:
+        if int(data.sizes[file]) != count * token.itemsize:
+            raise damaged(paths[file], f"has {data.sizes[file]:,} bytes, but {name} lists {count:,} tokens of {token}")
+    rows, schema = whole_rows(data, token), stream_of(token)
+    if "loss_mask" in parts:
+        expect_sizes(parts["loss_mask"], rows.tolist(), paths.__getitem__)
+        schema = stream_of(np.dtype([("tokens", token), ("loss_mask", "u1")]))
+    if records is None:
+        return even_table(probe, schema, parts, rows)
+    return indexed_table(
+        probe, schema, parts, rows, records, lambda files: _Ends(files["offsets"], records, rows).held_if_small()
+    )
+
+
+class _Ends(IndexOffsets):
+    """The file leaves out the first entry, which is 0."""
+
+    def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
+        if first.all():
+            return (yield from self.integers(shards, 8 * (first - 1), count))
+        stored = count - (first == 0).astype(np.int64)
+        ends = yield from self.integers(shards, 8 * np.maximum(first - 1, 0), stored)
+        return np.insert(ends, running_total(stored)[:-1][first == 0], 0)

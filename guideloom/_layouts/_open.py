@@ -1,0 +1,92 @@
+"""Opening other tools' files: the table of layouts, and the ways in."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from guideloom._layouts import _datatrove, _dolma, _guideloom1, _litdata, _litgpt, _llmc, _megatron, _npy, _raw
+from guideloom._layouts._assemble import DType
+from guideloom._layouts._find import Found, find, guideloom1_files
+from guideloom._layouts._masked import MaskedRows
+from guideloom._layouts._probe import Probe
+from guideloom._layouts._signs import with_checked_signs
+from guideloom._shards import Location, Schema, Shards, ShardTable, describe_dtype
+from guideloom.errors import DatasetNotFoundError, SchemaError
+from guideloom.storage_format import stored_dtype
+from guideloom.types import Backend
+
+
+def _mds(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
+    raise SchemaError(f"{os.path.dirname(paths[0])} is in MDS, which is not read in place. Run `guideloom convert`.")
+
+
+_LAYOUTS: dict[str, Callable[[Probe, Sequence[str], DType | None], ShardTable]] = {
+    "megatron": _megatron.table,
+    "llm.c": _llmc.table,
+    "litdata": _litdata.table,
+    "litgpt": _litgpt.table,
+    "datatrove": _datatrove.table,
+    "npy": _npy.table,
+    "dolma": _dolma.table,
+    "raw": _raw.table,
+    "guideloom1": _guideloom1.table,
+    "mds": _mds,
+}
+
+
+def checked_dtype(dtype: DTypeLike | None) -> DType | None:
+    """Refuse a dtype whose bytes we would read otherwise than it says."""
+    if dtype is None:
+        return None
+    given = np.dtype(dtype)
+    if given != stored_dtype(given):
+        raise SchemaError(f"Rows of {given} are big-endian or padded, so they cannot be read in place.")
+    return given
+
+
+def search(
+    location: Location, layout: str | None, backend: Backend | None = None, *, patient: bool = False
+) -> tuple[Probe, Found | None]:
+    if layout is not None and layout not in list(_LAYOUTS):
+        raise ValueError(f"layout must be one of {['guideloom', *_LAYOUTS]} or None, not {layout!r}.")
+    probe = Probe(location.backend(backend, scan=True))
+    found = find(location, probe, layout, patient=patient)
+    if found is None and probe.denial is not None:
+        raise probe.denial
+    if found is None and layout is not None:
+        raise DatasetNotFoundError(f"{location.path} names no files of the {layout} layout. Check the path.")
+    return probe, found
+
+
+def describe(probe: Probe, found: Found, dtype: DType | None) -> ShardTable:
+    table = _LAYOUTS[found.layout](probe, found.paths, dtype)._replace(layout=found.layout)
+    if "loss_mask" in table.parts:
+        table = table._replace(row_reader=MaskedRows)
+    if dtype is not None and dtype.kind == "i" and found.layout in ("raw", "dolma", "datatrove"):
+        return with_checked_signs(probe, table, dtype)
+    return table
+
+
+def open_foreign(
+    location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None
+) -> Shards | None:
+    """Open whatever another tool left at a location, if anything."""
+    probe, found = search(location, layout, backend)
+    if found is None:
+        return None
+    return Shards(describe(probe, found, checked_dtype(dtype)), location.backend(backend))
+
+
+def open_guideloom1(location: Location, dtype: DTypeLike, backend: Backend | None) -> Shards | None:
+    """Open a 1.x directory, if it is one, with the rows of the user's format."""
+    probe = Probe(location.backend(backend, scan=True))
+    if not (paths := guideloom1_files(location, probe)):
+        return None
+    if not paths[0].endswith(_guideloom1.ROWS):
+        table = describe(probe, Found("guideloom1", paths), None)
+    else:
+        table = describe(probe, Found("guideloom1", paths), checked_dtype(dtype))
+        table = table._replace(schema=Schema("stream", describe_dtype(np.dtype(dtype)), "custom"))
+    return Shards(table, location.backend(backend))

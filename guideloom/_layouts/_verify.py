@@ -1,0 +1,84 @@
+"""Checking other tools' files. With no checksums, a changed token cannot be found, but a broken structure can."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import compress
+
+import numpy as np
+
+from guideloom._layouts import _guideloom1, _megatron
+from guideloom._layouts._find import Found
+from guideloom._layouts._open import describe, search
+from guideloom._layouts._probe import Probe
+from guideloom._shards import Location, Shards, ShardTable
+from guideloom.errors import SchemaError, ShardCorruptError
+from guideloom.io import run, scan_file
+
+_STEP = 2**18
+
+
+def foreign_problems(
+    location: Location, progress: Callable[[int, int], None] | None = None
+) -> list[tuple[str, str]] | None:
+    """Return the file and the message of each problem, or None if these are not another tool's files.
+
+    Headers, sizes and every entry of the indexes are checked against each other, and every byte is read.
+    """
+    probe, found = search(location, None, patient=True)
+    if found is None:
+        return None
+    if reason := _unverifiable(probe, found):
+        way_out = "`guideloom convert` makes a dataset that can be."
+        raise SchemaError(f"{location.path} cannot be verified: it {reason}. {way_out}")
+    data = [path for path in found.paths if not path.endswith(_guideloom1.INDEX)]
+    done, total = 0, int(probe.part(list(compress(data, probe.exist(data)))).sizes.sum())
+    problems: list[tuple[str, str]] = []
+    for paths in [found.paths] if found.layout == "guideloom1" else [[path] for path in found.paths]:
+        with _reporting(problems, paths[0] if len(paths) == 1 else location.path):
+            for size in _check(probe, Found(found.layout, paths)):
+                done += size
+                if progress:
+                    progress(done, total)
+    if not problems:
+        with _reporting(problems, location.path):  # What is wrong only between files.
+            _describe(probe, found)
+    return problems
+
+
+def _unverifiable(probe: Probe, found: Found) -> str | None:
+    layout, paths = found
+    if layout == "mds":
+        return "is checked as it is converted"
+    bare = layout == "raw" or any(path.endswith(_guideloom1.ROWS) for path in paths)
+    if layout == "datatrove":
+        bare = not any(probe.exist([path + suffix for path in paths for suffix in (".index", ".metadata")]))
+    return "has no header, index or checksum" if bare else None
+
+
+@contextmanager
+def _reporting(problems: list[tuple[str, str]], path: str) -> Iterator[None]:
+    try:
+        yield
+    except (ShardCorruptError, SchemaError, OSError) as error:
+        problems.append((path, str(error)))
+
+
+def _check(probe: Probe, found: Found) -> Iterator[int]:
+    """Raise at the first problem, and yield the size of each chunk of data on the way."""
+    with closing(Shards(_describe(probe, found), probe.backend)) as shards:
+        if found.layout == "megatron":
+            _megatron.audit(probe, found.paths)
+        for shard, records in enumerate(shards.table.records.tolist()):
+            for first in range(0, records, _STEP):
+                run(shards.record_offsets(shard, first, min(_STEP, records - first)))
+            for name, (path, sizes) in shards.table.parts.items():
+                for chunk in scan_file(probe.backend, path(shard), int(sizes[shard])):
+                    yield len(chunk) if name == "rows" else 0
+
+
+def _describe(probe: Probe, found: Found) -> ShardTable:
+    if found.layout == "dolma":  # The sidecar tells how many tokens there are, and so whether any width fits.
+        for dtype in ("u1", "<u2"):
+            with suppress(ShardCorruptError):
+                return describe(probe, found, np.dtype(dtype))
+    return describe(probe, found, np.dtype("<u4") if found.layout == "dolma" else None)

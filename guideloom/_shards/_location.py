@@ -1,0 +1,90 @@
+"""Where a dataset lies, and how to get at it. The one place that tells local paths from URLs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, TypeAlias
+
+from guideloom._shards._directory import Directory, LocalDirectory
+from guideloom._shards._manifest import read_catalog
+from guideloom._shards._shards import Shards
+from guideloom._shards._table import ShardTable, table_of
+from guideloom.io import FsspecIO, LocalBackend, MmapIO, PosixPreadIO, SeekIO, Url, is_url
+from guideloom.types import Backend
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class Location:
+    """A small, picklable description: nothing is touched until it is used. `path` holds no secret.
+
+    A local path ignores `storage_options`, so that one set can serve a job's inputs and its output.
+    """
+
+    def __init__(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise TypeError(f"A dataset's path must be a Path or a string that is not empty, not {path!r}.")
+        if not isinstance(storage_options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+        text = os.fspath(path).removeprefix("file://")
+        if text.startswith(("s3:/", "gs:/", "http:/", "https:/")) and not is_url(text):
+            raise ValueError(f"A URL has '//' after '{text.partition(':')[0]}:'. Give it as a string: Path drops one.")
+        self._url = Url(text, storage_options) if is_url(text) else None
+        # Absolute, so that it means the same in a worker, and after a change of directory.
+        self.path = self._url.path if self._url else _absolute(text)
+
+    @property
+    def is_url(self) -> bool:
+        return self._url is not None
+
+    def child(self, name: str) -> Location:
+        return self._moved(self._url.at(self._url.join(name))) if self._url else Location(os.path.join(self.path, name))
+
+    def split(self) -> tuple[Location, str]:
+        """Return the parent and the last component or, at the root, this location and ""."""
+        if self._url:
+            url, name = self._url.split()
+            return self._moved(url), name
+        parent, name = os.path.split(self.path)
+        return Location(parent), name
+
+    def _moved(self, url: Url) -> Location:
+        location = copy(self)
+        location._url, location.path = url, url.path
+        return location
+
+    def directory(self, backend: Backend | None = None) -> Directory:
+        """An `FsspecIO` lends its time-out and retries."""
+        if self._url is None:
+            return LocalDirectory(self.path)
+        from guideloom._shards._bucket import BucketDirectory
+
+        return BucketDirectory(self._url, (backend if isinstance(backend, FsspecIO) else FsspecIO())._at(self._url))
+
+    def backend(self, chosen: Backend | None = None, *, scan: bool = False) -> Backend:
+        """Fit the user's backend to this place, or choose one: for scattered reads, or a pass over doubtful files."""
+        if self._url is None:
+            kinds = (PosixPreadIO, SeekIO) if scan else (MmapIO, PosixPreadIO, SeekIO)
+            return next(kind for kind in kinds if kind.is_supported())() if chosen is None else chosen
+        if isinstance(chosen, LocalBackend):
+            raise ValueError(f"{chosen!r} reads local files, but {self.path} is a URL. Leave read_interface out.")
+        chosen = FsspecIO() if chosen is None else chosen
+        return chosen._at(self._url) if isinstance(chosen, FsspecIO) else chosen
+
+    def table(self, backend: Backend | None = None) -> ShardTable:
+        directory = self.directory(backend)
+        return table_of(directory, read_catalog(directory))
+
+    def open(self, backend: Backend | None = None) -> Shards:
+        backend = self.backend(backend)
+        pin = self.directory().pin()  # Before the catalog is read, or its files could go in between.
+        return Shards(self.table(backend), backend, pin)
+
+    def __repr__(self) -> str:
+        return f"Location({self.path!r})"
+
+
+def _absolute(path: str) -> str:
+    return os.path.join(os.getcwd(), os.path.expanduser(path)).rstrip(os.sep) or os.sep

@@ -1,0 +1,177 @@
+"""Open views as plain data: their settings, their lengths, and the data under them.
+
+A checkpoint knows its data by a description's `text`, `fingerprint` and `length`. Stored checkpoints depend on every
+character of those, so none may change for a view that has been released.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+import xxhash
+
+
+def digest(*parts: object) -> str:
+    """Hash strings, integers, and lists and tuples of them."""
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True, tag=True, tag_field="view"):
+    length: int
+
+    @property
+    def text(self) -> str:
+        """The view and its settings."""
+        raise NotImplementedError
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the data under the view, which is equal for a copy of it."""
+        raise NotImplementedError
+
+
+class Leaf(Description, frozen=True, kw_only=True):
+    """A view straight over data with the fingerprint `data`."""
+
+    data: str
+
+    @property
+    def fingerprint(self) -> str:
+        return self.data
+
+
+class Windows(Leaf, frozen=True, kw_only=True):
+    path: str
+    sequence_length: int
+
+    @property
+    def text(self) -> str:
+        return f"StreamDataset(sequence_length={self.sequence_length})"
+
+
+class Documents(Leaf, frozen=True, kw_only=True):
+    path: str
+
+    @property
+    def text(self) -> str:
+        return "DocumentDataset()"
+
+
+class NextTokens(Leaf, frozen=True, kw_only=True):
+    path: str
+    sequence_length: int
+    shift_labels: bool
+    document_masking: bool
+
+    @property
+    def text(self) -> str:
+        return (
+            f"CausalLMDataset(sequence_length={self.sequence_length}, shift_labels={self.shift_labels}, "
+            f"document_masking={self.document_masking})"
+        )
+
+
+class Packs(Leaf, frozen=True, kw_only=True):
+    path: str
+    sequence_length: int
+    shift_labels: bool
+    overflow: str
+    pad_id: int
+
+    @property
+    def text(self) -> str:
+        return (
+            f"PackedDataset(sequence_length={self.sequence_length}, shift_labels={self.shift_labels}, "
+            f"overflow={self.overflow!r}, pad_id={self.pad_id})"
+        )
+
+
+class UserSequence(Leaf, frozen=True, kw_only=True):
+    name: str | None
+
+    @property
+    def text(self) -> str:
+        return "sequence" if self.name is None else f"sequence {self.name!r}"
+
+
+class Derived(Description, frozen=True, kw_only=True):
+    """A view of one other."""
+
+    source: Description
+
+    @property
+    def fingerprint(self) -> str:
+        return self.source.fingerprint
+
+
+class Mapped(Derived, frozen=True, kw_only=True):
+    name: str | None
+    seed: int | None  # None for a function that takes no random numbers.
+
+    @property
+    def text(self) -> str:
+        name = "" if self.name is None else f" mapped by {self.name!r}"
+        seed = f" mapped with seed {self.seed}" if self.seed else ""
+        return f"{self.source.text}{name}{seed}"
+
+
+class RangeSubset(Derived, frozen=True, kw_only=True):
+    start: int
+    step: int
+
+    @property
+    def text(self) -> str:
+        return f"Subset({self.source.text}, {self.length} from {self.start} by {self.step})"
+
+
+class ListSubset(Derived, frozen=True, kw_only=True):
+    checksum: str  # Of the indices.
+    has_repeats: bool
+
+    @property
+    def text(self) -> str:
+        return f"Subset({self.source.text}, {self.length} indices {self.checksum})"
+
+
+class Shuffled(Derived, frozen=True, kw_only=True):
+    seed: int
+
+    @property
+    def text(self) -> str:
+        return f"Subset({self.source.text}, shuffled by seed {self.seed})"
+
+
+class Joined(Description, frozen=True, kw_only=True):
+    """A view of several others."""
+
+    sources: Mapping[str, Description]
+
+    @property
+    def fingerprint(self) -> str:
+        return joint_fingerprint(self.sources.values())
+
+
+def joint_fingerprint(sources: Iterable[Description]) -> str:
+    return digest([(source.text, source.fingerprint, source.length) for source in sources])
+
+
+class Concatenation(Joined, frozen=True, kw_only=True):
+    @property
+    def text(self) -> str:
+        return f"ConcatDataset({len(self.sources)} views)"
+
+
+class Mix(Joined, frozen=True, kw_only=True):
+    seed: int
+    counts: list[list[int]]  # For each stage, the samples of each source.
+
+    @property
+    def text(self) -> str:
+        weights = digest(list(self.sources), self.counts)[:16]
+        return f"MixedDataset(num_samples={self.length}, seed={self.seed}, weights={weights})"
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """The samples that one epoch draws from each source."""
+        return dict(zip(self.sources, map(sum, zip(*self.counts, strict=True)), strict=True))

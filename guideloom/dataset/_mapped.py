@@ -1,0 +1,62 @@
+"""A view of a user's function of each sample."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from guideloom._util import Ints, stack
+from guideloom.dataset._descriptions import Mapped
+from guideloom.dataset._open_view import OpenView
+from guideloom.io import Plan
+from guideloom.shuffle import generator_for
+from guideloom.storage import Collate, LazyBatch, SampleBatch
+
+
+class UserBatch(SampleBatch):
+    """Samples that a user's code makes. They stay unmade when they are merged or sent to a worker process.
+
+    So `make` must be picklable, apart from any `OpenView` in it, which a worker replaces with its own.
+    """
+
+    kind = None
+
+    def __init__(self, count: int, make: Callable[[int, int], Iterable[Any]], collate: Collate = stack) -> None:
+        super().__init__(count, make, collate)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserBatch, (self.count, self._make, self._collate)
+
+
+class OpenMap(OpenView):
+    """With a `seed`, the function also takes a random generator."""
+
+    def __init__(self, source: OpenView, function: Callable[..., Any], name: str | None, seed: int | None) -> None:
+        self._source, self._function, self._seed = source, function, seed
+        self.children, info = {"": source}, source.info
+        # Random maps that follow each other must not draw the same numbers.
+        self._depth = sum(isinstance(view, OpenMap) and view._seed is not None for view in source.walk())
+        self.info = replace(
+            info,
+            description=Mapped(source=info.description, length=info.length, name=name, seed=seed),
+            samples=replace(info.samples, form=None, rows=None, collate=stack),
+        )
+
+    def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
+        samples = yield from self._source.read(indices, draws)
+        return UserBatch(len(indices), partial(self._apply, samples, indices, draws))
+
+    def _apply(self, samples: LazyBatch, indices: Ints, draws: Ints, start: int, stop: int) -> Iterator[Any]:
+        own = zip(samples.items(start, stop), indices[start:stop].tolist(), draws[start:stop].tolist(), strict=True)
+        for sample, index, draw in own:
+            try:
+                if self._seed is None:
+                    result = self._function(sample)
+                else:
+                    result = self._function(sample, generator_for("map", self._seed, self._depth, index, draw))
+                if result is None:
+                    raise TypeError(f"{self._function!r} returned None. It must return the sample: a map drops none.")
+            except Exception as error:
+                error.add_note(f"While mapping sample {index} of {self._source.info.description.text}.")
+                raise
+            yield result

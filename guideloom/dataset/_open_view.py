@@ -1,0 +1,111 @@
+"""An open view: one description, and one way to read. Implement it, and both readers and every loader work."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from guideloom._util import Ints
+from guideloom.dataset._descriptions import Description
+from guideloom.io import Plan, ready
+from guideloom.storage import Collate, LazyBatch
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The part of one stored record that a sample holds.
+
+    Rows `start` to `start + length` of record number `record` (as `DocumentDataset` counts), which lies in `shard` of
+    the dataset at `path`. `file`, `line` and `id` say where the record came from, if that was stored.
+    """
+
+    path: str
+    shard: int
+    record: int
+    start: int
+    length: int
+    file: str | None = None
+    line: int | None = None
+    id: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleType:
+    """What a view's samples are like."""
+
+    form: str | None  # In words. Only views of one form can be joined. None if a user's code makes the samples.
+    collate: Collate | None  # Makes a batch of them. None if the view makes whole batches of arrays.
+    rows: int | None = None  # The length of every sample, if that is known to be the same.
+    tokenizer: dict[str, Any] | None = None  # As the data describes it, if it does.
+    shifted: bool | None = None  # Whether their labels are already shifted, if the view makes labels.
+    size: int = 1  # About how many bytes one takes,
+    stored_size: int = 1  # and how many are read for it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Info:
+    """All that a loader needs to know of a view."""
+
+    description: Description
+    samples: SampleType
+    group_size: int  # Samples to read with one plan: enough to hide its cost, few enough to stay in cache.
+    lazy_group_size: int  # The same where only one step's samples are made at a time.
+    is_remote: bool = False
+    endless: bool = False  # Whether the view is its own order: epoch e is then the indices from e * length on.
+    staged: bool = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
+
+    @property
+    def length(self) -> int:
+        return self.description.length
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.samples.form is None
+
+
+class OpenView(ABC):
+    """Indices are int64 arrays that the caller has checked. A view that is made of others has `children`."""
+
+    info: Info
+    children: Mapping[str, OpenView] = MappingProxyType({})
+
+    @abstractmethod
+    def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
+        """Read what the samples at `indices` are made of. No user's function runs until they are asked for.
+
+        `draws` says which pass over the view each index belongs to, so that a random transform is new in each.
+        """
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Return the number of the child that each sample comes from, and its index there."""
+        return np.zeros_like(indices), indices
+
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        """Find the stored records in one sample."""
+        if not self.children:
+            return ready([])
+        numbers, inner = self.locate(np.array([index]))
+        return list(self.children.values())[int(numbers[0])].trace(int(inner[0]))
+
+    def close(self) -> None:
+        for child in self.children.values():
+            child.close()
+
+    def walk(self) -> Iterator[OpenView]:
+        """Yield this view and all below it."""
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+
+def read_pass(view: OpenView, indices: Ints, epoch: Ints | int = 0) -> Plan[LazyBatch]:
+    """Read samples as they are in an epoch. There may be none, and the empty batch then still has its shape."""
+    info = view.info
+    if not len(indices) and info.length and info.samples.collate is not None:
+        indices = np.zeros(1, np.int64)
+    return view.read(indices, np.full_like(indices, 0 if info.endless else epoch))

@@ -1,0 +1,97 @@
+"""Subsets and concatenations of views. Both only renumber samples."""
+
+from collections.abc import Callable, Iterable, Iterator, Set
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from guideloom._util import Ints, checked_indices, running_total
+from guideloom.dataset._descriptions import Concatenation, Description, ListSubset, RangeSubset
+from guideloom.dataset._joined import JoinedView, checked_view
+from guideloom.dataset._open_view import OpenView
+from guideloom.dataset._overlap import warn_of_twin_draws
+from guideloom.dataset._view import View
+from guideloom.io import Plan
+from guideloom.storage import LazyBatch
+
+T = TypeVar("T")
+
+
+class Subset(View[T]):
+    """Some samples of a view, in the order given. A range or a slice takes no memory, however long it is."""
+
+    def __init__(self, view: View[T], indices: range | slice | Iterable[int]) -> None:
+        self.view = checked_view("view", view)
+        if isinstance(indices, range | slice):
+            self.indices: range | slice | Ints = indices
+        else:
+            self.indices = np.array([*indices] if isinstance(indices, Iterator | Set) else indices)
+            if self.indices.ndim != 1:
+                raise TypeError("indices must be a range, a slice or a flat list. For the first n, use range(n).")
+
+    def _open(self) -> OpenView:
+        source = self.view._open()
+        try:
+            return OpenSubset(source, *self._chosen(source.info.description))
+        except BaseException:
+            source.close()
+            raise
+
+    def _chosen(self, source: Description) -> tuple[Description, Callable[[Ints], Ints]]:
+        chosen = range(source.length)[self.indices] if isinstance(self.indices, slice) else self.indices
+        if isinstance(chosen, range):
+            checked_indices([*chosen[:1], *chosen[-1:]], source.length)
+            start, step = chosen.start, chosen.step
+            return RangeSubset(source=source, length=len(chosen), start=start, step=step), lambda at: start + step * at
+        chosen = checked_indices(chosen, source.length, negative=True)
+        checksum = xxhash.xxh3_64_hexdigest(chosen.astype("<i8").tobytes())
+        repeats = bool((np.diff(np.sort(chosen)) == 0).any())
+        return ListSubset(source=source, length=len(chosen), checksum=checksum, has_repeats=repeats), chosen.__getitem__
+
+    def __repr__(self) -> str:
+        return f"Subset({self.view!r}, {self.indices!r})"
+
+
+class OpenSubset(OpenView):
+    """The samples of a source that `pick` finds."""
+
+    def __init__(self, source: OpenView, description: Description, pick: Callable[[Ints], Ints]) -> None:
+        self._source, self._pick, self.children = source, pick, {"": source}
+        self.info = replace(source.info, description=description, endless=False)
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        return np.zeros_like(indices), self._pick(indices)
+
+    def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
+        return self._source.read(self._pick(indices), draws)
+
+
+class ConcatDataset(View[T]):
+    """Views one after another. They must have the same tokenizer and the same shape of sample."""
+
+    def __init__(self, views: Iterable[View[T]]) -> None:
+        if isinstance(views, View):
+            raise TypeError("views must be a list of views, not one view.")
+        self.views = [checked_view(f"views[{number}]", view) for number, view in enumerate(views)]
+        if not self.views:
+            raise ValueError("views is empty. Give at least one.")
+
+    def _open(self) -> OpenView:
+        return _OpenConcatenation(self.views)
+
+    def __repr__(self) -> str:
+        return f"ConcatDataset({self.views!r})"
+
+
+class _OpenConcatenation(JoinedView):
+    def __init__(self, views: list[View[Any]]) -> None:
+        super().__init__({f"views[{number}]": view for number, view in enumerate(views)}, "{}")
+        self._edges = running_total([source.length for source in self.descriptions.values()])
+        self.describe(Concatenation(sources=self.descriptions, length=int(self._edges[-1])))
+        warn_of_twin_draws(self)
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        sources = self._edges[1:].searchsorted(indices, "right")
+        return sources, indices - self._edges[sources]

@@ -1,0 +1,121 @@
+"""Lazy batches: the samples of several steps as they were read, made into a step's batch only when it is due.
+
+A read must be large to hide what a plan costs, but finished samples can be a dozen times the size of the stored ones,
+or thousands of objects for the garbage collector to walk. Made one step at a time, they stay in the processor's cache.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom._util import Ints, cut
+from guideloom.io import Blocks
+
+Collate: TypeAlias = Callable[[list[Any]], Any]
+
+_COPIED_AT_ONCE = 2**19  # Bytes: enough to hide the cost of a call, few enough to stay in the processor's cache.
+
+
+class LazyBatch(ABC):
+    """`count` samples. Each may be asked for once, by either method."""
+
+    count: int
+    kind: Hashable = "samples"  # Lazy batches of one kind can be merged into one. Those of the kind None cannot.
+
+    @abstractmethod
+    def batch(self, start: int, stop: int) -> Any:
+        """Make some samples into a batch: writable arrays, or a list if they are ragged."""
+
+    @abstractmethod
+    def items(self, start: int, stop: int) -> Iterable[Any]:
+        """Make some samples one by one."""
+
+    @staticmethod
+    def merge(parts: Sequence[Any], order: Ints) -> LazyBatch:
+        """Join lazy batches of this kind. Sample i of the result is number `order[i]` of them all."""
+        samples = list(chain.from_iterable(part.items(0, part.count) for part in parts))
+        return listed([samples[number] for number in order.tolist()])
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Cross to another process as a list of samples, since this one's memory cannot be reached from there."""
+        return listed, (list(self.items(0, self.count)),)
+
+
+class SampleBatch(LazyBatch):
+    """Samples that `make(start, stop)` makes one by one, and that `collate` makes into a batch."""
+
+    def __init__(self, count: int, make: Callable[[int, int], Iterable[Any]], collate: Collate) -> None:
+        self.count, self._make, self._collate = count, make, collate
+
+    def batch(self, start: int, stop: int) -> Any:
+        if start == stop and self.count:  # An empty batch has the fields and the shape of a full one.
+            return cut(self.batch(0, 1), 0, 0)
+        return self._collate(list(self._make(start, stop)))
+
+    def items(self, start: int, stop: int) -> Iterable[Any]:
+        return self._make(start, stop)
+
+
+def listed(samples: list[Any]) -> LazyBatch:
+    return SampleBatch(len(samples), partial(cut, samples), list)
+
+
+def unstacked(batch: Any) -> list[Any]:
+    """Take a batch of columns, or an array, apart into its samples."""
+    if not isinstance(batch, dict):
+        return list(batch)
+    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+class ArrayBatch(LazyBatch):
+    """Samples of equal length, as blocks of rows with a dtype. A batch has the fields of all the `tables`."""
+
+    def __init__(self, *tables: tuple[Blocks, np.dtype[Any]]) -> None:
+        self._tables, self.count = tables, len(tables[0][0])
+        self.kind = tuple((blocks.size, dtype) for blocks, dtype in tables)
+        self._at_once = _COPIED_AT_ONCE // max(1, tables[0][0].size)
+        self._copied: tuple[int, int, Any] = (0, -1, None)  # The samples that were copied last, and their range.
+
+    def batch(self, start: int, stop: int) -> Any:
+        first, last, columns = self._copied
+        if start < first or stop > last:
+            first, last = start, max(stop, start + self._at_once)
+            columns = self._columns(first, last)
+            self._copied = first, last, columns
+        return cut(columns, start - first, stop - first)
+
+    def items(self, start: int, stop: int) -> list[Any]:
+        return unstacked(read_only(self._columns(start, stop)))
+
+    def _columns(self, start: int, stop: int) -> Any:
+        columns: dict[str, NDArray[Any]] = {}
+        for blocks, dtype in self._tables:
+            rows = blocks.stacked(start, stop).view(dtype)
+            if not dtype.names:
+                return rows
+            for name in dtype.names:
+                columns[name] = np.ascontiguousarray(rows[name])
+        return columns
+
+    @staticmethod
+    def merge(parts: Sequence[ArrayBatch], order: Ints) -> LazyBatch:
+        merged = [
+            (Blocks.interleave([part._tables[number][0] for part in parts], order), dtype)
+            for number, (_, dtype) in enumerate(parts[0]._tables)
+        ]
+        return ArrayBatch(*merged)
+
+
+def read_only(batch: Any) -> Any:
+    """Protect a batch's arrays, as all stored samples are protected."""
+    for column in batch.values() if isinstance(batch, dict) else [batch]:
+        if isinstance(column, np.ndarray):
+            column.flags.writeable = False
+    return batch
