@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import os
 import pickle
+import random
 import signal
 import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from itertools import islice, repeat, takewhile
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeAlias
@@ -66,6 +67,11 @@ class Workers(NamedTuple):
     number: int
     method: str | LastingProcesses
     prefetch: int
+    seeds_caller: bool = False  # Whether work in the caller's thread is seeded for each batch, as a process's is.
+
+    @property
+    def are_seeded(self) -> bool:
+        return self.are_processes or (self.seeds_caller and not self.in_background)
 
     @property
     def in_background(self) -> bool:
@@ -236,14 +242,25 @@ class _Children:
             self._idle.put((child, pipe))
 
 
-def seed_worker(key: int) -> None:
-    """Seed the global generators of Python, NumPy and torch, which a worker process has all to itself."""
-    import random
-
+def seed_globals(key: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
     random.seed(key)
     np.random.seed(key % 2**32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key >> 32)  # It uses 32 bits, and with NumPy's would repeat its numbers.
+
+
+@contextmanager
+def seeded(key: int) -> Iterator[None]:
+    """Seed the global generators for a while, and then put them back as they were. No other thread may use them."""
+    python_state, numpy_state, torch = random.getstate(), np.random.get_state(), sys.modules.get("torch")
+    with torch.random.fork_rng(devices=[]) if torch else nullcontext():
+        seed_globals(key)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def _serve(job: Job, pipe: Any) -> None:
@@ -253,7 +270,7 @@ def _serve(job: Job, pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent acts on it.
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its thread pool does not survive a fork.
-    seed_worker(int.from_bytes(os.urandom(8)))  # Or all forked workers would draw the same "random" numbers.
+    seed_globals(int.from_bytes(os.urandom(8)))  # Or all forked workers would draw the same "random" numbers.
     parent: Any = multiprocessing.parent_process()
 
     def follow_parent() -> None:

@@ -16,7 +16,7 @@ from guideloom._engine._checkpoint import identity
 from guideloom._engine._positions import order_for
 from guideloom._engine._read_groups import block_groups, read_in_groups, scattered_groups
 from guideloom._util import Ints, PerProcess, cut
-from guideloom._workers import Workers, seed_worker
+from guideloom._workers import Workers, seeded
 from guideloom.dataset import Info, OpenView, open_source, read_pass, source_ids
 from guideloom.errors import ShardCorruptError
 from guideloom.io import Plan, ReadAhead, run
@@ -41,7 +41,7 @@ class Task(NamedTuple):
     indices: Ints
     starts: range  # The position at which each step begins.
     epoch: int
-    seed: int | None  # For the global generators, where a worker process runs the user's code.
+    seed: int | None  # For the global generators, if the user's code has them to itself.
     samples: LazyBatch | bytes | None = None  # What was read for it, pickled if it goes to a worker process.
 
 
@@ -94,7 +94,7 @@ class BatchReader:
         if by_blocks and not has_user_code:  # This process reads, and so there is no work to share out.
             workers = workers._replace(method="thread")
         size = self._steps_in_a_task(workers, has_user_code)
-        worker_seed = seed if workers.are_processes and has_user_code else None
+        worker_seed = seed if workers.are_seeded and has_user_code else None
 
         def tasks_of(some: Steps) -> Iterator[Task]:
             return (Task(indices, starts, epoch, worker_seed) for indices, starts in some.groups(permutation, size))
@@ -142,10 +142,14 @@ class BatchReader:
 
         make = partial(cut, batch_of(0, count)) if at_once else batch_of
         for step, position in enumerate(task.starts):
-            if task.seed is not None:
-                seed_worker(derive_key("worker", task.seed, task.epoch, position))
-            start = step * self._batch_size
-            yield make(min(start, count), min(start + self._batch_size, count))
+            start = min(step * self._batch_size, count)
+            stop = min(start + self._batch_size, count)
+            if task.seed is None:
+                yield make(start, stop)
+            else:
+                with seeded(derive_key("worker", task.seed, task.epoch, position)):
+                    batch = make(start, stop)
+                yield batch
 
     def _collate(self, samples: list[Any], indices: Ints) -> Any:
         assert self._collate_fn is not None

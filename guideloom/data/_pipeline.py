@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from guideloom._engine import Item, ItemKey, Items, State, indices_at, read_records
-from guideloom._workers import Workers, seed_worker
+from guideloom._workers import Workers, seed_globals
 from guideloom.data._base import Context, Operation
 from guideloom.data._grain import GrainSampler
 from guideloom.dataset import shared_view
@@ -81,7 +81,7 @@ class Pipeline:
         def records() -> Items:
             items, size = self._read(positions), unit if unit > 1 else len(positions)
             for position in positions[::size]:
-                seed_worker(derive_key("worker", self.seed, position))
+                seed_globals(derive_key("worker", self.seed, position))
                 yield from islice(items, size)
 
         return self._apply(records(), (positions.start - self.shard_index, *skips), 0)

@@ -41,6 +41,7 @@ class BatchLoader(Loader):
     """
 
     _ids_as: Callable[[Any], Any] = staticmethod(np.asarray)
+    _seeds_caller = False
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class BatchLoader(Loader):
         self._given_ranks = check_ranks(rank, world_size)
         self._check_seed(world_size or 1)
         workers = whole_number("num_workers", num_workers)
-        self._workers = Workers(workers, parallel_method, whole_number("prefetch", prefetch))
+        self._workers = Workers(workers, parallel_method, whole_number("prefetch", prefetch), self._seeds_caller)
         ids_as = self._ids_as if flag("with_ids", with_ids) else None
         self._reader, self._meter = BatchReader(source, self._batch_size, collate_fn, ids_as), Meter()
         self._last: tuple[int, Steps, int] | None = None  # The epoch, the steps and the step that was delivered last.

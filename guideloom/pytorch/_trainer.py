@@ -58,7 +58,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
         # A user's function may return lists, or draw from the global generators, as it may under torch's loader.
         collator = self.data_collator if shared_view(data).info.runs_user_code else self._own_collator()
-        return StatefulDataLoader(
+        return _SeededLoader(
             data,
             None if collator is None else partial(_collate, collator, data),
             local_batch_size=self._train_batch_size,
@@ -125,6 +125,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _check_labels(self, data: Any) -> None:
         if self._shifts_twice(data):
             raise ValueError(_SHIFTED_TWICE)
+
+
+class _SeededLoader(StatefulDataLoader):
+    """On resuming, transformers restores the generators only after the first batch, too late for a random collator."""
+
+    _seeds_caller = True
 
 
 def _collate(collator: Collator, view: View[Any], samples: list[Any]) -> Any:

@@ -230,6 +230,8 @@ def test_masked_language_modelling_with_workers_follows_the_seed(tmp_path, maske
     assert len(set(batches)) == 8  # All samples are alike, so only the masks tell the batches apart.
     assert masked_run(2) == masked_run(1) == (batches, weights)
     assert masked_run(2, str(tmp_path / "run/checkpoint-3")) == (batches[3:], weights)
+    assert masked_run(0) == (batches, weights)
+    assert masked_run(0, str(tmp_path / "run/checkpoint-3")) == (batches[3:], weights)
     assert not set(masked_run(2, seed=1)[0]) & set(batches)
 
 
