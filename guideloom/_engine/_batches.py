@@ -8,6 +8,7 @@ import io
 import pickle
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -141,9 +142,8 @@ class BatchReader:
             return batch if finish is None else finish(batch)
 
         make = partial(cut, batch_of(0, count)) if at_once else batch_of
-        for step, position in enumerate(task.starts):
-            start = min(step * self._batch_size, count)
-            stop = min(start + self._batch_size, count)
+        edges = np.minimum(self._batch_size * np.arange(len(task.starts) + 1), count).tolist()
+        for position, (start, stop) in zip(task.starts, pairwise(edges), strict=True):
             if task.seed is None:
                 yield make(start, stop)
             else:

@@ -1,6 +1,7 @@
 """From positions in a run to the records that stand there, for loaders that take them one by one."""
 
 from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -41,14 +42,14 @@ def indices_at(positions: range, length: int, order: Order, seed: int) -> Iterat
         positions = positions[len(within) :]
 
 
-def read_records(view: OpenView, indices: Iterable[int], epochs: Iterable[int]) -> Iterator[Any]:
-    """Read records a group at a time, each as it is in its epoch. They are made as they are asked for."""
-    info, pairs = view.info, zip(indices, epochs, strict=False)
+def read_records(view: OpenView, indices: Iterable[int], positions: range) -> Iterator[Any]:
+    """Read records a group at a time, each as it is in the epoch of its position. They are made as they are used."""
+    info = view.info
+    size, limit = min(_GROUP, info.group_size), MAX_LENGTH if info.endless else info.length
 
-    def plan(group: list[tuple[int, int]]) -> Plan[LazyBatch]:
-        wanted, own_epochs = np.array(group).T
-        checked = checked_indices(wanted, MAX_LENGTH if info.endless else info.length, negative=not info.endless)
-        return (yield from read_pass(view, checked, own_epochs))
+    def plan(group: list[int], first: int) -> Plan[LazyBatch]:
+        epochs = (positions[first] + positions.step * np.arange(len(group))) // max(1, info.length)
+        return (yield from read_pass(view, checked_indices(group, limit, negative=not info.endless), epochs))
 
-    for samples in ReadAhead(map(plan, groups(pairs, min(_GROUP, info.group_size)))):
+    for samples in ReadAhead(map(plan, groups(indices, size), count(0, size))):
         yield from samples.items(0, samples.count)

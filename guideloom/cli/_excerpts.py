@@ -14,7 +14,7 @@ from guideloom.cli._display import note
 from guideloom.dataset import Trace, token_field
 from guideloom.errors import SchemaError
 from guideloom.io import run
-from guideloom.storage import Decoder
+from guideloom.storage import Decoder, Reads
 
 
 class Excerpts:
@@ -27,12 +27,12 @@ class Excerpts:
         shards, excerpt = self._decoder.shards, asdict(trace)
         extents = run(self._decoder.source.records(np.array([trace.record])))
         if shards.table.schema.kind == "documents":
-            (value,) = run(self._decoder.read(extents)).items(0, 1)
+            (value,) = run(self._decoder.read(Reads(extents))).items(0, 1)
             text = value if isinstance(value, str) else pprint.pformat(value, width=116, sort_dicts=False)
             return excerpt | {"text": text[: self._limit], "cut": max(0, len(text) - self._limit)}
         length = min(trace.length, self._limit)
         extents = extents._replace(starts=extents.starts + trace.start, lengths=np.array([length]))
-        (sample,) = run(self._decoder.read(extents)).items(0, 1)
+        (sample,) = run(self._decoder.read(Reads(extents))).items(0, 1)
         fields = sample if isinstance(sample, dict) else {"values": sample}
         excerpt |= {"cut": trace.length - length, "fields": {name: _plain(field) for name, field in fields.items()}}
         with suppress(SchemaError):

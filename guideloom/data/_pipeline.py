@@ -93,8 +93,7 @@ class Pipeline:
 
     def _read(self, positions: range) -> Iterator[Item]:
         to_next_round = self.shard_count - self.shard_index
-        epochs = (position // self.length for position in positions)
-        records = read_records(shared_view(self.source), self._indices(positions), epochs)
+        records = read_records(shared_view(self.source), self._indices(positions), positions)
         for position, record in zip(positions, records, strict=True):
             yield record, (position,), (position + to_next_round,)
 

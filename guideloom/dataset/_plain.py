@@ -10,7 +10,7 @@ from guideloom.dataset._open_view import OpenView, SampleType, Trace
 from guideloom.dataset._stored import MIB, StoredView, checked_stream, fitting
 from guideloom.dataset._view import View
 from guideloom.io import Plan
-from guideloom.storage import AnyStreamStorage, Collate, Decoder, LazyBatch, Storage
+from guideloom.storage import AnyStreamStorage, Collate, Decoder, LazyBatch, Reads, Storage
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class _OpenWindows(StoredView):
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents = yield from self.source.extents(indices * self._width, self._width)
-        return (yield from self.decoder.read(extents, self._width, stack))
+        return (yield from self.decoder.read(Reads(extents, self._width, stack)))
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         return self.trace_rows(self.source.extents(np.array([index * self._width]), self._width))
@@ -80,7 +80,7 @@ class _OpenDocuments(StoredView):
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents = yield from self.source.records(indices)
-        return (yield from self.decoder.read(extents, self._width, self._collate, indices))
+        return (yield from self.decoder.read(Reads(extents, self._width, self._collate, indices)))
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         records = np.array([index])

@@ -82,7 +82,7 @@ class Blocks(Buffers):
 
     @cached_property
     def _copy(self) -> Copier:
-        return copier(int(self._addresses.max(initial=0)), self.size, prefetch=self._cached)
+        return copier(int(self._addresses.max(initial=0)), self.size, prefetch=self._cached and len(self) > 1)
 
 
 class _ArrayBlocks(Blocks):

@@ -92,11 +92,11 @@ def copier(highest_address: int, size: int, *, prefetch: bool) -> Copier:
     # These arrays have a row at every address from 1 on, mapped or not, so that one index copies from any number of
     # files. They must never get a name that a debugger or a traceback could print.
     rows_at = np.asarray(_Memory(1, (highest_address, size))).__getitem__
-    bytes_at = np.asarray(_Memory(1, (highest_address,))).__getitem__
+    bytes_at = np.asarray(_Memory(1, (highest_address,))).__getitem__ if prefetch else None
 
     def copy(addresses: Ints) -> NDArray[np.uint8]:
         indices = addresses - 1
-        if prefetch:
+        if bytes_at:
             bytes_at(indices)
         return rows_at(indices)
 

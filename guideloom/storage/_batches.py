@@ -89,7 +89,8 @@ class ArrayBatch(LazyBatch):
             first, last = start, max(stop, start + self._at_once)
             columns = self._columns(first, last)
             self._copied = first, last, columns
-        return cut(columns, start - first, stop - first)
+        own = slice(start - first, stop - first)
+        return {name: column[own] for name, column in columns.items()} if type(columns) is dict else columns[own]
 
     def items(self, start: int, stop: int) -> list[Any]:
         return unstacked(read_only(self._columns(start, stop)))

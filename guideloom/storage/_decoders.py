@@ -1,10 +1,10 @@
 """Records joined to a format: from where rows lie to the samples that they make. Readers and views both use these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,15 @@ from guideloom._util import Ints, running_total
 from guideloom.io import Buffers, Plan, both, coalesced
 from guideloom.storage._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, read_only, unstacked
 from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat, only_field, split_fields
+
+
+class Reads(NamedTuple):
+    """Rows to make samples of, one for each read."""
+
+    extents: Extents
+    width: int | None = None  # The rows of each, if they are equal. A built-in format then decodes a batch at once.
+    collate: Collate = list  # Makes a batch of samples that are decoded one by one.
+    records: Ints | None = None  # The number of each, if they are whole records. Errors name it.
 
 
 class Decoder(ABC):
@@ -28,40 +37,36 @@ class Decoder(ABC):
         self.shards.close()
 
     @abstractmethod
-    def read(
-        self, extents: Extents, width: int | None = None, collate: Collate = list, records: Ints | None = None
-    ) -> Plan[LazyBatch]:
-        """Read a sample for each read, to be decoded when it is due.
+    def read(self, reads: Reads) -> Plan[LazyBatch]:
+        """Read a sample for each read, to be decoded when it is due."""
 
-        Args:
-            width: The rows of each read, if they are equal. A built-in format then decodes a whole batch at once.
-            collate: Makes a batch of samples that are decoded one by one.
-            records: The number of the record that each read is, if they are whole records. Errors name it.
-        """
+    def _unpacked(self, reads: Reads, *columns: Sequence[Any]) -> LazyBatch:
+        """Have the format's `unpack` make each sample, with one argument from each column."""
 
-    def _unpacked(
-        self, arguments: Callable[[int], tuple[Any, ...]], extents: Extents, records: Ints | None, start: int, stop: int
-    ) -> Iterator[Any]:
-        """Call the format's `unpack` with the arguments of each read. An error says which read it was."""
-        for read in range(start, stop):
+        def make(start: int, stop: int) -> Iterator[Any]:
+            samples: list[Any] = []
             try:
-                sample = self.format.unpack(*arguments(read))
+                for arguments in zip(*(column[start:stop] for column in columns), strict=True):
+                    samples.append(self.format.unpack(*arguments))  # noqa: PERF401
             except Exception as error:
-                run = extents.reads.searchsorted(read)
-                row = self.shards.first_row[extents.shards[run]] + extents.starts[run]
-                what = f"from row {row}" if records is None else f"record {records[read]}"
-                error.add_note(f"While decoding {what} of {self.path}.")
+                error.add_note(f"While decoding {self._name(reads, start + len(samples))} of {self.path}.")
+                yield from samples
                 raise
-            yield sample
+            yield from samples
+
+        return SampleBatch(reads.extents.num_reads, make, reads.collate)
+
+    def _name(self, reads: Reads, read: int) -> str:
+        if reads.records is not None:
+            return f"record {reads.records[read]}"
+        run = reads.extents.reads.searchsorted(read)
+        return f"from row {self.shards.first_row[reads.extents.shards[run]] + reads.extents.starts[run]}"
 
 
 class DocumentDecoder(Decoder):
-    def read(
-        self, extents: Extents, width: int | None = None, collate: Collate = list, records: Ints | None = None
-    ) -> Plan[LazyBatch]:
-        views = (yield from self.shards.rows.read(extents)).views()
-        arguments = list(zip(views, extents.shards.tolist(), strict=True))
-        return SampleBatch(len(views), partial(self._unpacked, arguments.__getitem__, extents, records), collate)
+    def read(self, reads: Reads) -> Plan[LazyBatch]:
+        rows = yield from self.shards.rows.read(reads.extents)
+        return self._unpacked(reads, rows.views(), reads.extents.shards.tolist())
 
 
 class StreamDecoder(Decoder):
@@ -69,59 +74,49 @@ class StreamDecoder(Decoder):
         super().__init__(path, source, storage_format)
         self.has_array_batches = type(storage_format).unpack is StreamNumpyFormat.unpack
 
-    def read(
-        self, extents: Extents, width: int | None = None, collate: Collate = list, records: Ints | None = None
-    ) -> Plan[LazyBatch]:
-        if self.has_array_batches and width:
-            rows = yield from self.shards.rows.read(extents, width)
+    def read(self, reads: Reads) -> Plan[LazyBatch]:
+        extents, width = reads.extents, reads.width if self.has_array_batches else None
+        rows = yield from self.shards.rows.read(extents, width)
+        if width:
             return ArrayBatch((rows.blocks(width * self.dtype.itemsize), self.dtype))
-        rows = yield from self.shards.rows.read(extents)
         if self.has_array_batches:
-            return SampleBatch(extents.num_reads, partial(self._fields, rows), collate)
+            return SampleBatch(extents.num_reads, partial(self._fields, rows, only_field(self.dtype)), reads.collate)
         arrays, edges = rows.arrays(self.dtype, 0, extents.num_reads), extents.edges()
+        return self._unpacked(reads, arrays, _grouped(extents.lengths, edges), _grouped(extents.shards, edges))
 
-        def arguments(read: int) -> tuple[Any, ...]:
-            own = slice(edges[read], edges[read + 1])
-            return arrays[read], extents.lengths[own], extents.shards[own]
-
-        return SampleBatch(len(arrays), partial(self._unpacked, arguments, extents, records), collate)
-
-    def _fields(self, rows: Buffers, start: int, stop: int) -> list[Any]:
-        if name := only_field(self.dtype):
-            return [{name: values} for values in rows.arrays(self.dtype[name], start, stop)]
+    def _fields(self, rows: Buffers, only: str | None, start: int, stop: int) -> list[Any]:
+        if only:
+            return [{only: values} for values in rows.arrays(self.dtype[only], start, stop)]
         return list(map(split_fields, rows.arrays(self.dtype, start, stop)))
 
 
 class SpanDecoder(Decoder):
-    def read(
-        self, extents: Extents, width: int | None = None, collate: Collate = list, records: Ints | None = None
-    ) -> Plan[LazyBatch]:
-        if type(self.format).unpack is not StreamSpanFormat.unpack:
-            width = None
+    def read(self, reads: Reads) -> Plan[LazyBatch]:
+        extents, width = reads.extents, reads.width if type(self.format).unpack is StreamSpanFormat.unpack else None
         rows, (spans, request) = yield from both(self.shards.rows.read(extents, width), self.shards.spans_in(extents))
+        edges = spans.reads.searchsorted(np.arange(extents.num_reads + 1))  # Each read's first span.
         if width:
             payloads = (yield from coalesced(request).read()).joined().tobytes()
             fields = ArrayBatch((rows.blocks(width * self.dtype.itemsize), self.dtype))
-            return _SpanBatch(fields, width, spans, payloads, running_total(request.sizes))
+            return _SpanBatch(fields, width, spans, edges, payloads, running_total(request.sizes))
         views = (yield from request.read()).views()
-        arrays = rows.arrays(self.dtype, 0, extents.num_reads)
-        edges = spans.reads.searchsorted(np.arange(len(arrays) + 1)).tolist()
+        arrays, shards = rows.arrays(self.dtype, 0, extents.num_reads), _grouped(spans.shards, edges)
+        indices = [read_only(np.arange(len(own), dtype=np.int32).repeat(own)) for own in _grouped(spans.lengths, edges)]
+        return self._unpacked(reads, arrays, shards, indices, _grouped(views, edges))
 
-        def arguments(read: int) -> tuple[Any, ...]:
-            own = slice(edges[read], edges[read + 1])
-            index = np.arange(own.stop - own.start, dtype=np.int32).repeat(spans.lengths[own])
-            return arrays[read], spans.shards[own], read_only(index), views[own]
 
-        return SampleBatch(len(arrays), partial(self._unpacked, arguments, extents, records), collate)
+def _grouped(values: Any, edges: Iterable[int]) -> list[Any]:
+    return [values[first:last] for first, last in pairwise(edges)]
 
 
 class _SpanBatch(LazyBatch):
-    """Windows of `StreamSpanFormat`. The payload of span n is `payloads` from `edges[n]` to `edges[n + 1]`."""
+    """Windows of `StreamSpanFormat`. Window w begins with span `firsts[w]`, and span s at `payloads[edges[s]]`."""
 
-    def __init__(self, fields: ArrayBatch, width: int, spans: Segments, payloads: bytes, edges: Ints) -> None:
+    def __init__(
+        self, fields: ArrayBatch, width: int, spans: Segments, firsts: Ints, payloads: bytes, edges: Ints
+    ) -> None:
         self.count, self._fields, self._width = fields.count, fields, width
-        self._spans, self._payloads, self._edges = spans, payloads, edges
-        self._firsts = spans.reads.searchsorted(np.arange(self.count + 1))  # Each window's first span.
+        self._spans, self._firsts, self._payloads, self._edges = spans, firsts, payloads, edges
         self._numbers = (np.arange(len(spans.reads)) - self._firsts[spans.reads]).astype(np.int32)
 
     def batch(self, start: int, stop: int) -> dict[str, Any]:
@@ -129,7 +124,7 @@ class _SpanBatch(LazyBatch):
         index = self._numbers[first:last].repeat(self._spans.lengths[first:last]).reshape(stop - start, self._width)
         edges, shards = self._edges[first : last + 1], self._spans.shards[first:last]
         metadata = StreamSpanFormat._joined_metadata(self._payloads, edges, shards)
-        spans = [metadata[begin:end] for begin, end in pairwise((self._firsts[start : stop + 1] - first).tolist())]
+        spans = _grouped(metadata, (self._firsts[start : stop + 1] - first).tolist())
         return {**self._fields.batch(start, stop), "span_index": index, "spans": spans}
 
     def items(self, start: int, stop: int) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from guideloom._util import Ints, checked_indices, whole_number
 from guideloom.io import Plan, run, run_async
-from guideloom.storage._decoders import Decoder
+from guideloom.storage._decoders import Decoder, Reads
 from guideloom.storage._resource import AsyncResource, Resource, SyncResource
 
 Out = TypeVar("Out")
@@ -46,13 +46,14 @@ class _Reader(Resource[Decoder]):
         decoder = self._opened
         starts = checked_indices([start], decoder.source.num_rows)
         extents = yield from decoder.source.extents(starts, whole_number("global_length", length, 0, 2**48))
-        (sample,) = (yield from decoder.read(extents)).items(0, 1)
+        (sample,) = (yield from decoder.read(Reads(extents))).items(0, 1)
         return sample
 
     def _records(self, indices: Iterable[int]) -> Plan[list[Any]]:
         decoder = self._opened
         records = checked_indices(indices, decoder.source.num_records).ravel()
-        samples = yield from decoder.read((yield from decoder.source.records(records)), records=records)
+        extents = yield from decoder.source.records(records)
+        samples = yield from decoder.read(Reads(extents, records=records))
         return list(samples.items(0, len(records)))
 
 

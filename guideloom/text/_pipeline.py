@@ -1,6 +1,6 @@
 """`DataPipeline`: its arguments, its order and its checkpoint. The engine does the running."""
 
-from itertools import repeat, tee
+from itertools import tee
 from typing import Any, Literal
 
 from guideloom._engine import (
@@ -113,7 +113,8 @@ class DataPipeline(StreamLoader):
         view = shared_view(source)
         first = epoch * len(source) if view.info.endless else 0  # Each epoch of a mix goes on where the last stopped.
         to_read, numbers = tee(first + index for index in indices)
-        rows = zip(read_records(view, to_read, repeat(epoch)), numbers, strict=True)
+        positions = range(epoch * len(source) + done, (epoch + 1) * len(source))
+        rows = zip(read_records(view, to_read, positions), numbers, strict=True)
         return ((row, (number,), (count, 0)) for count, (row, number) in enumerate(rows, done + 1))
 
     def _settings(self) -> dict[str, Any]:
