@@ -16,7 +16,8 @@ from guideloom._shards import _disk
 from guideloom._shards._catalog import MANIFEST, MAX_CATALOG_BYTES, decode, record_name
 from guideloom._shards._directory import Directory, temporary_name
 from guideloom.errors import DatasetNotFoundError, ReadError
-from guideloom.io import FsspecIO, LoopFuture, Url, all_of
+from guideloom.io import Store, Url
+from guideloom.types import Backend
 
 # Elsewhere, fsspec's exclusive create looks first and writes afterwards, and its uploads are seen half done.
 _WRITABLE = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
@@ -29,8 +30,8 @@ def _remove(folder: str, owner: int) -> None:
 
 
 class BucketDirectory(Directory):
-    def __init__(self, url: Url, backend: FsspecIO) -> None:
-        self.path, self._url, self._backend = url.path, url, backend
+    def __init__(self, url: Url, backend: Backend | None) -> None:
+        self.path, self._url, self._store = url.path, url, Store(url, backend)
         self._staging: dict[str, weakref.finalize[Any, Any]] = {}
         self._is_exclusive = False
         self._implied: list[str] | None = None
@@ -40,9 +41,9 @@ class BucketDirectory(Directory):
 
     def names(self) -> list[str]:
         is_web = self._url.is_web
-        remote, names = self._backend._remote(self.path), []
+        names = []
         try:
-            names = LoopFuture(lambda: remote.request("list", lambda driver, name: driver.names(name)))()
+            names = self._store.names(self.path)
         except FileNotFoundError:
             pass
         except ReadError:
@@ -60,32 +61,24 @@ class BucketDirectory(Directory):
         return self.read_many([name])[0]
 
     def read_many(self, names: Sequence[str]) -> list[bytes | None]:
-        return LoopFuture(lambda: all_of(map(self._read, names)))()
+        # A server that hides its listing may answer any other name with 403.
+        wanted = [name for name in names if not self._implied or name in self._implied]
+        found = dict(zip(wanted, self._store.read_many(map(self.file, wanted), MAX_CATALOG_BYTES + 1), strict=True))
+        return [found.get(name) for name in names]
 
-    async def _read(self, name: str) -> bytes | None:
-        if self._implied and name not in self._implied:  # A server that hides its listing may answer these with 403.
-            return None
-        remote = self._backend._remote(self.file(name))
-        with suppress(FileNotFoundError):
-            return await remote.request("read", lambda driver, path: driver.whole(path, MAX_CATALOG_BYTES + 1))
-        return None
-
-    def _change(self, name: str, verb: str, method: str, arguments: Any, **options: Any) -> None:
+    def _writable_store(self) -> Store:
         if len(self._url.protocols) > 1 or self._url.protocols[0] not in _WRITABLE:
             raise ValueError(f"{self.path} can only be read, since its store has no atomic commit. {_WAY_OUT}")
-        remote = self._backend._remote(self.file(name), uploads=method == "put_file")
-        LoopFuture(
-            lambda: remote.request(verb, lambda driver, path: driver.call(method, *arguments(path), **options))
-        )()
+        return self._store
 
-    def _write(self, name: str, data: bytes, mode: str = "overwrite") -> None:
-        self._change(name, "write", "pipe_file", lambda path: (path, data), mode=mode)
+    def _write(self, name: str, data: bytes, *, replace: bool = True) -> None:
+        self._writable_store().write(self.file(name), data, replace=replace)
 
     def publish(self, name: str, data: bytes, *, replace: bool) -> None:
         if not replace:
             self._check_exclusive(name)
         try:
-            self._write(name, data, "overwrite" if replace else "create")
+            self._write(name, data, replace=replace)
         except FileExistsError:
             if self.read(name) != data:  # Otherwise our first try got through, and only its answer was lost.
                 raise
@@ -97,7 +90,7 @@ class BucketDirectory(Directory):
         probe = temporary_name(name)
         self._write(probe, b"1")
         try:
-            self._write(probe, b"2", "create")
+            self._write(probe, b"2", replace=False)
         except FileExistsError:
             self._is_exclusive = True
         else:
@@ -107,7 +100,7 @@ class BucketDirectory(Directory):
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._change(name, "delete", "rm_file", lambda path: (path,))
+            self._writable_store().delete(self.file(name))
 
     def mark(self, marker: str) -> str:
         self._check_exclusive(marker)  # Now, rather than when hours of work are to be committed.
@@ -129,5 +122,5 @@ class BucketDirectory(Directory):
         return self.read(marker) == b""  # Only the markers of release 0.1.0 are empty, and those come with no note.
 
     def put(self, staged: str, name: str) -> None:
-        self._change(name, "write", "put_file", lambda path: (staged, path))
+        self._writable_store().upload(staged, self.file(name))
         os.unlink(staged)

@@ -11,7 +11,7 @@ from guideloom._shards._directory import Directory, LocalDirectory
 from guideloom._shards._manifest import read_catalog
 from guideloom._shards._shards import Shards
 from guideloom._shards._table import ShardTable, table_of
-from guideloom.io import FsspecIO, LocalBackend, MmapIO, PosixPreadIO, SeekIO, Url, is_url
+from guideloom.io import MmapIO, PosixPreadIO, SeekIO, Url, backend_for, is_url
 from guideloom.types import Backend
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -61,17 +61,14 @@ class Location:
             return LocalDirectory(self.path)
         from guideloom._shards._bucket import BucketDirectory
 
-        return BucketDirectory(self._url, (backend if isinstance(backend, FsspecIO) else FsspecIO())._at(self._url))
+        return BucketDirectory(self._url, backend)
 
     def backend(self, chosen: Backend | None = None, *, scan: bool = False) -> Backend:
         """Fit the user's backend to this place, or choose one: for scattered reads, or a pass over doubtful files."""
         if self._url is None:
             kinds = (PosixPreadIO, SeekIO) if scan else (MmapIO, PosixPreadIO, SeekIO)
             return next(kind for kind in kinds if kind.is_supported())() if chosen is None else chosen
-        if isinstance(chosen, LocalBackend):
-            raise ValueError(f"{chosen!r} reads local files, but {self.path} is a URL. Leave read_interface out.")
-        chosen = FsspecIO() if chosen is None else chosen
-        return chosen._at(self._url) if isinstance(chosen, FsspecIO) else chosen
+        return backend_for(self._url, chosen)
 
     def table(self, backend: Backend | None = None) -> ShardTable:
         directory = self.directory(backend)

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from guideloom.corpus._guess import is_clutter, without_notes
 from guideloom.errors import GuideLoomError, ReadError
-from guideloom.io import Url, diagnose, is_url
+from guideloom.io import Url, is_url, version_in
 
 _TOKEN_FILE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.rows")
 _BLOCK = 8 * 2**20  # What one request to a store asks for.
@@ -73,8 +73,7 @@ def _reaching(name: str, url: Url | None) -> Iterator[None]:
     except GuideLoomError:
         raise
     except Exception as error:  # Each file system has errors of its own.
-        fault = url and diagnose(error, url)
-        reason = f"{fault.reason}. {fault.advice}" if fault else f"{type(error).__name__}: {error}"
+        reason = url.explain(error) if url else f"{type(error).__name__}: {error}"
         raise ReadError(f"{name} cannot be read: {reason}") from None
 
 
@@ -125,8 +124,6 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
 
 def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]:
     import fsspec
-
-    from guideloom.io import version_in
 
     url = Url(given, options)
     if url.is_web:

@@ -6,28 +6,19 @@ from guideloom._util import lazy_names
 from guideloom.io._buffers import Blocks, Buffers
 from guideloom.io._coalescing import coalesced, jointly
 from guideloom.io._files import REPAIR, DeniedError, Files, HiddenError, describe_file, open_files, scan_file
-from guideloom.io._fsspec import FsspecIO
+from guideloom.io._fsspec import FsspecIO, backend_for
 from guideloom.io._mmap import MmapIO
 from guideloom.io._plan import Plan, Ranges, ReadAhead, both, ready, run, run_async, together
-from guideloom.io._positional import Descriptor, LocalBackend, PosixPreadIO, SeekIO, descriptor_budget
+from guideloom.io._positional import Descriptor, PosixPreadIO, SeekIO, descriptor_budget
 from guideloom.io._text import CHUNK, COMPRESSED, PARQUET, WEB_ARCHIVE, chunks_of, open_text, stream_of
 from guideloom.io._url import Url, is_url
-from guideloom.io._versions import VersionedPaths
+from guideloom.io._versions import VersionedPaths, version_in
 
 if TYPE_CHECKING:
     from guideloom.io._remote.download import WebFile
-    from guideloom.io._remote.drivers import version_in
-    from guideloom.io._remote.faults import diagnose
-    from guideloom.io._remote.store import LoopFuture, all_of
+    from guideloom.io._remote.store import Store
 
 __all__ = ["FsspecIO", "MmapIO", "PosixPreadIO", "SeekIO"]
 
 # These load at first use, since asyncio would slow down every program's start.
-_LAZY = {
-    "WebFile": "_remote.download",
-    "version_in": "_remote.drivers",
-    "diagnose": "_remote.faults",
-    "LoopFuture": "_remote.store",
-    "all_of": "_remote.store",
-}
-__getattr__ = lazy_names(__name__, _LAZY)
+__getattr__ = lazy_names(__name__, {"Store": "_remote.store", "WebFile": "_remote.download"})

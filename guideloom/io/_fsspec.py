@@ -1,24 +1,18 @@
 """The backend for URLs. It holds settings only, and loads fsspec when it is first used."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable
 from copy import copy
-from typing import TYPE_CHECKING, Self
 
 from guideloom._util import Ints, whole_number
-from guideloom.errors import ReadError
-from guideloom.io._files import BuiltInBackend, DeniedError, Files, HiddenError
+from guideloom.io._files import BuiltInBackend, Files
+from guideloom.io._positional import LocalBackend
 from guideloom.io._url import Url
 from guideloom.io._versions import VersionedPaths
-
-if TYPE_CHECKING:
-    from guideloom.io._remote.store import Remote
+from guideloom.types import Backend
 
 _SMALLEST_CACHE = 2 * 2**20
-_ABSENT = "guideloom-no-such-file"
 
 
 def _byte_count(size: int | str) -> int:
@@ -37,7 +31,7 @@ class FsspecIO(BuiltInBackend):
 
     Args:
         concurrency: The most requests that this process has in flight to one store.
-        retries: How often a request is repeated after a passing fault, with pauses that grow from 0.1 s to 10 s.
+        retries: How often a request is repeated after a transient error, with pauses that grow from 0.1 s to 10 s.
             A server may ask for longer ones, up to 10 minutes for a request.
         timeout: Seconds in which a read must bring its next 32 KiB, or else it has failed.
         cache_dir: A local folder in which to keep what was downloaded. Ranks and runs can share it.
@@ -67,31 +61,13 @@ class FsspecIO(BuiltInBackend):
             self._cache = os.path.abspath(os.path.expanduser(cache_dir)), _byte_count(cache_size)
 
     def _describe(self, path: str) -> tuple[int, str | None]:
-        from guideloom.io._remote.store import LoopFuture
+        from guideloom.io._remote.store import Store
 
-        remote = self._remote(path)
-        try:
-            info = LoopFuture(remote.info)()
-        except DeniedError as error:
-            if self._denies_missing_files(remote.url):
-                raise HiddenError(*error.args) from None
-            raise
-        if info.size is None:
-            raise ReadError(f"The server does not tell the size of {remote.url.path}. Copy it to another one.")
-        return info.size, info.settled_version
-
-    def _denies_missing_files(self, url: Url) -> bool:
-        """Say whether a name beside this one, which no file has, gets a 403 too."""
-        from guideloom.io._remote.store import LoopFuture
-
-        try:
-            LoopFuture(self._remote(url.split()[0].join(_ABSENT), retries=0).info)()
-        except OSError as error:
-            return isinstance(error, DeniedError)
-        return False
+        return Store(self._home, self).describe(path)
 
     def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
         from guideloom.io._remote.files import CachedFiles, RemoteFiles
+        from guideloom.io._remote.store import Remote, Store
 
         def without_secrets(file: int) -> str:
             return Url(path(file)).path
@@ -99,7 +75,7 @@ class FsspecIO(BuiltInBackend):
         shown = path if isinstance(path, VersionedPaths) else without_secrets  # Paths that were found hold none.
 
         def remote(file: int) -> Remote:
-            return self._remote(path(file))
+            return Store(self._home, self).remote(path(file))
 
         if self._cache is None:
             return RemoteFiles(shown, sizes, remote)
@@ -107,20 +83,18 @@ class FsspecIO(BuiltInBackend):
 
         return CachedFiles(shown, sizes, remote, Cache(*self._cache))
 
-    def _at(self, home: Url) -> Self:
-        """Return a copy that has a storage's options, and what its URL holds of secrets."""
-        backend = copy(self)
-        backend._home = home
-        return backend
-
-    def _remote(self, path: str, *, uploads: bool = False, retries: int | None = None) -> Remote:
-        from guideloom.io._remote.drivers import Settings
-        from guideloom.io._remote.store import Remote
-
-        settings = Settings(self._concurrency, self._timeout, uploads)
-        return Remote(self._home.at(path), settings, self._retries if retries is None else retries)
-
     def __repr__(self) -> str:
         cache = f", cache_dir={self._cache[0]!r}, cache_size={self._cache[1]}" if self._cache else ""
         settings = f"concurrency={self._concurrency}, retries={self._retries}, timeout={self._timeout}"
         return f"{type(self).__name__}({settings}{cache})"
+
+
+def backend_for(home: Url, chosen: Backend | None) -> Backend:
+    """Fit the user's backend, or the default, to a storage's URL. An `FsspecIO` gets its options and secrets."""
+    if isinstance(chosen, LocalBackend):
+        raise ValueError(f"{chosen!r} reads local files, but {home.path} is a URL. Leave read_interface out.")
+    backend = FsspecIO() if chosen is None else chosen
+    if isinstance(backend, FsspecIO):
+        backend = copy(backend)
+        backend._home = home
+    return backend

@@ -125,5 +125,12 @@ class Url:
             text = text.replace(secret, "***") if len(secret) > 3 else text
         return text
 
+    def explain(self, error: Exception) -> str:
+        """Say why a request for this URL failed, and what to do about it, without any secret."""
+        from guideloom.io._remote.diagnosis import diagnose
+
+        diagnosis = diagnose(error, self)
+        return f"{diagnosis.reason}. {diagnosis.remedy}"
+
     def __repr__(self) -> str:
         return f"Url({self.path!r})"

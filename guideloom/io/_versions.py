@@ -7,11 +7,13 @@ checksum, so it may get a new version, as it does when it is copied again, if it
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 _CHECKSUM_IN_NAME = re.compile(r"(?<=[/\\][0-9]{7}\.)[0-9a-f]{16}(?=\.[a-z_]+(?:$|::))")
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "CRC")
+_TIME_KEYS = ("LastModified", "Last-Modified", "mtime", "last_modified", "created")
 _SHARE_OF_TIME = 0.02
 _BURST = 0.1  # Seconds of checks that can be saved up.
 
@@ -20,6 +22,11 @@ def checksum_in(path: str) -> str | None:
     """Return the checksum in the name of one of our own files."""
     match = _CHECKSUM_IN_NAME.search(path)
     return match[0] if match else None
+
+
+def version_in(info: Mapping[str, Any]) -> str | None:
+    """Return the best version in fsspec's description of a file. Each filesystem has its own names."""
+    return next((str(info[key]) for key in (*_VERSION_KEYS, *_TIME_KEYS) if info.get(key)), None)
 
 
 class VersionedPaths:

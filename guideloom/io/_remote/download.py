@@ -6,21 +6,18 @@ import asyncio
 import io
 import os
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from guideloom.errors import ReadError
-from guideloom.io._fsspec import FsspecIO
-from guideloom.io._remote.deadline import receive
-from guideloom.io._remote.drivers import Info
-from guideloom.io._remote.faults import WrongReply
-from guideloom.io._remote.store import LoopFuture
+from guideloom.io._remote.connections import T
+from guideloom.io._remote.diagnosis import WrongReply
+from guideloom.io._remote.drivers import FileInfo, receive
+from guideloom.io._remote.store import Store
 from guideloom.io._remote.web import WebDriver, info_from, is_compressed
 from guideloom.io._url import Url
 
-T = TypeVar("T")
-
 _BLOCK = 8 * 2**20  # What one request for a range asks for.
-_PIECE = 2**18  # What is taken at a time from a reply that holds the whole file.
+_STEP = 2**18  # What is taken at a time from a reply that holds the whole file.
 
 
 class WebFile:
@@ -34,10 +31,8 @@ class WebFile:
 
     def request(self, attempt: Callable[[WebDriver, str], Awaitable[T]]) -> T:
         """Make a request with the connections and the retries that all others have, and wait for it."""
-        remote, failure = FsspecIO()._at(self.url)._remote(self.url.path), f"{self.url.path} cannot be read"
-        return LoopFuture(
-            lambda: remote.request("read", lambda driver, _: attempt(cast(WebDriver, driver), self._address), failure)
-        )()
+        remote, failure = Store(self.url).remote(self.url.path), f"{self.url.path} cannot be read"
+        return remote.run("read", lambda driver, _: attempt(cast(WebDriver, driver), self._address), failure)
 
     def has_ranges(self) -> bool:
         size = self.info.size
@@ -59,7 +54,7 @@ class _Reply:
     async def take(self) -> bytes:
         if self._response.content.at_eof() and not self._response.content.exception():
             return b""  # aiohttp logs a stack trace if it is asked for more too often.
-        data = await receive(self._response.content, _PIECE, self._driver.timeout)
+        data = await receive(self._response.content, _STEP, self._driver.timeout)
         self.position += len(data)
         return data
 
@@ -69,7 +64,7 @@ class _Reply:
 
 
 class _Download(io.RawIOBase):
-    """An open file whose reads go on, after a fault, at the byte that they had reached."""
+    """An open file whose reads go on, after a transient error, at the byte that they had reached."""
 
     def __init__(self, file: WebFile, *, in_ranges: bool) -> None:
         self._file, self._size, self._in_ranges = file, file.info.size, in_ranges
@@ -110,10 +105,7 @@ class _Download(io.RawIOBase):
         if self._position and left > 0 and self._reply is None and not self._in_ranges:
             self._in_ranges = await driver.has_ranges(name, self._size or 0)
         if self._in_ranges:
-            data, info = await driver.range(name, self._position, min(left, _BLOCK))
-            self._check(info)
-            if len(data) != min(left, _BLOCK):
-                raise WrongReply(f"{len(data):,} bytes came for the {min(left, _BLOCK):,} at byte {self._position:,}")
+            data, _ = await driver.exact_range(name, self._position, min(left, _BLOCK), self._check)
             return data
         try:
             data = await self._from_whole_file(driver, name)
@@ -133,7 +125,7 @@ class _Download(io.RawIOBase):
                 self._check(info_from(response.headers, None))
         reply = self._reply
         while (data := await reply.take()) and reply.position <= self._position:
-            pass  # These were read before the fault.
+            pass  # These were read before the error.
         if reply.position < self._position:
             raise WrongReply("the reply was shorter than the one before")
         return data[len(data) - (reply.position - self._position) :]
@@ -156,7 +148,7 @@ class _Download(io.RawIOBase):
             return await driver.send("GET", name, {})
         return response
 
-    def _check(self, info: Info) -> None:
+    def _check(self, info: FileInfo) -> None:
         known = self._file.info
         has_new_version = known.settled_version and info.version and info.version != known.version
         if has_new_version or info.size not in (None, known.size):

@@ -2,33 +2,32 @@
 
 fsspec's `cat_file` drops a reply's headers. The drivers for HTTP and S3 look at them, which shows that a reply is the
 range that was asked for, of the object that was expected, without another request.
-"""
 
-from __future__ import annotations
+A time-out asks for a least rate, since a limit on silence would let a server that drips bytes hold a reader for ever.
+"""
 
 import asyncio
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 
-from guideloom.io._remote.deadline import deadline
-from guideloom.io._remote.faults import WrongReply
+from guideloom.io._remote.diagnosis import WrongReply
 from guideloom.io._url import Url
+from guideloom.io._versions import version_in
 
 _CONTENT_RANGE = re.compile(r"bytes[ =]([0-9]+)-[0-9]+/([0-9]+|\*)")
-_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "CRC")
-_TIME_KEYS = ("LastModified", "Last-Modified", "mtime", "last_modified", "created")
+_LEAST_PROGRESS = 32 * 1024  # The bytes that must come in each period of `timeout` seconds.
 _WHOLE = 16 * 2**20  # Files up to this size are taken whole from a server that ignores ranges.
 
 
-class Info(NamedTuple):
+class FileInfo(NamedTuple):
     size: int | None = None
     version: str | None = None
     is_recent: bool = False  # Whether the version is a date so recent that another change could share it.
@@ -39,15 +38,36 @@ class Info(NamedTuple):
         return None if self.is_recent else self.version
 
 
-def version_in(info: Mapping[str, Any]) -> str | None:
-    """Take the best that fsspec's description of a file has. Each filesystem has its own names."""
-    return next((str(info[key]) for key in (*_VERSION_KEYS, *_TIME_KEYS) if info.get(key)), None)
-
-
 class Settings(NamedTuple):
     concurrency: int
     timeout: float
     uploads: bool = False  # Leaves the library's retries on, since only they can repeat one part of a large upload.
+
+
+@asynccontextmanager
+async def deadline(timeout: float, size: int = 0) -> AsyncIterator[asyncio.Timeout]:
+    """Limit a step that brings `size` bytes, and whose progress cannot be seen."""
+    try:
+        async with asyncio.timeout(timeout * (1 + size / _LEAST_PROGRESS)) as limit:
+            yield limit
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise TimeoutError(f"less than {_LEAST_PROGRESS // 1024} KiB came in {timeout:g} s") from None
+
+
+async def receive(stream: Any, limit: int, timeout: float) -> bytes:
+    """Read a reply's body to its end, or up to `limit` bytes."""
+    chunks: list[bytes] = []
+    received = at_last_extension = 0
+    async with deadline(timeout) as time_limit:
+        while received < limit and (chunk := await stream.read(min(2**20, limit - received))):
+            chunks.append(chunk)
+            received += len(chunk)
+            if received - at_last_extension >= _LEAST_PROGRESS:
+                at_last_extension = received
+                time_limit.reschedule(asyncio.get_running_loop().time() + timeout)
+    return b"".join(chunks)
 
 
 class Driver:
@@ -69,17 +89,27 @@ class Driver:
     def name(self, url: Url) -> str:
         return str(self.fs._strip_protocol(url.target()))
 
-    async def info(self, name: str) -> Info:
+    async def info(self, name: str) -> FileInfo:
         info = await self._call_in_time(0, "info", name)
         if info.get("type") == "directory":
             raise FileNotFoundError
-        return Info(info.get("size"), version_in(info))
+        return FileInfo(info.get("size"), version_in(info))
 
-    async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
+    async def range(self, name: str, start: int, size: int) -> tuple[bytes, FileInfo]:
         data = await self._call_in_time(size, "cat_file", name, start=start, end=start + size)
         if isinstance(data, Exception):  # As a filesystem that is built on `cat_ranges` may do.
             raise data
-        return data, Info()
+        return data, FileInfo()
+
+    async def exact_range(
+        self, name: str, start: int, size: int, check: Callable[[FileInfo], None]
+    ) -> tuple[bytes, FileInfo]:
+        """Read exactly `size` bytes. `check` first sees what the reply says of the object, and may raise."""
+        data, info = await self.range(name, start, size)
+        check(info)
+        if len(data) != size:
+            raise WrongReply(f"{len(data):,} bytes came for the {size:,} at byte {start:,}")
+        return data, info
 
     async def whole(self, name: str, limit: int) -> bytes:
         size = min((await self.info(name)).size or 0, limit)
@@ -151,13 +181,14 @@ def total_size(content_range: str, start: int) -> int | None:
     return None if match[2] == "*" else int(match[2])
 
 
-def check_small(size: int | None) -> None:
-    """Refuse to download a large file for the sake of one range."""
-    if size is None or size > _WHOLE:
+async def range_of_whole(body: Any, total: int | None, start: int, size: int, timeout: float) -> bytes:
+    """Cut a range out of a reply that holds the whole file, of `total` bytes. Refuse to download a large one."""
+    if total is None or total > _WHOLE:
         raise NotImplementedError("the server ignores Range, and would send the whole file for every read")
-    if size > _WHOLE // 16:
+    if total > _WHOLE // 16:
         warnings.warn(
             "The server ignores Range, so each read downloads a whole file. Copy the data to a disk, or to a server "
             "that answers range requests.",
             stacklevel=1,
         )
+    return (await receive(body, total + 1, timeout))[start : start + size]

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -18,28 +18,27 @@ from guideloom.io._buffers import Buffers
 from guideloom.io._coalescing import CoalescedRead
 from guideloom.io._files import Files, each_range
 from guideloom.io._plan import Ranges
-from guideloom.io._remote.drivers import Info
-from guideloom.io._remote.store import LoopFuture, Remote, all_of
+from guideloom.io._remote.connections import LoopFuture, T, all_of
+from guideloom.io._remote.drivers import FileInfo
+from guideloom.io._remote.store import Remote
 from guideloom.io._versions import CheckBudget, checksum_in
 
 if TYPE_CHECKING:
     from guideloom.io._remote.cache import Cache
 
-T = TypeVar("T")
-
-CHUNK = 2**20  # What the cache holds in one file.
+_CHUNK = 2**20  # What the cache holds in one file.
 _HASHED_AT_ONCE = 16 * 2**20
 _MOST_VERSIONS = 8  # A server that gives this many for one content says nothing by them.
 
 
-class _Download:
+class _StartedRead:
     """A request under way. Its reply is put together by whoever waits for it, to keep the loop free."""
 
-    def __init__(self, read: CoalescedRead, pending: LoopFuture[list[bytes]]) -> None:
-        self._read, self.pending, self.done = read, pending, pending.done
+    def __init__(self, read: CoalescedRead, replies: LoopFuture[list[bytes]]) -> None:
+        self._read, self.replies, self.done = read, replies, replies.done
 
     def __call__(self) -> Buffers:
-        self._read.receive([memoryview(data) for data in self.pending()])
+        self._read.receive([memoryview(data) for data in self.replies()])
         return self._read.reply(0)
 
 
@@ -50,20 +49,20 @@ class RemoteFiles(Files):
         super().__init__(path, sizes)
         self._make_remote = remote
         self._remotes: dict[int, Remote] = {}
-        self._infos: dict[int, Info] = {}
+        self._infos: dict[int, FileInfo] = {}
         self._verified: defaultdict[int, set[str | None]] = defaultdict(set)  # Versions with the right checksum.
         self._budget = CheckBudget()
         self._shared: dict[tuple[int, object], asyncio.Task[Any]] = {}
 
-    def _start(self, request: Ranges) -> _Download:
+    def _start(self, request: Ranges) -> _StartedRead:
         read = CoalescedRead([request])
-        return _Download(read, LoopFuture(partial(self._read_all, list(each_range(read.request)))))
+        return _StartedRead(read, LoopFuture(partial(self._read_all, list(each_range(read.request)))))
 
     async def read_async(self, request: Ranges) -> Buffers:
         self._check(request)
-        download = self._start(request)
-        await asyncio.wrap_future(download.pending.future)
-        return download()
+        started = self._start(request)
+        await asyncio.wrap_future(started.replies.future)
+        return started()
 
     async def _read_all(self, ranges: list[tuple[int, int, int]]) -> list[bytes]:
         replies = await all_of(self._read(*item) for item in ranges)
@@ -73,7 +72,7 @@ class RemoteFiles(Files):
     async def _read(self, file: int, start: int, size: int) -> bytes:
         return (await self._download(file, start, size))[0]
 
-    async def _download(self, file: int, start: int, size: int) -> tuple[bytes, Info]:
+    async def _download(self, file: int, start: int, size: int) -> tuple[bytes, FileInfo]:
         if not await self._remote(file).describes_replies():
             await self._info(file)
         for _ in range(_MOST_VERSIONS + 1):
@@ -83,7 +82,7 @@ class RemoteFiles(Files):
             await self._verify(file)
         raise self._replaced(file)
 
-    async def _range(self, file: int, start: int, size: int) -> tuple[bytes, Info]:
+    async def _range(self, file: int, start: int, size: int) -> tuple[bytes, FileInfo]:
         try:
             return await self._remote(file).range(start, size, partial(self._check_info, file))
         except FileNotFoundError:
@@ -102,12 +101,12 @@ class RemoteFiles(Files):
             self._remotes[file] = self._make_remote(file)
         return self._remotes[file]
 
-    async def _info(self, file: int) -> Info:
+    async def _info(self, file: int) -> FileInfo:
         if file not in self._infos:
             self._infos[file] = await self._once(file, partial(self._ask, file))
         return self._infos[file]
 
-    async def _ask(self, file: int) -> Info:
+    async def _ask(self, file: int) -> FileInfo:
         try:
             info = await self._remote(file).info()
         except FileNotFoundError:
@@ -118,13 +117,13 @@ class RemoteFiles(Files):
             self._verified[file].add(info.version)
         return info
 
-    def _check_info(self, file: int, info: Info) -> None:
+    def _check_info(self, file: int, info: FileInfo) -> None:
         if info.size is not None:
             self._check_size(file, info.size)
         if info.settled_version:
             self._versions.setdefault(file, info.version)
 
-    def _is_known(self, file: int, info: Info) -> bool:
+    def _is_known(self, file: int, info: FileInfo) -> bool:
         if info.version is None or self._versions.get(file, info.version) == info.version:
             return True
         return info.version in self._verified[file] or len(self._verified[file]) >= _MOST_VERSIONS
@@ -189,15 +188,15 @@ class CachedFiles(RemoteFiles):
 
     @staticmethod
     def _parts(file: int, start: int, size: int) -> list[tuple[int, int, int]]:
-        edges = [start, *range(start - start % CHUNK + CHUNK, start + size, CHUNK), start + size]
+        edges = [start, *range(start - start % _CHUNK + _CHUNK, start + size, _CHUNK), start + size]
         return [(file, first, last - first) for first, last in pairwise(edges)]
 
     def _look_up(self, file: int, start: int, size: int) -> bytes | None:
         identity = self._identities[file]
-        return self._cache.get(self._cache.key(identity, start // CHUNK), start % CHUNK, size) if identity else None
+        return self._cache.get(self._cache.key(identity, start // _CHUNK), start % _CHUNK, size) if identity else None
 
     async def _fill(self, file: int, start: int, size: int) -> bytes:
-        chunk, offset = divmod(start, CHUNK)
+        chunk, offset = divmod(start, _CHUNK)
         async with self._remote(file).connection.chunks:
             identity = self._identities[file]
             # It may have come while this read was waiting.
@@ -208,7 +207,7 @@ class CachedFiles(RemoteFiles):
         return await self._read(file, start, size) if data is None else data
 
     async def _download_chunk(self, file: int, chunk: int, identity: str) -> bytes:
-        data, info = await self._download(file, chunk * CHUNK, min(CHUNK, int(self.sizes[file]) - chunk * CHUNK))
+        data, info = await self._download(file, chunk * _CHUNK, min(_CHUNK, int(self.sizes[file]) - chunk * _CHUNK))
         version = self._infos[file].settled_version
         if version is None or version == (info.version or (await self._ask(file)).version):
             await asyncio.to_thread(self._cache.put, self._cache.key(identity, chunk), data)

@@ -5,24 +5,41 @@ ordinary read has worked, ranges go to presigned URLs, through the client's own 
 certificates. If such a request is refused, an ordinary read finds out what is wrong.
 """
 
-from __future__ import annotations
-
 import time
 from typing import Any
 
-from guideloom.io._remote.deadline import deadline, receive
-from guideloom.io._remote.drivers import Driver, Info, byte_range, check_small, total_size
-from guideloom.io._remote.faults import StatusError, is_busy
+import fsspec
+
+from guideloom._util import require
+from guideloom.io._remote.diagnosis import StatusError, is_busy
+from guideloom.io._remote.drivers import (
+    Driver,
+    FileInfo,
+    Settings,
+    byte_range,
+    deadline,
+    range_of_whole,
+    receive,
+    total_size,
+)
 
 _SIGNED_SECONDS = 60  # Temporary credentials are renewed well over a minute before they end.
-_RESTS = (0, 16, 256, 4096)  # Ordinary reads before presigning is tried again, by the number of refusals in a row.
+_COOLDOWNS = (0, 16, 256, 4096)  # Ordinary reads until presigning is tried again, by the number of refusals in a row.
 _USED_OF_S3FS = ("_call_s3", "get_s3", "set_session", "split_path", "req_kw")
 
 
-def s3_driver(filesystem: Any, timeout: float) -> Driver:
-    """Read through fsspec's own methods if this s3fs lacks something that `_S3` uses."""
+def s3_driver(protocol: str, options: dict[str, Any], settings: Settings) -> Driver:
+    """Make a driver, which reads through fsspec's own methods if this s3fs lacks something that `_S3` uses."""
+    require("s3fs", "remote")
+    config: dict[str, Any] = {"max_pool_connections": settings.concurrency, "read_timeout": settings.timeout}
+    if not settings.uploads:
+        config["retries"] = {"total_max_attempts": 1}
+    config |= options.get("config_kwargs") or {}
+    filesystem = fsspec.filesystem(protocol, **options | {"config_kwargs": config})
+    if not settings.uploads:
+        filesystem.retries = 1
     is_known = all(hasattr(filesystem, name) for name in _USED_OF_S3FS)
-    return (_S3 if is_known else Driver)(filesystem, timeout)
+    return (_S3 if is_known else Driver)(filesystem, config["read_timeout"] or settings.timeout)
 
 
 class _Signing:
@@ -56,7 +73,7 @@ class _S3(Driver):
         self._signing = _Signing()
         self._signed: dict[str, tuple[str, float]] = {}
         self._is_working, self._can_presign = False, True
-        self._refusals = self._rest = 0
+        self._refusals = self._cooldown = 0
 
     def _parameters(self, name: str) -> dict[str, str]:
         path, _, version = name.partition("?versionId=")
@@ -72,13 +89,13 @@ class _S3(Driver):
             self._signing.attach(await self.fs.get_s3(parameters["Bucket"]))
             return await self.fs._call_s3(method, **parameters, **options)
 
-    async def info(self, name: str) -> Info:
+    async def info(self, name: str) -> FileInfo:
         reply = await self._object("head_object", name)
-        return Info(reply["ContentLength"], reply.get("ETag"))
+        return FileInfo(reply["ContentLength"], reply.get("ETag"))
 
-    async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
-        if self._rest:
-            self._rest -= 1
+    async def range(self, name: str, start: int, size: int) -> tuple[bytes, FileInfo]:
+        if self._cooldown:
+            self._cooldown -= 1
         elif self._is_working and self._can_presign:
             try:
                 if result := await self._signed_range(name, start, size):
@@ -89,14 +106,14 @@ class _S3(Driver):
         self._is_working = True
         return result
 
-    async def _signed_range(self, name: str, start: int, size: int) -> tuple[bytes, Info] | None:
+    async def _signed_range(self, name: str, start: int, size: int) -> tuple[bytes, FileInfo] | None:
         """Return None if the request is refused."""
         async with deadline(self.timeout):
             reply = await self._send_signed(name, byte_range(start, size))
         async with reply.raw as raw:
             if raw.status == 206:
                 self._refusals = 0
-                info = Info(total_size(raw.headers.get("Content-Range", ""), start), raw.headers.get("ETag"))
+                info = FileInfo(total_size(raw.headers.get("Content-Range", ""), start), raw.headers.get("ETag"))
                 return await receive(raw.content, size + 1, self.timeout), info
             if is_busy(raw.status):
                 raise StatusError(raw.status, raw.headers)
@@ -107,8 +124,8 @@ class _S3(Driver):
     def _note_refusal(self, is_denied: bool) -> None:
         """A policy may forbid presigned URLs, so try them less and less often. Denied credentials count double."""
         if self._is_working:  # Requests that were in flight together count once.
-            self._refusals = min(self._refusals + (2 if is_denied else 1), len(_RESTS))
-            self._is_working, self._rest = False, _RESTS[self._refusals - 1]
+            self._refusals = min(self._refusals + (2 if is_denied else 1), len(_COOLDOWNS))
+            self._is_working, self._cooldown = False, _COOLDOWNS[self._refusals - 1]
             self._signed.clear()
 
     async def _send_signed(self, name: str, wanted: str) -> Any:
@@ -126,7 +143,7 @@ class _S3(Driver):
             headers["x-amz-request-payer"] = parameters["RequestPayer"]
         return await client._endpoint.http_session.send(AWSPreparedRequest("GET", url, headers, None, True))
 
-    async def _ordinary_range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
+    async def _ordinary_range(self, name: str, start: int, size: int) -> tuple[bytes, FileInfo]:
         try:
             reply = await self._object("get_object", name, Range=byte_range(start, size))
         except OSError as error:
@@ -135,11 +152,10 @@ class _S3(Driver):
             return b"", await self.info(name)
         try:
             if "ContentRange" in reply:
-                info = Info(total_size(reply["ContentRange"], start), reply.get("ETag"))
+                info = FileInfo(total_size(reply["ContentRange"], start), reply.get("ETag"))
                 return await receive(reply["Body"], size + 1, self.timeout), info
-            check_small(reply.get("ContentLength"))
-            data = await receive(reply["Body"], reply["ContentLength"] + 1, self.timeout)
-            return data[start : start + size], Info(reply["ContentLength"], reply.get("ETag"))
+            data = await range_of_whole(reply["Body"], reply.get("ContentLength"), start, size, self.timeout)
+            return data, FileInfo(reply["ContentLength"], reply.get("ETag"))
         finally:
             reply["Body"].close()
 

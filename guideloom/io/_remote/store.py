@@ -1,103 +1,20 @@
-"""A process's connections to stores, and the retries.
-
-Every request runs on one event loop, in a background thread. So downloads go on while the caller trains, and blocking
-and awaiting readers share their connections. A forked child leaves all of that alone and starts its own.
-"""
-
-from __future__ import annotations
+"""Requests to a store, with their retries. No library's own error gets out of here, since it may hold a secret."""
 
 import asyncio
-import os
-import selectors
-import threading
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from itertools import count
-from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
 
 from guideloom.errors import GuideLoomError, ReadError
-from guideloom.io._remote.connect import connect
-from guideloom.io._remote.drivers import Driver, Info, Settings
-from guideloom.io._remote.faults import LONGEST_WAIT, WrongReply, diagnose, pause
+from guideloom.io._files import DeniedError, HiddenError
+from guideloom.io._fsspec import FsspecIO
+from guideloom.io._remote.connections import Connection, LoopFuture, T, all_of, connection_to
+from guideloom.io._remote.diagnosis import LONGEST_WAIT, backoff, diagnose
+from guideloom.io._remote.drivers import Driver, FileInfo, Settings
 from guideloom.io._url import Url
+from guideloom.types import Backend
 
-T = TypeVar("T")
-
-
-class _Process:
-    def __init__(self) -> None:
-        # An epoll set is shared with forked children, and one that closes its copy of a socket would deafen ours.
-        self.loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
-        self.connections: WeakValueDictionary[object, _Connection] = WeakValueDictionary()
-        self.recent: deque[_Connection] = deque(maxlen=8)  # Kept while no reader is open, since making one is slow.
-
-
-# A child holds on to what it inherits, so that it never closes what its parent is using.
-_processes: dict[int, _Process] = {}
-_inherited: list[_Connection] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        after_in_child=lambda: _inherited.extend(c for p in _processes.values() for c in p.connections.values())
-    )
-
-
-def _process() -> _Process:
-    if os.getpid() not in _processes:
-        process = _Process()
-        if _processes.setdefault(os.getpid(), process) is process:
-            threading.Thread(target=process.loop.run_forever, name="guideloom-remote", daemon=True).start()
-    return _processes[os.getpid()]
-
-
-class LoopFuture(Generic[T]):
-    """Work under way on the loop. Call it to wait for the result, or drop it to cancel the work."""
-
-    def __init__(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
-        async def start() -> T:  # Made late, since a coroutine that is cancelled before its start gives a warning.
-            return await work()
-
-        self._owner = os.getpid()
-        self.future: Future[T] = asyncio.run_coroutine_threadsafe(start(), _process().loop)
-
-    def __call__(self) -> T:
-        if self._owner != os.getpid():
-            raise ReadError("This read was begun before a fork. Start a new loop over the data in this process.")
-        return self.future.result()
-
-    def done(self) -> bool:
-        return self.future.done()
-
-    def __del__(self, pid: Callable[[], int] = os.getpid) -> None:
-        if self._owner == pid():
-            self.future.cancel()
-
-
-async def all_of(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run side by side. The first failure ends the others, and is raised as it is."""
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-class _Connection:
-    def __init__(self, url: Url, settings: Settings) -> None:
-        self._url, self._settings = url, settings
-        self._connecting = asyncio.Lock()
-        self.slots = asyncio.Semaphore(settings.concurrency)  # First come, first served: earlier batches go first.
-        self.chunks = asyncio.Semaphore(settings.concurrency)  # On their way into a cache, whose disk may be slow.
-        self.current: Driver | None = None
-        self.has_answered = False
-
-    async def driver(self) -> Driver:
-        async with self._connecting:
-            if self.current is None:
-                self.current = await asyncio.to_thread(connect, self._url, self._settings, asyncio.get_running_loop())
-            return self.current
+_ABSENT = "guideloom-no-such-file"
 
 
 class Remote:
@@ -107,23 +24,15 @@ class Remote:
         self.url, self._settings, self._retries = url, settings, retries
         self._key = (url.root(), repr(url.options), settings)
         self._name: str | None = None
-        self._kept: _Connection | None = None
+        self._kept: Connection | None = None  # A connection lives as long as somebody holds it.
 
     @property
-    def connection(self) -> _Connection:
-        process = _process()
-        connection = process.connections.get(self._key)
-        if connection is None:
-            connection = process.connections[self._key] = _Connection(self.url, self._settings)
-            process.recent.append(connection)
-        self._kept = connection
-        return connection
+    def connection(self) -> Connection:
+        self._kept = connection_to(self._key, self.url, self._settings)
+        return self._kept
 
     async def request(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]], failure: str = "") -> T:
-        """Make a request until it works or is hopeless. No library's own error gets out: it may hold a secret.
-
-        `failure` replaces the first words of the error.
-        """
+        """Make a request until it works or is hopeless. `failure` replaces the first words of the error."""
         connection, driver, waited = self.connection, None, 0.0
         async with connection.slots:  # Held while pausing too, which eases the load on a store that is struggling.
             for retry in count():
@@ -134,27 +43,29 @@ class Remote:
                 except GuideLoomError:
                     raise
                 except Exception as error:
-                    fault = diagnose(error, self.url)
+                    diagnosis = diagnose(error, self.url)
                 else:
                     connection.has_answered = True
                     return result
-                connection.has_answered |= fault.answered
-                if fault.is_final(retry, self._retries, connection.has_answered):
+                connection.has_answered |= diagnosis.answered
+                if diagnosis.is_final(retry, self._retries, connection.has_answered):
                     break
-                waited += fault.wait
+                waited += diagnosis.wait
                 if waited > LONGEST_WAIT:
-                    asked = (
-                        f"and asks for a wait of {waited:,.0f} s in all, which is over the limit of {LONGEST_WAIT} s"
-                    )
-                    fault = fault._replace(reason=f"{fault.reason}, {asked}", advice="Try again later.")
+                    asked = f"asks for a wait of {waited:,.0f} s in all, which is over the limit of {LONGEST_WAIT} s"
+                    diagnosis = diagnosis._replace(reason=f"{diagnosis.reason}, and {asked}", remedy="Try again later.")
                     break
-                if fault.renew and connection.current is driver:
+                if diagnosis.renew and connection.current is driver:
                     connection.current = None
-                await asyncio.sleep(fault.wait + pause(retry))
-        kind = fault.kind or (ReadError if verb in ("read", "list") else OSError)
+                await asyncio.sleep(diagnosis.wait + backoff(retry))
+        kind = diagnosis.kind or (ReadError if verb in ("read", "list") else OSError)
         tries = f" in {retry + 1} tries" if retry else ""
         failure = failure or f"Could not {verb} {self.url.path}{tries}"
-        raise kind(f"{failure}: {fault.reason}. {fault.advice}")
+        raise kind(f"{failure}: {diagnosis.reason}. {diagnosis.remedy}")
+
+    def run(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]], failure: str = "") -> T:
+        """Make a request from outside the loop, and wait for it."""
+        return LoopFuture(lambda: self.request(verb, attempt, failure))()
 
     async def describes_replies(self) -> bool:
         """Say whether each range comes with the object's size and version."""
@@ -165,17 +76,70 @@ class Remote:
         driver = self.connection.current
         return driver.describes_replies if driver else await self.request("read", attempt)
 
-    async def info(self) -> Info:
+    async def info(self) -> FileInfo:
         return await self.request("read", lambda driver, name: driver.info(name))
 
-    async def range(self, start: int, size: int, check: Callable[[Info], None]) -> tuple[bytes, Info]:
-        """Read exactly `size` bytes. `check` sees what each reply says of the object, and may raise."""
+    async def range(self, start: int, size: int, check: Callable[[FileInfo], None]) -> tuple[bytes, FileInfo]:
+        return await self.request("read", lambda driver, name: driver.exact_range(name, start, size, check))
 
-        async def attempt(driver: Driver, name: str) -> tuple[bytes, Info]:
-            data, info = await driver.range(name, start, size)
-            check(info)
-            if len(data) != size:
-                raise WrongReply(f"{len(data):,} bytes came for the {size:,} at byte {start:,}")
-            return data, info
 
-        return await self.request("read", attempt)
+class Store:
+    """Blocking requests for whole files, with the options and secrets of `home`. It is picklable.
+
+    If `backend` is an `FsspecIO`, that lends its concurrency, time-out and retries.
+    """
+
+    def __init__(self, home: Url, backend: Backend | None = None) -> None:
+        backend = backend if isinstance(backend, FsspecIO) else FsspecIO()
+        self._home, self._retries = home, backend._retries
+        self._settings = Settings(backend._concurrency, backend._timeout)
+
+    def remote(self, path: str, *, uploads: bool = False) -> Remote:
+        return Remote(self._home.at(path), self._settings._replace(uploads=uploads), self._retries)
+
+    def describe(self, path: str) -> tuple[int, str | None]:
+        """Return a file's size and its version, or None for that if the store gives none."""
+        remote = self.remote(path)
+        try:
+            info = LoopFuture(remote.info)()
+        except DeniedError as error:
+            if self._denies_missing_files(remote.url):
+                raise HiddenError(*error.args) from None
+            raise
+        if info.size is None:
+            raise ReadError(f"The server does not tell the size of {remote.url.path}. Copy it to another one.")
+        return info.size, info.settled_version
+
+    def _denies_missing_files(self, url: Url) -> bool:
+        """Say whether a name beside this one, which no file has, gets a 403 too."""
+        absent = self._home.at(url.split()[0].join(_ABSENT))
+        try:
+            LoopFuture(Remote(absent, self._settings, retries=0).info)()
+        except OSError as error:
+            return isinstance(error, DeniedError)
+        return False
+
+    def names(self, folder: str) -> list[str]:
+        return self.remote(folder).run("list", lambda driver, name: driver.names(name))
+
+    def read_many(self, paths: Iterable[str], limit: int) -> list[bytes | None]:
+        """Return up to `limit` bytes of each file, or None for one that is missing."""
+
+        async def read(path: str) -> bytes | None:
+            with suppress(FileNotFoundError):
+                return await self.remote(path).request("read", lambda driver, name: driver.whole(name, limit))
+            return None
+
+        return LoopFuture(lambda: all_of(map(read, paths)))()
+
+    def write(self, path: str, data: bytes, *, replace: bool = True) -> None:
+        """Without `replace`, ask the store to refuse a name that is taken, which is then a `FileExistsError`."""
+        mode = "overwrite" if replace else "create"
+        self.remote(path).run("write", lambda driver, name: driver.call("pipe_file", name, data, mode=mode))
+
+    def upload(self, local: str, path: str) -> None:
+        remote = self.remote(path, uploads=True)
+        remote.run("write", lambda driver, name: driver.call("put_file", local, name))
+
+    def delete(self, path: str) -> None:
+        self.remote(path).run("delete", lambda driver, name: driver.call("rm_file", name))

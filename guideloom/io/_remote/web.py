@@ -1,7 +1,5 @@
 """Single requests to a web server."""
 
-from __future__ import annotations
-
 import html
 import re
 from collections.abc import Mapping
@@ -9,21 +7,45 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from guideloom.io._remote.deadline import deadline, receive
-from guideloom.io._remote.drivers import Driver, Info, byte_range, check_small, total_size
+import fsspec
+
+from guideloom._util import require
+from guideloom.io._remote.drivers import (
+    Driver,
+    FileInfo,
+    Settings,
+    byte_range,
+    deadline,
+    range_of_whole,
+    receive,
+    total_size,
+)
 
 _INDEX_PAGE = 64 * 2**20
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}
 
 
-def info_from(headers: Mapping[str, str], size: int | None) -> Info:
+def web_driver(protocol: str, options: dict[str, Any], settings: Settings) -> Driver:
+    aiohttp = require("aiohttp", "remote")
+    given = (options.get("client_kwargs") or {}).get("timeout")
+    timeout = getattr(given, "sock_read", None) or getattr(given, "total", None) or settings.timeout
+
+    async def get_client(**client: Any) -> Any:
+        no_limit = aiohttp.ClientTimeout()  # Its default of five minutes would end a long download.
+        connector = aiohttp.TCPConnector(limit=0)  # Requests are limited already, and downloads stay open beside them.
+        return aiohttp.ClientSession(**{"timeout": no_limit, "connector": connector, **client})
+
+    return WebDriver(fsspec.filesystem(protocol, **{"get_client": get_client, **options}), timeout)
+
+
+def info_from(headers: Mapping[str, str], size: int | None) -> FileInfo:
     if headers.get("ETag"):
-        return Info(size, headers["ETag"])
+        return FileInfo(size, headers["ETag"])
     is_recent = True
     with suppress(KeyError, ValueError, TypeError):
         age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
         is_recent = age.total_seconds() <= 1
-    return Info(size, headers.get("Last-Modified"), is_recent)
+    return FileInfo(size, headers.get("Last-Modified"), is_recent)
 
 
 def is_compressed(reply: Any) -> bool:
@@ -43,14 +65,14 @@ class WebDriver(Driver):
             reply.raise_for_status()
         return reply
 
-    async def info(self, name: str) -> Info:
+    async def info(self, name: str) -> FileInfo:
         # A signed URL is good for GET only, and not every server has HEAD.
         return (await self._range(name, 0, 1, body=False))[1]
 
-    async def range(self, name: str, start: int, size: int) -> tuple[bytes, Info]:
+    async def range(self, name: str, start: int, size: int) -> tuple[bytes, FileInfo]:
         return await self._range(name, start, size, body=True)
 
-    async def _range(self, name: str, start: int, size: int, *, body: bool) -> tuple[bytes, Info]:
+    async def _range(self, name: str, start: int, size: int, *, body: bool) -> tuple[bytes, FileInfo]:
         async with await self.send("GET", name, {"Range": byte_range(start, size), **_UNCOMPRESSED}) as reply:
             if reply.status == 416:
                 return b"", await self.info(name) if start else info_from(reply.headers, 0)
@@ -62,14 +84,13 @@ class WebDriver(Driver):
             info = info_from(reply.headers, reply.content_length)
             if not body:
                 return b"", info
-            check_small(info.size)
-            return (await receive(reply.content, reply.content_length + 1, self.timeout))[start : start + size], info
+            return await range_of_whole(reply.content, info.size, start, size, self.timeout), info
 
     async def has_ranges(self, name: str, size: int) -> bool:
         async with await self.send("GET", name, {"Range": byte_range(size - 1, 1), **_UNCOMPRESSED}) as reply:
             return reply.status == 206 and not is_compressed(reply)
 
-    async def describe(self, name: str) -> tuple[Info, bool]:
+    async def describe(self, name: str) -> tuple[FileInfo, bool]:
         """Describe a file without asking for a range, and say whether it is the index page of a folder."""
         try:
             info, is_index = await self._describe("HEAD", name)
@@ -80,7 +101,7 @@ class WebDriver(Driver):
                 raise
         return await self._describe("GET", name)
 
-    async def _describe(self, method: str, name: str) -> tuple[Info, bool]:
+    async def _describe(self, method: str, name: str) -> tuple[FileInfo, bool]:
         async with await self.send(method, name, _UNCOMPRESSED) as reply:
             info = info_from(reply.headers, None if is_compressed(reply) else reply.content_length)
             return info, reply.content_type == "text/html" and reply.url.path.endswith("/")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from guideloom.io._files import DeniedError
 from guideloom.io._url import Url
 
-FEW = 2  # Retries for a fault that is seldom a passing one.
+FEW = 2  # Retries for an error that is seldom transient.
 MANY = 2**31  # As many as the settings allow.
 LONGEST_WAIT = 600  # Seconds that a server may ask one request to wait, in all. The Hub's limits last 300.
 
@@ -21,7 +21,7 @@ _jitter = random.SystemRandom()  # Ranks must not retry in step, and the user's 
 
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "RequestExpired", "InvalidToken"}
 _BUSY = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "OperationAborted", "BadDigest"}
-_LASTING = {errno.EINVAL, errno.ENOSPC, errno.EROFS, errno.EISDIR, errno.ENOSYS, errno.EDQUOT, errno.ENAMETOOLONG}
+_PERMANENT = {errno.EINVAL, errno.ENOSPC, errno.EROFS, errno.EISDIR, errno.ENOSYS, errno.EDQUOT, errno.ENAMETOOLONG}
 # By name, since the libraries that define them are optional.
 _NETWORK = {"ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ConnectionError", "IncompleteReadError"}
 _NETWORK |= {"ResponseParserError", "EOFError", "TimeoutError", "FlexibleChecksumError", "CredentialRetrievalError"}
@@ -40,13 +40,15 @@ class StatusError(Exception):
         self.status, self.headers = status, headers
 
 
-class Fault(NamedTuple):
+class Diagnosis(NamedTuple):
+    """Why a request failed, and how to go on."""
+
     reason: str  # Holds no secret.
     retries: int
-    advice: str = "Check the URL, the storage_options and the network."
+    remedy: str = "Check the URL, the storage_options and the network."
     answered: bool = True  # False if the store may not be there at all.
     renew: bool = False  # Whether to look for new credentials before the next try.
-    kind: type[OSError] | None = None
+    kind: type[OSError] | None = None  # What to raise, if callers tell this failure from others.
     wait: float = 0  # The seconds that the server has asked for before the next try.
 
     def is_final(self, retry: int, limit: int, has_answered: bool) -> bool:
@@ -54,7 +56,7 @@ class Fault(NamedTuple):
         return retry >= min(self.retries, limit, limit if has_answered else FEW + 1)
 
 
-def pause(retry: int) -> float:
+def backoff(retry: int) -> float:
     """Return the seconds to wait before the next try."""
     return min(_FIRST_PAUSE * 2.0 ** min(retry, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
 
@@ -63,7 +65,7 @@ def is_busy(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
 
-def _kinds(error: object) -> set[str]:
+def _class_names(error: object) -> set[str]:
     return {kind.__name__ for kind in type(error).__mro__}
 
 
@@ -73,7 +75,7 @@ def _status(error: BaseException) -> tuple[int | None, str]:
         if isinstance(response := getattr(link, "response", None), dict) and "ResponseMetadata" in response:
             code = str(response.get("Error", {}).get("Code", ""))
             return response["ResponseMetadata"].get("HTTPStatusCode"), code[:40] if code.isalpha() else ""
-        if "PayloadEncodingError" in _kinds(link):  # aiohttp gives a reply that broke off a code of its own, 400.
+        if "PayloadEncodingError" in _class_names(link):  # aiohttp gives a reply that broke off a code of its own, 400.
             continue
         for name in ("status", "status_code", "code"):
             if isinstance(status := getattr(link, name, None), int) and 300 <= status < 600:
@@ -110,31 +112,31 @@ def _wait_asked_for(headers: Mapping[str, str]) -> float:
     return max((float(limit.get("t", 0)) for limit in limits if not float(limit.get("r", 0))), default=0)
 
 
-def diagnose(error: Exception, url: Url) -> Fault:
+def diagnose(error: Exception, url: Url) -> Diagnosis:
+    """Classify any library's error. Only a transient one gets `MANY` retries."""
     if isinstance(error, WrongReply):
-        return Fault(str(error), MANY, "If that goes on, copy the data to a server that answers range requests.")
+        return Diagnosis(str(error), MANY, "If that goes on, copy the data to a server that answers range requests.")
     status, code = _status(error)
-    names = _kinds(error)
+    names = _class_names(error)
     text = url.scrub(f"{type(error).__name__}: {error}")[:300].rstrip(": .")
     reason = f"the server answered {status} {code}".rstrip() if status else text
     if status in (404, 410) or isinstance(error, FileNotFoundError | NotADirectoryError):
-        return Fault(
-            "there is no such bucket" if code == "NoSuchBucket" else "it is not there", 0, kind=FileNotFoundError
-        )
+        reason = "there is no such bucket" if code == "NoSuchBucket" else "it is not there"
+        return Diagnosis(reason, 0, kind=FileNotFoundError)
     if status == 412 or isinstance(error, FileExistsError):
-        return Fault("it exists", 0, kind=FileExistsError)
+        return Diagnosis("it exists", 0, kind=FileExistsError)
     if code in _EXPIRED:
-        return Fault(reason, MANY, "Renew the credentials.", renew=True)
+        return Diagnosis(reason, MANY, "Renew the credentials.", renew=True)
     if code in _BUSY or (status and is_busy(status)):
-        advice = "Try again later, or with a lower concurrency or more retries in FsspecIO."
-        return Fault(reason, MANY, advice, wait=_wait_asked_for(_headers(error)))
+        remedy = "Try again later, or with a lower concurrency or more retries in FsspecIO."
+        return Diagnosis(reason, MANY, remedy, wait=_wait_asked_for(_headers(error)))
     if status == 403 and code in ("", "AccessDenied"):
-        return Fault(reason, FEW, _CREDENTIALS, renew=True, kind=DeniedError)
+        return Diagnosis(reason, FEW, _CREDENTIALS, renew=True, kind=DeniedError)
     # S3 answers a HEAD that has expired credentials with a bare 400.
     if status in (401, 403) or (status, code) == (400, "") or isinstance(error, PermissionError):
-        return Fault(reason, FEW, _CREDENTIALS, renew=True)
+        return Diagnosis(reason, FEW, _CREDENTIALS, renew=True)
     if "NoCredentialsError" in names:
-        return Fault(reason, 0, 'Provide some or, for a public bucket, pass storage_options={"anon": True}.')
-    if not status and (names & _NETWORK or (isinstance(error, OSError) and error.errno not in _LASTING)):
-        return Fault(reason, MANY, answered=False)
-    return Fault(reason, 0)
+        return Diagnosis(reason, 0, 'Provide some or, for a public bucket, pass storage_options={"anon": True}.')
+    if not status and (names & _NETWORK or (isinstance(error, OSError) and error.errno not in _PERMANENT)):
+        return Diagnosis(reason, MANY, answered=False)
+    return Diagnosis(reason, 0)

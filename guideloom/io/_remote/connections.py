@@ -1,0 +1,151 @@
+"""A process's connections to stores.
+
+Every request runs on one event loop, in a background thread. So downloads go on while the caller trains, and blocking
+and awaiting readers share their connections. A forked child leaves all of that alone and starts its own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import selectors
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
+
+import fsspec
+
+from guideloom.errors import MissingExtraError, ReadError
+from guideloom.io._remote.drivers import BlockingDriver, Driver, Settings
+from guideloom.io._remote.s3 import s3_driver
+from guideloom.io._remote.web import web_driver
+from guideloom.io._url import Url
+
+T = TypeVar("T")
+
+_LOCAL_THREADS = 16
+_REMOTE_THREADS = 8  # Each may log in, and an SSH server takes ten logins at a time.
+_NAMES_ANOTHER = {"fo", "fs", "target_protocol"}  # The options by which an archive or a cache is given its source.
+
+
+class _Process:
+    def __init__(self) -> None:
+        # An epoll set is shared with forked children, and one that closes its copy of a socket would deafen ours.
+        self.loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+        self.connections: WeakValueDictionary[object, Connection] = WeakValueDictionary()
+        self.recent: deque[Connection] = deque(maxlen=8)  # Kept while no reader is open, since making one is slow.
+
+
+# A child holds on to what it inherits, so that it never closes what its parent is using.
+_processes: dict[int, _Process] = {}
+_inherited: list[Connection] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        after_in_child=lambda: _inherited.extend(c for p in _processes.values() for c in p.connections.values())
+    )
+
+
+def _process() -> _Process:
+    if os.getpid() not in _processes:
+        process = _Process()
+        if _processes.setdefault(os.getpid(), process) is process:
+            threading.Thread(target=process.loop.run_forever, name="guideloom-remote", daemon=True).start()
+    return _processes[os.getpid()]
+
+
+class LoopFuture(Generic[T]):
+    """Work under way on the loop. Call it to wait for the result, or drop it to cancel the work."""
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        async def start() -> T:  # Made late, since a coroutine that is cancelled before its start gives a warning.
+            return await work()
+
+        self._owner = os.getpid()
+        self.future: Future[T] = asyncio.run_coroutine_threadsafe(start(), _process().loop)
+
+    def __call__(self) -> T:
+        if self._owner != os.getpid():
+            raise ReadError("This read was begun before a fork. Start a new loop over the data in this process.")
+        return self.future.result()
+
+    def done(self) -> bool:
+        return self.future.done()
+
+    def __del__(self, pid: Callable[[], int] = os.getpid) -> None:
+        if self._owner == pid():
+            self.future.cancel()
+
+
+async def all_of(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run side by side. The first failure ends the others, and is raised as it is."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+class Connection:
+    """What all requests to one store share: its driver, and the limits on how many are in flight."""
+
+    def __init__(self, url: Url, settings: Settings) -> None:
+        self._url, self._settings = url, settings
+        self._connecting = asyncio.Lock()
+        self.slots = asyncio.Semaphore(settings.concurrency)  # First come, first served: earlier batches go first.
+        self.chunks = asyncio.Semaphore(settings.concurrency)  # On their way into a cache, whose disk may be slow.
+        self.current: Driver | None = None
+        self.has_answered = False
+
+    async def driver(self) -> Driver:
+        async with self._connecting:
+            if self.current is None:
+                self.current = await asyncio.to_thread(_connect, self._url, self._settings, asyncio.get_running_loop())
+            return self.current
+
+
+def connection_to(key: object, url: Url, settings: Settings) -> Connection:
+    """Return this process's connection for a key, and make it if there is none."""
+    process = _process()
+    connection = process.connections.get(key)
+    if connection is None:
+        connection = process.connections[key] = Connection(url, settings)
+        process.recent.append(connection)
+    return connection
+
+
+def _connect(url: Url, settings: Settings, loop: asyncio.AbstractEventLoop) -> Driver:
+    """Make a filesystem of our own: a shared one would bring a listing cache that never expires. This may block."""
+    protocol, options = url.protocols[0], {**url.filesystem_options(), "skip_instance_cache": True}
+    try:
+        if len(url.protocols) > 1:
+            return _blocking_driver(url, options, settings)
+        if url.is_web:
+            return web_driver(protocol, options | {"loop": loop}, settings)
+        if protocol in ("s3", "s3a"):
+            return s3_driver(protocol, options | {"loop": loop}, settings)
+        if fsspec.get_filesystem_class(protocol).async_impl:
+            options |= {"loop": loop, "use_listings_cache": False}
+            return Driver(fsspec.url_to_fs(url.root(), **options)[0], settings.timeout)
+        return _blocking_driver(url, options, settings)
+    except MissingExtraError:
+        raise
+    except ImportError as error:
+        raise MissingExtraError(f"{url.path} needs a package that is not installed: {error}") from None
+
+
+def _blocking_driver(url: Url, options: dict[str, Any], settings: Settings) -> Driver:
+    protocol = url.protocols[0]
+    is_wrapper = len(url.protocols) > 1 or not _NAMES_ANOTHER.isdisjoint(options)
+    threads = _LOCAL_THREADS if protocol == "file" else _REMOTE_THREADS
+    # Several wrappers would each fetch their source. In memory, a create is exclusive only on one thread.
+    if is_wrapper or protocol == "memory":
+        threads = 1
+
+    def make() -> Any:
+        return fsspec.url_to_fs(url.root(), **options)[0]
+
+    return BlockingDriver(make, settings.timeout, min(threads, settings.concurrency), is_wrapper=is_wrapper)
