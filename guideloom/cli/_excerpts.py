@@ -13,8 +13,9 @@ from guideloom._shards import Location
 from guideloom.cli._display import note
 from guideloom.dataset import Trace, token_field
 from guideloom.errors import SchemaError
+from guideloom.filesystem import VALIDATION
 from guideloom.io import run
-from guideloom.storage import Decoder, Reads
+from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE, Decoder, Reads
 
 
 class Excerpts:
@@ -88,10 +89,8 @@ def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
 
 
 def _tokenizer(location: Location, stored: Any, given: str | None) -> Any:
-    """Take the user's word; or else the copy that the build left, or the stored name, if the fingerprint agrees."""
+    """Take the user's word; or else the copy in the dataset, or the stored name, if the fingerprint agrees."""
     from guideloom._tokenizers import HuggingFace, load_tokenizer
-    from guideloom.corpus import NOTES, TOKENIZER
-    from guideloom.filesystem import VALIDATION
 
     fingerprint = stored.get("fingerprint") if isinstance(stored, dict) else None
     if given is not None:
@@ -104,9 +103,10 @@ def _tokenizer(location: Location, stored: Any, given: str | None) -> Any:
     parent, folder = location.split()
     name = str(stored.get("name"))
     try:
-        copy = (parent if folder == VALIDATION else location).child(NOTES).directory().read(TOKENIZER)
-        tokenizer = HuggingFace(name, copy, lambda _: None) if copy else load_tokenizer(name)
-        if tokenizer.fingerprint == fingerprint:
+        copy = (parent if folder == VALIDATION else location).child(BUILD_FOLDER).directory().read(TOKENIZER_FILE)
+        if copy and (tokenizer := HuggingFace(name, copy, lambda _: None)).fingerprint == fingerprint:
+            return tokenizer
+        if (tokenizer := load_tokenizer(name)).fingerprint == fingerprint:  # The copy may be that of overwritten data.
             return tokenizer
         reason = f"{name[:200]} is no longer the tokenizer that made this data."
     except (OSError, ValueError, ImportError) as error:

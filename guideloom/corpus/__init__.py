@@ -3,7 +3,6 @@
 from guideloom.corpus._build import build
 from guideloom.corpus._guess import encoding as guess_encoding
 from guideloom.corpus._guess import is_clutter
-from guideloom.corpus._output import NOTES, TOKENIZER
 from guideloom.corpus._summary import BadRecord, BuildSummary
 
 __all__ = ["BadRecord", "BuildSummary", "build"]

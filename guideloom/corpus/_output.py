@@ -30,8 +30,8 @@ from guideloom._tokenizers import digest
 from guideloom.corpus._summary import BuildSummary, Concern
 from guideloom.errors import DatasetNotFoundError, ManifestError, ShardExistsError
 from guideloom.filesystem import VALIDATION, refuse_guideloom1
+from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE
 
-NOTES, TOKENIZER = "build", "tokenizer.json"
 _SETTINGS = "settings.json"
 _REPORT = re.compile(r"shard-([0-9]{7})\.json")
 _HOLD = Hold("Run the same `guideloom build` again to finish it, or wait for its other tasks.")
@@ -72,7 +72,7 @@ class Output:
         masks: int,
     ) -> None:
         self.location = Location(path, options)
-        self._validation, self._notes = self.location.child(VALIDATION), self.location.child(NOTES)
+        self._validation, self._notes = self.location.child(VALIDATION), self.location.child(BUILD_FOLDER)
         self._settings, self._limits, self._masks = settings, limits, masks
 
     def datasets(self) -> list[Directory]:
@@ -120,11 +120,11 @@ class Output:
         notes, earlier = self._notes.directory(), self._earlier_settings()
         if earlier and earlier.get("validation") and not self._settings["validation"]:
             self._delete_from(self._validation.directory(), 0, MANIFEST, HOLD)
-        if earlier != self._settings or (tokenizer and TOKENIZER not in _names(notes)):
+        if earlier != self._settings or (tokenizer and TOKENIZER_FILE not in _names(notes)):
             if tokenizer:
-                notes.publish(TOKENIZER, tokenizer, replace=True)
+                notes.publish(TOKENIZER_FILE, tokenizer, replace=True)
             elif earlier:
-                notes.delete(TOKENIZER)
+                notes.delete(TOKENIZER_FILE)
             notes.publish(_SETTINGS, msgspec.json.encode(self._settings, order="deterministic"), replace=True)
         for directory in self.datasets():
             hold(directory, _HOLD)

@@ -1,7 +1,9 @@
 """A storage joins a format to shard files. It is a small description; its readers and writers hold the resources."""
 
 from guideloom.storage._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, unstacked
+from guideloom.storage._bulk import JoinedRecords
 from guideloom.storage._decoders import Decoder, Reads
+from guideloom.storage._metadata import BUILD_FOLDER, TOKENIZER_FILE, Origin
 from guideloom.storage._open import open_storage
 from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
 from guideloom.storage._resource import AsyncResource, Resource, SyncResource

@@ -3,32 +3,52 @@
 This only ever takes a short cut. Whatever is unusual or wrong is left to `append`, which has the one set of rules.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from guideloom._shards import ShardWriter
-from guideloom._util import running_total
+from guideloom._util import Ints, running_total
 from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat, join_fields
+
+# Checked records, as shards take them: all their rows, each one's length, and their spans' lengths and payloads.
+Encoded: TypeAlias = tuple[Any, Sequence[int], Sequence[int], Sequence[Any]]
 
 _MEAN_ROWS = 8192  # Records longer than this gain nothing from being joined.
 
 
-def add_together(writer: ShardWriter, shard: int, storage_format: Any, records: Sequence[Any]) -> bool:
-    """Add all the records and return True, or add none."""
+@dataclass(frozen=True)
+class JoinedRecords:
+    """Records of a stream whose rows already lie in one array. `Writer.extend` takes them without cutting it up."""
+
+    rows: NDArray[Any]
+    lengths: Ints
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return (self.rows[end - size : end] for size, end in zip(self.lengths, self.lengths.cumsum(), strict=True))
+
+    def where(self, chosen: NDArray[np.bool_]) -> "JoinedRecords":
+        return self if chosen.all() else JoinedRecords(self.rows[chosen.repeat(self.lengths)], self.lengths[chosen])
+
+
+def encode_together(storage_format: Any, records: Sequence[Any]) -> Encoded | None:
+    """Encode all the records, or return None if they must go one by one."""
     with_spans = type(storage_format) is StreamSpanFormat
     if not with_spans and type(storage_format) is not StreamNumpyFormat:
-        return False
+        return None
     try:
-        rows, lengths = _rows(records, storage_format.stream_dtype, extra_keys=with_spans)
+        rows, lengths = _rows(records, storage_format.stream_dtype, extra_keys=1 if with_spans else 0)
         spans, payloads = _spans(records, lengths, storage_format) if with_spans else ([], [])
     except (ValueError, TypeError, KeyError):
-        return False
-    writer.add(shard, rows, lengths, spans=spans, payloads=payloads)
-    return True
+        return None
+    return rows, lengths, spans, payloads
 
 
 def _expect(usual: bool) -> None:

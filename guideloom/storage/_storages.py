@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from guideloom import storage_format as formats
-from guideloom._shards import AllRecords, Kind, Location, PathLike, Schema, Shards, ShardWriter, describe_dtype, seal
+from guideloom._shards import AllRecords, Kind, Location, PathLike, Schema, Shards, describe_dtype, seal
 from guideloom._util import flag
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
 from guideloom.filesystem import open_at, refuse_guideloom1
+from guideloom.storage._bulk import Encoded
 from guideloom.storage._decoders import Decoder, DocumentDecoder, SpanDecoder, StreamDecoder
+from guideloom.storage._metadata import checked_attributes
 from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
 from guideloom.storage._writer import Writer
 from guideloom.storage_format import as_bytes, as_rows, stored_dtype
@@ -49,7 +51,7 @@ class Storage(ABC, Generic[In, Out]):
 
     def __init__(
         self,
-        storage_dir: PathLike,
+        storage_dir: PathLike | Location,
         storage_format: Any,
         read_interface: Backend | None = None,
         *,
@@ -60,7 +62,7 @@ class Storage(ABC, Generic[In, Out]):
                 f"{type(self).__name__} needs an instance of a {self._format_base.__name__} as its storage_format, "
                 f"not {storage_format!r}."
             )
-        self._location = Location(storage_dir, storage_options)
+        self._location = storage_dir if isinstance(storage_dir, Location) else Location(storage_dir, storage_options)
         self.storage_format, self.read_interface = storage_format, checked_backend(read_interface)
         self._dtype = stored_dtype(np.dtype("u1" if self._kind == "documents" else storage_format.stream_dtype))
 
@@ -69,9 +71,15 @@ class Storage(ABC, Generic[In, Out]):
         """Where the data lies."""
         return self._location.path
 
-    def sync_writer(self, overwrite: bool = False) -> Writer[In]:
-        """Make a writer. A committed shard is replaced only with `overwrite=True`, and then atomically."""
-        return Writer(self._writable(), self._schema(), self._add, flag("overwrite", overwrite), self.storage_format)
+    def sync_writer(self, overwrite: bool = False, *, attributes: Mapping[str, Any] | None = None) -> Writer[In]:
+        """Make a writer. A committed shard is replaced only with `overwrite=True`, and then atomically.
+
+        `attributes` are JSON values that describe the whole dataset. Without them, new shards get those of shard 0.
+        Their "tokenizer" is anything that `build` takes as one, or a dict, which is stored as it is.
+        """
+        location, overwrite = self._writable(), flag("overwrite", overwrite)
+        checked, tokenizer_json = checked_attributes(attributes)
+        return Writer(location, self._schema(checked), self._encode, overwrite, self.storage_format, tokenizer_json)
 
     def seal(self) -> None:
         """Write the manifest, once all writers are done: opening then takes one read, and a lost last shard shows."""
@@ -87,11 +95,12 @@ class Storage(ABC, Generic[In, Out]):
         return self._location
 
     @abstractmethod
-    def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
-        """Encode and check one record in full, and only then add it."""
+    def _encode(self, data: In) -> Encoded:
+        """Encode one record, and check it in full."""
 
-    def _schema(self) -> Schema:
-        return Schema(self._kind, describe_dtype(self._dtype), FORMAT_NAMES.get(type(self.storage_format), "custom"))
+    def _schema(self, attributes: dict[str, Any] | None = None) -> Schema:
+        format_name = FORMAT_NAMES.get(type(self.storage_format), "custom")
+        return Schema(self._kind, describe_dtype(self._dtype), format_name, attributes or {})
 
     def _open_shards(self) -> Shards:
         if self._foreign is not None:
@@ -136,9 +145,9 @@ class StreamStorage(AnyStreamStorage[In, Out]):
 
     _kind, _format_base, _decoder = "stream", StreamStorageFormat, StreamDecoder
 
-    def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
+    def _encode(self, data: In) -> Encoded:
         rows = as_rows(self.storage_format.pack(data), self._dtype)
-        writer.add(shard, rows, (len(rows),))
+        return rows, (len(rows),), (), ()
 
 
 class StreamWithMetaStorage(AnyStreamStorage[In, Out]):
@@ -146,7 +155,7 @@ class StreamWithMetaStorage(AnyStreamStorage[In, Out]):
 
     _kind, _format_base, _decoder = "stream_with_meta", StreamWithMetaStorageFormat, SpanDecoder
 
-    def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
+    def _encode(self, data: In) -> Encoded:
         rows, lengths, payloads = self.storage_format.pack_spans(data)
         rows = as_rows(rows, self._dtype)
         payloads = [as_bytes(payload, "A span's payload") for payload in payloads]
@@ -158,7 +167,7 @@ class StreamWithMetaStorage(AnyStreamStorage[In, Out]):
             raise RecordError(f"The span lengths {str(spans)[:80]} must add up to the record's {len(rows):,} rows.")
         if len(payloads) != len(spans):
             raise RecordError(f"The record has {len(spans):,} spans but {len(payloads):,} payloads. Give one for each.")
-        writer.add(shard, rows, (len(rows),), spans=spans, payloads=payloads)
+        return rows, (len(rows),), spans, payloads
 
 
 class DocumentStorage(Storage[In, Out]):
@@ -174,6 +183,6 @@ class DocumentStorage(Storage[In, Out]):
         """Make a reader, to use in an `async with` block."""
         return AsyncDocumentReader(self._open)
 
-    def _add(self, writer: ShardWriter, shard: int, data: In) -> None:
+    def _encode(self, data: In) -> Encoded:
         encoded = as_bytes(self.storage_format.pack(data), "What pack returns")
-        writer.add(shard, encoded, (len(encoded),))
+        return encoded, (len(encoded),), (), ()

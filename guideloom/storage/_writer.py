@@ -1,17 +1,26 @@
 """The writer that users hold: it has records encoded and checked, and hands them to the shard files."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import zip_longest
 from typing import Any, Generic, Self, TypeVar
 
 from guideloom._shards import MAX_SHARD, Location, Schema, ShardWriter, refuse_file
 from guideloom._util import whole_number
 from guideloom.errors import ClosedError
-from guideloom.storage._bulk import add_together
+from guideloom.storage._bulk import Encoded, JoinedRecords, encode_together
+from guideloom.storage._metadata import (
+    BUILD_FOLDER,
+    TOKENIZER_FILE,
+    encode_origin,
+    encode_origins,
+    refuse_other_attributes,
+)
+from guideloom.storage_format import StreamNumpyFormat, as_rows
 
 In = TypeVar("In")
 
-_TOGETHER = 512
+_TOGETHER = 512  # Records of a list that are encoded at once.
 _ONE_EACH = "Call storage.sync_writer() in each process, with shards of its own, or send the records back to one."
 
 
@@ -26,12 +35,13 @@ class Writer(Generic[In]):
         self,
         location: Location,
         schema: Schema,
-        add: Callable[[ShardWriter, int, In], None],
+        encode: Callable[[In], Encoded],
         overwrite: bool,
         storage_format: Any,
+        tokenizer_json: bytes | None,
     ) -> None:
-        self._location, self._schema, self._add, self._overwrite = location, schema, add, overwrite
-        self._format = storage_format
+        self._location, self._schema, self._encode, self._overwrite = location, schema, encode, overwrite
+        self._format, self._tokenizer_json = storage_format, tokenizer_json
         self._shards: ShardWriter | None = None
         self._owner = 0  # The process that opened it.
         self._written: dict[int, tuple[int, int]] | None = None  # Once closed, each committed shard's rows and records.
@@ -59,30 +69,65 @@ class Writer(Generic[In]):
         """Check what the directory already holds, and return this writer."""
         if self._shards is None:
             refuse_file(self._location)
-            self._shards = ShardWriter(self._location.directory(), self._schema, overwrite=self._overwrite)
-            self._owner = os.getpid()
+            directory = self._location.directory()
+            if self._schema.attributes and not self._overwrite:
+                refuse_other_attributes(directory, self._schema.attributes)
+            shards = ShardWriter(directory, self._schema, overwrite=self._overwrite)
+            if self._tokenizer_json:
+                folder = self._location.child(BUILD_FOLDER).directory()
+                folder.publish(TOKENIZER_FILE, self._tokenizer_json, replace=True)
+            self._shards, self._owner = shards, os.getpid()
         elif self._owner != os.getpid():
             raise self._in_another_process()
         return self
 
-    def append(self, shard: int, data: In) -> None:
-        """Add one record. If it is refused, nothing of it is written and the writer goes on working."""
-        self._add(self._opened, shard, data)
+    def append(self, shard: int, data: In, *, origin: Mapping[str, Any] | None = None) -> None:
+        """Add one record. If it is refused, nothing of it is written and the writer goes on working.
 
-    def extend(self, shard: int, records: Iterable[In]) -> None:
-        """Append each record in turn. If one is refused, those before it stay. A list of them is quickest."""
-        if isinstance(records, str | bytes | Mapping):
-            raise TypeError(f"extend takes several records, not one {type(records).__name__}. Use append for one.")
-        if not isinstance(records, list | tuple):  # A generator may refill one buffer, so its records cannot wait.
-            return self._add_each(shard, records)
-        for start in range(0, len(records), _TOGETHER):
-            some = records[start : start + _TOGETHER]
-            if not add_together(self._opened, shard, self._format, some):
-                self._add_each(shard, some)
+        `origin` has any of "file", "line" and "id". `trace` and `guideloom show` give it back.
+        """
+        shards, origins = self._opened, None if origin is None else [encode_origin(origin)]
+        rows, lengths, spans, payloads = self._encode(data)
+        shards.add(shard, rows, lengths, spans=spans, payloads=payloads, origins=origins)
 
-    def _add_each(self, shard: int, records: Iterable[In]) -> None:
-        for data in records:
-            self._add(self._opened, shard, data)
+    def extend(
+        self, shard: int, records: Iterable[In], *, origins: Iterable[Mapping[str, Any] | None] | None = None
+    ) -> None:
+        """Append each record in turn. If one is refused, those before it stay. A list of them is quickest.
+
+        `origins` has an origin, or None, for each record. If `records` has a length, they are all checked first.
+        """
+        for name, given in (("records", records), ("origins", origins)):
+            if isinstance(given, str | bytes | Mapping):
+                raise TypeError(f"extend takes several {name}, not one {type(given).__name__}. Use append for one.")
+        if origins is not None and not isinstance(records, Sized):
+            return self._extend_in_step(shard, records, origins)
+        encoded = None if origins is None else encode_origins(origins, len(records))  # type: ignore[arg-type]
+        start = 0
+        for rows, lengths, spans, payloads in self._encode_all(records):
+            own = None if encoded is None else encoded[start : start + len(lengths)]
+            self._opened.add(shard, rows, lengths, spans=spans, payloads=payloads, origins=own)
+            start += len(lengths)
+
+    def _extend_in_step(self, shard: int, records: Iterable[In], origins: Iterable[Any]) -> None:
+        ended: Any = object()
+        for count, (data, origin) in enumerate(zip_longest(records, origins, fillvalue=ended)):
+            if data is ended or origin is ended:
+                short = "records" if data is ended else "origins"
+                raise ValueError(f"The {short} ended after {count:,}. Give one origin, or None, for each record.")
+            self.append(shard, data, origin=origin)
+
+    def _encode_all(self, records: Iterable[In]) -> Iterator[Encoded]:
+        """Encode the records in order, several at a time where that is possible."""
+        if isinstance(records, JoinedRecords) and type(self._format) is StreamNumpyFormat:
+            yield as_rows(records.rows, self._format.stream_dtype), records.lengths.tolist(), (), ()
+        elif isinstance(records, list | tuple):
+            for start in range(0, len(records), _TOGETHER):
+                some = records[start : start + _TOGETHER]
+                together = encode_together(self._format, some)
+                yield from [together] if together else map(self._encode, some)
+        else:  # A generator may refill one buffer, so its records cannot wait.
+            yield from map(self._encode, records)
 
     def length(self, shard: int) -> int:
         """Return how many rows of a stream, or how many documents, this writer has put into a shard.
