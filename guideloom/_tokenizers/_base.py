@@ -1,4 +1,4 @@
-"""What every tokenizer offers, whichever library is behind it, and the two that need no library."""
+"""What every tokenizer offers, whichever library is behind it, and the simple ones: bytes, ids and tiktoken."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from guideloom._util import require
 from guideloom.errors import RecordError
 
 Ids: TypeAlias = NDArray[np.integer[Any]]
@@ -52,9 +53,9 @@ class Tokenizer(ABC):
     def token_id(self, token: str) -> int | None:
         return self.special_tokens.get(token)
 
-    def encode_markup(self, texts: Sequence[str]) -> list[Ids] | None:
-        """Encode texts in which special tokens count as such, if the library has a way of its own."""
-        return None
+    def encode_markup(self, texts: Sequence[str]) -> list[Ids]:
+        """Encode as the library does by default. With Hugging Face, text that spells a special token is that token."""
+        return self.encode(texts)
 
     def encode_parts(self, texts: Sequence[Sequence[str]]) -> list[tuple[Ids, list[int]]]:
         """Encode texts that each consist of plain text and a special token by turns, with plain text at both ends.
@@ -117,3 +118,31 @@ class IdsOnly(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(map(str, ids))
+
+
+class Tiktoken(Tokenizer):
+    def __init__(self, encoding: Any) -> None:
+        self._encoding = encoding
+        self.name, self.vocab_size = f"tiktoken:{encoding.name}", encoding.n_vocab
+        self.special_tokens = {token: encoding.encode_single_token(token) for token in encoding.special_tokens_set}
+        self.eos_id = self.special_tokens.get("<|endoftext|>")
+        self.fingerprint = digest([encoding._pat_str, sorted(encoding._mergeable_ranks.items()), self.special_tokens])
+
+    @classmethod
+    def named(cls, name: str) -> "Tiktoken":
+        tiktoken = require("tiktoken", "text")
+        if name not in (known := tiktoken.list_encoding_names()):
+            raise ValueError(f"tiktoken has no encoding {name!r}. It has {', '.join(known)}.")
+        return cls(tiktoken.get_encoding(name))
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        return [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._spelling, ids)).decode(errors="replace")
+
+    def _spelling(self, id: int) -> bytes:
+        try:
+            return bytes(self._encoding.decode_single_token_bytes(id))
+        except KeyError:  # The ids have gaps.
+            return b"<%d>" % id

@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from guideloom._tokenizers._base import ByteTokenizer, IdsOnly, Tokenizer
+from guideloom._tokenizers._base import ByteTokenizer, IdsOnly, Tiktoken, Tokenizer
 from guideloom._tokenizers._huggingface import HuggingFace
-from guideloom._tokenizers._tiktoken import Tiktoken
 from guideloom._util import whole_number
 
 

@@ -13,11 +13,11 @@ import xxhash
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from guideloom._engine import Items, State
+from guideloom._tokenizers import Encoder
 from guideloom._util import whole_number
 from guideloom.config._text_file import TextFile
-from guideloom.config._tokens import CharTokenizer, blocks_of, pieces_of, runs_of
+from guideloom.config._tokens import CharTokenizer, blocks_of, encoded_pieces, pieces_of
 from guideloom.errors import CheckpointError
-from guideloom.text import Encoder
 
 Sample: TypeAlias = dict[str, torch.Tensor]
 
@@ -76,7 +76,8 @@ class TextFileTokenDataset(IterableDataset[Sample]):
         character, skip = start
         state = None
         with closing(self._file.parts(character)) as parts:
-            for block, state in blocks_of(runs_of(parts, self._encoder.one, character), self.block_size, skip):
+            pieces = encoded_pieces(parts, self._encoder.encode, character)
+            for block, state in blocks_of(pieces, self.block_size, skip):
                 yield _sample(torch.from_numpy(block)), (), state
         if state is None and any(start):
             raise CheckpointError(
@@ -91,6 +92,6 @@ class TextFileTokenDataset(IterableDataset[Sample]):
         return {
             "text_bytes": self._file.size(),
             "text_fingerprint": xxhash.xxh3_64_hexdigest(text.encode()),
-            "tokenizer_fingerprint": xxhash.xxh3_64_hexdigest(self._encoder.one(text).astype("<i8").tobytes()),
+            "tokenizer_fingerprint": xxhash.xxh3_64_hexdigest(self._encoder.encode(text).astype("<i8").tobytes()),
             "block_size": self.block_size,
         }

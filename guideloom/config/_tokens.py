@@ -41,7 +41,7 @@ class CharTokenizer:
     __call__ = encode
 
 
-class Run(NamedTuple):
+class EncodedPiece(NamedTuple):
     """Some of the text's ids, and how to find them again: encode from character `start`, and skip `first` ids."""
 
     ids: Ints
@@ -63,7 +63,7 @@ def pieces_of(parts: Iterable[str]) -> Iterator[str]:
         yield text
 
 
-def runs_of(parts: Iterable[str], encode: Callable[[str], Ints], start: int = 0) -> Iterator[Run]:
+def encoded_pieces(parts: Iterable[str], encode: Callable[[str], Ints], start: int = 0) -> Iterator[EncodedPiece]:
     """Yield the ids of a text that begins at character `start` of its file."""
     pieces = pieces_of(parts)
     text = next(pieces, "")
@@ -78,7 +78,7 @@ def runs_of(parts: Iterable[str], encode: Callable[[str], Ints], start: int = 0)
             and np.array_equal(shared[-2 * margin :], ids[-2 * margin :])
             and np.array_equal(shared[:-margin], later[: len(shared) - margin])
         ):
-            yield Run(ids[first:-margin], start, first)
+            yield EncodedPiece(ids[first:-margin], start, first)
             start += len(text) - len(overlap)
             text, ids, first = overlap + following, later, len(shared) - margin
             continue
@@ -90,20 +90,20 @@ def runs_of(parts: Iterable[str], encode: Callable[[str], Ints], start: int = 0)
                 f"From character {start:,} on, the text cannot be cut anywhere without changing its ids. Is the "
                 f"tokenizer random, or does it truncate or pad? A piece may have up to {MAX_PIECE:,} characters."
             )
-    yield Run(ids[first:], start, first)
+    yield EncodedPiece(ids[first:], start, first)
 
 
-def blocks_of(runs: Iterable[Run], size: int, skip: int = 0) -> Iterator[tuple[Ints, tuple[int, int]]]:
+def blocks_of(pieces: Iterable[EncodedPiece], size: int, skip: int = 0) -> Iterator[tuple[Ints, tuple[int, int]]]:
     """Yield `size + 1` ids at every `size`-th, and at last any two or more, each with where the next block begins."""
     held = np.zeros(0, np.int64)
-    for run in runs:
-        ids, first = run.ids[skip:], run.first + skip
-        skip = max(0, skip - len(run.ids))
+    for piece in pieces:
+        ids, first = piece.ids[skip:], piece.first + skip
+        skip = max(0, skip - len(piece.ids))
         first -= len(held)
         held = np.concatenate([held, ids])
-        while len(held) > size:  # The block's last id, with which the next begins, is always in this run.
+        while len(held) > size:  # The block's last id, with which the next begins, is always in this piece.
             first += size
-            yield held[: size + 1], (run.start, first)
+            yield held[: size + 1], (piece.start, first)
             held = held[size:]
     if len(held) > 1:
-        yield held, (run.start, first + len(held) - 1)
+        yield held, (piece.start, first + len(held) - 1)

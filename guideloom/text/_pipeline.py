@@ -17,10 +17,10 @@ from guideloom._engine import (
     shuffled,
     shuffled_indices,
 )
+from guideloom._tokenizers import Encoder
 from guideloom._util import flag, whole_number
 from guideloom.dataset import Info, checked_source, is_indexable, shared_view
 from guideloom.shuffle import derive_key
-from guideloom.text._encoder import Encoder
 from guideloom.text._rows import RowCollator
 
 

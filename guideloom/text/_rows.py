@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._tokenizers import Encoder, as_ids
 from guideloom._util import Ints, pad
 from guideloom.errors import RecordError
-from guideloom.text._encoder import Encoder, as_ids
 
 _INT32 = np.iinfo(np.int32)
 
@@ -27,15 +27,14 @@ class RowCollator:
     label_pad_id: int
 
     def __call__(self, rows: list[Any]) -> Any:
-        contents = [self._content(row) for row in rows]
-        encoded = iter(self._encode([content for content in contents if isinstance(content, str)]))
-        ids = [next(encoded) if isinstance(content, str) else content for content in contents]
-        # By their rows, the lengths of the texts that are too long. The tokenizer decides how they are cut.
-        long = {
-            n: len(ids[n]) for n, text in enumerate(contents) if isinstance(text, str) and len(ids[n]) > self.max_length
-        }
-        for number in long:
-            ids[number] = self._truncated(ids[number])
+        ids: list[Any] = [self._content(row) for row in rows]
+        texts = {number: content for number, content in enumerate(ids) if isinstance(content, str)}
+        text_lengths = {}  # By row, the number of ids before a text was cut.
+        if texts:
+            if self.encoder is None:
+                raise RecordError("The source has text, so the pipeline needs a tokenizer.")
+            for number, encoded in zip(texts, self.encoder.encode_batch(list(texts.values())), strict=True):
+                ids[number], text_lengths[number] = self.encoder.truncated(encoded, self.max_length), len(encoded)
         padded = self._padded(ids, self.pad_id)
         if padded.min() < _INT32.min or padded.max() > _INT32.max:
             raise RecordError(f"Token ids must fit 32 bits, but they range from {padded.min():,} to {padded.max():,}.")
@@ -43,10 +42,10 @@ class RowCollator:
             return padded.astype(np.int32)
         mask = (np.arange(self.max_length) < np.array([[len(row)] for row in ids])).astype(np.int32)
         for number, row in enumerate(rows):
-            if not isinstance(contents[number], str) and (given := self._given_mask(row, len(ids[number]))) is not None:
+            if number not in texts and (given := self._given_mask(row, len(ids[number]))) is not None:
                 mask[number, : len(given)] = given[: self.max_length]
         batch = {"input_ids": padded.astype(np.int32), "attention_mask": mask}
-        return batch if self.label_column is None else {**batch, "labels": self._labels(rows, long)}
+        return batch if self.label_column is None else {**batch, "labels": self._labels(rows, text_lengths)}
 
     def _content(self, row: Any) -> str | Ints:
         """Return a row's ids if it has them, and otherwise its text."""
@@ -67,15 +66,6 @@ class RowCollator:
             return as_ids(row, "A row that is a list or an array")
         raise TypeError(f"A row must be a string, a dict, or a list or array of ids, not {type(row).__name__}.")
 
-    def _encode(self, texts: list[str]) -> list[Ints]:
-        if texts and self.encoder is None:
-            raise RecordError("The source has text, so the pipeline needs a tokenizer.")
-        return self.encoder.many(texts) if texts and self.encoder else []
-
-    def _truncated(self, values: NDArray[Any]) -> NDArray[Any]:
-        assert self.encoder
-        return self.encoder.truncated(values, self.max_length)
-
     def _given_mask(self, row: Any, length: int) -> Ints | None:
         if not isinstance(row, Mapping) or row.get(self.mask_column) is None:
             return None
@@ -84,11 +74,11 @@ class RowCollator:
             raise RecordError(f"A row has {length:,} ids, but {len(mask):,} values in {self.mask_column!r}.")
         return mask
 
-    def _labels(self, rows: list[Any], long: dict[int, int]) -> NDArray[Any]:
+    def _labels(self, rows: list[Any], text_lengths: dict[int, int]) -> NDArray[Any]:
         labels = [self._label(row) for row in rows]
-        for number, length in long.items():
-            if labels[number].shape == (length,):
-                labels[number] = self._truncated(labels[number])
+        for number, length in text_lengths.items():
+            if self.encoder and labels[number].shape == (length,):  # One for each token: cut them as the ids were.
+                labels[number] = self.encoder.truncated(labels[number], self.max_length)
         if len({label.ndim for label in labels}) > 1:
             raise RecordError(f"The column {self.label_column!r} has a number in some rows and a list in others.")
         # Python's floats become what losses take; NumPy's keep their precision, and so do integers beside them.

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import fsspec
 import numpy as np
+import tiktoken
+import tokenizers
 import torch
 import torch.distributed.checkpoint as dcp
 from compatibility import runs, surface
@@ -53,6 +55,26 @@ def freeze_data():
     save("text.json", {"blocks": [block["input_ids"].tolist() for block in torch.load("text.pt", weights_only=False)]})
 
 
+def freeze_tokenizers():
+    """Save a text dataset with each kind of tokenizer. The tokenizer.json is not kept: the dataset must hold it."""
+    words = ["[UNK]", "[CLS]", "[SEP]", "The", "the", "shuttle", "warp", "weft", ",", "."]
+    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, "[UNK]"))
+    by_word.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    by_word.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    by_word.save("tokenizer.json")
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"th": 256, b"the": 257}
+    encoding = tiktoken.Encoding("tiny", pat_str=r"\S+|\s", mergeable_ranks=ranks, special_tokens={"<end>": 258})
+    kinds = {"bytes": "bytes", "file": "tokenizer.json", "tokenizers": by_word, "tiktoken": encoding}
+    fsspec.filesystem("memory").put("story.txt", "story.txt")
+    blocks = {}
+    for kind, tokenizer in kinds.items():
+        dataset = TextFileTokenDataset("memory://story.txt", 6, tokenizer)
+        torch.save(dataset, f"text-{kind}.pt")
+        blocks[kind] = [block["input_ids"].tolist() for block in dataset]
+    save("text-tokenizers.json", blocks)
+    Path("tokenizer.json").unlink()
+
+
 def freeze_checkpoints():
     frozen = {}
     for name, make in runs.runs(FOLDER).items():
@@ -88,6 +110,7 @@ if __name__ == "__main__":
     FOLDER.mkdir(parents=True)
     with chdir(FOLDER):
         freeze_data()
+        freeze_tokenizers()
         freeze_checkpoints()
         freeze_frameworks()
         freeze_build()

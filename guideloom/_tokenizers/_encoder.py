@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._tokenizers._load import load_tokenizer
 from guideloom._util import Ints
 from guideloom.errors import RecordError
 
@@ -45,17 +46,17 @@ def _unpadded(result: Any) -> Ints:
 
 
 class Encoder:
-    """A tokenizer's name or path, a library's tokenizer, a function of a text, or an object with `encode`."""
+    """Takes a tokenizer's name or path, a library's tokenizer, a function of a text, or an object with `encode`.
+
+    Datasets that users saved hold one, so its attributes must keep their names.
+    """
 
     def __init__(self, tokenizer: Any, *, prefer_encode: bool = False) -> None:
         self._loaded = None
         self._affixes, self._cuts_left = (0, 0), False  # The number of special tokens before and after each text.
         self._takes_lists: bool | None = None  # Unknown until it is tried.
-        if isinstance(tokenizer, str | os.PathLike) or any(
-            hasattr(tokenizer, n) for n in ("to_str", "encode_ordinary")
-        ):
-            from guideloom._tokenizers import load_tokenizer
-
+        is_name = isinstance(tokenizer, str | os.PathLike)
+        if is_name or hasattr(tokenizer, "to_str") or hasattr(tokenizer, "encode_ordinary"):
             self._loaded = load_tokenizer(tokenizer)
             self._affixes = len(self._loaded.prefix), len(self._loaded.suffix)
             return
@@ -65,9 +66,9 @@ class Encoder:
             raise TypeError(f"tokenizer must be a name, a function or an object with encode(), not {tokenizer!r}.")
         self._function = function
         self._many = function if function is tokenizer else getattr(tokenizer, "encode_batch", None)
-        # transformers would warn of texts longer than its model takes, which we cut ourselves.
-        self._options = {"verbose": False} if _from_transformers(tokenizer) else {}
-        if _from_transformers(tokenizer):
+        self._options = {}
+        if any(base.__name__ == "PreTrainedTokenizerBase" for base in type(tokenizer).__mro__):  # From transformers.
+            self._options = {"verbose": False}  # It would warn of texts that are too long, which we cut ourselves.
             self._affixes, self._cuts_left = _affixes_of(tokenizer), tokenizer.truncation_side == "left"
 
     def truncated(self, values: NDArray[Any], length: int) -> NDArray[Any]:
@@ -78,27 +79,26 @@ class Encoder:
         head = before if self._cuts_left else length - after
         return np.concatenate([values[:head], values[len(values) - (length - head) :]])
 
-    def one(self, text: str) -> Ints:
+    def encode(self, text: str) -> Ints:
         if self._loaded is not None:
-            return self.many([text])[0]
+            return self.encode_batch([text])[0]
         return _unpadded(self._function(text, **self._options))
 
-    def many(self, texts: list[str]) -> list[Ints]:
+    def encode_batch(self, texts: list[str]) -> list[Ints]:
         if (loaded := self._loaded) is not None:
             prefix, suffix = np.array(loaded.prefix, np.int64), np.array(loaded.suffix, np.int64)
-            found = loaded.encode_markup(texts) or loaded.encode(texts)
-            return [np.concatenate([prefix, ids, suffix], dtype=np.int64) for ids in found]
+            return [np.concatenate([prefix, ids, suffix], dtype=np.int64) for ids in loaded.encode_markup(texts)]
         if self._takes_lists:
-            return self._together(texts)
+            return self._in_one_call(texts)
         if self._takes_lists is None and self._many is not None and len(texts) > 1:
             self._takes_lists = False
             with suppress(Exception):  # A real failure comes again below, for the one text that causes it.
-                ids = self._together(texts)
+                ids = self._in_one_call(texts)
                 self._takes_lists = True
                 return ids
-        return [self.one(text) for text in texts]
+        return [self.encode(text) for text in texts]
 
-    def _together(self, texts: list[str]) -> list[Ints]:
+    def _in_one_call(self, texts: list[str]) -> list[Ints]:
         assert self._many is not None
         result = self._many(list(texts), **self._options)
         rows: Sequence[Any] = _ids_in(result)
@@ -115,7 +115,3 @@ def _affixes_of(tokenizer: Any) -> tuple[int, int]:
     added = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
     before = added.index(0) if 0 in added else 0
     return before, sum(added) - before
-
-
-def _from_transformers(tokenizer: Any) -> bool:
-    return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(tokenizer).__mro__)
