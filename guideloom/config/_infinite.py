@@ -20,14 +20,15 @@ class _Cycle(Iterator[T]):
 
     def __init__(self, loader: Iterable[T]) -> None:
         self._loader: Iterable[T] | None = loader
-        self._pass: Iterator[T] | None = None
+        self._pass: Iterator[T] = iter(())
 
     def __next__(self) -> T:
         if self._loader is None:
             raise StopIteration
-        if self._pass is not None:
-            with suppress(StopIteration):
-                return next(self._pass)
+        try:
+            return next(self._pass)
+        except StopIteration:
+            pass
         self._pass = iter(self._loader)
         with suppress(StopIteration):
             return next(self._pass)
@@ -37,4 +38,4 @@ class _Cycle(Iterator[T]):
 
     def close(self) -> None:
         """End the cycle, and let go of the pass that is under way."""
-        self._loader = self._pass = None
+        self._loader, self._pass = None, iter(())

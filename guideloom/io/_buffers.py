@@ -66,7 +66,7 @@ class Blocks(Buffers):
         return self._copy(self._addresses[start:stop])
 
     def replaced(self, numbers: Ints, others: "Blocks") -> "Blocks":
-        """Return these blocks with others in the place of some."""
+        """Return these blocks with others in the place of some. Only the result may be used afterwards."""
         addresses = self._addresses.copy()
         addresses[numbers] = others._addresses
         return Blocks(addresses, self.size, (self, others), cached=self._cached)
@@ -95,3 +95,7 @@ class _ArrayBlocks(Blocks):
 
     def stacked(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         return self._array[start:stop]
+
+    def replaced(self, numbers: Ints, others: Blocks) -> Blocks:
+        self._array[numbers] = others.stacked()
+        return self

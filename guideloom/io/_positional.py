@@ -1,4 +1,4 @@
-"""Backends that read with system calls, holding few descriptors however many files there are."""
+"""Local files, read with system calls, and with few descriptors however many files there are."""
 
 import errno
 import os
@@ -7,15 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import xxhash
+
 from guideloom._util import Ints
-from guideloom.io._buffers import Buffers
+from guideloom.errors import ReadError, ShardCorruptError
+from guideloom.io._buffers import Blocks, Buffers
 from guideloom.io._coalescing import coalesced
 from guideloom.io._files import EMPTY, BuiltInBackend, Files, as_reply, each_range
-from guideloom.io._local import LocalFiles, LocalVersion
+from guideloom.io._hints import ScanDetector, is_cold
 from guideloom.io._plan import Ranges, Wait
-from guideloom.io._readahead import ScanDetector, is_cold
+from guideloom.io._versions import CheckBudget, LocalVersion, VersionedPaths, checksum_in
 
-_FEW = 16  # Up to this many calls cost less than looking for ranges to join.
+_FEW = 16  # Up to this many calls cost less than looking for ranges to coalesce.
 
 
 def descriptor_budget() -> int:
@@ -44,7 +47,76 @@ class Descriptor:
 _descriptors: dict[tuple[object, int], Descriptor] = {}
 
 
-class PreadFiles(LocalFiles):
+def _checksum_of(descriptor: int) -> str:
+    digest = xxhash.xxh3_64()
+    while chunk := os.read(descriptor, 2**20):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+class _LocalFiles(Files):
+    """Checks a file whenever it is opened. Other tools rewrite theirs in place, so those are checked at reads too."""
+
+    def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
+        super().__init__(path, sizes)
+        self._budget = CheckBudget() if isinstance(path, VersionedPaths) else None
+
+    def start(self, request: Ranges) -> Wait:
+        if self._budget is None:
+            return super().start(request)
+        return partial(self._checked_reply, super().start(request), request.ids, self._budget)
+
+    def _checked_reply(self, wait: Wait, ids: Ints, budget: CheckBudget) -> Buffers:
+        if not budget.allows():
+            return wait()
+        with budget.spending():  # Before the read as well, since a map of a file that was cut gives a bus error.
+            self._check_unchanged(ids)
+        reply = wait()
+        if isinstance(reply, Blocks):  # Copy now, or that would happen after the check.
+            reply = Blocks.of(reply.stacked())
+        with budget.spending():
+            self._check_unchanged(ids)
+        return reply
+
+    def _check_unchanged(self, ids: Ints) -> None:
+        for file in self._versions.keys() & ids.tolist():
+            try:
+                status = os.stat(self.path(file))
+            except FileNotFoundError:  # What is open of a deleted file stays as it was.
+                continue
+            except OSError as error:
+                raise self._failure(file, error) from None
+            if status.st_size < self.sizes[file]:
+                raise self._cut_short(file)
+            if self._versions[file].differs(LocalVersion.of(status)):
+                raise self._replaced(file)
+
+    def _check_opened(self, file: int, descriptor: int) -> None:
+        """Check a file that has just been opened. This may move the descriptor's position."""
+        status = os.fstat(descriptor)
+        self._check_size(file, status.st_size)
+        version = LocalVersion.of(status)
+        if self._versions.setdefault(file, version).differs(version):
+            checksum = checksum_in(self.path(file))
+            if checksum is None or checksum != _checksum_of(descriptor):
+                raise self._replaced(file)
+            self._versions[file] = version
+
+    def _failure(self, file: int, error: OSError) -> Exception:
+        """Return what to raise for an error of the system's."""
+        if isinstance(error, FileNotFoundError):
+            return self._missing(file)
+        if error.errno == errno.ESTALE:
+            return ShardCorruptError(
+                f"{self.path(file)} was deleted or replaced from another machine while it was open (stale file "
+                "handle). Open the dataset again."
+            )
+        if error.filename is not None:
+            return error
+        return ReadError(error.errno, f"Could not read {self.path(file)}: {error.strerror}. Check its disk or mount.")
+
+
+class PreadFiles(_LocalFiles):
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         super().__init__(path, sizes)
         self._owner = object()
@@ -89,24 +161,21 @@ class PreadFiles(LocalFiles):
             return EMPTY
         descriptor = self._descriptor(file)
         try:
-            return self._pread_all(descriptor, file, start, size)
+            data = os.pread(descriptor.number, size, start)
+            while len(data) < size:  # One call gives 2 GiB at most.
+                more = os.pread(descriptor.number, size - len(data), start + len(data))
+                if not more:
+                    raise self._cut_short(file)
+                data += more
+            return memoryview(data)
         except OSError as error:
             if error.errno != errno.ESTALE or not may_reopen:
                 raise self._failure(file, error) from None
         _descriptors.pop((self._owner, file), None)  # On NFS, another machine may have put an equal file in its place.
         return self._pread(file, start, size, may_reopen=False)
 
-    def _pread_all(self, descriptor: Descriptor, file: int, start: int, size: int) -> memoryview:
-        data = os.pread(descriptor.number, size, start)
-        while len(data) < size:  # One call gives 2 GiB at most.
-            more = os.pread(descriptor.number, size - len(data), start + len(data))
-            if not more:
-                raise self._cut_short(file)
-            data += more
-        return memoryview(data)
 
-
-class _SeekFiles(LocalFiles):
+class _SeekFiles(_LocalFiles):
     """Opens files anew for each request: a shared file position is safe under neither threads nor fork."""
 
     def _start(self, request: Ranges) -> Wait:
