@@ -106,10 +106,10 @@ class DataConfig:
     def _check_shards(self) -> None:
         if self.text_path is not None or self.dataset is not None:
             raise ValueError("shards would never be read, since text_path or dataset is set too. Keep one of them.")
-        weights = self.shards if isinstance(self.shards, Mapping) and self.shards else None
-        if weights is None:
+        if not isinstance(self.shards, Mapping) or not self.shards:
             _check_path("shards", self.shards, " or a mapping from paths to weights")
-        for path, weight in (weights or {}).items():
+            return
+        for path, weight in self.shards.items():
             _check_path("A key of shards", path)
             if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
                 raise ValueError(f"The weight of {path!r} in shards must be 0 or more, not {reprlib.repr(weight)}.")

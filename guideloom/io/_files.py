@@ -1,7 +1,5 @@
 """A numbered set of files of known sizes, open for reading through one backend."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -18,6 +16,8 @@ from guideloom.types import Backend, Buffer
 
 REPAIR = "Copy the shard again, or write it anew (in GuideLoom's own format, with sync_writer(overwrite=True))."
 EMPTY = memoryview(b"")
+
+_Arguments = tuple[list[str], list[int], list[int]]  # Of `Backend.read`: paths, starts and sizes.
 
 
 class DeniedError(ReadError):
@@ -89,6 +89,12 @@ class Files(ABC):
                 f"{self.path(file)} has {size:,} bytes, but {self.sizes[file]:,} were committed. {REPAIR}"
             )
 
+    def _check_present(self, file: int, backend: Backend) -> None:
+        try:
+            self._check_size(file, backend.size(self.path(file)))
+        except FileNotFoundError:
+            raise self._missing(file) from None
+
     def _cut_short(self, file: int) -> ShardCorruptError:
         return ShardCorruptError(f"{self.path(file)} was cut short while it was open. {REPAIR}")
 
@@ -159,19 +165,14 @@ class _UserFiles(Files):
         ranges = await asyncio.to_thread(self._ranges, request)
         return self._reply(request, ranges, await self._backend.read_async(*ranges) if ranges[0] else [])
 
-    def _ranges(self, request: Ranges) -> tuple[list[str], list[int], list[int]]:
+    def _ranges(self, request: Ranges) -> _Arguments:
         wanted = [item for item in each_range(request) if item[2]]
         for file in {file for file, _, _ in wanted}.difference(self._paths):
-            try:
-                self._check_size(file, self._backend.size(self.path(file)))
-            except FileNotFoundError:
-                raise self._missing(file) from None
+            self._check_present(file, self._backend)
             self._paths[file] = self.path(file)
         return [self._paths[item[0]] for item in wanted], [item[1] for item in wanted], [item[2] for item in wanted]
 
-    def _reply(
-        self, request: Ranges, ranges: tuple[list[str], list[int], list[int]], buffers: Sequence[Any]
-    ) -> Buffers:
+    def _reply(self, request: Ranges, ranges: _Arguments, buffers: Sequence[Any]) -> Buffers:
         name = type(self._backend).__name__
         if len(buffers) != len(ranges[0]):
             raise ReadError(f"{name}.read returned {len(buffers):,} buffers for {len(ranges[0]):,} ranges.")
@@ -206,10 +207,7 @@ def scan_file(backend: Backend, path: str, size: int) -> Iterator[memoryview]:
     """Read a whole file of known size, 4 MiB at a time."""
     files, chunk = open_files(backend, lambda _: path, np.array([size])), 4 * 2**20
     try:
-        try:
-            files._check_size(0, backend.size(path))
-        except FileNotFoundError:
-            raise files._missing(0) from None
+        files._check_present(0, backend)
         chunks = (np.array([[0], [start], [min(chunk, size - start)]]) for start in range(0, size, chunk))
         for reply in ReadAhead((Ranges(files, *columns).read() for columns in chunks), depth=7):
             yield from reply.views()

@@ -66,6 +66,7 @@ class FsspecIO(BuiltInBackend):
         return Store(self._home, self).describe(path)
 
     def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
+        from guideloom.io._remote.cache import Cache
         from guideloom.io._remote.files import CachedFiles, RemoteFiles
         from guideloom.io._remote.store import Remote, Store
 
@@ -79,8 +80,6 @@ class FsspecIO(BuiltInBackend):
 
         if self._cache is None:
             return RemoteFiles(shown, sizes, remote)
-        from guideloom.io._remote.cache import Cache
-
         return CachedFiles(shown, sizes, remote, Cache(*self._cache))
 
     def __repr__(self) -> str:

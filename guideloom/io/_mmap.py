@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from guideloom._util import Ints
 from guideloom.io._buffers import Blocks, Buffers
 from guideloom.io._files import EMPTY, Files, as_reply
-from guideloom.io._hints import wait_for_hints, will_need
+from guideloom.io._hints import is_cold, wait_for_hints, will_need
 from guideloom.io._memory import Mapping
 from guideloom.io._plan import Ranges, Wait
 from guideloom.io._positional import LocalBackend, PreadFiles
-from guideloom.io._readahead import is_cold
 
 _UNOPENED, _REFUSED = 0, -1
 _EMPTY_FILE = 1  # Stands in for the address of a file that has nothing to map.

@@ -131,11 +131,17 @@ def _members(file: IO[bytes], new_decompressor: Callable[[], Any]) -> Iterator[b
     """Decompress one stream after another. `bz2.open` and `lzma.open` take a damaged later one for the file's end."""
     decompressor = None
     for data in chunks_of(file, 2**15):
-        while data := data if decompressor else data.lstrip(b"\0"):  # Zeros may pad a stream.
-            decompressor = decompressor or new_decompressor()
+        while data:
+            if decompressor is None:
+                data = data.lstrip(b"\0")  # Zeros may pad a stream.
+                if not data:
+                    break
+                decompressor = new_decompressor()
             yield decompressor.decompress(data, CHUNK)
             while not decompressor.eof and not decompressor.needs_input:
                 yield decompressor.decompress(b"", CHUNK)
-            data, decompressor = (decompressor.unused_data, None) if decompressor.eof else (b"", decompressor)
+            if not decompressor.eof:
+                break
+            data, decompressor = decompressor.unused_data, None
     if decompressor:
         raise EOFError

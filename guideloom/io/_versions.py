@@ -5,11 +5,12 @@ Another tool's file must keep the version that it had when the dataset was opene
 checksum, so it may get a new version, as it does when it is copied again, if it still has that checksum.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 _CHECKSUM_IN_NAME = re.compile(r"(?<=[/\\][0-9]{7}\.)[0-9a-f]{16}(?=\.[a-z_]+(?:$|::))")
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "CRC")
@@ -27,6 +28,20 @@ def checksum_in(path: str) -> str | None:
 def version_in(info: Mapping[str, Any]) -> str | None:
     """Return the best version in fsspec's description of a file. Each filesystem has its own names."""
     return next((str(info[key]) for key in (*_VERSION_KEYS, *_TIME_KEYS) if info.get(key)), None)
+
+
+class LocalVersion(NamedTuple):
+    modified: int
+    inode: int
+    changed: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+
+    def differs(self, other: Self) -> bool:
+        """Neither of the last two counts alone: FUSE mounts renumber files, and `chmod` sets the change time."""
+        return self.modified != other.modified or (self.inode != other.inode and self.changed != other.changed)
 
 
 class VersionedPaths:

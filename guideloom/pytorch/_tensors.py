@@ -1,18 +1,24 @@
-"""Arrays into tensors, and tensors onto a device."""
+"""Arrays into tensors, and tensors onto a device.
 
+A batch is whatever a `collate_fn` may return: mappings, dataclasses, tuples and lists, nested in any way.
+"""
+
+import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import UserList, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
 
 from guideloom._engine import marking_last
-from guideloom._util import map_leaves
-from guideloom.pytorch._containers import has_method, leaves, map_having
+from guideloom._util import map_leaves, rebuild
 
 _WIDENED = frozenset(map(np.dtype, ("i2", "u2", "i4", "u4")))
+_SEQUENCES = (tuple, list, deque, UserList)
 
 
 def to_tensors(batch: Any) -> Any:
@@ -60,7 +66,7 @@ def pinned(batch: Any, device: torch.device) -> Any:
         return value.pin_memory() if on_host else value
 
     with torch.cuda.device(device):  # Or a worker thread would open a context on GPU 0 from every rank.
-        return map_having("pin_memory", pin, batch)
+        return _map_having("pin_memory", pin, batch)
 
 
 def _move(batch: Any, device: torch.device) -> Any:
@@ -72,14 +78,14 @@ def _move(batch: Any, device: torch.device) -> Any:
         moved = value.to(device)
         return value if moved is None else moved
 
-    return map_having("to", move, batch)
+    return _map_having("to", move, batch)
 
 
 def _hides_memory(leaf: Any) -> bool:
     """Say whether moving this takes memory that `record_stream` cannot reach, as in a sparse tensor or a graph."""
     if isinstance(leaf, torch.Tensor):
         return leaf.layout != torch.strided or leaf.is_nested
-    return has_method(leaf, "to")
+    return _has_method(leaf, "to")
 
 
 def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
@@ -89,7 +95,7 @@ def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     side = torch.cuda.Stream(device)
 
     def begin(batch: Any) -> Callable[[], Any]:
-        if any(map(_hides_memory, leaves(batch))):
+        if any(map(_hides_memory, _leaves(batch))):
             return lambda: _move(batch, device)  # When it is due, on the stream that will use it.
         with torch.cuda.stream(side):
             moved = _move(batch, device)
@@ -98,7 +104,7 @@ def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
         def deliver() -> Any:
             stream = torch.cuda.current_stream(device)
             stream.wait_event(copied)
-            for leaf in leaves(moved):
+            for leaf in _leaves(moved):
                 if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
                     leaf.record_stream(stream)  # Or its memory could go to the next copy while kernels still read it.
             return moved
@@ -106,3 +112,55 @@ def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
         return deliver
 
     return (deliver() for deliver, _ in marking_last(begin(batch) for batch in batches))  # That reads one ahead.
+
+
+def _has_method(value: Any, name: str) -> bool:
+    return callable(getattr(type(value), name, None))
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    """Yield everything in a batch that is not a container."""
+    contents = _contents(batch)
+    if contents is None:
+        yield batch
+    else:
+        for value in contents.values():
+            yield from _leaves(value)
+
+
+def _map_having(method: str, function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply a function to the outermost parts of a batch that have this method. Containers keep their types."""
+    if _has_method(batch, method):
+        return function(batch)
+    contents = _contents(batch) or {}
+    mapped = {key: _map_having(method, function, value) for key, value in contents.items()}
+    return batch if all(mapped[key] is value for key, value in contents.items()) else _copy_with(batch, mapped)
+
+
+def _contents(value: Any) -> dict[Any, Any] | None:
+    """Return what a container holds, by key, index or field name, or None if this is no container."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, _SEQUENCES):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(type(value)):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return None
+
+
+def _copy_with(container: Any, contents: dict[Any, Any]) -> Any:
+    if isinstance(container, tuple):
+        return rebuild(container, list(contents.values()))
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        try:
+            return type(container)(contents)  # type: ignore[call-arg]
+        except TypeError:  # It is not made from a dict. Torch's loader then gives a plain one too.
+            return contents
+    result: Any = copy(container)  # This keeps its other attributes, such as the offsets of a BatchEncoding.
+    for key, value in contents.items():
+        if isinstance(container, (MutableMapping, *_SEQUENCES)):
+            result[key] = value
+        else:
+            object.__setattr__(result, key, value)  # A dataclass may be frozen.
+    return result

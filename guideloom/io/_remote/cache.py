@@ -8,7 +8,6 @@ A reader evicts only chunks that nobody has used since it was opened. Epochs com
 others would give up one certain hit for another, and download a whole chunk for every sample.
 """
 
-import fcntl
 import os
 import re
 import time
@@ -74,7 +73,8 @@ class Cache:
         if used is None or used + size > self._limit:
             used = self._evict(size)
         self.has_room = used + size <= self._limit
-        os.pwrite(ledger, b"%020d" % (used + size * self.has_room), 0)  # First, so that a crash can only overcount.
+        total = used + size if self.has_room else used
+        os.pwrite(ledger, b"%020d" % total, 0)  # First, so that a crash can only overcount.
         if self.has_room:
             partial = f"{self._folder}/partial"
             try:
@@ -102,6 +102,8 @@ class Cache:
 
     @contextmanager
     def _lock(self) -> Iterator[int]:
+        import fcntl  # Not on Windows, which has no cache.
+
         os.makedirs(self._folder, exist_ok=True)
         ledger = os.open(f"{self._folder}/used", os.O_RDWR | os.O_CREAT, 0o666)
         try:

@@ -1,7 +1,5 @@
 """A file on a web server, read as a blocking stream. Unlike a shard, it need not have a known size or ranges."""
 
-from __future__ import annotations
-
 import asyncio
 import io
 import os
@@ -38,7 +36,7 @@ class WebFile:
         size = self.info.size
         return self.request(lambda driver, name: driver.has_ranges(name, size)) if size else False
 
-    def open(self, *, in_ranges: bool) -> _Download:
+    def open(self, *, in_ranges: bool) -> io.RawIOBase:
         """Not every server answers for a range, so unless `in_ranges` is set, one request reads the whole file."""
         return _Download(self, in_ranges=in_ranges and self.info.size is not None)
 

@@ -1,15 +1,17 @@
-"""Files in a store, open for reading."""
+"""Files in a store, open for reading.
 
-from __future__ import annotations
+The first version seen of a file is the one that later replies must have. Where replies give none, it is asked for after
+a read. A file with another version is refused, unless it is one of ours and still has the checksum in its name.
+"""
 
 import asyncio
 import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
@@ -18,13 +20,11 @@ from guideloom.io._buffers import Buffers
 from guideloom.io._coalescing import CoalescedRead
 from guideloom.io._files import Files, each_range
 from guideloom.io._plan import Ranges
+from guideloom.io._remote.cache import Cache
 from guideloom.io._remote.connections import LoopFuture, T, all_of
 from guideloom.io._remote.drivers import FileInfo
 from guideloom.io._remote.store import Remote
 from guideloom.io._versions import CheckBudget, checksum_in
-
-if TYPE_CHECKING:
-    from guideloom.io._remote.cache import Cache
 
 _CHUNK = 2**20  # What the cache holds in one file.
 _HASHED_AT_ONCE = 16 * 2**20
@@ -47,8 +47,7 @@ class RemoteFiles(Files):
 
     def __init__(self, path: Callable[[int], str], sizes: Ints, remote: Callable[[int], Remote]) -> None:
         super().__init__(path, sizes)
-        self._make_remote = remote
-        self._remotes: dict[int, Remote] = {}
+        self._remote = cache(remote)
         self._infos: dict[int, FileInfo] = {}
         self._verified: defaultdict[int, set[str | None]] = defaultdict(set)  # Versions with the right checksum.
         self._budget = CheckBudget()
@@ -95,11 +94,6 @@ class RemoteFiles(Files):
         if checksum_in(self.path(min(files))) is None or self._budget.allows():
             with self._budget.spending():
                 await all_of(map(self._ask, files))
-
-    def _remote(self, file: int) -> Remote:
-        if file not in self._remotes:
-            self._remotes[file] = self._make_remote(file)
-        return self._remotes[file]
 
     async def _info(self, file: int) -> FileInfo:
         if file not in self._infos:
@@ -162,9 +156,9 @@ class RemoteFiles(Files):
 class CachedFiles(RemoteFiles):
     """Asks for each file's version once, and then reads whole chunks through the cache."""
 
-    def __init__(self, path: Callable[[int], str], sizes: Ints, remote: Callable[[int], Remote], cache: Cache) -> None:
+    def __init__(self, path: Callable[[int], str], sizes: Ints, remote: Callable[[int], Remote], disk: Cache) -> None:
         super().__init__(path, sizes, remote)
-        self._cache = cache
+        self._cache = disk
         self._identities: dict[int, str | None] = {}
 
     async def _identify(self, file: int) -> None:
