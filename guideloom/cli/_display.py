@@ -35,11 +35,14 @@ def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int
     from rich import progress
     from rich.console import Console
 
+    console = Console(stderr=True)
+    if not console.is_terminal:  # In older versions of rich, even a disabled bar prints an empty line.
+        yield lambda done, total: None
+        return
     amounts = (
         [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.MofNCompleteColumn()]
     )
     columns = [progress.TextColumn(label), progress.BarColumn(), *amounts, progress.TimeRemainingColumn()]
-    console = Console(stderr=True)
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
