@@ -101,6 +101,8 @@ def test_truncated_parquet_and_json(built):
 @pytest.mark.parametrize("kind", [pa.large_string(), pa.string_view(), pa.binary(), "dictionary"], ids=str)
 @pytest.mark.parametrize("row_group_size", [1, 1000])
 def test_the_size_limit_counts_one_row_of_any_parquet_column(built, kind, row_group_size):
+    if str(kind) == "string_view":
+        pytest.importorskip("pyarrow", "21", reason="pyarrow cannot write string views to Parquet before version 21")
     values = [*TEXTS, None, "long" * 300]
     text = pa.array(values).dictionary_encode() if kind == "dictionary" else pa.array(values, kind)
     data = parquet({"text": text}, row_group_size=row_group_size)

@@ -99,7 +99,9 @@ def test_a_commit_that_fails_midway_is_not_served_and_can_be_repeated(bucket, pa
 @pytest.mark.parametrize(("fault", "pattern"), [("lost answer", r"PUT.*/0000000\.json$"), ("503", "PUT|DELETE")])
 def test_a_commit_outlasts_passing_faults(bucket, fault, pattern):
     bucket.front.play(fault, pattern, times=2)
-    write(storage_at(bucket), 0, [1])
+    # After a lost answer, aiohttp 3.10 stalls until the time-out.
+    options = bucket.options | {"config_kwargs": {"read_timeout": 3}}
+    write(StreamStorage(bucket.url, StreamNumpyFormat(TOKENS), storage_options=options), 0, [1])
     assert (records(bucket.open()), bucket.front.played) == ([[1]], 2)
 
 
