@@ -15,7 +15,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
-from guideloom.corpus._records import Format, Reading, listed
+from guideloom.corpus._records import Format, Reading, listed, other_schema
 from guideloom.errors import RecordError
 from guideloom.io._text import COMPRESSED
 
@@ -183,6 +183,7 @@ def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple
     """Read up to the first line with a cell that names the text field. A blank file has no header."""
     delimiters = ",;\t|" if format == "csv" else "\t,;|"
     widest, above = list[str](), list[str]()
+    hint = ""
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         dialects = [Dialect(delimiter, format != "tsv-unquoted", f"{delimiter} " in line) for delimiter in delimiters]
         readings = [(dialect.cells(line), dialect) for dialect in dialects]
@@ -196,10 +197,12 @@ def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple
                 return cells, dialect
         above.append(line)
         widest = max([widest, *(cells for cells, _ in readings if line.strip())], key=len)
+        hint = hint or other_schema(max((cells for cells, _ in readings), key=len), field)
     if widest:
+        way_out = f"Give {hint}" if hint else "Name the column with --text-field"
         raise RecordError(
             f"{name} has no header with a column {field!r} in its first {_TITLE_LINES} lines. The widest of them has "
-            f"{listed(widest)}. Name the column with --text-field."
+            f"{listed(widest)}. {way_out}."
         )
     return None
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 from guideloom.corpus import _guess
 from guideloom.corpus._records import Doubt, Format, Reading, Records
@@ -9,6 +10,10 @@ from guideloom.errors import RecordError
 
 _UNQUOTED = "if quotes are ordinary characters here, give --format tsv-unquoted"
 _JOINED = Doubt(f"quotes join several lines into one row, though each looks like a row of its own ({_UNQUOTED})")
+_ID_LIST = re.compile(r"\[\s*[0-9][0-9,.\s]*\]")
+_SPELLED_IDS = Doubt(
+    "its cell spells a list of ids, but is tokenized as text, without any mask (save ids as JSON Lines or Parquet)"
+)
 
 
 class Delimited:
@@ -27,6 +32,7 @@ class Delimited:
         header, dialect = found
         columns = {name: at for name in self._reading.fields if (at := _guess.column(header, name)) is not None}
         width = max(at for at, cell in enumerate(header) if cell.strip()) + 1
+        ids_at = columns[self._reading.text_field] if self._reading.reads_masks else None
         rows = dialect.rows(iter(self._next_line, ""))
         while True:
             first, self._size, self._row_lines = self._line + 1, 0, []
@@ -47,6 +53,8 @@ class Delimited:
             if len(row) < width or any(row[len(header) :]):
                 yield first, RecordError(f"it has {len(row):,} cells, but the header has {width:,}")
             else:
+                if ids_at is not None and _ID_LIST.fullmatch(row[ids_at]):
+                    yield first, _SPELLED_IDS
                 yield first, {name: row[at] for name, at in columns.items()}
 
     def _single_line(self) -> str:
