@@ -74,13 +74,17 @@ def read(
         prompt = _instruction(value, record)
         return [_conversation(record, [*prompt, *_answer(_text(record, "output", schema))])]
     if schema == "prompt-completion":
-        if record.get("label") is False:
+        if str(record.get("label")).lower() == "false":  # In a table it is text.
             raise RecordError("its 'label' is false, so its completion is one not to learn")
         return [_completed(record, value, _needed(record, "completion", schema), templated)]
     answers = [_needed(record, side, schema) for side in ("chosen", "rejected")]
     if key == "chosen":
         key, value = next(((name, record[name]) for name in _PROMPT_KEYS if record.get(name)), (key, None))
-    prompt, answers = _pair(_instruction(value, record) if key == "instruction" else value, answers)
+    if key == "instruction":
+        value = _instruction(value, record)
+    elif from_json(record.get("history")):
+        raise RecordError("its 'history' is read only beside an 'instruction' (put it into the prompt, as messages)")
+    prompt, answers = _pair(value, answers, templated)
     return [_completed(record, prompt, answer, templated) for answer in answers]
 
 
@@ -175,17 +179,33 @@ def _whole_prompt(given: Any, shared: list[Message]) -> list[Message]:
     if isinstance(given, str) and not any(given.strip() in message.get("content", "") for message in shared):
         raise RecordError("its prompt is not among the messages with which 'chosen' and 'rejected' begin")
     before = checked(_messages(given, "user")) if given and not isinstance(given, str) else []
-    return shared if before == shared[: len(before)] else before + shared
+    if before in (shared[: len(before)], shared[-len(before) :]):
+        return shared
+    return before if before[-len(shared) :] == shared else before + shared
 
 
-def _pair(prompt: Any, answers: list[Any]) -> tuple[Any, list[Any]]:
+def _without_answer(prompt: Any, chosen: Any) -> Any:
+    """Cut the chosen answer off a prompt that is the whole conversation, as a copy for supervised training is."""
+    if not isinstance(prompt, list):
+        return prompt
+    messages, answer = checked(_messages(prompt, "user")), checked(_answer(chosen))
+    return messages[: -len(answer)] if messages[-len(answer) :] == answer else prompt
+
+
+def _pair(prompt: Any, answers: list[Any], templated: bool) -> tuple[Any, list[Any]]:
     """Return the prompt and the two answers, which may each begin with the prompt."""
     answers = list(map(_unpacked, answers))
+    prompt = _without_answer(_unpacked(prompt), answers[0])
     if all(isinstance(answer, str) for answer in answers):
         if prompt:
             return prompt, answers
         alike = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*answers, strict=False)))
         shared = alike[: max(0, *map(alike.rfind, " \n"))].rstrip()  # No word is cut in two.
+        if shared and templated:
+            raise RecordError(
+                "it has no prompt, and two texts do not show where the user's message ends (name the prompt with "
+                "--text-field, or build without --chat, --chat-template and --template-kwargs)"
+            )
         if shared:
             return shared, [answer[len(shared) :] for answer in answers]
     else:
@@ -195,7 +215,7 @@ def _pair(prompt: Any, answers: list[Any]) -> tuple[Any, list[Any]]:
         pairs = zip(chosen[:-1], rejected[:-1], strict=False)
         count = next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(chosen), len(rejected)) - 1)
         if count > 0:
-            return _whole_prompt(_unpacked(prompt), chosen[:count]), [chosen[count:], rejected[count:]]
+            return _whole_prompt(prompt, chosen[:count]), [chosen[count:], rejected[count:]]
     raise RecordError(
         "it has no prompt, and 'chosen' and 'rejected' do not begin alike (name the prompt with --text-field)"
     )
