@@ -12,6 +12,7 @@ nav:
   - index.md
   - Making data:
       - building.md
+      - chat.md
       - storage.md
       - foreign-data.md
   - Training:
