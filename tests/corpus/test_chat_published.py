@@ -1,5 +1,7 @@
 """Fine-tuning data with the quirks that it has once it is published or exported."""
 
+import csv
+import json
 import warnings
 
 import pytest
@@ -72,3 +74,16 @@ def test_a_table_names_its_schema_though_a_row_is_wider(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,completion\nSort these,a;b;c;d\n")
     with pytest.raises(RecordError, match="Give --schema prompt-completion"):
         build(tmp_path / "a.csv", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [[{"from": "human", "value": "Q"}], {"from": "gpt", "value": "A"}, {"from": "gpt", "value": "B"}],
+        [[user("Q")], answer("A"), answer("B")],
+    ],
+)
+def test_a_pair_of_messages_in_a_table(tmp_path, cells):
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["conversations", "chosen", "rejected"], map(json.dumps, cells)])
+    assert built(tmp_path, tmp_path / "a.csv", schema="preference") == pair_after("<b>user:Q<e>")

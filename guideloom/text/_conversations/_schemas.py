@@ -167,11 +167,16 @@ def _completed(record: dict[str, Any], prompt: Any, answer: Any, templated: bool
 def _unpacked(value: Any) -> Any:
     """Read messages that a table stores as JSON. Text that is other JSON stays text."""
     parsed = from_json(value)
-    return parsed if isinstance(parsed, list) and parsed and all(map(_is_message, parsed)) else value
+    items = parsed if isinstance(parsed, list) else [parsed]
+    return parsed if items and all(map(_is_message, items)) else value
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and item.get("role") in _ROLES and ("content" in item or "tool_calls" in item)
+    if not isinstance(item, dict):
+        return False
+    if str(item.get("from")).lower() in _SHAREGPT_ROLES and "value" in item:
+        return True
+    return item.get("role") in _ROLES and ("content" in item or "tool_calls" in item)
 
 
 def _whole_prompt(given: Any, shared: list[Message]) -> list[Message]:
