@@ -27,7 +27,8 @@ THINKS_LAST = TEMPLATE.replace(
 
 
 def tool(name, parameter):
-    return {"type": "function", "function": {"name": name, "parameters": {"properties": {parameter: {"type": "x"}}}}}
+    # The keys are sorted, as older versions of pyarrow sort them when they make a table of dicts.
+    return {"function": {"name": name, "parameters": {"properties": {parameter: {"type": "x"}}}}, "type": "function"}
 
 
 # Where answers start and stop
