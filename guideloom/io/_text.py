@@ -10,7 +10,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from guideloom._util import require
 from guideloom.errors import GuideLoomError, RecordError
@@ -39,14 +39,10 @@ _MARKS = {  # UTF-32 comes first: one of its marks starts like one of UTF-16's.
 codecs.register_error("guideloom.mark", lambda error: ("\udcff", error.end))
 
 
-class Text(NamedTuple):
-    stream: io.BufferedReader  # At the first byte after any byte-order mark. Line ends are as in the file.
-    encoding: str  # That of the file.
-
-
-def open_text(file: io.BufferedReader, name: str, encoding_of: Callable[[bytes], str]) -> Text:
+def open_text(file: io.BufferedReader, name: str, encoding_of: Callable[[bytes], str]) -> tuple[io.BufferedReader, str]:
     """Decompress and decode a file, whose buffer must hold `CHUNK` bytes. Plain UTF-8 is given back as it is.
 
+    Return the stream, past any byte-order mark and with its line ends unchanged, and the file's encoding.
     `encoding_of` is given the first bytes of a text without a byte-order mark, and names its encoding.
     """
     stream = _decompressed(file, name)
@@ -63,7 +59,7 @@ def open_text(file: io.BufferedReader, name: str, encoding_of: Callable[[bytes],
         stream = stream_of(part.encode(errors="surrogateescape") for part in parts)
     if stream.peek().startswith(codecs.BOM_UTF8):
         stream.read(len(codecs.BOM_UTF8))
-    return Text(stream, encoding)
+    return stream, encoding
 
 
 def chunks_of(stream: IO[bytes], size: int = CHUNK) -> Iterator[bytes]:

@@ -177,9 +177,9 @@ class GuideLoomPosition(transformers.TrainerCallback, ExportableState):  # type:
 
     @staticmethod
     def _restore(loader: StatefulDataLoader, saved: dict[str, Any] | None, args: Any, state: Any) -> None:
-        way_out = "or set ignore_data_skip=True to begin the epoch again"
+        remedy = "or set ignore_data_skip=True to begin the epoch again"
         if saved is None:
-            raise CheckpointError(f"The checkpoint holds no loader position. Use the trainer that saved it, {way_out}.")
+            raise CheckpointError(f"The checkpoint holds no loader position. Use the trainer that saved it, {remedy}.")
         loader.load_state_dict(saved)
 
         # The trainer works out its epoch and the steps left in it from global_step alone, so the two must agree.
@@ -189,5 +189,5 @@ class GuideLoomPosition(transformers.TrainerCallback, ExportableState):  # type:
             raise CheckpointError(
                 f"The checkpoint is at sample {saved['observation_offset']:,} of epoch {saved['epoch']}, which is not "
                 f"where {state.global_step:,} steps lead now. Keep processes x per_device_train_batch_size x "
-                f"gradient_accumulation_steps as it was, {way_out}."
+                f"gradient_accumulation_steps as it was, {remedy}."
             )

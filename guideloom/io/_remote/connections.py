@@ -39,13 +39,18 @@ class _Process:
         self.recent: deque[Connection] = deque(maxlen=8)  # Kept while no reader is open, since making one is slow.
 
 
-# A child holds on to what it inherits, so that it never closes what its parent is using.
 _processes: dict[int, _Process] = {}
 _inherited: list[Connection] = []
+
+
+def _keep_inherited() -> None:
+    """Hold on to the parent's connections, so that a child never closes what its parent is using."""
+    for process in _processes.values():
+        _inherited.extend(process.connections.values())
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        after_in_child=lambda: _inherited.extend(c for p in _processes.values() for c in p.connections.values())
-    )
+    os.register_at_fork(after_in_child=_keep_inherited)
 
 
 def _process() -> _Process:

@@ -6,6 +6,7 @@ certificates. If such a request is refused, an ordinary read finds out what is w
 """
 
 import time
+from contextlib import closing
 from typing import Any
 
 import fsspec
@@ -150,18 +151,14 @@ class _S3(Driver):
             if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") not in ("InvalidRange", "416"):
                 raise
             return b"", await self.info(name)
-        try:
+        with closing(reply["Body"]):
             if "ContentRange" in reply:
                 info = FileInfo(total_size(reply["ContentRange"], start), reply.get("ETag"))
                 return await receive(reply["Body"], size + 1, self.timeout), info
             data = await range_of_whole(reply["Body"], reply.get("ContentLength"), start, size, self.timeout)
             return data, FileInfo(reply["ContentLength"], reply.get("ETag"))
-        finally:
-            reply["Body"].close()
 
     async def whole(self, name: str, limit: int) -> bytes:
         reply = await self._object("get_object", name)
-        try:
+        with closing(reply["Body"]):
             return await receive(reply["Body"], limit, self.timeout)
-        finally:
-            reply["Body"].close()

@@ -67,12 +67,9 @@ class WebDriver(Driver):
 
     async def info(self, name: str) -> FileInfo:
         # A signed URL is good for GET only, and not every server has HEAD.
-        return (await self._range(name, 0, 1, body=False))[1]
+        return (await self.range(name, 0, 1, body=False))[1]
 
-    async def range(self, name: str, start: int, size: int) -> tuple[bytes, FileInfo]:
-        return await self._range(name, start, size, body=True)
-
-    async def _range(self, name: str, start: int, size: int, *, body: bool) -> tuple[bytes, FileInfo]:
+    async def range(self, name: str, start: int, size: int, *, body: bool = True) -> tuple[bytes, FileInfo]:
         async with await self.send("GET", name, {"Range": byte_range(start, size), **_UNCOMPRESSED}) as reply:
             if reply.status == 416:
                 return b"", await self.info(name) if start else info_from(reply.headers, 0)
