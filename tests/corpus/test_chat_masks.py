@@ -104,7 +104,8 @@ def test_marks_that_leave_out_the_ending_get_a_warning(tmp_path):
 
 @pytest.mark.parametrize("template", [TEMPLATE, None])
 @pytest.mark.parametrize(
-    ("flags", "options"), [({"weight": 0}, {}), ({"train": False}, {}), ({"weight": 1.0}, {"train_on": "last"})]
+    ("flags", "options"),
+    [({"weight": 0}, {}), ({"train": False}, {}), ({"loss": False}, {}), ({"weight": 1.0}, {"train_on": "last"})],
 )
 def test_answers_that_are_not_to_be_learned(tmp_path, template, flags, options):
     found = built(tmp_path, [user("Q1"), answer("A1", **flags), *TWO_TURNS[2:]], template, **options)

@@ -159,7 +159,7 @@ class Chat:
             first = max(at for at, message in enumerate(messages) if message["role"] == "assistant")
         learned = frozenset(at for at in range(first, len(messages)) if is_learned(messages[at], at + 1))
         if not learned:
-            raise RecordError("'weight' or 'train' turns its answers off, so nothing would be learned")
+            raise RecordError("'weight', 'train' or 'loss' turns its answers off, so nothing would be learned")
         return learned
 
     def _turns(self, template: str, variables: dict[str, Any], with_tools: bool) -> Turns:

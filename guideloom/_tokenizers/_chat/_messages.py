@@ -12,6 +12,7 @@ Message: TypeAlias = dict[str, Any]
 
 MAX_MESSAGES = 4096  # Some templates look through all messages for each message.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_SWITCHES = ("weight", "train", "loss")  # The keys by which a message can be left unlearned.
 
 
 class Form(NamedTuple):
@@ -99,10 +100,10 @@ def with_function(call: dict[str, Any], function: dict[str, Any]) -> dict[str, A
 def is_learned(message: Message, number: int) -> bool:
     if message["role"] != "assistant":
         return False
-    for key in ("weight", "train"):
+    for key in _SWITCHES:
         if message.get(key, 1) not in (0, 1):
             raise RecordError(f"the {key!r} of message {number} must be 0, 1, true or false, not {message[key]!r:.40}")
-    return bool(message.get("weight", 1) and message.get("train", 1))
+    return all(message.get(key, 1) for key in _SWITCHES)
 
 
 def in_form(message: Message, form: Form) -> Message:
