@@ -14,6 +14,7 @@ from guideloom.dataset._descriptions import Description
 from guideloom.dataset._interleave import grouping_order, interleave
 from guideloom.dataset._mapped import UserBatch
 from guideloom.dataset._open_view import Info, OpenView, SampleType
+from guideloom.dataset._stored import fitting
 from guideloom.dataset._view import View
 from guideloom.errors import SchemaError
 from guideloom.io import Plan, together
@@ -48,7 +49,7 @@ class JoinedView(OpenView):
         self.descriptions = {name: child.info.description for name, child in children.items()}
 
     def check(self, sources: Mapping[str, Info]) -> None:
-        """Refuse sources that cannot share a batch. Where a user's function may have seen to that, only warn."""
+        """Refuse sources that cannot share a batch. What a map makes of its source is not known yet."""
         samples = {name: info.samples for name, info in sources.items()}
         if pair := _differing({name: each.form for name, each in samples.items()}):
             raise SchemaError(
@@ -57,9 +58,8 @@ class JoinedView(OpenView):
             )
         if pair := _differing({name: each.shifted for name, each in samples.items()}):
             warnings.warn(f"Under their maps, {pair[0]} and {pair[1]} differ in shift_labels.", stacklevel=1)
-        if pair := _differing(
-            {name: each.tokenizer and each.tokenizer["fingerprint"] for name, each in samples.items()}
-        ):
+        tokenizers = {name: each.tokenizer["fingerprint"] for name, each in samples.items() if each.tokenizer}
+        if pair := _differing(tokenizers):
             first, second = (str(samples[name].tokenizer)[:300] for name in pair)
             raise SchemaError(
                 f"The tokenizer of {pair[0]} is {first}, but that of {pair[1]} is {second}. Their ids mean different "
@@ -77,10 +77,8 @@ class JoinedView(OpenView):
         self.info = Info(
             description=description,
             samples=samples,
-            group_size=max(filled[0].group_size, min(wanted, _MAX_GROUP_BYTES // max(1, samples.size))),
-            lazy_group_size=max(
-                filled[0].lazy_group_size, min(wanted, _MAX_GROUP_BYTES // max(1, samples.stored_size))
-            ),
+            group_size=max(filled[0].group_size, fitting(_MAX_GROUP_BYTES, samples.size, wanted)),
+            lazy_group_size=max(filled[0].lazy_group_size, fitting(_MAX_GROUP_BYTES, samples.stored_size, wanted)),
             is_remote=any(info.is_remote for info in filled),
             endless=endless,
             staged=staged or any(info.staged for info in filled),
@@ -106,6 +104,7 @@ class JoinedView(OpenView):
 
 
 def _items(samples: LazyBatch, start: int, stop: int) -> Iterable[Any]:
+    """Stand in for `samples.items`, which could not be pickled: a lazy batch may come back as another class."""
     return samples.items(start, stop)
 
 
