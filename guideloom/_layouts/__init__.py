@@ -1,12 +1,10 @@
-"""Other tools' files. Each layout is a module whose `table(probe, paths, dtype)` describes them as a `ShardTable`.
+"""Other tools' files. For each layout, a function `table(probe, paths, dtype)` describes them as a `ShardTable`.
 
-Nothing here is imported until a path turns out not to hold our own format.
+Nothing here is imported until a path turns out not to hold our own format, or is to be converted.
 """
 
-from guideloom._layouts._assemble import DType, agreed, expect_sizes, fingerprint, needed, stream_of, tokens_of
-from guideloom._layouts._find import Found
-from guideloom._layouts._megatron import DTYPES, HEADER, MAGIC
-from guideloom._layouts._open import checked_dtype, describe, open_foreign, open_guideloom1, search
-from guideloom._layouts._probe import RECOPY, Probe, damaged
-from guideloom._layouts._signs import check_sign
-from guideloom._layouts._verify import foreign_problems
+from guideloom._layouts._conversion._open import open_source
+from guideloom._layouts._conversion._streams import Delimiter
+from guideloom._layouts._conversion._to_megatron import write_megatron
+from guideloom._layouts._open import open_foreign, open_guideloom1
+from guideloom._layouts._verify import verify_foreign

@@ -1,4 +1,4 @@
-"""What the layouts share: settling the dtype, counting rows, and making the table with its fingerprint."""
+"""What the layouts share: settling the dtype, and making the table with its fingerprint."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 
 from guideloom._layouts._boundaries import EvenOffsets
-from guideloom._layouts._probe import PAGE, RECOPY, Probe, damaged
-from guideloom._shards import Offsets, Part, Schema, ShardTable, describe_dtype
+from guideloom._layouts._probe import PAGE, Probe
+from guideloom._shards import FileSet, Offsets, Schema, ShardTable, describe_dtype
 from guideloom._util import Ints
 from guideloom.errors import SchemaError
 from guideloom.io import Files
@@ -17,57 +17,32 @@ from guideloom.io import Files
 DType: TypeAlias = np.dtype[Any]
 
 
-def tokens_of(dtype: DType) -> DType:
+def with_fields(dtype: DType) -> DType:
     """Return rows that have fields: a bare type is that of the field `tokens`."""
     return dtype if dtype.names else np.dtype([("tokens", dtype)])
 
 
-def stream_of(dtype: DType) -> Schema:
-    return Schema("stream", describe_dtype(tokens_of(dtype)), "numpy")
+def stream_schema(dtype: DType) -> Schema:
+    return Schema("stream", describe_dtype(with_fields(dtype)), "numpy")
 
 
-def needed(dtype: DType | None, path: str, hint: str) -> DType:
+def required_dtype(dtype: DType | None, path: str, hint: str) -> DType:
     if dtype is None:
         raise SchemaError(f"{path} does not say what type it holds, and a guess could be wrong. Pass dtype: {hint}")
     return dtype
 
 
-def agreed(paths: Sequence[str], found: Sequence[DType], given: DType | None) -> DType:
+def common_dtype(paths: Sequence[str], found: Sequence[DType], given: DType | None) -> DType:
     """Return the one type that all files declare."""
     for path, dtype in zip(paths, found, strict=True):
         if dtype != found[0]:
             raise SchemaError(f"{path} holds {dtype}, but {paths[0]} holds {found[0]}. Open them separately.")
-    if given is not None and tokens_of(given) != tokens_of(found[0]):
+    if given is not None and with_fields(given) != with_fields(found[0]):
         raise SchemaError(f"{paths[0]} holds {found[0]}, but dtype is {given}. Leave dtype out.")
     return found[0]
 
 
-def whole_rows(part: Part, dtype: DType) -> Ints:
-    """Count the rows of files that hold nothing else."""
-    rows, rest = np.divmod(part.sizes, dtype.itemsize)
-    for file in rest.nonzero()[0].tolist():
-        reason = f"has {part.sizes[file]:,} bytes, which is not a whole number of {dtype}"
-        raise damaged(part.path(file), reason, f"Check the dtype, or else: {RECOPY}")
-    return np.asarray(rows)
-
-
-def expect_sizes(part: Part, sizes: Sequence[int], says: Callable[[int], str]) -> None:
-    """Refuse the first file whose size is not what its header or index says."""
-    for file, (size, expected) in enumerate(zip(part.sizes.tolist(), sizes, strict=True)):
-        if size != expected:
-            raise damaged(part.path(file), f"has {size:,} bytes, but {says(file)} calls for {expected:,}")
-
-
-def all_or_none(probe: Probe, sidecars: Sequence[str]) -> bool:
-    """Say whether the files have these sidecars. If only some do, the others were lost."""
-    found = probe.exist(sidecars)
-    if any(found) and not all(found):
-        reason = f"is missing, though {sidecars[found.index(True)]} is there"
-        raise damaged(sidecars[found.index(False)], reason, "Copy it again, or open these files separately.")
-    return all(found)
-
-
-def sampled_places(part: Part) -> list[tuple[str, int]]:
+def sampled_places(part: FileSet) -> list[tuple[str, int]]:
     """Return the path and the start of evenly spaced pages of each file. Fingerprints hash them: never change this."""
     places = []
     for file, size in enumerate(part.sizes.tolist()):
@@ -76,7 +51,7 @@ def sampled_places(part: Part) -> list[tuple[str, int]]:
     return places
 
 
-def fingerprint(probe: Probe, parts: Mapping[str, Part], facts: Any) -> str:
+def fingerprint(probe: Probe, parts: Mapping[str, FileSet], facts: Any) -> str:
     """Hash some facts, the files' sizes, and evenly spaced pages of each file. Checkpoints store this: never change it.
 
     Reading every byte would take hours, so a change that keeps all sizes and misses these pages goes unnoticed.
@@ -91,7 +66,7 @@ def fingerprint(probe: Probe, parts: Mapping[str, Part], facts: Any) -> str:
 def indexed_table(
     probe: Probe,
     schema: Schema,
-    parts: Mapping[str, Part],
+    parts: Mapping[str, FileSet],
     rows: Ints,
     records: Ints,
     offsets: Callable[[Mapping[str, Files]], Offsets],
@@ -103,7 +78,7 @@ def indexed_table(
 
 
 def even_table(
-    probe: Probe, schema: Schema, parts: Mapping[str, Part], rows: Ints, records: Ints | None = None
+    probe: Probe, schema: Schema, parts: Mapping[str, FileSet], rows: Ints, records: Ints | None = None
 ) -> ShardTable:
     """Describe files that each hold this many records of one length or, with None, that have no boundaries."""
     counts = np.minimum(rows, 1) if records is None else records

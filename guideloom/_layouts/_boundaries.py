@@ -1,4 +1,4 @@
-"""Document boundaries without our row index: worked out, held in memory, or searched for in another tool's index."""
+"""Document boundaries without our row index: computed, kept in memory, or searched for in another tool's index."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from guideloom._shards import Extents, Offsets
 from guideloom._util import Ints, ranges, running_total
 from guideloom.io import Files, Plan, Ranges, ready
 
-_HELD_BYTES = 8 * 2**20  # An index of up to this size, over all its files, is read whole.
+_IN_MEMORY_BYTES = 8 * 2**20  # An index of up to this size, over all its files, is read whole.
 _WINDOW = 64  # Adjacent entries that an aimed round of a search reads.
 _AIMED_ROUNDS = 6
 _SPREAD = 15  # Evenly spaced entries that each later round reads.
 
 
-def runs(first: Ints, count: Ints | int) -> Ints:
+def consecutive(first: Ints, count: Ints | int) -> Ints:
     """Return `count` numbers from each `first` on, as one flat array."""
     if isinstance(count, int):
         return (first[:, None] + np.arange(count)).ravel()
@@ -28,7 +28,7 @@ class EvenOffsets(Offsets):
     """The records of a shard are equally long, so nothing is read."""
 
     def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
-        return ready(runs(first, count) * np.repeat(self._lengths(shards), count))
+        return ready(consecutive(first, count) * np.repeat(self._lengths(shards), count))
 
     def bracket(self, extents: Extents) -> Plan[tuple[Ints, Ints]]:
         lengths = self._lengths(extents.shards)
@@ -39,7 +39,7 @@ class EvenOffsets(Offsets):
         return self.totals[shards] // np.maximum(1, self.counts[shards])
 
 
-class HeldOffsets(Offsets):
+class InMemoryOffsets(Offsets):
     """All entries in one array: those given, or those of an index, which are read and checked at first use."""
 
     repair = RECOPY
@@ -52,7 +52,7 @@ class HeldOffsets(Offsets):
 
     def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
         rows = yield from self._load()
-        return rows[runs(self._first_entry[shards] + first, count)] - np.repeat(self._first_row[shards], count)
+        return rows[consecutive(self._first_entry[shards] + first, count)] - np.repeat(self._first_row[shards], count)
 
     def bracket(self, extents: Extents) -> Plan[tuple[Ints, Ints]]:
         rows, starts = (yield from self._load()), self._first_row[extents.shards] + extents.starts
@@ -64,7 +64,7 @@ class HeldOffsets(Offsets):
         if self._rows is None:
             shards, entries = np.arange(len(self.counts)), self._source
             if isinstance(entries, Offsets):
-                entries = yield from entries.entries(shards, 0 * shards, self.counts + 1)
+                entries = yield from entries.entries(shards, np.zeros_like(shards), self.counts + 1)
             owner = np.repeat(shards, self.counts + 1)
             self.refuse(owner, (entries < 0) | (entries > self.totals[owner]))
             rows = entries + self._first_row[owner]
@@ -81,10 +81,10 @@ class IndexOffsets(Offsets):
 
     repair = RECOPY
 
-    def held_if_small(self, size: int | None = None) -> Offsets:
+    def in_memory_if_small(self, size: int | None = None) -> Offsets:
         """`size` is that of the whole index in bytes, if its files hold more than the index."""
-        small = (self.files.sizes.sum() if size is None else size) <= _HELD_BYTES
-        return HeldOffsets(self.files, self.counts, self.totals, self) if small else self
+        small = (self.files.sizes.sum() if size is None else size) <= _IN_MEMORY_BYTES
+        return InMemoryOffsets(self.files, self.counts, self.totals, self) if small else self
 
     def integers(self, shards: Ints, starts: Ints, count: Ints | int) -> Plan[Ints]:
         """Read `count` int64 from each byte offset on."""
@@ -98,9 +98,10 @@ class IndexOffsets(Offsets):
         """
         _, shards, starts, lengths = extents
         targets = np.stack([starts, starts + np.maximum(lengths, 1) - 1])
-        low, high = 0 * targets, self.counts[shards] + 0 * targets  # entry[low] <= target < entry[high]
-        seen = np.stack([0 * starts, self.counts[shards]]).astype(float)  # The last two entries' numbers, and rows.
-        rows = np.stack([0 * starts, self.totals[shards]]).astype(float)
+        counts, zeros = self.counts[shards], np.zeros_like(starts)
+        low, high = np.zeros_like(targets), np.stack([counts, counts])  # entry[low] <= target < entry[high]
+        seen = np.stack([zeros, counts]).astype(float)  # The numbers of the last two entries that were read.
+        rows = np.stack([zeros, self.totals[shards]]).astype(float)  # Their values.
         for step in count_up():
             wide = high - low > _WINDOW
             live = wide.any(0).nonzero()[0]
@@ -129,4 +130,4 @@ class IndexOffsets(Offsets):
             high[:, live] = np.minimum(high[:, live], np.where(passed < numbers.shape[1], after, high[:, live]))
         self.refuse(shards, high[1] <= low[0])
         first = np.maximum(low[0] - 1, 0)  # One more on each side, so that an entry out of order shows.
-        return first, np.minimum(high[1] + 1, self.counts[shards]) - first + 1
+        return first, np.minimum(high[1] + 1, counts) - first + 1

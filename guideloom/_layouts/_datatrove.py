@@ -9,21 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from guideloom._layouts._assemble import (
-    DType,
-    agreed,
-    all_or_none,
-    even_table,
-    expect_sizes,
-    indexed_table,
-    needed,
-    stream_of,
-    tokens_of,
-    whole_rows,
-)
+from guideloom._layouts._assemble import DType, common_dtype, even_table, indexed_table, required_dtype, stream_schema
 from guideloom._layouts._boundaries import IndexOffsets
-from guideloom._layouts._probe import Probe, damaged
-from guideloom._shards import Part, ShardTable
+from guideloom._layouts._probe import Probe, damaged, expect_sizes, whole_rows
+from guideloom._shards import FileSet, ShardTable
 from guideloom._util import Ints, running_total
 from guideloom.errors import SchemaError
 from guideloom.io import Plan
@@ -31,60 +20,62 @@ from guideloom.io import Plan
 _METADATA = re.compile(r"(?P<tokenizer>.*)\|(?P<width>[24])\s*\n(?P<count>[0-9]{1,19})(?:\s|$)")
 _TOKENS: dict[int, DType] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
 
-Claims = dict[int, tuple[str, int]]  # For some files: a sidecar, and the number of tokens that it speaks of.
+_Counts = dict[int, tuple[str, int]]  # For some files: a sidecar, and the number of tokens that it speaks of.
 
 
-def _metadata(probe: Probe, paths: Sequence[str]) -> tuple[Claims, dict[int, DType]]:
+def _metadata(probe: Probe, paths: Sequence[str]) -> tuple[_Counts, dict[int, DType]]:
     names = [f"{path}.metadata" for path in paths]
     present = {file: names[file] for file, found in enumerate(probe.exist(names)) if found}
-    claims, dtypes, tokenizers = {}, {}, {}
+    counts, dtypes, tokenizers = {}, {}, {}
     for (file, name), text in zip(present.items(), probe.heads([*present.values()]), strict=True):
         match = _METADATA.match(text.decode("utf-8-sig", "replace"))
         if not match:
             raise damaged(name, "does not hold the lines 'tokenizer|bytes per token' and 'number of tokens'")
-        claims[file], dtypes[file] = (name, int(match["count"])), _TOKENS[int(match["width"])]
+        counts[file], dtypes[file] = (name, int(match["count"])), _TOKENS[int(match["width"])]
         tokenizers[match["tokenizer"]] = name
     if len(tokenizers) > 1:
         (one, first), (other, second), *_ = tokenizers.items()
         raise SchemaError(f"{first} names the tokenizer {one!r}, but {second} names {other!r}. Open them separately.")
-    return claims, dtypes
+    return counts, dtypes
 
 
-def _last_ends(probe: Probe, index: Part) -> Claims:
+def _last_ends(probe: Probe, index: FileSet) -> _Counts:
     ranges = [(index.path(file), max(0, size - 8), 8) for file, size in enumerate(index.sizes.tolist())]
     return {file: (index.path(file), int.from_bytes(end, "little")) for file, end in enumerate(probe.read(ranges))}
 
 
 def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
-    parts = {"rows": (data := probe.part(paths))}
+    parts = {"rows": (data := probe.stat(paths))}
     for part, suffix in (("offsets", "index"), ("loss_mask", "loss")):
-        if all_or_none(probe, names := [f"{path}.{suffix}" for path in paths]):
-            parts[part] = probe.part(names)
+        if probe.all_or_none(names := [f"{path}.{suffix}" for path in paths]):
+            parts[part] = probe.stat(names)
     records = whole_rows(parts["offsets"], np.dtype("<u8")) if "offsets" in parts else None
     counted, dtypes = _metadata(probe, paths)
     ends = {} if records is None else _last_ends(probe, parts["offsets"])
-    if dtype is not None and tokens_of(dtype).names == ("tokens", "loss_mask")[: 1 + ("loss_mask" in parts)]:
-        dtype = tokens_of(dtype)["tokens"]
-    for file, (name, count) in ends.items() if not dtypes else ():  # The index tells the width as well.
-        if count and int(data.sizes[file]) not in (2 * count, 4 * count):
-            raise damaged(paths[file], f"has {data.sizes[file]:,} bytes, but {name} lists {count:,} tokens")
-        if count:
-            dtypes[file] = _TOKENS[int(data.sizes[file]) // count]
+    fields = ("tokens", "loss_mask") if "loss_mask" in parts else ("tokens",)
+    if dtype is not None and dtype.names == fields:
+        dtype = dtype["tokens"]
+    if not dtypes:  # The index tells the width as well.
+        for file, (name, count) in ends.items():
+            if count and int(data.sizes[file]) not in (2 * count, 4 * count):
+                raise damaged(paths[file], f"has {data.sizes[file]:,} bytes, but {name} lists {count:,} tokens")
+            if count:
+                dtypes[file] = _TOKENS[int(data.sizes[file]) // count]
     if dtypes:
-        token = agreed([paths[file] for file in dtypes], [*dtypes.values()], dtype)
+        token = common_dtype([paths[file] for file in dtypes], [*dtypes.values()], dtype)
     else:
-        token = needed(dtype, paths[0], "'uint16', or 'uint32' if the vocabulary is larger than 65,536.")
+        token = required_dtype(dtype, paths[0], "'uint16', or 'uint32' if the vocabulary is larger than 65,536.")
     for file, (name, count) in [*counted.items(), *ends.items()]:
         if int(data.sizes[file]) != count * token.itemsize:
             raise damaged(paths[file], f"has {data.sizes[file]:,} bytes, but {name} lists {count:,} tokens of {token}")
-    rows, schema = whole_rows(data, token), stream_of(token)
+    rows, schema = whole_rows(data, token), stream_schema(token)
     if "loss_mask" in parts:
         expect_sizes(parts["loss_mask"], rows.tolist(), paths.__getitem__)
-        schema = stream_of(np.dtype([("tokens", token), ("loss_mask", "u1")]))
+        schema = stream_schema(np.dtype([("tokens", token), ("loss_mask", "u1")]))
     if records is None:
         return even_table(probe, schema, parts, rows)
     return indexed_table(
-        probe, schema, parts, rows, records, lambda files: _Ends(files["offsets"], records, rows).held_if_small()
+        probe, schema, parts, rows, records, lambda files: _Ends(files["offsets"], records, rows).in_memory_if_small()
     )
 
 

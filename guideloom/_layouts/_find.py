@@ -10,19 +10,19 @@ from collections.abc import Iterator, Sequence
 from itertools import compress, count
 from typing import NamedTuple
 
-from guideloom._layouts import _dolma, _guideloom1, _litdata, _litgpt, _llmc, _npy, _raw
+from guideloom._layouts import _guideloom1, _headers, _litdata, _npy, _raw
 from guideloom._layouts._probe import Probe
-from guideloom._shards import HOLD, SHARD_FILE, Location
+from guideloom._shards import INCOMPLETE, SHARD_FILE, Location
 from guideloom.errors import DatasetNotFoundError, SchemaError
 from guideloom.io import DeniedError
 
-MDS_INDEX = "index.json"
+_MDS_INDEX = "index.json"
 _DATA = (".bin", ".ds", ".npy")
 _SUFFIXES = dict.fromkeys(["megatron", "llm.c", "litdata", "litgpt"], ".bin")
 _SUFFIXES |= {"datatrove": ".ds", "npy": ".npy", "dolma": ".npy"}
 _SIDECARS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds"}
-_PASSED_OVER = re.compile(r"(\.ds\.metadata|\.csv\.gz|(_indexmap_\w+|-(document|sample|shuffle)_index)\.npy)$")
-_SET_APART = {"val", "valid", "validation", "test", "dev", "eval", "mask"}
+_IGNORED = re.compile(r"(\.ds\.metadata|\.csv\.gz|(_indexmap_\w+|-(document|sample|shuffle)_index)\.npy)$")
+_PURPOSES = {"val", "valid", "validation", "test", "dev", "eval", "mask"}
 _GLOB = re.compile(r"[*?[]")
 _MAX_DEPTH = 32
 
@@ -32,15 +32,15 @@ class Found(NamedTuple):
     paths: list[str]
 
 
-def find(location: Location, probe: Probe, layout: str | None, *, patient: bool) -> Found | None:
-    """Return None if nothing there is another tool's. A `patient` caller will read Dolma's sidecars, however large."""
+def find(location: Location, probe: Probe, layout: str | None, *, thorough: bool) -> Found | None:
+    """Return None if nothing there is another tool's. With `thorough`, Dolma's sidecars are read, however large."""
     directory, names = location.directory(probe.backend), _names(location, probe)
-    if layout is None and any(name == HOLD or SHARD_FILE.fullmatch(name) for name in names or ()):
+    if layout is None and any(name == INCOMPLETE or SHARD_FILE.fullmatch(name) for name in names or ()):
         return None
     if layout in (None, "guideloom1") and (paths := guideloom1_files(location, probe, names)):
         return Found("guideloom1", paths)
-    if layout in (None, "mds") and _is_mds(probe, directory.file(MDS_INDEX), names or ()):
-        return Found("mds", [directory.file(MDS_INDEX)])
+    if layout in (None, "mds") and _is_mds(probe, directory.file(_MDS_INDEX), names or ()):
+        return Found("mds", [directory.file(_MDS_INDEX)])
     if layout in ("guideloom1", "mds"):
         return None
     suffixes = _SUFFIXES.get(layout or "", _DATA)
@@ -48,9 +48,9 @@ def find(location: Location, probe: Probe, layout: str | None, *, patient: bool)
         _refuse_mixed_purposes(location.path, paths)
     else:
         paths = _named(location, probe, suffixes, may_be_file=names is None)
-    for path in filter(lambda path: _guideloom1.FILE.fullmatch(os.path.basename(path)), paths):
-        raise SchemaError(f"{path} is part of a GuideLoom 1.x dataset. Give its directory, and leave layout out.")
-    return Found(layout or _recognise(probe, paths, patient), paths) if paths else None
+    if old := [path for path in paths if _guideloom1.FILE.fullmatch(os.path.basename(path))]:
+        raise SchemaError(f"{old[0]} is part of a GuideLoom 1.x dataset. Give its directory, and leave layout out.")
+    return Found(layout or _recognise(probe, paths, thorough), paths) if paths else None
 
 
 def guideloom1_files(location: Location, probe: Probe, names: Sequence[str] | None = None) -> list[str]:
@@ -79,7 +79,7 @@ def _names(location: Location, probe: Probe, *, must_list: bool = False) -> list
             raise
         probe.denial = error
         return None
-    probe.saw(map(directory.file, names))
+    probe.note_listing(map(directory.file, names))
     return names
 
 
@@ -95,7 +95,7 @@ def _is_mds(probe: Probe, index: str, names: Sequence[str]) -> bool:
 
 def _data_files(paths: Sequence[str], suffixes: str | tuple[str, ...]) -> list[str]:
     """A sidecar stands for its data file, so that one that is lost gets reported."""
-    data = {_data_file(path) for path in paths if not _PASSED_OVER.search(path)}
+    data = {_data_file(path) for path in paths if not _IGNORED.search(path)}
     return sorted((path for path in data if path.lower().endswith(suffixes)), key=_by_number)
 
 
@@ -111,7 +111,7 @@ def _by_number(path: str) -> tuple[list[int | str], str]:
 
 def _refuse_mixed_purposes(folder: str, paths: Sequence[str]) -> None:
     """Tools put train.bin and val.bin into one directory, and nobody means to train on both."""
-    words = {frozenset(_SET_APART.intersection(re.split("[^a-z]", os.path.basename(p).lower()))): p for p in paths}
+    words = {frozenset(_PURPOSES.intersection(re.split("[^a-z]", os.path.basename(p).lower()))): p for p in paths}
     if len(words) > 1:
         one, other, *_ = map(os.path.basename, words.values())
         raise SchemaError(
@@ -150,11 +150,11 @@ def _glob(folder: Location, probe: Probe, pattern: Sequence[str], depth: int = 0
         yield from map(folder.directory().file, matches)
         return
     for name in matches:
-        if not (name.endswith((*_DATA, *_SIDECARS)) or _PASSED_OVER.search(name)):  # Listing each would be slow.
+        if not (name.endswith((*_DATA, *_SIDECARS)) or _IGNORED.search(name)):  # Listing each would be slow.
             yield from _glob(folder.child(name), probe, pattern if step == "**" else rest, depth + 1)
 
 
-def _recognise(probe: Probe, paths: Sequence[str], patient: bool) -> str:
+def _recognise(probe: Probe, paths: Sequence[str], thorough: bool) -> str:
     indexed = probe.exist([f"{path.removesuffix('.bin')}.idx" for path in paths])
     layouts: dict[str, str] = {}
     for path, head, has_index in zip(paths, probe.heads(paths), indexed, strict=True):
@@ -165,8 +165,8 @@ def _recognise(probe: Probe, paths: Sequence[str], patient: bool) -> str:
             f"{first} has the {one} layout, but {second} has the {other} layout. "
             "Name the files of one of them with a glob or with layout. If a header or an index was lost, copy it again."
         )
-    if layouts.get("raw", "").endswith(".npy") and any(found := probe.exist(sidecars := _dolma.sidecars(paths))):
-        return "raw" if all(found) and not (patient or _dolma.is_quick(probe, sidecars)) else "dolma"
+    if layouts.get("raw", "").endswith(".npy") and any(found := probe.exist(sidecars := _raw.dolma_sidecars(paths))):
+        return "raw" if all(found) and not (thorough or _raw.is_quick(probe, sidecars)) else "dolma"
     return next(iter(layouts))
 
 
@@ -177,9 +177,9 @@ def _layout_of(probe: Probe, path: str, head: bytes, has_index: bool) -> str:
         return "datatrove"
     if head.startswith(_npy.MAGIC):
         return "npy"
-    if _llmc.recognises(head):
+    if _headers.is_llmc(head):
         return "llm.c"
-    if head.startswith(_litgpt.MAGIC):
+    if head.startswith(_headers.LITGPT_MAGIC):
         return "litgpt"
     if _litdata.recognises(probe, path, head):
         return "litdata"

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from guideloom._layouts._assemble import DType, even_table, expect_sizes, indexed_table, needed, stream_of, whole_rows
+from guideloom._layouts._assemble import DType, even_table, indexed_table, required_dtype, stream_schema
 from guideloom._layouts._boundaries import IndexOffsets
-from guideloom._layouts._probe import Probe, damaged
+from guideloom._layouts._probe import Probe, damaged, expect_sizes, whole_rows
 from guideloom._shards import Schema, ShardTable
 from guideloom._util import Ints
 from guideloom.errors import SchemaError
@@ -40,7 +40,8 @@ def has_metadata(paths: Sequence[str]) -> bool:
 
 
 def row_type(paths: Sequence[str], dtype: DType | None) -> DType:
-    return needed(dtype, os.path.dirname(paths[0]), "GuideLoom 1.x wrote it, so it is your format's stream_dtype.")
+    hint = "GuideLoom 1.x wrote it, so it is your format's stream_dtype."
+    return required_dtype(dtype, os.path.dirname(paths[0]), hint)
 
 
 def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
@@ -58,13 +59,13 @@ def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable
 
 
 def stream(probe: Probe, shards: Sequence[str], dtype: DType) -> ShardTable:
-    data = probe.part([shard + ROWS for shard in shards])
-    schema = msgspec.structs.replace(stream_of(dtype), format="custom")
+    data = probe.stat([shard + ROWS for shard in shards])
+    schema = msgspec.structs.replace(stream_schema(dtype), format="custom")
     return even_table(probe, schema, {"rows": data}, whole_rows(data, dtype))
 
 
 def documents(probe: Probe, shards: Sequence[str]) -> ShardTable:
-    data, index = (probe.part([shard + suffix for shard in shards]) for suffix in (PAYLOADS, INDEX))
+    data, index = (probe.stat([shard + suffix for shard in shards]) for suffix in (PAYLOADS, INDEX))
     records = whole_rows(index, np.dtype("<i8")) - 1
     names = [shard + INDEX for shard in shards]
     heads = probe.heads(names)
@@ -74,17 +75,13 @@ def documents(probe: Probe, shards: Sequence[str]) -> ShardTable:
     ends = probe.read([(name, 8 * count, 8) for name, count in zip(names, records.tolist(), strict=True)])
     expect_sizes(data, [int.from_bytes(end, "little") for end in ends], names.__getitem__)
     pickled = False
-    for file in data.sizes.nonzero()[0][:1].tolist():
+    if data.sizes.any():
+        file = int(data.sizes.nonzero()[0][0])
         start, end = probe.read([(data.path(file), 0, 2), (data.path(file), int(data.sizes[file]) - 1, 1)])
         pickled = b"\x80\x02" <= start <= b"\x80\x05" and end == b"."
-    return indexed_table(
-        probe,
-        Schema("documents", "|u1", "pickle" if pickled else "custom"),
-        {"rows": data, "offsets": index},
-        data.sizes,
-        records,
-        lambda files: _Starts(files["offsets"], records, data.sizes),
-    )
+    schema, rows = Schema("documents", "|u1", "pickle" if pickled else "custom"), data.sizes
+    parts = {"rows": data, "offsets": index}
+    return indexed_table(probe, schema, parts, rows, records, lambda files: _Starts(files["offsets"], records, rows))
 
 
 class _Starts(IndexOffsets):

@@ -7,22 +7,21 @@ records are its items.
 import os
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from guideloom._layouts._assemble import DType, agreed, expect_sizes, indexed_table, stream_of
+from guideloom._layouts._assemble import DType, common_dtype, indexed_table, stream_schema
 from guideloom._layouts._boundaries import IndexOffsets
-from guideloom._layouts._probe import Probe, damaged
-from guideloom._shards import ShardTable
+from guideloom._layouts._probe import Probe, damaged, expect_sizes
+from guideloom._shards import Offsets, ShardTable
 from guideloom._util import Ints
 from guideloom.errors import SchemaError
 from guideloom.io import Files, Plan, Ranges
 
 _INDEX = "index.json"
-_MAX_INDEX = 2**30
 _CHUNK_NAME = re.compile(r"chunk-[0-9]+-[0-9]+(\.[^.]+)?\.bin")
 _NUMPY = dict(enumerate(["i1", "<i2", "<i4", "<i8", "u1", "<u2", "<u4", "<u8"]))
 _TORCH = {11: "u1", 12: "i1", 13: "<i2", 14: "<i2", 15: "<i4", 16: "<i4", 17: "<i8", 18: "<i8", 20: "<u2"}
@@ -73,7 +72,7 @@ def recognises(probe: Probe, path: str, head: bytes) -> bool:
     items, start = struct.unpack_from("<2I", head.ljust(8, b"\0"))
     if not items or start != _header_size(items):
         return False
-    return int.from_bytes(probe.read([(path, start - 4, 4)])[0], "little") == int(probe.part([path]).sizes[0])
+    return int.from_bytes(probe.read([(path, start - 4, 4)])[0], "little") == int(probe.stat([path]).sizes[0])
 
 
 def _read_index(probe: Probe, folder: str) -> dict[str, _Chunk]:
@@ -81,10 +80,7 @@ def _read_index(probe: Probe, folder: str) -> dict[str, _Chunk]:
     path = folder + _INDEX
     if not probe.exist([path])[0]:
         raise damaged(path, "is missing, and the LitData chunks beside it cannot be read without it")
-    try:
-        index = msgspec.json.decode(probe.read([(path, 0, _MAX_INDEX)])[0].removeprefix(b"\xef\xbb\xbf"), type=_Index)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise damaged(path, f"is not an index of LitData chunks ({str(error)[:200]})") from None
+    index = probe.read_index(path, _Index, "LitData chunks")
     config, dtype = index.config, _TOKENS.get(",".join(index.config.data_format or ()))
     if dtype is None or config.compression or config.encryption or any(chunk.dim is None for chunk in index.chunks):
         raise SchemaError(
@@ -105,8 +101,8 @@ def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable
     for path in paths:
         if path not in listed:
             raise damaged(path, f"is not listed in LitData's {_INDEX}", "Remove it, or name the others with a glob.")
-    chunks, data = [listed[path] for path in paths], probe.part(paths)
-    token = agreed(paths, [chunk.dtype for chunk in chunks], dtype)
+    chunks, data = [listed[path] for path in paths], probe.stat(paths)
+    token = common_dtype(paths, [chunk.dtype for chunk in chunks], dtype)
     records, rows = np.array([(chunk.items, chunk.tokens) for chunk in chunks], np.int64).T.copy()
     headers = _header_size(records)
     expect_sizes(data, (headers + rows * token.itemsize).tolist(), lambda _: f"LitData's {_INDEX}")
@@ -114,14 +110,11 @@ def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable
     for file, (head, end) in enumerate(zip(probe.heads(paths), ends, strict=True)):
         if struct.unpack("<3I", head[:8] + end) != (records[file], headers[file], data.sizes[file]):
             raise damaged(paths[file], f"has a header that does not fit LitData's {_INDEX}")
-    described = indexed_table(
-        probe,
-        stream_of(token),
-        {"rows": data},
-        rows,
-        records,
-        lambda files: _Items(files["rows"], records, rows, token.itemsize).held_if_small(int(headers.sum())),
-    )
+
+    def offsets(files: Mapping[str, Files]) -> Offsets:
+        return _Items(files["rows"], records, rows, token.itemsize).in_memory_if_small(int(headers.sum()))
+
+    described = indexed_table(probe, stream_schema(token), {"rows": data}, rows, records, offsets)
     return described._replace(header_sizes=headers)
 
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from guideloom._layouts._assemble import DType, agreed, indexed_table, stream_of, whole_rows
-from guideloom._layouts._boundaries import IndexOffsets, runs
-from guideloom._layouts._probe import Probe, damaged
+from guideloom._layouts._assemble import DType, common_dtype, indexed_table, stream_schema
+from guideloom._layouts._boundaries import IndexOffsets, consecutive
+from guideloom._layouts._probe import Probe, damaged, whole_rows
 from guideloom._shards import Offsets, ShardTable
 from guideloom._util import Ints, running_total
 from guideloom.errors import SchemaError
@@ -81,15 +81,15 @@ def _parse(path: str, head: bytes, size: int, data_size: int) -> _Index:
 
 def _indexes(probe: Probe, paths: Sequence[str]) -> list[_Index]:
     names = [f"{path.removesuffix('.bin')}.idx" for path in paths]
-    sizes, data_sizes = probe.part(names).sizes.tolist(), probe.part(paths).sizes.tolist()
+    sizes, data_sizes = probe.stat(names).sizes.tolist(), probe.stat(paths).sizes.tolist()
     return list(map(_parse, names, probe.heads(names), sizes, data_sizes))
 
 
 def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
     indexes = _indexes(probe, paths)
-    token = agreed(paths, [index.dtype for index in indexes], dtype)
+    token = common_dtype(paths, [index.dtype for index in indexes], dtype)
     _check_ends(probe, indexes)
-    parts = {"rows": probe.part(paths), "offsets": probe.part([index.path for index in indexes])}
+    parts = {"rows": probe.stat(paths), "offsets": probe.stat([index.path for index in indexes])}
     rows, sequences = whole_rows(parts["rows"], token), np.array([index.sequences for index in indexes], np.int64)
     unlisted = [index for index in indexes if index.documents is None]
     if unlisted and (listed := [index for index in indexes if index.documents]):
@@ -98,11 +98,11 @@ def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable
 
     def offsets(files: Mapping[str, Files]) -> Offsets:
         if not unlisted:
-            return _Documents(files["offsets"], records, rows, sequences, token.itemsize).held_if_small()
+            return _Documents(files["offsets"], records, rows, sequences, token.itemsize).in_memory_if_small()
         starts_at = np.array([index.header_size for index in indexes], np.int64) + 4 * sequences
-        return _Sequences(files["offsets"], records, rows, starts_at, token.itemsize).held_if_small()
+        return _Sequences(files["offsets"], records, rows, starts_at, token.itemsize).in_memory_if_small()
 
-    return indexed_table(probe, stream_of(token), parts, rows, records, offsets)
+    return indexed_table(probe, stream_schema(token), parts, rows, records, offsets)
 
 
 def _check_ends(probe: Probe, indexes: Sequence[_Index]) -> None:
@@ -148,14 +148,14 @@ class _Documents(IndexOffsets):
         self._sequences, self._itemsize = sequences, itemsize
 
     def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
-        sequences, edges = self._sequences[shards], running_total(count + 0 * shards)
+        sequences, edges = self._sequences[shards], running_total(np.full_like(shards, count))
         starts_at = HEADER.size + 4 * sequences
         plans = [self.integers(shards, starts_at + 8 * (sequences + first), count)]
         if (sequences == self.counts[shards]).all():  # Then document n is most likely sequence n: save a round.
             plans.append(self.integers(shards, starts_at + 8 * first, count))
         numbers, *guessed = yield from together(plans)
         low, high = numbers[edges[:-1]], numbers[edges[1:] - 1]
-        if guessed and np.array_equal(numbers, runs(first, count)):
+        if guessed and np.array_equal(numbers, consecutive(first, count)):
             starts = guessed[0]
         else:
             self.refuse(shards, (low < 0) | (high > sequences))

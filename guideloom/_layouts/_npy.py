@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from guideloom._layouts._assemble import DType, agreed, even_table, expect_sizes, stream_of
-from guideloom._layouts._probe import Probe, damaged
+from guideloom._layouts._assemble import DType, common_dtype, even_table, stream_schema
+from guideloom._layouts._probe import Probe, damaged, expect_sizes
 from guideloom._shards import ShardTable
 from guideloom.errors import SchemaError
 from guideloom.storage_format import stored_dtype
@@ -49,7 +49,7 @@ def _parse(path: str, head: bytes) -> _Header:
 
 def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
     headers = list(map(_parse, paths, probe.heads(paths)))
-    row, data = agreed(paths, [header.dtype for header in headers], dtype), probe.part(paths)
+    row, data = common_dtype(paths, [header.dtype for header in headers], dtype), probe.stat(paths)
     for path, header in zip(paths, headers, strict=True):
         if len(header.shape) != len(headers[0].shape):
             raise SchemaError(
@@ -57,6 +57,7 @@ def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable
             )
     expect_sizes(data, [size + math.prod(shape) * row.itemsize for size, shape, _ in headers], lambda _: "its header")
     sizes, rows = np.array([(size, math.prod(shape)) for size, shape, _ in headers], np.int64).T.copy()
-    records = np.array([shape[0] * (shape[-1] > 0) for _, shape, _ in headers], np.int64)
-    described = even_table(probe, stream_of(row), {"rows": data}, rows, records if len(headers[0].shape) == 2 else None)
-    return described._replace(header_sizes=sizes)
+    records = None
+    if len(headers[0].shape) == 2:
+        records = np.array([shape[0] if shape[1] else 0 for _, shape, _ in headers], np.int64)
+    return even_table(probe, stream_schema(row), {"rows": data}, rows, records)._replace(header_sizes=sizes)

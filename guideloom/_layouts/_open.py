@@ -1,4 +1,4 @@
-"""Opening other tools' files: the table of layouts, and the ways in."""
+"""Opening other tools' files: the table of layouts, and the entry points."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from guideloom._layouts import _datatrove, _dolma, _guideloom1, _litdata, _litgpt, _llmc, _megatron, _npy, _raw
+from guideloom._layouts import _datatrove, _guideloom1, _headers, _litdata, _megatron, _npy, _raw
 from guideloom._layouts._assemble import DType
 from guideloom._layouts._find import Found, find, guideloom1_files
-from guideloom._layouts._masked import MaskedRows
 from guideloom._layouts._probe import Probe
-from guideloom._layouts._signs import with_checked_signs
+from guideloom._layouts._rows import MaskedRows, with_checked_signs
 from guideloom._shards import Location, Schema, Shards, ShardTable, describe_dtype
 from guideloom.errors import DatasetNotFoundError, SchemaError
 from guideloom.storage_format import stored_dtype
@@ -24,12 +23,12 @@ def _mds(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
 
 _LAYOUTS: dict[str, Callable[[Probe, Sequence[str], DType | None], ShardTable]] = {
     "megatron": _megatron.table,
-    "llm.c": _llmc.table,
+    "llm.c": _headers.LLMC.table,
     "litdata": _litdata.table,
-    "litgpt": _litgpt.table,
+    "litgpt": _headers.LITGPT.table,
     "datatrove": _datatrove.table,
     "npy": _npy.table,
-    "dolma": _dolma.table,
+    "dolma": _raw.dolma_table,
     "raw": _raw.table,
     "guideloom1": _guideloom1.table,
     "mds": _mds,
@@ -47,12 +46,13 @@ def checked_dtype(dtype: DTypeLike | None) -> DType | None:
 
 
 def search(
-    location: Location, layout: str | None, backend: Backend | None = None, *, patient: bool = False
+    location: Location, layout: str | None, backend: Backend | None = None, *, thorough: bool = False
 ) -> tuple[Probe, Found | None]:
+    """Look for another tool's files. The probe remembers what was seen on the way."""
     if layout is not None and layout not in list(_LAYOUTS):
         raise ValueError(f"layout must be one of {['guideloom', *_LAYOUTS]} or None, not {layout!r}.")
     probe = Probe(location.backend(backend, scan=True))
-    found = find(location, probe, layout, patient=patient)
+    found = find(location, probe, layout, thorough=thorough)
     if found is None and probe.denial is not None:
         raise probe.denial
     if found is None and layout is not None:
@@ -84,9 +84,8 @@ def open_guideloom1(location: Location, dtype: DTypeLike, backend: Backend | Non
     probe = Probe(location.backend(backend, scan=True))
     if not (paths := guideloom1_files(location, probe)):
         return None
-    if not paths[0].endswith(_guideloom1.ROWS):
-        table = describe(probe, Found("guideloom1", paths), None)
-    else:
-        table = describe(probe, Found("guideloom1", paths), checked_dtype(dtype))
+    is_stream = paths[0].endswith(_guideloom1.ROWS)
+    table = describe(probe, Found("guideloom1", paths), checked_dtype(dtype) if is_stream else None)
+    if is_stream:
         table = table._replace(schema=Schema("stream", describe_dtype(np.dtype(dtype)), "custom"))
     return Shards(table, location.backend(backend))

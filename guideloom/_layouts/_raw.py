@@ -1,13 +1,30 @@
-"""Bare tokens with no header, as nanoGPT and Dolma write them."""
+"""Bare tokens with no header, as nanoGPT and Dolma write them.
 
-from collections.abc import Sequence
+Beside `X.npy`, Dolma and OLMo keep `X.csv.gz`, with a line for each document (start, end, ...). A compressed list
+cannot be searched, so the boundaries are read on opening, and take 16 bytes a document.
+"""
 
-from guideloom._layouts import _litdata, _litgpt, _llmc, _npy
-from guideloom._layouts._assemble import DType, even_table, needed, stream_of, whole_rows
-from guideloom._layouts._probe import PAGE, Probe, damaged
-from guideloom._shards import ShardTable
+import csv
+import gzip
+import io
+import os
+import zlib
+from array import array
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import xxhash
+
+from guideloom._layouts import _headers, _litdata, _npy
+from guideloom._layouts._assemble import DType, even_table, indexed_table, required_dtype, stream_schema
+from guideloom._layouts._boundaries import InMemoryOffsets
+from guideloom._layouts._probe import PAGE, RECOPY, Probe, damaged, whole_rows
+from guideloom._shards import Offsets, ShardTable
+from guideloom._util import Ints
 from guideloom.errors import SchemaError
+from guideloom.io import Files
 
+_QUICK_BYTES = 32 * 2**20  # Sidecars that are larger, all told, are read only if the layout is asked for by name.
 _NOT_TOKENS = {
     b"PK\x03\x04": "a zip archive, such as torch.save writes",
     b"\x1f\x8b\x08": "compressed with gzip",
@@ -24,20 +41,22 @@ def refuse_lookalike(path: str, head: bytes) -> None:
             raise SchemaError(f"{path} seems to be {what}. If it does hold bare tokens, pass layout='raw'.")
 
 
-def token_type(probe: Probe, paths: Sequence[str], dtype: DType | None) -> DType:
+def _token_type(probe: Probe, paths: Sequence[str], dtype: DType | None) -> DType:
     for path, head in zip(paths, probe.heads(paths), strict=True):
-        if head.startswith(_npy.MAGIC) or (_llmc.recognises(head) and not any(head[12:1024])):
+        if head.startswith(_npy.MAGIC) or (_headers.is_llmc(head) and not any(head[12:1024])):
             raise SchemaError(f"{path} has a header, which would be read as tokens. Leave layout out.")
-        if head.startswith(_litgpt.MAGIC) or _litdata.recognises(probe, path, head):
-            tool = "LitGPT" if head.startswith(_litgpt.MAGIC) else "LitData"
+        if head.startswith(_headers.LITGPT_MAGIC) or _litdata.recognises(probe, path, head):
+            tool = "LitGPT" if head.startswith(_headers.LITGPT_MAGIC) else "LitData"
             raise SchemaError(f"{path} has a {tool} header, which would be read as tokens. Leave layout out.")
     hint = "nanoGPT writes 'uint16', and Dolma 'uint32' if the vocabulary is larger than 65,536."
-    return needed(dtype, paths[0], hint + " Megatron's files need their .idx instead." * paths[0].endswith(".bin"))
+    if paths[0].endswith(".bin"):
+        hint += " Megatron's files need their .idx instead."
+    return required_dtype(dtype, paths[0], hint)
 
 
-def unused(probe: Probe, paths: Sequence[str]) -> list[str]:
+def _unwritten(probe: Probe, paths: Sequence[str]) -> list[str]:
     """Find the files of zeros that Dolma leaves when a writer is given no document."""
-    large = {path: size for path, size in zip(paths, probe.part(paths).sizes.tolist(), strict=True) if size > PAGE}
+    large = {path: size for path, size in zip(paths, probe.stat(paths).sizes.tolist(), strict=True) if size > PAGE}
     return [
         path
         for path, size in large.items()
@@ -48,7 +67,55 @@ def unused(probe: Probe, paths: Sequence[str]) -> list[str]:
 
 
 def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
-    token, data = token_type(probe, paths, dtype), probe.part(paths)
-    for path in unused(probe, paths):
-        raise damaged(path, "seems to hold only zeros, as a file does that Dolma never wrote to", "Leave it out.")
-    return even_table(probe, stream_of(token), {"rows": data}, whole_rows(data, token))
+    token, data = _token_type(probe, paths, dtype), probe.stat(paths)
+    if zeros := _unwritten(probe, paths):
+        raise damaged(zeros[0], "seems to hold only zeros, as a file does that Dolma never wrote to", "Leave it out.")
+    return even_table(probe, stream_schema(token), {"rows": data}, whole_rows(data, token))
+
+
+def dolma_sidecars(paths: Sequence[str]) -> list[str]:
+    return [f"{os.path.splitext(path)[0]}.csv.gz" for path in paths]
+
+
+def is_quick(probe: Probe, names: Sequence[str]) -> bool:
+    return bool(probe.stat(names).sizes.sum() <= _QUICK_BYTES)
+
+
+def _entries(path: str, data: bytes) -> Ints:
+    entries = array("q", [0])
+    lines = csv.reader(io.TextIOWrapper(gzip.GzipFile(fileobj=io.BytesIO(data)), "utf-8-sig", "replace", newline=""))
+    try:
+        for start, end, *_ in filter(None, lines):
+            if not entries[-1] == int(start) <= int(end):
+                raise damaged(path, f"has a document on line {lines.line_num:,} that does not follow the one before")
+            entries.append(int(end))
+    except (ValueError, OverflowError, csv.Error):
+        raise damaged(path, f"does not have a start and an end, as 0,1234, on line {lines.line_num:,}") from None
+    except (OSError, EOFError, zlib.error):
+        raise damaged(path, "is cut short, or is not compressed with gzip") from None
+    return np.frombuffer(entries, np.int64)
+
+
+def dolma_table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
+    names = dolma_sidecars(paths)
+    if not probe.all_or_none(names):
+        return table(probe, paths, dtype)
+    token, data = _token_type(probe, paths, dtype), probe.stat(paths)
+    rows, unwritten, sizes = whole_rows(data, token), _unwritten(probe, paths), probe.stat(names).sizes.tolist()
+    lists: list[Ints] = []
+    for first in range(0, len(names), 16):
+        ranges = [(name, 0, size) for name, size in zip(names[first : first + 16], sizes[first:], strict=False)]
+        lists += map(_entries, names[first : first + 16], probe.read(ranges))
+    for file, (path, entries) in enumerate(zip(paths, lists, strict=True)):
+        if len(entries) == 1 and path in unwritten:
+            rows[file] = 0
+        elif entries[-1] != rows[file]:
+            reason = f"holds {rows[file]:,} of {token}, but {names[file]} lists {entries[-1]:,} tokens"
+            raise damaged(path, reason, f"Check the dtype, or else: {RECOPY}")
+    records, joined = np.array([len(entries) - 1 for entries in lists], np.int64), np.concatenate(lists, dtype="<i8")
+
+    def offsets(files: Mapping[str, Files]) -> Offsets:
+        return InMemoryOffsets(files["rows"], records, rows, joined)
+
+    checksum = xxhash.xxh3_128_hexdigest(joined.data)
+    return indexed_table(probe, stream_schema(token), {"rows": data}, rows, records, offsets, also=checksum)

@@ -1,7 +1,7 @@
 """Checking other tools' files. With no checksums, a changed token cannot be found, but a broken structure can."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from itertools import compress
 
 import numpy as np
@@ -10,39 +10,35 @@ from guideloom._layouts import _guideloom1, _megatron
 from guideloom._layouts._find import Found
 from guideloom._layouts._open import describe, search
 from guideloom._layouts._probe import Probe
-from guideloom._shards import Location, Shards, ShardTable
+from guideloom._shards import Location, Problem, Progress, Shards, ShardTable, Verification
 from guideloom.errors import SchemaError, ShardCorruptError
 from guideloom.io import run, scan_file
 
 _STEP = 2**18
 
 
-def foreign_problems(
-    location: Location, progress: Callable[[int, int], None] | None = None
-) -> list[tuple[str, str]] | None:
-    """Return the file and the message of each problem, or None if these are not another tool's files.
+def verify_foreign(location: Location, progress: Progress) -> list[Problem] | None:
+    """Return the problems of another tool's files, or None if there are no such files.
 
     Headers, sizes and every entry of the indexes are checked against each other, and every byte is read.
     """
-    probe, found = search(location, None, patient=True)
+    probe, found = search(location, None, thorough=True)
     if found is None:
         return None
     if reason := _unverifiable(probe, found):
-        way_out = "`guideloom convert` makes a dataset that can be."
-        raise SchemaError(f"{location.path} cannot be verified: it {reason}. {way_out}")
-    data = [path for path in found.paths if not path.endswith(_guideloom1.INDEX)]
-    done, total = 0, int(probe.part(list(compress(data, probe.exist(data)))).sizes.sum())
-    problems: list[tuple[str, str]] = []
+        remedy = "`guideloom convert` makes a dataset that can be."
+        raise SchemaError(f"{location.path} cannot be verified: it {reason}. {remedy}")
+    checks = []
     for paths in [found.paths] if found.layout == "guideloom1" else [[path] for path in found.paths]:
-        with _reporting(problems, paths[0] if len(paths) == 1 else location.path):
-            for size in _check(probe, Found(found.layout, paths)):
-                done += size
-                if progress:
-                    progress(done, total)
-    if not problems:
-        with _reporting(problems, location.path):  # What is wrong only between files.
+        data = [path for path in paths if not path.endswith(_guideloom1.INDEX)]
+        size = int(probe.stat(list(compress(data, probe.exist(data)))).sizes.sum())
+        checks.append((paths[0] if len(paths) == 1 else location.path, size, _check(probe, Found(found.layout, paths))))
+    verification = Verification()
+    verification.scan(checks, progress)
+    if not verification.problems:
+        with verification.checking(location.path):  # What is wrong only between files.
             _describe(probe, found)
-    return problems
+    return verification.problems
 
 
 def _unverifiable(probe: Probe, found: Found) -> str | None:
@@ -53,14 +49,6 @@ def _unverifiable(probe: Probe, found: Found) -> str | None:
     if layout == "datatrove":
         bare = not any(probe.exist([path + suffix for path in paths for suffix in (".index", ".metadata")]))
     return "has no header, index or checksum" if bare else None
-
-
-@contextmanager
-def _reporting(problems: list[tuple[str, str]], path: str) -> Iterator[None]:
-    try:
-        yield
-    except (ShardCorruptError, SchemaError, OSError) as error:
-        problems.append((path, str(error)))
 
 
 def _check(probe: Probe, found: Found) -> Iterator[int]:

@@ -1,43 +1,33 @@
-"""Our own format: its files, the commit, and reading rows and records from shards of any layout."""
+"""Our own format: its files, the commit, merging and verifying, and reading rows and records of any layout."""
 
-from guideloom._shards._catalog import (
-    HOLD,
-    MANIFEST,
-    MAX_SHARD,
-    SHARD_FILE,
-    Catalog,
-    File,
-    Kind,
-    Schema,
-    Shard,
-    decode,
-    describe_dtype,
-    encode,
-    marker_name,
-    record_name,
-)
-from guideloom._shards._directory import TEMPORARY, Directory
-from guideloom._shards._disk import link, writing
+from typing import TYPE_CHECKING
+
+from guideloom._shards._catalog import MAX_SHARD, Kind, Schema, decode, describe_dtype
+from guideloom._shards._claim import Claim, delete_shards, is_used, refuse_file, refuse_guideloom1
+from guideloom._shards._directory import INCOMPLETE, MANIFEST, SHARD_FILE, TEMPORARY, VALIDATION, Directory, record_name
+from guideloom._shards._disk import writing
+from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location, PathLike
-from guideloom._shards._manifest import (
-    Hold,
-    Listing,
-    check_not_held,
-    hold,
-    holds,
-    mixed_schemas,
-    not_found,
-    read_catalog,
-    read_hold,
-    read_manifest,
-    read_record,
-    seal,
-)
+from guideloom._shards._manifest import read_record, seal
+from guideloom._shards._merge import merge_datasets
 from guideloom._shards._offsets import Offsets, Segments
 from guideloom._shards._records import AllRecords, RecordSource
 from guideloom._shards._rows import Extents, FileRows, RowReader
-from guideloom._shards._shards import Shards
-from guideloom._shards._staging import RowIndex, StagedFile, StagedShard
-from guideloom._shards._table import BOUNDARIES, Part, ShardTable, plain_rows
-from guideloom._shards._target import refuse_file
+from guideloom._shards._shards import BOUNDARIES, FileSet, Shards, ShardTable
+from guideloom._shards._verify import Problem, Progress, Verification, verify_dataset
 from guideloom._shards._writer import ShardWriter
+from guideloom._util import lazy_names
+
+if TYPE_CHECKING:
+    from guideloom._shards._conversion import Chunk, ChunkSource, write_guideloom
+else:
+    __getattr__ = lazy_names(__name__, dict.fromkeys(["Chunk", "ChunkSource", "write_guideloom"], "_conversion"))
+
+# Until corpus/_output.py uses Claim.
+HOLD, Hold = INCOMPLETE, str
+
+
+def hold(directory: Directory, advice: str) -> None:
+    claim = object.__new__(Claim)
+    claim.directory = directory
+    claim.take(advice)

@@ -13,15 +13,15 @@ from contextlib import suppress
 from typing import Any
 
 from guideloom._shards import _disk
-from guideloom._shards._catalog import MANIFEST, MAX_CATALOG_BYTES, decode, record_name
-from guideloom._shards._directory import Directory, temporary_name
+from guideloom._shards._catalog import decode
+from guideloom._shards._directory import MANIFEST, MAX_CATALOG_BYTES, Directory, record_name, temporary_name
 from guideloom.errors import DatasetNotFoundError, ReadError
 from guideloom.io import Store, Url
 from guideloom.types import Backend
 
 # Elsewhere, fsspec's exclusive create looks first and writes afterwards, and its uploads are seen half done.
 _WRITABLE = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
-_WAY_OUT = "Write to a local directory, seal it, and copy it there."
+_REMEDY = "Write to a local directory, seal it, and copy it there."
 
 
 def _remove(folder: str, owner: int) -> None:
@@ -68,7 +68,7 @@ class BucketDirectory(Directory):
 
     def _writable_store(self) -> Store:
         if len(self._url.protocols) > 1 or self._url.protocols[0] not in _WRITABLE:
-            raise ValueError(f"{self.path} can only be read, since its store has no atomic commit. {_WAY_OUT}")
+            raise ValueError(f"{self.path} can only be read, since its store has no atomic commit. {_REMEDY}")
         return self._store
 
     def _write(self, name: str, data: bytes, *, replace: bool = True) -> None:
@@ -94,7 +94,7 @@ class BucketDirectory(Directory):
         except FileExistsError:
             self._is_exclusive = True
         else:
-            raise OSError(f"The store of {self.path} ignores If-None-Match, so commits cannot be exclusive. {_WAY_OUT}")
+            raise OSError(f"The store of {self.path} ignores If-None-Match, so commits cannot be exclusive. {_REMEDY}")
         finally:
             self.delete(probe)
 

@@ -7,43 +7,50 @@ follow from shard numbers and checksums.
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
 import xxhash
 
-from guideloom.errors import FormatVersionError, ManifestError
+from guideloom._shards._directory import MANIFEST, MAX_CATALOG_BYTES
+from guideloom.errors import FormatVersionError, ManifestError, ShardCorruptError
+from guideloom.io import REPAIR
 
 FORMAT_VERSION = 1
 INDEX_STRIDE = 2048  # Rows for each entry of the index that ends an offsets file.
 MAX_SHARD = 9_999_999
-MAX_CATALOG_BYTES = 2**30
 MAX_BYTES = 2**62
-
-MANIFEST = "manifest.json"
-HOLD = "dataset.unfinished"
-SHARD_FILE = re.compile(r"(?P<shard>[0-9]{7})\.(?P<rest>json|unfinished|[0-9a-f]{16}\.[a-z_]+)")
 
 Kind: TypeAlias = Literal["stream", "stream_with_meta", "documents"]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
 _Checksum: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 _SCALAR = re.compile(r"[<|][biufcSUMm][1-9][0-9]{0,8}(\[[0-9]*[a-zA-Z]{1,2}\])?")
 
-SPAN_PARTS = ("spans", "payloads", "payload_offsets")
-ORIGIN_PARTS = ("origins", "origin_offsets")
+
+class Part(NamedTuple):
+    """One kind of file that a shard can have. A table of offsets also says what it counts and what it points into."""
+
+    group: Literal["core", "metadata", "origins"]  # A shard has all the parts of a group, or none.
+    items: Literal["records", "spans", ""] = ""  # The count, in `Shard`, of the items that the offsets delimit.
+    points_into: str = ""  # Offsets into "rows" count rows. All others count bytes.
+    indexed: bool = False  # Whether a row index follows the offsets.
 
 
-def record_name(shard: int) -> str:
-    return f"{shard:07d}.json"
+# Checking, staging, opening and verifying a shard all follow this table. Fingerprints depend on its order.
+PARTS = {
+    "rows": Part("core"),
+    "offsets": Part("core", "records", "rows", indexed=True),
+    "spans": Part("metadata", "spans", "rows", indexed=True),
+    "payloads": Part("metadata"),
+    "payload_offsets": Part("metadata", "spans", "payloads"),
+    "origins": Part("origins"),
+    "origin_offsets": Part("origins", "records", "origins"),
+}
 
 
-def marker_name(shard: int) -> str:
-    return f"{shard:07d}.unfinished"
-
-
-def index_entries(rows: Any) -> Any:
-    return -(-rows // INDEX_STRIDE) + 1
+def parts_in(*groups: str) -> tuple[str, ...]:
+    return tuple(name for name, part in PARTS.items() if part.group in groups)
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -80,8 +87,8 @@ class Schema(msgspec.Struct, frozen=True):
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """The files that every shard has."""
-        return ("rows", "offsets", *(SPAN_PARTS if self.kind == "stream_with_meta" else ()))
+        """The parts that every shard must have."""
+        return parts_in("core", "metadata") if self.kind == "stream_with_meta" else parts_in("core")
 
     def accepts(self, other: Schema) -> bool:
         """Say whether the two read the same bytes alike. A user's own format is taken at its word."""
@@ -113,6 +120,17 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
     def names(self) -> set[str]:
         return set(map(self.name, self.files))
 
+    def expected_size(self, part: str, row_size: int) -> int:
+        """Return the size that the counts imply for a part's file or, where they imply none, the listed one."""
+        if part == "rows":
+            return self.rows * row_size
+        _, items, _, indexed = PARTS[part]
+        if not items:
+            return self.files[part].size
+        offsets: int = getattr(self, items) + 1
+        index = -(-self.rows // INDEX_STRIDE) + 1 if indexed else 0
+        return 8 * (offsets + index)
+
 
 class Catalog(msgspec.Struct, frozen=True):
     schema: Schema
@@ -127,18 +145,21 @@ class _Envelope(msgspec.Struct):
 
 def encode(catalog: Catalog) -> bytes:
     content = msgspec.json.encode(catalog, order="deterministic")
-    return (
-        msgspec.json.encode(_Envelope(FORMAT_VERSION, xxhash.xxh3_64_hexdigest(content), msgspec.Raw(content))) + b"\n"
-    )
+    envelope = _Envelope(FORMAT_VERSION, xxhash.xxh3_64_hexdigest(content), msgspec.Raw(content))
+    return msgspec.json.encode(envelope) + b"\n"
 
 
-def damaged(path: str, reason: str) -> ManifestError:
-    way_out = (
+def invalid_catalog(path: str, reason: str) -> ManifestError:
+    remedy = (
         "Copy it again, or delete it and call seal() to make it anew from the shards' commit records."
         if path.endswith(MANIFEST)
         else "Copy it again, or rewrite its shard with sync_writer(overwrite=True)."
     )
-    return ManifestError(f"{path} is damaged, or is not GuideLoom's: {reason}. {way_out}")
+    return ManifestError(f"{path} is damaged, or is not GuideLoom's: {reason}. {remedy}")
+
+
+def checksum_mismatch(path: str) -> ShardCorruptError:
+    return ShardCorruptError(f"{path} does not match its checksum. {REPAIR}")
 
 
 def decode(data: bytes, path: str, shard: int | None = None) -> Catalog:
@@ -160,7 +181,7 @@ def decode(data: bytes, path: str, shard: int | None = None) -> Catalog:
     except FormatVersionError:
         raise
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise damaged(path, str(error)[:200]) from None
+        raise invalid_catalog(path, str(error)[:200]) from None
     return catalog
 
 
@@ -171,22 +192,14 @@ def _check(catalog: Catalog, numbers: range) -> None:
         raise ValueError(f"its row type {schema.dtype} does not suit {schema.kind}")
     if [shard.number for shard in catalog.shards] != list(numbers):
         raise ValueError(f"it does not list exactly the shards {numbers[0]} to {numbers[-1]}")
-    allowed = ({*schema.parts}, {*schema.parts, *ORIGIN_PARTS})
+    allowed = ({*schema.parts}, {*schema.parts, *parts_in("origins")})
     total = 0
     for shard in catalog.shards:
         if shard.files.keys() not in allowed:
             raise ValueError(f"shard {shard.number} lists the parts {list(shard.files)}, not {list(schema.parts)}")
-        index = index_entries(shard.rows)
-        sizes = {
-            "rows": shard.rows * row_size,
-            "offsets": 8 * (shard.records + 1 + index),
-            "spans": 8 * (shard.spans + 1 + index),
-            "payload_offsets": 8 * (shard.spans + 1),
-            "origin_offsets": 8 * (shard.records + 1),
-        }
         for part, file in shard.files.items():
             total += file.size
-            if file.size != sizes.get(part, file.size):
+            if file.size != shard.expected_size(part, row_size):
                 raise ValueError(f"the counts of shard {shard.number} do not fit the size of its {part}")
         if not shard.longest <= shard.rows <= shard.longest * shard.records:
             raise ValueError(f"the counts of shard {shard.number} contradict each other")

@@ -1,18 +1,36 @@
-"""The few things that commits need from a place that holds files, and a local disk's way to do them."""
+"""A dataset's directory: the names of its entries, what commits need from it, and a local disk's way to do that."""
 
 import errno
 import os
+import re
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from guideloom._shards import _disk
-from guideloom._shards._catalog import MAX_CATALOG_BYTES
 from guideloom.errors import DatasetNotFoundError
 from guideloom.io import Descriptor, descriptor_budget
 
+MAX_CATALOG_BYTES = 2**30
+MANIFEST = "manifest.json"
+INCOMPLETE = "dataset.unfinished"
+VALIDATION = "validation"  # The folder, within a dataset, where a build puts the documents that it holds out.
 TEMPORARY = ".tmp"
+SHARD_FILE = re.compile(r"(?P<shard>[0-9]{7})\.(?P<rest>json|unfinished|[0-9a-f]{16}\.[a-z_]+)")
+NOTE = re.compile(r"[0-9]{7}\.replacing")
+
+
+def record_name(shard: int) -> str:
+    return f"{shard:07d}.json"
+
+
+def marker_name(shard: int) -> str:
+    return f"{shard:07d}.unfinished"
+
+
+def note_name(shard: int) -> str:
+    return f"{shard:07d}.replacing"
 
 
 def temporary_name(name: str) -> str:
@@ -37,6 +55,12 @@ class Directory(ABC):
     def names(self) -> list[str]:
         """List the entries, or raise `DatasetNotFoundError`."""
 
+    def names_if_any(self) -> set[str]:
+        """List the entries: none, if the directory does not exist."""
+        with suppress(DatasetNotFoundError):
+            return set(self.names())
+        return set()
+
     @abstractmethod
     def read(self, name: str) -> bytes | None:
         """Return a small file's bytes, or None if there is no such file."""
@@ -54,15 +78,15 @@ class Directory(ABC):
 
     @abstractmethod
     def mark(self, marker: str) -> str:
-        """Leave a lasting sign that a shard is being written, and return a local folder to stage its files in."""
+        """Leave a durable marker that a shard is being written, and return a local folder to stage its files in."""
 
     @abstractmethod
     def unmark(self, marker: str) -> None:
-        """Remove the sign, and whatever any writer staged under it."""
+        """Remove the marker, and whatever any writer staged under it."""
 
     @abstractmethod
     def is_marked(self, marker: str) -> bool:
-        """Say whether the sign is there."""
+        """Say whether the marker is there."""
 
     @abstractmethod
     def may_be_newer(self, marker: str, record: str) -> bool:

@@ -1,4 +1,4 @@
-"""Calls to a mounted file system: locks, syncs, errors that name a way out, and the habits of NFS.
+"""Calls to a mounted file system: locks, syncs, errors that name a remedy, and the habits of NFS.
 
 An NFS client that misses an answer sends its request again. The second one then fails because the first succeeded, so
 `link` and `rename` look at the result before they believe an error.
@@ -14,7 +14,7 @@ from guideloom.errors import ReadError
 from guideloom.io import Descriptor
 
 _FREE_SPACE = "Free some space there, or write to another disk."
-_WAYS_OUT = {
+_REMEDIES = {
     errno.ENOSPC: _FREE_SPACE,
     errno.EDQUOT: _FREE_SPACE,
     errno.EFBIG: "Write smaller shards, or raise the limit on the size of a file.",
@@ -28,13 +28,13 @@ _STALE_TRIES = 3
 
 @contextmanager
 def writing(path: str) -> Iterator[None]:
-    """Add the path and the way out to the errors of a full or forbidden disk. Their class and errno stay."""
+    """Add the path and the remedy to the errors of a full or forbidden disk. Their class and errno stay."""
     try:
         yield
     except OSError as error:
-        if error.errno not in _WAYS_OUT:
+        if error.errno not in _REMEDIES:
             raise
-        raise OSError(error.errno, f"Cannot write to {path}: {error.strerror}. {_WAYS_OUT[error.errno]}") from None
+        raise OSError(error.errno, f"Cannot write to {path}: {error.strerror}. {_REMEDIES[error.errno]}") from None
 
 
 def read(path: str, limit: int) -> bytes:
@@ -92,7 +92,7 @@ def lock(path: str, *, shared: bool = False, wait: bool = True) -> Descriptor | 
 
 @contextmanager
 def exclusive(path: str, *, wait: bool = True) -> Iterator[bool]:
-    """Hold a folder's exclusive lock. Gives False if somebody else has a lock on it, and `wait` is off."""
+    """IncompleteMarker a folder's exclusive lock. Gives False if somebody else has a lock on it, and `wait` is off."""
     try:
         held, free = lock(path, wait=wait), True
     except BlockingIOError:

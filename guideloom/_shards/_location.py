@@ -7,11 +7,15 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Any, TypeAlias
 
-from guideloom._shards._directory import Directory, LocalDirectory
+import numpy as np
+from numpy.typing import DTypeLike
+
+from guideloom._shards._directory import MANIFEST, Directory, LocalDirectory, record_name
 from guideloom._shards._manifest import read_catalog
-from guideloom._shards._shards import Shards
-from guideloom._shards._table import ShardTable, table_of
+from guideloom._shards._shards import Shards, ShardTable, table_of
+from guideloom.errors import ReadError, SchemaError
 from guideloom.io import MmapIO, PosixPreadIO, SeekIO, Url, backend_for, is_url
+from guideloom.storage_format import stored_dtype
 from guideloom.types import Backend
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -56,7 +60,7 @@ class Location:
         return location
 
     def directory(self, backend: Backend | None = None) -> Directory:
-        """An `FsspecIO` lends its time-out and retries."""
+        """Return the directory here. At a URL, it takes the time-out and retries of `backend`, if an `FsspecIO`."""
         if self._url is None:
             return LocalDirectory(self.path)
         from guideloom._shards._bucket import BucketDirectory
@@ -64,20 +68,34 @@ class Location:
         return BucketDirectory(self._url, backend)
 
     def backend(self, chosen: Backend | None = None, *, scan: bool = False) -> Backend:
-        """Fit the user's backend to this place, or choose one: for scattered reads, or a pass over doubtful files."""
+        """Fit the user's backend to this place, or choose one. A `scan` of unchecked files maps none of them."""
         if self._url is None:
             kinds = (PosixPreadIO, SeekIO) if scan else (MmapIO, PosixPreadIO, SeekIO)
             return next(kind for kind in kinds if kind.is_supported())() if chosen is None else chosen
         return backend_for(self._url, chosen)
 
+    def holds_dataset(self) -> bool:
+        """Say whether there is a manifest or a first commit record here."""
+        try:
+            return any(self.directory().read_many([MANIFEST, record_name(0)]))
+        except ReadError:  # A server that hides its listing refuses a missing file.
+            return False
+
     def table(self, backend: Backend | None = None) -> ShardTable:
         directory = self.directory(backend)
         return table_of(directory, read_catalog(directory))
 
-    def open(self, backend: Backend | None = None) -> Shards:
+    def open(self, backend: Backend | None = None, dtype: DTypeLike | None = None) -> Shards:
+        """Open a dataset in our own format. A `dtype` must be that of its rows, or of their only field."""
+        given = None if dtype is None else stored_dtype(np.dtype(dtype))
         backend = self.backend(backend)
         pin = self.directory().pin()  # Before the catalog is read, or its files could go in between.
-        return Shards(self.table(backend), backend, pin)
+        table = self.table(backend)
+        stored = table.schema.dtype
+        if given is not None and given != stored and not (len(stored.names or ()) == 1 and given == stored[0]):
+            del pin  # The traceback would keep it.
+            raise SchemaError(f"{self.path} has rows of {stored}, but dtype is {given}. Leave dtype out.")
+        return Shards(table, backend, pin)
 
     def __repr__(self) -> str:
         return f"Location({self.path!r})"

@@ -1,98 +1,43 @@
-"""A dataset as a whole: finding its committed shards, sealing them, and holding it back while it is incomplete."""
+"""A dataset as a whole: reading its catalog, sealing it, and the marker that makes readers refuse an incomplete one."""
 
 import warnings
 from typing import Any
 
 import msgspec
 
-from guideloom._shards._catalog import (
-    HOLD,
+from guideloom._shards._catalog import Catalog, decode, encode, invalid_catalog
+from guideloom._shards._directory import (
+    INCOMPLETE,
     MANIFEST,
+    NOTE,
     SHARD_FILE,
-    Catalog,
-    damaged,
-    decode,
-    encode,
+    Directory,
     marker_name,
+    published_as,
     record_name,
 )
-from guideloom._shards._directory import Directory, published_as
-from guideloom._shards._markers import NOTE, Rewrite, unfinished_rewrites
-from guideloom.errors import DatasetNotFoundError, SchemaError, ShardCorruptError, UnfinishedError
-from guideloom.io import REPAIR
+from guideloom._shards._listing import Listing, Rewrite
+from guideloom.errors import DatasetNotFoundError, SchemaError, UnfinishedError
 
 
-class Listing:
-    """A directory's entries, sorted out by shard."""
-
-    def __init__(self, directory: Directory) -> None:
-        self.directory = directory
-        self.names = set(directory.names())
-        self.committed: set[int] = set()
-        self.marked: set[int] = set()
-        self.data: dict[str, int] = {}
-        for match in filter(None, map(SHARD_FILE.fullmatch, self.names)):
-            shard = int(match["shard"])
-            if match["rest"] == "json":
-                self.committed.add(shard)
-            elif match["rest"] == "unfinished":
-                self.marked.add(shard)
-            else:
-                self.data[match[0]] = shard
-
-    def unfinished(self) -> dict[str, Exception]:
-        """Name each shard that was begun and has no commit record."""
-        return {
-            marker_name(shard): UnfinishedError(
-                f"Shard {shard} was begun but not committed: {self.directory.file(marker_name(shard))}. "
-                "Wait for its writer, write the shard again, or delete that entry to do without it."
-            )
-            for shard in sorted(self.marked - self.committed)
-        }
-
-    def rewrites(self) -> list[Rewrite]:
-        """List the committed shards that a writer set out to replace, and has not."""
-        return unfinished_rewrites(self.directory, self.marked & self.committed)
-
-    def gaps(self, at_least: int = 0) -> dict[str, Exception]:
-        """Name each run of shards that should have a commit record and has none."""
-        known = sorted(self.committed | self.marked)
-        end = max(at_least, max(self.data.values(), default=-1) + 1, known[-1] + 1 if known else 0)
-        return {
-            record_name(before + 1): ShardCorruptError(
-                f"{self.directory.file(record_name(before + 1))} is missing"
-                + (f", and so are the records up to shard {after - 1}" if after - before > 2 else "")
-                + f". Shards are numbered from 0 without gaps; writer.commit(shard) makes an empty one. {REPAIR}"
-            )
-            for before, after in zip([-1, *known], [*known, end], strict=True)
-            if after - before > 1
-        }
-
-
-class Hold(msgspec.Struct):
-    """Why a dataset is held back: `advice` is for whoever opens it, `job` for the program that goes on with it."""
+class IncompleteMarker(msgspec.Struct):
+    """The content of `dataset.unfinished`: `advice` is for whoever opens it, `job` for the job that resumes it."""
 
     advice: str
     job: Any = None
 
 
-def hold(directory: Directory, reason: Hold) -> None:
-    """Make readers refuse the dataset until `seal(directory, release=True)`."""
-    directory.publish(HOLD, msgspec.json.encode(reason, order="deterministic"), replace=True)
-    directory.delete(MANIFEST)
-
-
-def read_hold(directory: Directory) -> Hold | None:
-    data = directory.read(HOLD)
+def read_incomplete_marker(directory: Directory) -> IncompleteMarker | None:
+    data = directory.read(INCOMPLETE)
     try:
-        return None if data is None else msgspec.json.decode(data, type=Hold)
+        return None if data is None else msgspec.json.decode(data, type=IncompleteMarker)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return Hold("Run the command that was making it again.")
+        return IncompleteMarker("Run the command that was making it again.")
 
 
-def check_not_held(directory: Directory) -> None:
-    if reason := read_hold(directory):
-        raise UnfinishedError(f"{directory.path} is incomplete, as {HOLD} there shows. {reason.advice[:1000]}")
+def refuse_incomplete(directory: Directory) -> None:
+    if marker := read_incomplete_marker(directory):
+        raise UnfinishedError(f"{directory.path} is incomplete, as {INCOMPLETE} there shows. {marker.advice[:1000]}")
 
 
 def read_manifest(directory: Directory) -> Catalog | None:
@@ -118,8 +63,8 @@ def mixed_schemas(path: str, found: Catalog, expected: Catalog) -> SchemaError:
 
 def _read_records(listing: Listing, at_least: int = 0) -> Catalog:
     directory = listing.directory
-    for problem in (listing.unfinished() | listing.gaps(at_least)).values():
-        raise problem
+    if errors := listing.unfinished() | listing.gaps(at_least):
+        raise next(iter(errors.values()))
     if not listing.committed:
         raise not_found(directory)
     names = [record_name(shard) for shard in range(len(listing.committed))]
@@ -140,7 +85,7 @@ def read_catalog(directory: Directory, *, to_copy: bool = False) -> Catalog:
     """
     if manifest := read_manifest(directory):
         return manifest
-    check_not_held(directory)
+    refuse_incomplete(directory)
     listing = Listing(directory)
     _report(listing.rewrites(), refuse=to_copy)
     return _read_records(listing)
@@ -162,16 +107,16 @@ def _report(rewrites: list[Rewrite], *, refuse: bool) -> None:
 def seal(directory: Directory, *, release: bool = False) -> Catalog:
     """Write the manifest, and clear away what replaced and interrupted shards left behind.
 
-    Only the job that holds a dataset passes `release`, once none of its writers is at work.
+    Only the job that has claimed the directory passes `release`, once none of its writers is at work.
     """
     if not release:
-        check_not_held(directory)
+        refuse_incomplete(directory)
     listing, sealed = Listing(directory), read_manifest(directory)
     if not release:
         _report(listing.rewrites(), refuse=True)
     catalog = _read_records(listing, len(sealed.shards) if sealed else 0)
     if sealed and sealed != catalog:
-        raise damaged(directory.file(MANIFEST), "it differs from the shards' commit records")
+        raise invalid_catalog(directory.file(MANIFEST), "it differs from the shards' commit records")
     try:
         if not sealed:
             directory.publish(MANIFEST, encode(catalog), replace=True)
@@ -184,17 +129,9 @@ def seal(directory: Directory, *, release: bool = False) -> Catalog:
     for shard in listing.marked:
         directory.unmark(marker_name(shard))
     if release:
-        directory.delete(HOLD)
+        directory.delete(INCOMPLETE)
     _sweep(listing, catalog)
     return catalog
-
-
-def holds(directory: Directory, catalog: Catalog) -> bool:
-    """Say whether a directory is sealed as exactly this dataset, and has all its files."""
-    if read_manifest(directory) != catalog:
-        return False
-    names = set(directory.names())
-    return all({record_name(shard.number), *shard.names()} <= names for shard in catalog.shards)
 
 
 def _sweep(listing: Listing, catalog: Catalog) -> None:
@@ -202,7 +139,7 @@ def _sweep(listing: Listing, catalog: Catalog) -> None:
     unused = [name for name in listing.data if name not in used]
     for name in listing.names:
         meant = published_as(name)
-        if meant in (MANIFEST, HOLD) or SHARD_FILE.fullmatch(meant) or NOTE.fullmatch(meant or name):
+        if meant in (MANIFEST, INCOMPLETE) or SHARD_FILE.fullmatch(meant) or NOTE.fullmatch(meant or name):
             listing.directory.delete(name)
     with listing.directory.if_unpinned() as free:
         for name in unused if free else ():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from guideloom._shards._catalog import INDEX_STRIDE
+from guideloom._shards._catalog import INDEX_STRIDE, checksum_mismatch
 from guideloom._shards._rows import Extents
 from guideloom._util import Ints, ranges, running_total
 from guideloom.errors import ShardCorruptError
@@ -114,6 +114,6 @@ class StoredOffsets(Offsets):
         reply, contents = yield [request, Ranges(self.files, shards, np.zeros_like(shards), self.files.sizes[shards])]
         for shard, content in zip(shards.tolist(), contents.views(), strict=True):
             if self._unchecked[shard] and xxhash.xxh3_64_hexdigest(content) != self._checksum(shard):
-                raise ShardCorruptError(f"{self.files.path(shard)} does not match its checksum. {REPAIR}")
+                raise checksum_mismatch(self.files.path(shard))
         self._unchecked[shards] = False
         return reply

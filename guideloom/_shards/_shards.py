@@ -1,18 +1,80 @@
-"""Open shards: their rows, and the plans that read their offsets, origins and spans."""
+"""Open shards. A `ShardTable` describes a dataset, whichever tool laid it out, and `Shards` reads what it describes."""
 
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import xxhash
 
-from guideloom._shards._offsets import Segments
-from guideloom._shards._rows import Extents
-from guideloom._shards._table import ShardTable
+from guideloom._shards._catalog import PARTS, Catalog, Schema
+from guideloom._shards._directory import Directory
+from guideloom._shards._offsets import Offsets, Segments, StoredOffsets
+from guideloom._shards._rows import Extents, FileRows, RowReader
 from guideloom._util import Ints, running_total
 from guideloom.errors import ShardCorruptError
-from guideloom.io import REPAIR, Plan, Ranges, open_files, together
+from guideloom.io import REPAIR, Files, Plan, Ranges, open_files, together
 from guideloom.types import Backend
+
+BOUNDARIES = "document_boundaries"  # An attribute, False for data that was converted from files that have none.
+
+
+class FileSet(NamedTuple):
+    """The files of one part: a path and a size for each shard."""
+
+    path: Callable[[int], str]
+    sizes: Ints
+
+
+def plain_rows(table: "ShardTable", files: Mapping[str, Files]) -> RowReader:
+    return FileRows(files["rows"], table.schema.dtype.itemsize, table.header_sizes)
+
+
+class ShardTable(NamedTuple):
+    """All that reading needs to know of a dataset. The arrays have one entry for each shard."""
+
+    schema: Schema
+    rows: Ints
+    records: Ints
+    parts: Mapping[str, FileSet]  # "rows" at least.
+    offsets: Callable[[str, Mapping[str, Files]], Offsets]  # Makes the named table from the opened parts.
+    fingerprint: str  # Equal for copies of the data, wherever they lie. Checkpoints store it.
+    uniform: bool = False  # Whether all records are known to be equally long.
+    header_sizes: Ints | None = None  # Bytes before each shard's first row.
+    has_boundaries: bool = True  # False if the layout does not say where documents end: each shard is then one record.
+    layout: str = "guideloom"
+    row_reader: Callable[["ShardTable", Mapping[str, Files]], RowReader] = plain_rows  # Makes it from the opened parts.
+
+
+def _fingerprint(catalog: Catalog) -> str:
+    """Hash what samples are made of. Origins and attributes only describe them, so they are left out."""
+    schema = catalog.schema
+    checksums = [shard.files[part].xxh3 for shard in catalog.shards for part in schema.parts]
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([schema.kind, schema.row, checksums]))
+
+
+def table_of(directory: Directory, catalog: Catalog) -> ShardTable:
+    """Describe a dataset in our own format."""
+    shards, schema = catalog.shards, catalog.schema
+    columns = np.array([(shard.rows, shard.records, shard.spans, shard.longest) for shard in shards], np.int64)
+    rows, records, spans, longest = columns.T.copy()
+
+    def file_set(name: str) -> FileSet:
+        sizes = [shard.files[name].size if name in shard.files else 0 for shard in shards]
+        return FileSet(lambda shard: directory.file(shards[shard].name(name)), np.array(sizes, np.int64))
+
+    def offsets(name: str, files: Mapping[str, Files]) -> Offsets:
+        part = PARTS[name]
+        counts = records if part.items == "records" else spans
+        totals = rows if part.points_into == "rows" else files[part.points_into].sizes
+        return StoredOffsets(files[name], counts, totals, lambda shard: shards[shard].files[name].xxh3)
+
+    present = set().union(*(shard.files for shard in shards))
+    parts = {name: file_set(name) for name in PARTS if name in present}
+    uniform = int(longest.max()) * int(records.sum()) == int(rows.sum())
+    bounded = schema.attributes.get(BOUNDARIES) is not False
+    return ShardTable(schema, rows, records, parts, offsets, _fingerprint(catalog), uniform, has_boundaries=bounded)
 
 
 class _ShardFinder:
@@ -48,7 +110,8 @@ class Shards:
         self._files = {name: open_files(backend, *part) for name, part in table.parts.items()}
         self.is_remote = self._files["rows"].is_remote
         self.rows = table.row_reader(table, self._files)
-        tables = ["offsets", *self._files.keys() & {"spans", "payload_offsets", "origin_offsets"}]
+        # Every layout has record offsets, even one that has no file for them.
+        tables = {"offsets", *(name for name, part in PARTS.items() if part.items and name in self._files)}
         self.offsets = {name: table.offsets(name, self._files) for name in tables}
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from guideloom._shards import _disk
-from guideloom._shards._catalog import INDEX_STRIDE, ORIGIN_PARTS, File, Shard
+from guideloom._shards._catalog import INDEX_STRIDE, PARTS, File, Shard, parts_in
 from guideloom._util import Ints
 
 _LARGE = 256 * 1024  # Buffers of this size go straight to the file, without a copy.
@@ -73,7 +73,7 @@ class RowIndex:
 
 
 class StagedOffsets(StagedFile):
-    """Is given lengths, and stores where each item starts and ends."""
+    """A growing table of offsets. Append the items' lengths to `lengths`."""
 
     def __init__(self, path: str, *, indexed: bool) -> None:
         super().__init__(path)
@@ -103,22 +103,18 @@ class StagedShard:
     def __init__(self, folder: str | None, parts: Sequence[str]) -> None:
         self.rows = self.records = 0
         self.failed = False
-        self._data: dict[str, StagedFile] = {}
-        self._offsets: dict[str, StagedOffsets] = {}
+        self.files: dict[str, StagedFile] = {}
+        self._offsets: dict[str, StagedOffsets] = {}  # Those of `files` that are tables of offsets.
         self._prefix = folder and os.path.join(folder, os.urandom(8).hex())
         self._begin(parts)
 
     def _begin(self, parts: Sequence[str]) -> None:
         for part in parts:
             path = f"{self._prefix}.{part}" if self._prefix else ""
-            if part in ("rows", "payloads", "origins"):
-                self._data[part] = StagedFile(path)
+            if PARTS[part].items:
+                self.files[part] = self._offsets[part] = StagedOffsets(path, indexed=PARTS[part].indexed)
             else:
-                self._offsets[part] = StagedOffsets(path, indexed=part in ("offsets", "spans"))
-
-    @property
-    def files(self) -> dict[str, StagedFile]:
-        return {**self._data, **self._offsets}
+                self.files[part] = StagedFile(path)
 
     def add(
         self,
@@ -129,24 +125,24 @@ class StagedShard:
         origins: Sequence[bytes] | None = None,
     ) -> int:
         """Append records, and return about how many more bytes wait in memory until the next `flush`."""
-        self._data["rows"].add(rows)
+        self.files["rows"].add(rows)
         self._offsets["offsets"].lengths += lengths
         buffered: int = rows.nbytes + _PER_ITEM * (1 + len(lengths) + len(spans))
         if spans:
             self._offsets["spans"].lengths += spans
-            buffered += self._add_items("payloads", "payload_offsets", payloads)
-        if origins is not None and "origins" not in self._data:
-            self._begin(ORIGIN_PARTS)
+            buffered += self._add_items("payload_offsets", payloads)
+        if origins is not None and "origins" not in self.files:
+            self._begin(parts_in("origins"))
             self._offsets["origin_offsets"].lengths += [0] * self.records
-        if "origins" in self._data:
-            buffered += self._add_items("origins", "origin_offsets", origins or [b""] * len(lengths))
+        if "origins" in self.files:
+            buffered += self._add_items("origin_offsets", origins or [b""] * len(lengths))
         self.rows += len(rows)
         self.records += len(lengths)
         return buffered
 
-    def _add_items(self, part: str, offsets: str, items: Sequence[bytes | memoryview]) -> int:
+    def _add_items(self, offsets: str, items: Sequence[bytes | memoryview]) -> int:
         joined = memoryview(b"".join(items))
-        self._data[part].add(joined)
+        self.files[PARTS[offsets].points_into].add(joined)
         self._offsets[offsets].lengths += map(len, items)
         return len(joined)
 

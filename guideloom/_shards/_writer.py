@@ -7,7 +7,7 @@ A shard is staged under its marker, then committed in this order:
 3. The marker goes, along with what other writers staged under it: they have lost, and find that out.
 
 Stopped at any point, that leaves the old state or the new one. A marker without a record makes readers refuse;
-`_markers` says what one beside a record means.
+`_listing` says what one beside a record means.
 """
 
 import threading
@@ -15,26 +15,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from guideloom._shards._catalog import (
-    MANIFEST,
-    MAX_SHARD,
-    Catalog,
-    Schema,
-    Shard,
-    decode,
-    encode,
-    marker_name,
-    record_name,
-)
-from guideloom._shards._directory import Directory
-from guideloom._shards._manifest import Listing, read_manifest, read_record
-from guideloom._shards._markers import (
-    delete_temporary_records,
-    is_being_replaced,
-    note_name,
-    note_rewrite,
-    unfinished_rewrites,
-)
+from guideloom._shards._catalog import MAX_SHARD, Catalog, Schema, Shard, decode, encode
+from guideloom._shards._directory import MANIFEST, Directory, marker_name, note_name, published_as, record_name
+from guideloom._shards._listing import Listing, is_being_replaced, note_for, unfinished_rewrite
+from guideloom._shards._manifest import read_manifest, read_record
 from guideloom._shards._staging import StagedShard
 from guideloom._util import whole_number
 from guideloom.errors import ClosedError, ManifestError, SchemaError, ShardExistsError, UnfinishedError
@@ -54,15 +38,15 @@ class ShardWriter:
 
     def __init__(self, directory: Directory, schema: Schema, *, overwrite: bool = False) -> None:
         self._directory, self._overwrite = directory, overwrite
-        self._schema = self._agree_on(schema)
-        self._drafts: dict[int, StagedShard] = {}
+        self._schema = self._schema_to_write(schema)
+        self._staged: dict[int, StagedShard] = {}
         self._found_marked: set[int] = set()  # Shards that an earlier writer may have died in.
         self._committed: dict[int, Shard] = {}
         self._unflushed: set[int] = set()
         self._buffered = 0
         self._lock = threading.RLock()
 
-    def _agree_on(self, schema: Schema) -> Schema:
+    def _schema_to_write(self, schema: Schema) -> Schema:
         """Return the schema of the shards that are there, so that new ones keep their attributes."""
         directory = self._directory
         try:
@@ -72,9 +56,9 @@ class ShardWriter:
             if type(error) is not ManifestError or not self._overwrite:
                 raise
             return schema
-        if sealed and not self._overwrite:  # Once it is unsealed, nothing would show that the last shard is lost.
-            for gap in Listing(directory).gaps(len(sealed.shards)).values():
-                raise gap
+        # Once it is unsealed, nothing would show that the last shard is lost.
+        if sealed and not self._overwrite and (gaps := Listing(directory).gaps(len(sealed.shards))):
+            raise next(iter(gaps.values()))
         if existing is None:
             return schema
         same_attributes = schema.attributes in ({}, existing.schema.attributes)
@@ -103,9 +87,9 @@ class ShardWriter:
         `spans` are lengths too, with one payload each. `origins` are JSON objects, one for each record.
         """
         with self._lock:
-            draft = self._draft(shard)
+            staged = self._staged_shard(shard)
             try:
-                self._buffered += draft.add(rows, lengths, spans, payloads, origins)
+                self._buffered += staged.add(rows, lengths, spans, payloads, origins)
             except BaseException:
                 with self._failing(shard):
                     raise
@@ -115,7 +99,7 @@ class ShardWriter:
 
     def counts(self, shard: int) -> tuple[int, int]:
         """Return the rows and records that this writer has put into a shard."""
-        known = self._drafts.get(shard) or self._committed.get(whole_number("shard", shard, 0, MAX_SHARD))
+        known = self._staged.get(shard) or self._committed.get(whole_number("shard", shard, 0, MAX_SHARD))
         return (known.rows, known.records) if known else (0, 0)
 
     def committed_counts(self) -> dict[int, tuple[int, int]]:
@@ -126,20 +110,20 @@ class ShardWriter:
         with self._lock:
             if shard in self._committed:
                 return
-            draft, directory = self._draft(shard), self._directory
+            staged, directory = self._staged_shard(shard), self._directory
             with self._failing(shard), directory.committing(marker_name(shard)):
                 if self._is_taken(shard):
                     raise FileExistsError
-                entry = draft.finish(shard)
-                for part, file in draft.files.items():
+                entry = staged.finish(shard)
+                for part, file in staged.files.items():
                     directory.put(file.path, entry.name(part))
                 self._publish(entry)
                 if shard in self._found_marked:
-                    delete_temporary_records(directory, shard)
+                    self._delete_temporary_records(shard)
                 directory.unmark(marker_name(shard))
             self._committed[shard] = entry
             self._unflushed.discard(shard)
-            del self._drafts[shard]
+            del self._staged[shard]
 
     def _publish(self, entry: Shard) -> None:
         """Publish a shard's commit record, and clear away what it replaces."""
@@ -161,7 +145,7 @@ class ShardWriter:
     def commit_all(self) -> None:
         """Commit every shard that can be committed, then raise the first failure."""
         failures = []
-        for shard in sorted(self._drafts):
+        for shard in sorted(self._staged):
             try:
                 self.commit(shard)
             except Exception as error:
@@ -172,8 +156,8 @@ class ShardWriter:
     def abandon(self) -> None:
         """Free the space of what is not committed. The markers stay, so that nobody reads a dataset with a hole."""
         with self._lock:
-            for draft in self._drafts.values():
-                draft.discard()
+            for staged in self._staged.values():
+                staged.discard()
 
     def _is_taken(self, shard: int) -> bool:
         return not self._overwrite and self._directory.read(record_name(shard)) is not None
@@ -181,32 +165,32 @@ class ShardWriter:
     def _record_to_replace(self, shard: int) -> bytes | None:
         return self._directory.read(record_name(shard)) if self._overwrite else None
 
-    def _draft(self, shard: int) -> StagedShard:
-        if type(shard) is not int or shard not in self._drafts:
+    def _staged_shard(self, shard: int) -> StagedShard:
+        if type(shard) is not int or shard not in self._staged:
             self._begin(whole_number("shard", shard, 0, MAX_SHARD))
-        draft = self._drafts[shard]
-        if draft.failed:
+        staged = self._staged[shard]
+        if staged.failed:
             raise UnfinishedError(
                 f"An earlier write to shard {shard} of {self._directory.path} failed, so it cannot be committed. "
                 "Write the whole shard again with a new writer."
             )
-        return draft
+        return staged
 
     def _begin(self, shard: int) -> None:
-        if shard in self._drafts:
+        if shard in self._staged:
             return
         if shard in self._committed:
             raise ClosedError(f"This writer has committed shard {shard} of {self._directory.path}. Use a new number.")
-        folder = self._claim(shard)
+        folder = self._mark(shard)
         if folder is None:
             raise ShardExistsError(
                 f"{self._directory.file(record_name(shard))} shows that shard {shard} is already written. "
                 "Use another shard or directory, or replace it with sync_writer(overwrite=True)."
             )
         self._directory.delete(MANIFEST)
-        self._drafts[shard] = StagedShard(folder, self._schema.parts)
+        self._staged[shard] = StagedShard(folder, self._schema.parts)
 
-    def _claim(self, shard: int) -> str | None:
+    def _mark(self, shard: int) -> str | None:
         """Mark a shard and return the folder to stage it in, unless it is taken."""
         directory, marker = self._directory, marker_name(shard)
         if directory.is_marked(marker):
@@ -216,7 +200,7 @@ class ShardWriter:
                 self._tidy(shard)
             return None
         if (old := self._record_to_replace(shard)) is not None:
-            note_rewrite(directory, shard, old)
+            directory.publish(note_name(shard), note_for(old), replace=True)  # Before the marker, which it explains.
         folder = directory.mark(marker)
         if not self._is_taken(shard):
             return folder
@@ -234,16 +218,22 @@ class ShardWriter:
         """Finish the work of a writer that was stopped after its commit."""
         directory, marker = self._directory, marker_name(shard)
         with suppress(FileNotFoundError), directory.committing(marker):
-            if not unfinished_rewrites(directory, [shard]):
-                delete_temporary_records(directory, shard)
+            if not unfinished_rewrite(directory, shard):
+                self._delete_temporary_records(shard)
                 directory.delete(note_name(shard))
                 directory.unmark(marker)
+
+    def _delete_temporary_records(self, shard: int) -> None:
+        """Remove what killed writers left of a shard's commit record. The caller holds the shard's commit lock."""
+        for name in self._directory.names():
+            if published_as(name) == record_name(shard):
+                self._directory.delete(name)
 
     def _flush(self) -> None:
         while self._unflushed:
             shard = self._unflushed.pop()
             with self._failing(shard):
-                self._drafts[shard].flush()
+                self._staged[shard].flush()
         self._buffered = 0
 
     @contextmanager
@@ -252,7 +242,7 @@ class ShardWriter:
         try:
             yield
         except BaseException as error:
-            self._drafts[shard].discard()
+            self._staged[shard].discard()
             self._unflushed.discard(shard)
             record = record_name(shard)
             if isinstance(error, FileExistsError | FileNotFoundError) and self._directory.read(record) is not None:

@@ -3,8 +3,7 @@ from dataclasses import asdict
 import typer
 
 from guideloom import filesystem
-from guideloom._layouts import Probe
-from guideloom._shards import Location, record_name
+from guideloom._shards import Location
 from guideloom.cli._display import progress_bar, say, say_json
 from guideloom.cli._options import Dataset, Json, StorageOptions, storage_options_from
 
@@ -24,11 +23,6 @@ def verify(
         for problem in problems:
             say(problem.message)
         say(f"{len(problems):,} problem{'s' * (len(problems) != 1)} found." if problems else "No problems found.")
-        if not problems and not _has_checksums(Location(dataset, options)):
+        if not problems and not Location(dataset, options).holds_dataset():
             say("These files have no checksums, so a changed token would not show.")
     raise typer.Exit(1 if problems else 0)
-
-
-def _has_checksums(location: Location) -> bool:
-    """Only our own format has them, and a sound dataset in it has a commit record for shard 0."""
-    return Probe(location.backend()).exist([location.directory().file(record_name(0))])[0]

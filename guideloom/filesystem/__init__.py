@@ -1,10 +1,8 @@
-"""What is done to whole datasets: `verify`, `merge` and `convert`."""
+"""What is done to whole datasets: opening them, `verify`, `merge` and `convert`."""
 
-from guideloom._shards import Shards
-from guideloom.filesystem._convert import convert
-from guideloom.filesystem._merge import merge
-from guideloom.filesystem._open import open_at, refuse_guideloom1
-from guideloom.filesystem._verify import VALIDATION, Problem, verify
+from guideloom._shards import VALIDATION, Problem, Shards, refuse_guideloom1
+from guideloom.filesystem._commands import convert, merge, verify
+from guideloom.filesystem._open import open_at
 
 __all__ = ["Problem", "convert", "merge", "verify"]
 

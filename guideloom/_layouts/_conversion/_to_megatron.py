@@ -4,34 +4,36 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from guideloom._layouts import DTYPES, HEADER, MAGIC, DType, Probe
-from guideloom._shards import Location, record_name, refuse_file, writing
+from guideloom._layouts._assemble import DType
+from guideloom._layouts._conversion._streams import stored_source
+from guideloom._layouts._megatron import DTYPES, HEADER, MAGIC
+from guideloom._layouts._open import open_foreign
+from guideloom._layouts._probe import Probe
+from guideloom._shards import ChunkSource, Location, Progress, record_name, refuse_file, writing
 from guideloom._util import Ints, running_total
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardCorruptError, ShardExistsError
-from guideloom.filesystem._conversion._chunks import Progress, Source
-from guideloom.filesystem._conversion._streams import stored_source
-from guideloom.filesystem._open import open_at
 from guideloom.storage_format import cast
 
+_Chunks: TypeAlias = Iterator[tuple[NDArray[Any], Ints]]
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def _tokens(source: Source) -> tuple[str | None, DType]:
+def _tokens(source: ChunkSource) -> tuple[str | None, DType]:
     """Return the field to export, and the type that Megatron will hold it in."""
     schema, row = source.schema, source.schema.dtype
     if schema.kind == "documents":
         raise SchemaError(f"{source.path} holds documents, not tokens. For MDS, name the tokens with column.")
-    names, field = list(row.names or ()), source.picked
+    names, field = list(row.names or ()), source.column
     if field is not None and field not in names:
         raise SchemaError(f"{source.path} has no field {field!r}. Its rows are {row}.")
     if field is None and (len(names) > 1 or (names and schema.kind != "stream")):
-        extra = f"the fields {names}" + " and metadata" * (schema.kind != "stream")
+        extra = f"the fields {names}" if schema.kind == "stream" else f"the fields {names} and metadata"
         raise SchemaError(f"{source.path} has {extra}, but Megatron holds only tokens. Pick one with --column.")
     field = field or next(iter(names), None)
     token = row[field] if field else row
@@ -40,7 +42,7 @@ def _tokens(source: Source) -> tuple[str | None, DType]:
     return field, token if token in _CODES else np.dtype(f"<i{token.itemsize}")  # It has no uint32 or uint64.
 
 
-def write_megatron(source: Source, target: Location, progress: Progress) -> None:
+def write_megatron(source: ChunkSource, target: Location, progress: Progress) -> None:
     field, token = _tokens(source)
     with suppress(DatasetNotFoundError):
         target.directory().names()
@@ -73,26 +75,29 @@ def write_megatron(source: Source, target: Location, progress: Progress) -> None
         directory.unmark(marker)
 
 
-def _is_exported(source: Source, field: str | None, token: DType, index: Location, progress: Progress) -> bool:
+def _is_exported(source: ChunkSource, field: str | None, token: DType, index: Location, progress: Progress) -> bool:
     """Say whether the files that are there are an earlier run's: they hold exactly the source's documents."""
     with suppress(OSError):  # Files that are older than the dataset are somebody else's, so spare reading them.
         if os.stat(index.path).st_mtime_ns < os.stat(os.path.join(source.path, record_name(0))).st_mtime_ns:
             return False
-    with suppress(ShardCorruptError, SchemaError), closing(open_at(index, "megatron", token)) as shards:
-        exported = _checksums(stored_source(index.path, shards), "tokens", token, None)
-        return exported == _checksums(source, field, token, progress)
+    with suppress(ShardCorruptError, SchemaError):
+        shards = open_foreign(index, "megatron", token, None)
+        assert shards is not None  # With a layout, finding nothing is an error.
+        with closing(shards):
+            exported = _checksums(_chunks(stored_source(index.path, shards), "tokens", token, None))
+        return exported == _checksums(_chunks(source, field, token, progress))
     return False
 
 
-def _checksums(source: Source, field: str | None, token: DType, progress: Progress) -> tuple[bytes, bytes]:
+def _checksums(chunks: _Chunks) -> tuple[bytes, bytes]:
     all_tokens, all_lengths = xxhash.xxh3_128(), xxhash.xxh3_128()
-    for rows, lengths in _chunks(source, field, token, progress):
+    for rows, lengths in chunks:
         all_tokens.update(rows.data)
         all_lengths.update(lengths.data)
     return all_tokens.digest(), all_lengths.digest()
 
 
-def _chunks(source: Source, field: str | None, token: DType, progress: Progress) -> Iterator[tuple[NDArray[Any], Ints]]:
+def _chunks(source: ChunkSource, field: str | None, token: DType, progress: Progress) -> _Chunks:
     """Give the tokens and the records' lengths, some of each at a time."""
     for shard in range(len(source.sizes)):
         for chunk in source.read(shard, progress):
@@ -100,7 +105,7 @@ def _chunks(source: Source, field: str | None, token: DType, progress: Progress)
             yield np.ascontiguousarray(rows), np.array(chunk.lengths, np.int64)
 
 
-def _write(source: Source, field: str | None, token: DType, staged: str, progress: Progress) -> None:
+def _write(source: ChunkSource, field: str | None, token: DType, staged: str, progress: Progress) -> None:
     count = size = 0
     with open(f"{staged}.bin", "wb") as tokens, open(f"{staged}.idx", "wb") as index, open(staged, "w+b") as starts:
         index.seek(HEADER.size)

@@ -1,36 +1,35 @@
 """Choosing the source for whatever lies at a location."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
 
 import msgspec
+import numpy as np
 from numpy.typing import DTypeLike
 
-from guideloom._layouts import DType, Found, Probe, _guideloom1, _megatron, checked_dtype, describe, search
-from guideloom._shards import Location, PathLike, Shards, ShardTable, describe_dtype
+from guideloom._layouts import _guideloom1, _megatron
+from guideloom._layouts._assemble import DType
+from guideloom._layouts._conversion._mds import mds_source
+from guideloom._layouts._conversion._streams import Delimiter, delimited_source, spans_source, stored_source
+from guideloom._layouts._find import Found
+from guideloom._layouts._open import checked_dtype, describe, search
+from guideloom._layouts._probe import Probe
+from guideloom._shards import ChunkSource, Location, Shards, ShardTable, describe_dtype, verify_dataset
 from guideloom.errors import SchemaError, ShardCorruptError
-from guideloom.filesystem._conversion._chunks import Source
-from guideloom.filesystem._conversion._mds import mds_source
-from guideloom.filesystem._conversion._spans import numbered, spans_source
-from guideloom.filesystem._conversion._streams import Delimiter, delimited_source, stored_source
-from guideloom.filesystem._open import open_at
-from guideloom.filesystem._verify import verify
 
 
 @contextmanager
 def open_source(
-    source: PathLike,
-    storage_options: Mapping[str, Any] | None,
+    location: Location,
     layout: str | None,
     dtype: DTypeLike | None,
     column: str | None,
     delimiter: Delimiter | None,
     *,
     export: bool,
-) -> Iterator[Source]:
-    location = Location(source, storage_options)
-    probe, found = search(location, None if layout == "guideloom" else layout, patient=True)
+) -> Iterator[ChunkSource]:
+    """Open what `convert` was given, with its arguments. Our own format is a source only for an `export`."""
+    probe, found = search(location, None if layout == "guideloom" else layout, thorough=True)
     path, given, options = location.path, checked_dtype(dtype), [column, delimiter]
     is_mds = found is not None and found.layout == "mds"
     has_spans = found is not None and found.layout == "guideloom1" and _guideloom1.has_metadata(found.paths)
@@ -46,20 +45,21 @@ def open_source(
         if found and is_mds:
             data, column = mds_source(path, probe, found.paths[0], given, column), column and "tokens"
         elif found and has_spans:
-            stems, row = _guideloom1.stems(found.paths), numbered(_guideloom1.row_type(found.paths, given))
+            stems = _guideloom1.stems(found.paths)
+            row = np.dtype([("index", "<i4"), ("user", _guideloom1.row_type(found.paths, given))])
             stream, payloads = _guideloom1.stream(probe, stems, row), _guideloom1.documents(probe, stems)
             data = spans_source(path, use(stream), use(payloads))
         else:
             if found and layout != "guideloom":
                 shards = use(_foreign_table(probe, found, given))
             else:
-                shards = stack.enter_context(closing(open_at(location, "guideloom", dtype, probe.backend)))
+                shards = stack.enter_context(closing(location.open(probe.backend, dtype)))
                 if not export:
                     raise SchemaError(f"{path} is in GuideLoom's format already. To copy it, use merge.")
-                for problem in verify(source, storage_options=storage_options):  # The export will have no checksums.
-                    raise ShardCorruptError(problem.message)
+                if problems := verify_dataset(location):  # The export will have no checksums.
+                    raise ShardCorruptError(problems[0].message)
             data = delimited_source(path, shards, delimiter) if delimiter else stored_source(path, shards)
-        yield data._replace(picked=column, options=options)
+        yield data._replace(column=column, options=options)
 
 
 def _foreign_table(probe: Probe, found: Found, dtype: DType | None) -> ShardTable:

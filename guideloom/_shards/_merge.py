@@ -1,70 +1,35 @@
 """Joining datasets by renumbering their shards."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
-from guideloom._shards import (
-    HOLD,
-    MANIFEST,
-    MAX_SHARD,
-    Catalog,
-    File,
-    Hold,
-    Listing,
-    Location,
-    PathLike,
-    Schema,
-    Shard,
-    StagedFile,
-    encode,
-    hold,
-    holds,
-    link,
-    marker_name,
-    read_catalog,
-    read_hold,
-    record_name,
-    refuse_file,
-    seal,
-)
-from guideloom.errors import DatasetNotFoundError, ManifestError, SchemaError, ShardCorruptError, ShardExistsError
-from guideloom.filesystem._open import refuse_guideloom1
-from guideloom.filesystem._verify import VALIDATION, holds_a_dataset
-from guideloom.io import REPAIR, scan_file
+from guideloom._shards import _disk
+from guideloom._shards._catalog import MAX_SHARD, Catalog, File, Schema, Shard, checksum_mismatch, encode
+from guideloom._shards._claim import Claim, is_used
+from guideloom._shards._directory import VALIDATION, marker_name, record_name
+from guideloom._shards._listing import Listing
+from guideloom._shards._location import Location
+from guideloom._shards._manifest import read_catalog, read_incomplete_marker, read_manifest
+from guideloom._shards._staging import StagedFile
+from guideloom._shards._verify import Progress
+from guideloom.errors import ManifestError, SchemaError, ShardExistsError
+from guideloom.io import scan_file
 
 
-def merge(
-    inputs: Iterable[PathLike],
-    output: PathLike,
-    *,
-    storage_options: Mapping[str, Any] | None = None,
-    progress: Callable[[int, int], None] | None = None,
-) -> None:
-    """Make one sealed dataset of the inputs' shards, in order. They must share a schema, and stay as they are.
-
-    Nothing is decoded. Files are hard-linked where the system allows, and copied otherwise. The inputs' held-out data,
-    in `validation`, is merged into the output's. If it is interrupted, readers refuse the output until the same call is
-    run again; once it has finished, that call changes nothing. `progress` is called with the shards done and the total.
-    """
-    if isinstance(inputs, str | os.PathLike):
-        raise TypeError(f"inputs must be a list of datasets, such as [{os.fspath(inputs)!r}].")
-    sources = [Location(path, storage_options) for path in inputs]
-    if not sources:
-        raise ValueError("inputs is empty. Name at least one dataset.")
-    location = Location(output, storage_options)
-    jobs = [_Merge(sources, location)]
+def merge_datasets(sources: Sequence[Location], output: Location, progress: Progress) -> None:
+    """Merge the sources, and their held-out data. Nothing is written until both are known to be possible."""
+    jobs = [_Merge(sources, output)]
     children = [source.child(VALIDATION) for source in sources]
-    if held_out := [child for child in children if holds_a_dataset(child.directory())]:
-        jobs.insert(0, _Merge(held_out, location.child(VALIDATION)))  # First, so that a readable output is complete.
+    if held_out := [child for child in children if child.holds_dataset()]:
+        jobs.insert(0, _Merge(held_out, output.child(VALIDATION)))  # First, so that a readable output is complete.
     unfinished = [job for job in reversed(jobs) if not job.is_finished()]
     for job in unfinished:
-        hold(job.target, Hold("Run the same merge again to finish it.", job.name))
+        job.claim.take("Run the same merge again to finish it.", job.name)
     done, total = 0, sum(len(job.shards) for job in jobs)
     for job in jobs:
         for number in range(len(job.shards)):
@@ -73,7 +38,7 @@ def merge(
             done += 1
             if progress:
                 progress(done, total)
-        seal(job.target, release=True)
+        job.claim.release()
 
 
 class _Merge:
@@ -92,32 +57,29 @@ class _Merge:
             self.shards += [(source, shard) for shard in catalog.shards]
         if len(self.shards) > MAX_SHARD + 1:
             raise ValueError(f"The inputs have {len(self.shards):,} shards, and a dataset can have {MAX_SHARD + 1:,}.")
-        refuse_file(output)
-        refuse_guideloom1(output)
-        self.target = output.directory()
+        self.claim = Claim(output)
         self.name = xxhash.xxh3_128_hexdigest(b"".join(map(encode, catalogs)))
         renumbered = [msgspec.structs.replace(shard, number=number) for number, (_, shard) in enumerate(self.shards)]
         self._result = Catalog(schema, renumbered)
 
     def is_finished(self) -> bool:
         """Say whether an earlier run has made the result. Raises if the directory holds anything else."""
-        try:
-            listing, held = Listing(self.target), read_hold(self.target)
-        except DatasetNotFoundError:
+        target = self.claim.directory
+        if not is_used(target):
             return False
-        used = listing.committed or listing.marked or listing.data or listing.names & {MANIFEST, HOLD}
-        if not used or (held and held.job == self.name):
+        listing, marker = Listing(target), read_incomplete_marker(target)
+        if marker and marker.job == self.name:
             return False
+        has_files = all({record_name(shard.number), *shard.names()} <= listing.names for shard in self._result.shards)
         with suppress(ManifestError):
-            if not held and not listing.marked and holds(self.target, self._result):
+            if not marker and not listing.marked and read_manifest(target) == self._result and has_files:
                 return True
-        raise ShardExistsError(
-            f"{self.target.path} already holds another dataset, or part of one. Merge into a new directory."
-        )
+        reason = "already holds another dataset, or part of one"
+        raise ShardExistsError(f"{target.path} {reason}. Merge into a new directory.")
 
     def place(self, number: int) -> None:
         """Commit one shard of the result."""
-        target, (source, shard), renumbered = self.target, self.shards[number], self._result.shards[number]
+        target, (source, shard), renumbered = self.claim.directory, self.shards[number], self._result.shards[number]
         folder = target.mark(marker_name(number))
         for part, file in shard.files.items():
             staged = os.path.join(folder, f"{os.urandom(8).hex()}.{part}")
@@ -139,7 +101,7 @@ def _link_or_copy(source: Location, path: str, file: File, staged: str) -> None:
     """Committed files never change, so two datasets can share one."""
     with suppress(OSError):
         if os.stat(path).st_size == file.size:
-            link(os.path.realpath(path), staged)
+            _disk.link(os.path.realpath(path), staged)
             return
     with suppress(FileNotFoundError):
         os.unlink(staged)  # A link that was made despite its error: writing to it would destroy the input.
@@ -147,4 +109,4 @@ def _link_or_copy(source: Location, path: str, file: File, staged: str) -> None:
     for chunk in scan_file(source.backend(scan=True), path, file.size):
         copy.add(np.frombuffer(chunk, np.uint8))
     if copy.finish() != file:
-        raise ShardCorruptError(f"{path} does not match its checksum. {REPAIR}")
+        raise checksum_mismatch(path)

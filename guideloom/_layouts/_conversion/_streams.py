@@ -1,4 +1,4 @@
-"""Open shards as a source: with the boundaries that they have, or with those that a delimiter marks."""
+"""Open shards as a source: with the boundaries that they have, with those that a delimiter marks, or with spans."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._shards import BOUNDARIES, AllRecords, Shards
+from guideloom._layouts._probe import RECOPY, damaged
+from guideloom._shards import BOUNDARIES, AllRecords, Chunk, ChunkSource, Schema, Shards, describe_dtype
 from guideloom._util import Ints
-from guideloom.errors import SchemaError
-from guideloom.filesystem._conversion._chunks import Chunk, Source
+from guideloom.errors import SchemaError, ShardCorruptError
 from guideloom.io import Plan, ReadAhead, run
 
 _CHUNK_BYTES = 8 * 2**20
@@ -34,7 +34,7 @@ def rows_between(shards: Shards, start: int, end: int) -> Iterator[NDArray[Any]]
     return ReadAhead(map(read, range(start, end, step)))
 
 
-def stored_source(path: str, shards: Shards) -> Source:
+def stored_source(path: str, shards: Shards) -> ChunkSource:
     table, schema = shards.table, shards.table.schema
 
     def chunks(shard: int) -> Iterator[Chunk]:
@@ -46,10 +46,10 @@ def stored_source(path: str, shards: Shards) -> Source:
 
     if not table.has_boundaries:
         schema = msgspec.structs.replace(schema, attributes={BOUNDARIES: False})
-    return Source(path, schema, table.fingerprint, (table.rows * shards.dtype.itemsize).tolist(), chunks)
+    return ChunkSource(path, schema, table.fingerprint, (table.rows * shards.dtype.itemsize).tolist(), chunks)
 
 
-def delimited_source(path: str, shards: Shards, delimiter: Delimiter) -> Source:
+def delimited_source(path: str, shards: Shards, delimiter: Delimiter) -> ChunkSource:
     """The files count as one run, since tools cut them in mid-document. A document goes to the shard it begins in."""
     if shards.table.has_boundaries:
         raise SchemaError(f"{path} has document boundaries of its own. Leave eos_id and bos_id out.")
@@ -70,7 +70,7 @@ def delimited_source(path: str, shards: Shards, delimiter: Delimiter) -> Source:
 
     def edge(shard: int) -> int:
         row = int(shards.first_row[shard])
-        return row and (next_boundary(row) or shards.num_rows)
+        return (next_boundary(row) or shards.num_rows) if row else 0
 
     def chunks(shard: int) -> Iterator[Chunk]:
         begun = position = edge(shard)
@@ -85,4 +85,44 @@ def delimited_source(path: str, shards: Shards, delimiter: Delimiter) -> Source:
         raise SchemaError(f"The token {delimiter.token} occurs nowhere in {path}. Check it, and the dtype.")
     sizes = (shards.table.rows * shards.dtype.itemsize).tolist()
     schema = msgspec.structs.replace(shards.table.schema, attributes={})
-    return Source(path, schema, f"{shards.table.fingerprint} {tuple(delimiter)}", sizes, chunks)
+    return ChunkSource(path, schema, f"{shards.table.fingerprint} {tuple(delimiter)}", sizes, chunks)
+
+
+def spans_source(path: str, stream: Shards, payloads: Shards) -> ChunkSource:
+    """Read a GuideLoom 1.x stream with metadata, whose rows have the fields "index" (of a payload) and "user".
+
+    Each run of rows with one index becomes a span. Payloads are copied as they are, for the user's format to decode.
+    """
+    user = stream.dtype["user"]
+
+    def misfit(shard: int) -> ShardCorruptError:
+        reason = f"does not number its {payloads.table.records[shard]:,} payloads in order, if its rows are of {user}"
+        return damaged(stream.table.parts["rows"].path(shard), reason, f"Check the dtype, or else: {RECOPY}")
+
+    def spans(shard: int, first: int, lengths: Ints) -> Iterator[Chunk]:
+        for start in range(0, len(lengths), 4096):
+            some = lengths[start : start + 4096]
+            records = payloads.first_record[shard] + first + start + np.arange(len(some))
+            stored = run(payloads.rows.read(run(AllRecords(payloads).records(records))))
+            yield Chunk(np.empty(0, user), (), some.tolist(), stored.views())
+
+    def chunks(shard: int) -> Iterator[Chunk]:
+        count, current, open_rows = int(payloads.table.records[shard]), 0, 0  # The last span seen may go on.
+        for rows in rows_between(stream, *stream.first_row[shard : shard + 2].tolist()):
+            steps = np.diff(rows["index"].astype(np.int64), prepend=current)
+            if steps.min() < 0 or steps.max() > 1 or rows["index"][-1] >= count or (steps[0] and not open_rows):
+                raise misfit(shard)
+            lengths = np.bincount(rows["index"] - current)
+            lengths[0] += open_rows
+            yield Chunk(np.ascontiguousarray(rows["user"]))
+            yield from spans(shard, current, lengths[:-1])
+            current, open_rows = int(rows["index"][-1]), int(lengths[-1])
+        if current + bool(open_rows) != count:
+            raise misfit(shard)
+        if open_rows:
+            yield from spans(shard, current, np.array([open_rows]))
+            yield Chunk(np.empty(0, user), [int(stream.table.rows[shard])])
+
+    schema = Schema("stream_with_meta", describe_dtype(user), "custom", {BOUNDARIES: False})
+    identity = stream.table.fingerprint + payloads.table.fingerprint
+    return ChunkSource(path, schema, identity, (stream.table.rows * user.itemsize).tolist(), chunks)

@@ -1,10 +1,11 @@
-"""Catching a signed `dtype` on files of unsigned tokens, which do not say what they hold.
+"""Rows that need more than a plain read: a loss mask in files of its own, or a check for a wrongly signed `dtype`.
 
 No token is negative, so a negative value shows that the dtype is wrong. Opening looks at some pages of each file. A
 narrow type can be wrong for a few rare tokens only, so there every read is checked too.
 """
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,32 @@ from numpy.typing import NDArray
 
 from guideloom._layouts._assemble import DType, sampled_places
 from guideloom._layouts._probe import Probe
-from guideloom._shards import Extents, RowReader, ShardTable, plain_rows
+from guideloom._shards import Extents, FileRows, RowReader, ShardTable
+from guideloom._util import running_total
 from guideloom.errors import SchemaError
-from guideloom.io import Buffers, Files, Plan
+from guideloom.io import Blocks, Buffers, Files, Plan, both
 
 _NARROW = 2  # Bytes.
 _IGNORED_LABEL = -100  # Wider types may hold markers down to this one.
+
+
+class MaskedRows(RowReader):
+    """Reads the parts "rows" and "loss_mask" in one round, and interleaves them into the rows of the schema."""
+
+    def __init__(self, table: ShardTable, files: Mapping[str, Files]) -> None:
+        self._dtype = table.schema.dtype
+        self._tokens = FileRows(files["rows"], self._dtype["tokens"].itemsize)
+        self._masks = FileRows(files["loss_mask"], 1)
+
+    def read(self, extents: Extents, width: int | None = None) -> Plan[Buffers]:
+        tokens, masks = yield from both(self._tokens.read(extents, width), self._masks.read(extents, width))
+        rows = np.empty(extents.lengths.sum(), self._dtype)
+        rows["tokens"], rows["loss_mask"] = tokens.joined(self._dtype["tokens"]), masks.joined()
+        if width:
+            return Blocks.of(rows.reshape(-1, width))
+        view = rows.view(np.uint8).data.toreadonly()
+        edges = running_total(extents.lengths)[extents.edges()] * self._dtype.itemsize
+        return Buffers([view[start:end] for start, end in pairwise(edges.tolist())])
 
 
 def check_sign(path: str, tokens: NDArray[Any]) -> None:
@@ -44,7 +65,8 @@ class _SignCheckedRows(RowReader):
     """Checks the tokens of every read."""
 
     def __init__(self, table: ShardTable, files: Mapping[str, Files]) -> None:
-        self._rows, self._path, self._dtype = plain_rows(table, files), files["rows"].path, table.schema.dtype["tokens"]
+        self._path, self._dtype = files["rows"].path, table.schema.dtype["tokens"]
+        self._rows = FileRows(files["rows"], self._dtype.itemsize)
 
     def read(self, extents: Extents, width: int | None = None) -> Plan[Buffers]:
         rows = yield from self._rows.read(extents, width)

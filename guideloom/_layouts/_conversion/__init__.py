@@ -1,0 +1,1 @@
+"""What `convert` reads, each source as a `ChunkSource`, and the export to Megatron."""

@@ -1,0 +1,75 @@
+"""Claiming a directory for a job that makes a whole dataset: a build, a merge or a conversion.
+
+Readers refuse the directory from `Claim.take` until `Claim.release`. A job that stops in between leaves its marker
+there, by which a rerun knows its own work. Whether what it finds may be kept or replaced is for each job to decide.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from guideloom._shards._directory import INCOMPLETE, MANIFEST, SHARD_FILE, Directory, marker_name, record_name
+from guideloom._shards._listing import Listing
+from guideloom._shards._location import Location
+from guideloom._shards._manifest import IncompleteMarker, seal
+from guideloom.errors import DatasetNotFoundError, ShardExistsError
+
+
+class Claim:
+    """Making one refuses a place that cannot hold a dataset, and writes nothing yet."""
+
+    def __init__(self, location: Location) -> None:
+        refuse_file(location)
+        refuse_guideloom1(location)
+        self.directory = location.directory()
+
+    def take(self, advice: str, job: Any = None) -> None:
+        """Make readers refuse the directory, with this advice. `job` names the work, as JSON can hold it."""
+        marker = msgspec.json.encode(IncompleteMarker(advice, job), order="deterministic")
+        self.directory.publish(INCOMPLETE, marker, replace=True)
+        self.directory.delete(MANIFEST)
+
+    def release(self) -> None:
+        """Seal the dataset and let readers in. None of the job's writers may still be at work."""
+        seal(self.directory, release=True)
+
+
+def refuse_file(folder: Location) -> None:
+    """Raise if a file stands where this directory, or one above it, would have to be."""
+    for path in () if folder.is_url else (Path(folder.path), *Path(folder.path).parents):
+        if path.is_symlink() and not path.exists():
+            raise NotADirectoryError(f"{path} is a link to {os.readlink(path)}, which does not exist. Create that.")
+        if path.exists() and not path.is_dir():
+            raise NotADirectoryError(f"{path} is a file, but the output needs a directory there. Choose another one.")
+
+
+def refuse_guideloom1(location: Location) -> None:
+    """Keep our shards out of a 1.x directory: they would hide the ones that are there."""
+    for name in ("0000000.in_band.bin", "0000000.out_of_band.index"):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            location.backend().size(location.directory().file(name))
+            raise ShardExistsError(
+                f"{location.path} holds a dataset of GuideLoom 1.x, which is read-only. "
+                "Write to another directory. To add to this data, run `guideloom convert` on it first."
+            )
+
+
+def is_used(directory: Directory) -> bool:
+    """Say whether a directory holds a dataset of ours, or any part of one."""
+    return any(name in (MANIFEST, INCOMPLETE) or SHARD_FILE.fullmatch(name) for name in directory.names_if_any())
+
+
+def delete_shards(directory: Directory, first: int) -> None:
+    """Remove every shard from `first` on, committed or not."""
+    with suppress(DatasetNotFoundError):
+        listing = Listing(directory)
+        for shard in listing.marked.difference(range(first)):
+            directory.unmark(marker_name(shard))
+        for shard in listing.committed.difference(range(first)):
+            directory.delete(record_name(shard))
+        for name, shard in listing.data.items():
+            if shard >= first:
+                directory.delete(name)

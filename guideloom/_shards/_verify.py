@@ -1,0 +1,162 @@
+"""Reading a dataset to its last byte, to find everything that is wrong with it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+import xxhash
+
+from guideloom._shards._catalog import PARTS, Catalog, Shard, checksum_mismatch
+from guideloom._shards._directory import INCOMPLETE, MANIFEST, VALIDATION, Directory, record_name
+from guideloom._shards._listing import Listing
+from guideloom._shards._location import Location
+from guideloom._shards._manifest import mixed_schemas, not_found, read_manifest, read_record, refuse_incomplete
+from guideloom._shards._staging import RowIndex
+from guideloom.errors import FormatVersionError, GuideLoomError, ShardCorruptError
+from guideloom.io import REPAIR, scan_file
+from guideloom.types import Backend
+
+Progress: TypeAlias = Callable[[int, int], None] | None  # Is called with the amount done and the total.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One defect: the file that it is in, and a message that names the file and the remedy."""
+
+    path: str
+    message: str
+
+
+class Verification:
+    """Runs checks that raise, on files of any layout, and collects their errors as problems."""
+
+    def __init__(self) -> None:
+        self.problems: list[Problem] = []
+
+    @contextmanager
+    def checking(self, path: str) -> Iterator[str]:
+        """Turn an error in the block into a problem of this file."""
+        try:
+            yield path
+        except FormatVersionError:
+            raise
+        except GuideLoomError as error:
+            self.problems.append(Problem(path, str(error)))
+        except OSError as error:
+            self.problems.append(Problem(path, f"{path} cannot be read: {error}"))
+
+    def scan(self, checks: Sequence[tuple[str, int, Iterator[int]]], progress: Progress) -> None:
+        """Run each (path, size, check). A check is a generator, which yields the size of every chunk that it reads."""
+        done, total = 0, sum(size for _, size, _ in checks)
+        for path, size, check in checks:
+            with self.checking(path):
+                for position in accumulate(check):
+                    if progress:
+                        progress(done + position, total)
+            done += size
+        if progress:
+            progress(done, total)
+
+
+def verify_dataset(location: Location, progress: Progress = None) -> list[Problem]:
+    """Check a dataset in our own format, along with its held-out data."""
+    verification, backend = Verification(), location.backend(scan=True)
+    directory, held_out = location.directory(), location.child(VALIDATION)
+    datasets = [(directory, _committed_shards(directory, verification))]
+    with verification.checking(held_out.path):
+        if held_out.holds_dataset():
+            directory = held_out.directory()
+            datasets.append((directory, _committed_shards(directory, verification)))
+    checks = []
+    for directory, shards in datasets:
+        for shard in shards:
+            for part, file in shard.files.items():
+                path = directory.file(shard.name(part))
+                checks.append((path, file.size, _check_file(backend, path, shard, part)))
+    verification.scan(checks, progress)
+    return verification.problems
+
+
+def _committed_shards(directory: Directory, verification: Verification) -> list[Shard]:
+    """Check the manifest and the commit records against each other, and return the shards that readers would use."""
+    listing, problems, manifest = Listing(directory), verification.problems, None
+    with verification.checking(directory.file(INCOMPLETE)):
+        refuse_incomplete(directory)
+    with verification.checking(directory.file(MANIFEST)):
+        manifest = read_manifest(directory)
+    sealed = {shard.number: shard for shard in manifest.shards} if manifest else {}
+    for name, error in (listing.unfinished() | listing.gaps(len(sealed))).items():
+        problems.append(Problem(directory.file(name), str(error)))
+    problems += [Problem(rewrite.marker, str(rewrite.error())) for rewrite in listing.rewrites()]
+    shards, first = dict(sealed), manifest
+    for number in sorted(listing.committed):
+        with verification.checking(directory.file(record_name(number))) as path:
+            record = read_record(directory, number)
+            if record is None:
+                raise ShardCorruptError(f"{path} is missing. {REPAIR}")
+            shards.setdefault(number, record.shards[0])
+            first = first or record
+            _compare(path, record, first, sealed)
+    if not shards and not problems:
+        raise not_found(directory)
+    return list(shards.values())
+
+
+def _compare(path: str, record: Catalog, first: Catalog, sealed: dict[int, Shard]) -> None:
+    shard = record.shards[0]
+    if record.schema != first.schema:
+        raise mixed_schemas(path, record, first)
+    if sealed and sealed.get(shard.number) != shard:
+        raise ShardCorruptError(
+            f"{path} is not what {MANIFEST} lists. If the record is right, delete the manifest and call seal()."
+        )
+
+
+def _check_file(backend: Backend, path: str, shard: Shard, part: str) -> Iterator[int]:
+    """Read one file, yielding the size of each chunk, and raise if it is wrong."""
+    file, checksum = shard.files[part], xxhash.xxh3_64()
+    offsets = _OffsetsCheck(shard, part) if PARTS[part].items else None
+    for chunk in scan_file(backend, path, file.size):
+        checksum.update(chunk)
+        if offsets:
+            offsets.add(np.frombuffer(chunk, "<i8"))
+        yield len(chunk)
+    if checksum.hexdigest() != file.xxh3:
+        raise checksum_mismatch(path)
+    if offsets and not offsets.is_sound():
+        raise ShardCorruptError(f"{path} holds offsets that do not fit its shard. {REPAIR}")
+
+
+class _OffsetsCheck:
+    """Finds offsets that were written wrongly, by another program say, and so have a good checksum."""
+
+    def __init__(self, shard: Shard, part: str) -> None:
+        _, items, points_into, self._indexed = PARTS[part]
+        self._count = getattr(shard, items)
+        self._total = shard.rows if points_into == "rows" else shard.files[points_into].size
+        self._longest = shard.longest if part == "offsets" else None
+        self._index, self._stored_index = RowIndex(), xxhash.xxh3_64()
+        self._seen, self._rising = 0, True
+
+    def add(self, values: Any) -> None:
+        entries = values[: max(0, self._count + 1 - self._seen)]
+        self._stored_index.update(values[len(entries) :].tobytes())
+        if not self._seen:
+            self._rising, entries = entries[0] == 0, entries[1:]
+        self._seen += len(values)
+        self._rising &= ((entries >= 0) & (entries <= self._total)).all()
+        self._rising &= (np.diff(entries, prepend=self._index.total) >= 0).all()
+        if self._rising:
+            self._index.add(entries)
+
+    def is_sound(self) -> bool:
+        index = self._index
+        return bool(
+            self._rising
+            and index.total == self._total
+            and self._longest in (None, index.longest)
+            and (not self._indexed or self._stored_index.digest() == xxhash.xxh3_64_digest(index.entries().tobytes()))
+        )

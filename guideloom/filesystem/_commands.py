@@ -1,0 +1,96 @@
+"""The public operations on whole datasets. They check their arguments, and `_shards` or `_layouts` does the work."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from numpy.typing import DTypeLike
+
+from guideloom._shards import Location, PathLike, Problem, merge_datasets, verify_dataset
+from guideloom._util import whole_number
+from guideloom.errors import DatasetNotFoundError
+from guideloom.io import DeniedError
+
+
+def verify(
+    path: PathLike,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[Problem]:
+    """Check a dataset's records, sizes, checksums and offsets, and return every problem: none if it is sound.
+
+    Nothing is decoded, so this is safe on any data. Other tools' files have no checksums, so only their headers, sizes
+    and indexes are checked. A build's held-out data, in `validation`, is checked too. `progress` is called with the
+    bytes done and the total.
+    """
+    location = Location(path, storage_options)
+    try:
+        return verify_dataset(location, progress)
+    except (DatasetNotFoundError, DeniedError):  # Some stores answer 403 for a manifest that is missing.
+        from guideloom._layouts import verify_foreign
+
+        problems = verify_foreign(location, progress)
+        if problems is None:
+            raise
+        return problems
+
+
+def merge(
+    inputs: Iterable[PathLike],
+    output: PathLike,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Make one sealed dataset of the inputs' shards, in order. They must share a schema, and stay as they are.
+
+    Nothing is decoded. Files are hard-linked where the system allows, and copied otherwise. The inputs' held-out data,
+    in `validation`, is merged into the output's. If it is interrupted, readers refuse the output until the same call is
+    run again; once it has finished, that call changes nothing. `progress` is called with the shards done and the total.
+    """
+    if isinstance(inputs, str | os.PathLike):
+        raise TypeError(f"inputs must be a list of datasets, such as [{os.fspath(inputs)!r}].")
+    sources = [Location(path, storage_options) for path in inputs]
+    if not sources:
+        raise ValueError("inputs is empty. Name at least one dataset.")
+    merge_datasets(sources, Location(output, storage_options), progress)
+
+
+def convert(
+    source: PathLike,
+    output: PathLike,
+    *,
+    to: Literal["guideloom", "megatron"] = "guideloom",
+    layout: str | None = None,
+    dtype: DTypeLike | None = None,
+    column: str | None = None,
+    eos_id: int | None = None,
+    bos_id: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Copy data into a sealed dataset of ours or, with `to="megatron"`, into `output.bin` and `output.idx`.
+
+    `source`, `layout` and `dtype` are as for `open_storage`. MosaicML MDS and GuideLoom 1.x streams with metadata can
+    be sources too. `column` picks the MDS column, or the field to export, that holds the tokens. For files without
+    document boundaries, `eos_id` (the token that ends each document) or `bos_id` (that begins it) finds them.
+
+    Nothing is unpickled and nothing is overwritten. The same call can be run again, after an interruption or after it
+    has finished: what is there is compared with the source. `progress` is called with the bytes done and the total.
+    """
+    from guideloom._layouts import Delimiter, open_source, write_megatron
+    from guideloom._shards import write_guideloom
+
+    if to not in ("guideloom", "megatron"):
+        raise ValueError(f"to must be 'guideloom' or 'megatron', not {to!r}.")
+    if not isinstance(column, str | None):
+        raise TypeError(f"column must be a name, not {column!r}.")
+    if eos_id is not None and bos_id is not None:
+        raise ValueError("Give eos_id or bos_id, not both: one of them is enough to tell documents apart.")
+    delimiter = None if eos_id is None else Delimiter(whole_number("eos_id", eos_id), ends=True)
+    delimiter = delimiter if bos_id is None else Delimiter(whole_number("bos_id", bos_id), ends=False)
+    target, location = Location(output, storage_options), Location(source, storage_options)
+    write = write_megatron if to == "megatron" else write_guideloom
+    with open_source(location, layout, dtype, column, delimiter, export=to == "megatron") as data:
+        write(data, target, progress)
