@@ -14,17 +14,19 @@ import xxhash
 from guideloom._shards import Location
 from guideloom._tokenizers import KEYS, MASKS_VERSION, Chat, SchemaName, Tokenizer, TrainOn, load_tokenizer
 from guideloom._util import flag, whole_number
-from guideloom.corpus import _pieces
-from guideloom.corpus._guess import warn_of_strays
+from guideloom.corpus import _splits
+from guideloom.corpus._cpus import default_workers
+from guideloom.corpus._driver import Build
+from guideloom.corpus._files import find_files
+from guideloom.corpus._guess import warn_of_suspect_files
+from guideloom.corpus._job import Job
 from guideloom.corpus._masks import look_for_masks
 from guideloom.corpus._output import Output
-from guideloom.corpus._pieces import ShardInput
-from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, Reading, SplitText
-from guideloom.corpus._run import Run
-from guideloom.corpus._runners import Local, OnExecutor, Progress, default_workers, executor_for
-from guideloom.corpus._shard import Job
-from guideloom.corpus._sources import Source, find_sources
+from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, ReadOptions, SplitText
+from guideloom.corpus._runners import Progress, Runner, executor_for
+from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import BuildSummary
+from guideloom.corpus._tokenize import TokenEncoder
 from guideloom.errors import UnfinishedError
 
 _IN_FLIGHT = 512  # Shards of files that an executor is given at once, unless `workers` says otherwise.
@@ -118,7 +120,7 @@ def build(
     count = default_workers() if workers is None else whole_number("workers", workers, 1)
     shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes, 1)
     skip, overwrite = _choice("on_error", on_error, ("stop", "skip")) == "skip", flag("overwrite", overwrite)
-    reading = Reading(
+    reading = ReadOptions(
         _key("text_field", (KEYS[schema][0] if chat else "text") if text_field is None else text_field),
         _key("id_field", id_field),
         bool(chat),
@@ -131,39 +133,39 @@ def build(
         schema=schema,
     )
     output = os.fspath(output)
-    own = Location(output).path
+    location = Location(output, storage_options)
     paths, items = _paths_or_items(inputs)
     if split_on is not None and (split_text != "file" or format not in (None, "text") or chat or items is not None):
         raise ValueError(
             "split_on cuts files of plain text. It does not go with --split-text, --chat, another --format or an "
             "iterable of records."
         )
-
-    def sources() -> list[Source]:
-        return find_sources(paths, own, storage_options or {})
-
-    files = sources()
-    warn_of_strays([source.name for source in files if not source.is_marker])
+    files = find_files(paths, location.path, storage_options or {})
+    warn_of_suspect_files([source.name for source in files if not source.is_marker])
     limits = [reading.max_record_bytes, reading.max_depth] if skip else None
     tokenizer = _tokenizer(tokenizer, eos_token)
     renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, templated) if chat else None
     shards: Iterable[ShardInput]
     if items is None:
-        shards = _pieces.shards_of_files(files, reading, shard_bytes or _pieces.default_shard_bytes(files))
+        shards = _splits.shards_of_files(files, reading, shard_bytes or _splits.default_shard_bytes(files))
     else:
-        shards = _pieces.shards_of_items(items, reading, shard_bytes or _pieces.ITEMS_SHARD_BYTES)
+        shards = _splits.shards_of_items(items, reading, shard_bytes or _splits.ITEMS_SHARD_BYTES)
     masked, shards = look_for_masks(shards, reading) if reading.reads_masks else (reading.chat, shards)
-    job = _job(output, storage_options, reading, tokenizer, renderer, masked, float(validation), limits)
-    older_masks = not overwrite and job.output.keep_older_masks()
+    encoder = TokenEncoder(reading, tokenizer, renderer, masked)
+    directory = Output(location, _settings(encoder, float(validation)), limits, MASKS_VERSION if chat else 0)
+    older_masks = not overwrite and directory.keep_older_masks()
     with executor_for(executor, scheduler) as pool:
-        in_flight = _IN_FLIGHT if workers is None and items is None else 2 * count
-        # What a process writes to its own memory:// is lost with it.
-        runner = OnExecutor(pool, in_flight) if pool else Local(1 if output.startswith("memory:") else count)
-        run = Run(job, runner, task, tasks, overwrite)
-        run.make(shards, progress)
-    if changed := {source[:3] for source in files} ^ {source[:3] for source in sources()}:
+        if pool:
+            count = _IN_FLIGHT if workers is None and items is None else 2 * count
+        elif output.startswith("memory:"):  # What a process writes to its own memory:// is lost with it.
+            count = 1
+        runner, job = Runner(count, pool), Job(directory, reading, encoder, float(validation), skip)
+        this_build = Build(directory, tokenizer.definition, task, tasks, overwrite)
+        runner.run(job, this_build.plan(shards, runner), progress)
+    files_now = find_files(paths, location.path, storage_options or {})
+    if changed := {source[:3] for source in files} ^ {source[:3] for source in files_now}:
         raise UnfinishedError(f"{min(name for name, *_ in changed)} changed during the build. Run the build again.")
-    summary = run.finish()
+    summary = this_build.seal()
     if older_masks:
         warnings.warn(
             f"{output} is kept as an earlier GuideLoom built it. On some chat templates, that one left the end of an "
@@ -177,7 +179,7 @@ def build(
 
 
 def _warn_of_skipped(summary: BuildSummary) -> None:
-    """A cause that takes a twentieth of the records is no stray fault, and what is left is no longer the same data."""
+    """A cause that takes a twentieth of the records is no accident, and what is left is no longer the same data."""
     records = summary.documents + summary.validation_documents + summary.skipped
     for cause, count in summary.skipped_by_cause.items():
         if count >= max(10, records / 20):
@@ -213,27 +215,18 @@ def _tokenizer(given: Any, eos_token: str | int | None) -> Tokenizer:
     return tokenizer
 
 
-def _job(
-    path: str,
-    storage_options: Mapping[str, Any] | None,
-    reading: Reading,
-    tokenizer: Tokenizer,
-    chat: Chat | None,
-    masked: bool,
-    validation: float,
-    limits: list[int] | None,
-) -> Job:
-    settings = {
+def _settings(encoder: TokenEncoder, validation: float) -> dict[str, Any]:
+    """Return what a rerun must agree on. Builds store these names and values."""
+    tokenizer, chat = encoder.tokenizer, encoder.chat
+    return {
         "tokenizer": tokenizer.name,
         "the tokenizer's hash": xxhash.xxh3_64_hexdigest(tokenizer.definition or tokenizer.fingerprint.encode()),
         "eos_token": tokenizer.eos_id,
         "the chat template's hash": None,
         "validation": validation,
-        **reading.settings(),
-        **(chat.settings() if chat else {"the records' own loss mask": True} if masked else {}),
+        **encoder.options.settings(),
+        **(chat.settings() if chat else {"the records' own loss mask": True} if encoder.masked else {}),
     }
-    output = Output(path, storage_options, settings, limits, MASKS_VERSION if chat else 0)
-    return Job(output, reading, tokenizer, tokenizer.identity(), chat, validation, limits is not None, masked)
 
 
 def _paths_or_items(inputs: Any) -> tuple[list[Any], Iterable[Any] | None]:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 
 from guideloom.corpus import _guess
-from guideloom.corpus._records import Format, Reading
-from guideloom.corpus._sources import Source
+from guideloom.corpus._files import InputFile
+from guideloom.corpus._records import Format, ReadOptions
 from guideloom.errors import RecordError
 from guideloom.io import CHUNK, PARQUET, WEB_ARCHIVE, chunks_of, open_text, stream_of
 
@@ -20,10 +20,10 @@ class Content(NamedTuple):
     encoding: str | None  # That of the file, if it is text.
 
 
-class Metered(io.RawIOBase):
+class CountingFile(io.RawIOBase):
     """A file that reports how much is read of it."""
 
-    def __init__(self, source: Source, file: IO[bytes], advance: Callable[[int], None]) -> None:
+    def __init__(self, source: InputFile, file: IO[bytes], advance: Callable[[int], None]) -> None:
         self._source, self._file, self._advance = source, file, advance
         self.seek, self.tell = file.seek, file.tell  # type: ignore[method-assign]
 
@@ -44,10 +44,10 @@ class Metered(io.RawIOBase):
 
 @contextmanager
 def open_content(
-    source: Source, reading: Reading, advance: Callable[[int], None] = lambda _: None, *, seekable: bool = False
+    source: InputFile, reading: ReadOptions, advance: Callable[[int], None] = lambda _: None, *, seekable: bool = False
 ) -> Iterator[Content]:
     with source.open(seekable=seekable) as file:
-        raw: io.BufferedReader = io.BufferedReader(Metered(source, file, advance), CHUNK)
+        raw: io.BufferedReader = io.BufferedReader(CountingFile(source, file, advance), CHUNK)
         head, name = raw.peek(), source.name
         if head.startswith(PARQUET) and reading.format in (None, "parquet"):
             yield Content(raw, "parquet", True, None)

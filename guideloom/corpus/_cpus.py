@@ -7,6 +7,11 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 
+def default_workers() -> int:
+    """Take a quarter more than there are CPUs, so that none is idle while a worker waits for its commit."""
+    return math.ceil(1.25 * usable_cpus())
+
+
 def usable_cpus() -> int:
     """Count the cores that this process may run on, up to its CPU quota. A part of a core counts as one."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -15,7 +15,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
-from guideloom.corpus._records import Format, Reading, listed, other_schema
+from guideloom.corpus._records import Format, ReadOptions, listed, other_schema
 from guideloom.errors import RecordError
 from guideloom.io import COMPRESSED
 
@@ -51,19 +51,19 @@ def without_notes(paths: list[str]) -> list[str]:
     return data if any(_is(_RECORDS, path) for path in data) else paths
 
 
-def warn_of_strays(paths: list[str]) -> None:
+def warn_of_suspect_files(paths: list[str]) -> None:
     """Warn of files that seem to be no training data, or to repeat another."""
     has_records = any(_is(_RECORDS, path) for path in paths)
-    strays = {p for p in paths if _is(_NOTES, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))}
-    if len(strays) == len(paths):
-        strays.clear()
+    suspects = {p for p in paths if _is(_NOTES, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))}
+    if len(suspects) == len(paths):
+        suspects.clear()
     if len(leftovers := set(filter(_LEFTOVER.search, paths))) < len(paths):
-        strays |= leftovers
-    strays |= _held_out(paths)
+        suspects |= leftovers
+    suspects |= _held_out(paths)
     way_out = "name the rest with a glob, such as 'corpus/*.jsonl'."
-    if strays:
+    if suspects:
         warnings.warn(
-            f"The inputs include {_first_few(sorted(strays))}. If that is no training data, {way_out}", stacklevel=3
+            f"The inputs include {_first_few(sorted(suspects))}. If that is no training data, {way_out}", stacklevel=3
         )
     if copies := _copies(paths):
         pairs = _first_few([f"{copy} beside {original}" for original, copy in copies])
@@ -144,7 +144,7 @@ def ends_lines_with_cr(head: bytes) -> bool:
     return b"\n" not in head and b"\r" in head[:-1]
 
 
-def file_format(name: str, head: bytes, reading: Reading) -> Format:
+def file_format(name: str, head: bytes, reading: ReadOptions) -> Format:
     format = reading.format or _SUFFIXES.get(COMPRESSED.sub("", name).rpartition(".")[2].lower())
     first, _, rest = head.lstrip().partition(b"\n")
     if format is None:  # Taken for text, JSON Lines would be trained on with all their braces.

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from guideloom.corpus._records import Doubt, Reading, Records, decoded, not_unicode
+from guideloom.corpus._records import Doubt, ReadOptions, Records, decoded, not_unicode
 from guideloom.errors import RecordError
 from guideloom.io import CHUNK
 
@@ -54,7 +54,7 @@ def _skip_line(stream: io.BufferedReader) -> int:
     return skipped
 
 
-def plain_text(stream: io.BufferedReader, lines: Lines, reading: Reading) -> Records:
+def plain_text(stream: io.BufferedReader, lines: Lines, reading: ReadOptions) -> Records:
     """Read the documents of plain text, and point out the separators that remain in them."""
     if reading.split_on:
         records = _text_between(stream, reading.split_on, reading)
@@ -79,7 +79,7 @@ def _separator_in(text: str) -> re.Match[str] | None:
     return None
 
 
-def _text_file(stream: io.BufferedReader, reading: Reading) -> Records:
+def _text_file(stream: io.BufferedReader, reading: ReadOptions) -> Records:
     data = bytearray()
     while len(data) <= reading.max_record_bytes and (chunk := stream.read(CHUNK)):
         data += chunk
@@ -92,7 +92,7 @@ def _text_file(stream: io.BufferedReader, reading: Reading) -> Records:
         yield 1 + data.count(b"\n", 0, error.start), not_unicode(error)
 
 
-def _text_between(stream: io.BufferedReader, separator: str, reading: Reading) -> Records:
+def _text_between(stream: io.BufferedReader, separator: str, reading: ReadOptions) -> Records:
     """Read the texts between separators. Each loses its last line end, and that of the separator before it."""
     mark, limit = separator.replace("\r\n", "\n").encode(), reading.max_record_bytes
     line = 1
@@ -133,12 +133,12 @@ def _split(stream: io.BufferedReader, mark: bytes, limit: int) -> Iterator[tuple
     yield beginning or bytes(pending), newlines + pending.count(b"\n"), True
 
 
-def _text_lines(lines: Lines, reading: Reading) -> Records:
+def _text_lines(lines: Lines, reading: ReadOptions) -> Records:
     for number, line in lines:
         yield number, reading.too_large() if line is None else decoded(line.removesuffix(b"\n").removesuffix(b"\r"))
 
 
-def _text_paragraphs(lines: Lines, reading: Reading) -> Records:
+def _text_paragraphs(lines: Lines, reading: ReadOptions) -> Records:
     def finished() -> Any:
         if size > reading.max_record_bytes:
             return reading.too_large()
@@ -158,7 +158,7 @@ def _text_paragraphs(lines: Lines, reading: Reading) -> Records:
         yield first, finished()
 
 
-def json_lines(lines: Lines, reading: Reading) -> Records:
+def json_lines(lines: Lines, reading: ReadOptions) -> Records:
     decode, name, brackets = msgspec.json.Decoder(dict).decode, reading.text_field, 2 * reading.max_depth
     for number, line in lines:
         if line is None:
@@ -174,7 +174,7 @@ def json_lines(lines: Lines, reading: Reading) -> Records:
         yield number, record if shallow or not reading.is_too_deep(record) else reading.too_deep()
 
 
-def _leniently(line: bytes, reading: Reading) -> Any:
+def _leniently(line: bytes, reading: ReadOptions) -> Any:
     """Give a line that the fast parser refused to Python's, which takes the NaN that it writes, and explains more."""
     try:
         return _checked(json.loads(line.decode("utf-8-sig").rstrip("\r\n")), reading, bare_text=False)
@@ -186,7 +186,7 @@ def _leniently(line: bytes, reading: Reading) -> Any:
         return _refusal(error, reading)
 
 
-def _refusal(error: ValueError, reading: Reading, start: int = 0) -> RecordError:
+def _refusal(error: ValueError, reading: ReadOptions, start: int = 0) -> RecordError:
     """Say why the record at `start` in the parser's text could not be parsed."""
     if not isinstance(error, json.JSONDecodeError):
         return RecordError(f"it is not valid JSON ({error})")
@@ -198,7 +198,7 @@ def _refusal(error: ValueError, reading: Reading, start: int = 0) -> RecordError
     return RecordError(f"it is not valid JSON ({reason}, at {error.doc[error.pos : error.pos + 20]!r})")
 
 
-def _checked(record: Any, reading: Reading, *, bare_text: bool) -> Any:
+def _checked(record: Any, reading: ReadOptions, *, bare_text: bool) -> Any:
     if type(record) in (dict, list) and reading.is_too_deep(record):
         return reading.too_deep()
     if type(record) is dict or (bare_text and type(record) is str):
@@ -212,7 +212,7 @@ class JsonValues:
     After a mistake in the syntax there is no telling where the next item starts, so that ends the file.
     """
 
-    def __init__(self, stream: io.BufferedReader, reading: Reading, name: str) -> None:
+    def __init__(self, stream: io.BufferedReader, reading: ReadOptions, name: str) -> None:
         self._stream, self._reading, self._name = stream, reading, name
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._parse = json.JSONDecoder().raw_decode

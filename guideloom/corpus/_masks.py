@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom.corpus._pieces import ShardInput
-from guideloom.corpus._records import MASK_KEYS, Reading, field
+from guideloom.corpus._records import MASK_KEYS, ReadOptions, field
+from guideloom.corpus._splits import ShardInput
 from guideloom.errors import RecordError
 
 LOOKED_AT = 1000  # All shards have the same fields, so this many records at the start decide whether there is a mask.
@@ -38,21 +38,21 @@ def mask_of(record: Any, ids: Collection[Any]) -> NDArray[np.uint8] | None:
     return None if learned is None or learned.all() else learned.astype(np.uint8)
 
 
-def look_for_masks(shards: Iterable[ShardInput], reading: Reading) -> tuple[bool, Iterable[ShardInput]]:
+def look_for_masks(shards: Iterable[ShardInput], reading: ReadOptions) -> tuple[bool, Iterable[ShardInput]]:
     """Say whether the first records have masks. Return the shards too, since an iterator of them is used up."""
     rest, seen = iter(shards), []
 
     def records() -> Iterator[Any]:
         for shard in rest:
             seen.append(shard)
-            for piece in shard.pieces:
-                yield from (record for _, record in piece.records(reading, lambda _: None))
+            for split in shard.splits:
+                yield from (record for _, record in split.records(reading, lambda _: None))
 
     found = any(_has_mask(record, reading) for record in islice(records(), LOOKED_AT))
     return found, shards if isinstance(shards, Sequence) else chain(seen, rest)
 
 
-def _has_mask(record: Any, reading: Reading) -> bool:
+def _has_mask(record: Any, reading: ReadOptions) -> bool:
     with suppress(RecordError):  # It is reported when its shard is made.
         ids = field(record, reading.text_field) if type(record) is dict else None
         return type(ids) is list and mask_of(record, ids) is not None

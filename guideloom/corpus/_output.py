@@ -6,7 +6,7 @@ anywhere, and array tasks need share nothing but the directory. None of it depen
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -27,12 +27,13 @@ from guideloom._shards import (
     seal,
 )
 from guideloom._tokenizers import digest
-from guideloom.corpus._summary import BuildSummary, Concern
+from guideloom.corpus._summary import BuildSummary, Concern, Tally
 from guideloom.errors import DatasetNotFoundError, ManifestError, ShardExistsError
 from guideloom.filesystem import VALIDATION, refuse_guideloom1
 from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE
 
 _SETTINGS = "settings.json"
+_SCRATCH = re.compile(rf"lines-\w{{32}}\.json|\..+\.json\.\w+{TEMPORARY}")  # Line counts, and notes half written.
 _REPORT = re.compile(r"shard-([0-9]{7})\.json")
 _HOLD = Hold("Run the same `guideloom build` again to finish it, or wait for its other tasks.")
 
@@ -44,6 +45,10 @@ class Report(msgspec.Struct, omit_defaults=True):
     summary: BuildSummary
     concerns: list[Concern] = []  # Whichever run ends the build warns of these.
     masks: int = 0  # The version of the method that found the answers in conversations.
+
+
+def _report_name(number: int) -> str:
+    return f"shard-{number:07d}.json"
 
 
 def _names(directory: Directory) -> set[str]:
@@ -58,35 +63,36 @@ def _parsed(data: bytes | None, kind: Any) -> Any:
 
 
 class Output:
-    """`settings` are all that decides a shard besides its input. `limits` are None unless bad records are skipped.
+    """A build's directory, as one run sees it.
 
-    Shards whose masks are of another version than `masks` do not count as finished, so a rerun makes them anew.
+    `settings` are all that decides a shard besides its input. `limits` are None unless bad records are skipped. Shards
+    whose masks are of another version than `masks` do not count as finished, so a rerun makes them anew.
     """
 
-    def __init__(
-        self,
-        path: str,
-        options: Mapping[str, Any] | None,
-        settings: dict[str, Any],
-        limits: list[int] | None,
-        masks: int,
-    ) -> None:
-        self.location = Location(path, options)
-        self._validation, self._notes = self.location.child(VALIDATION), self.location.child(BUILD_FOLDER)
-        self._settings, self._limits, self._masks = settings, limits, masks
+    def __init__(self, location: Location, settings: dict[str, Any], limits: list[int] | None, masks: int) -> None:
+        self.location, self._settings, self._limits, self._masks = location, settings, limits, masks
+        self._validation, self._notes = location.child(VALIDATION), location.child(BUILD_FOLDER)
+        self.locations = [location, self._validation] if settings["validation"] else [location]
 
-    def datasets(self) -> list[Directory]:
-        return [self.location.directory(), *([self._validation.directory()] if self._settings["validation"] else [])]
+    def _datasets(self) -> list[Directory]:
+        return [location.directory() for location in self.locations]
 
-    def objection(self) -> ShardExistsError | None:
-        """Say why what is there should not be written to without the user's word, if so."""
+    def read_note(self, name: str, kind: Any) -> Any:
+        """Read a JSON file in OUT/build as this type. One that is missing or damaged gives None."""
+        return _parsed(self._notes.directory().read(name), kind)
+
+    def write_note(self, name: str, value: Any, order: Any = None) -> None:
+        self._notes.directory().publish(name, msgspec.json.encode(value, order=order), replace=True)
+
+    def conflict(self) -> ShardExistsError | None:
+        """Return the error to raise before writing here, if that would replace what only `overwrite` may."""
         # In this order: another task that starts now writes its settings, then the hold, then shards.
         main, held_out = self.location.directory(), self._validation.directory()
         used, used_validation = (
             any(name in (MANIFEST, HOLD) or SHARD_FILE.fullmatch(name) for name in _names(directory))
             for directory in (main, held_out)
         )
-        reason, earlier = None, self._earlier_settings()
+        reason, earlier = None, self.read_note(_SETTINGS, dict[str, Any])
         if earlier is None:
             if used or (used_validation and self._settings["validation"]):
                 reason = "holds a dataset that no build made"
@@ -99,12 +105,12 @@ class Output:
             reason = f"was built with other settings: {'; '.join(changes)}"
         elif used and main.read(HOLD) is None:
             reason = "holds a finished dataset, and the inputs, the limits or its shards have changed since"
-        way_out = "Build into a new directory, or give --overwrite."
-        return ShardExistsError(f"{self.location.path} {reason}. {way_out}") if reason else None
+        remedy = "Build into a new directory, or give --overwrite."
+        return ShardExistsError(f"{self.location.path} {reason}. {remedy}") if reason else None
 
     def keep_older_masks(self) -> bool:
         """If the dataset is finished and has masks of an older version, let it stand as it is, and say so."""
-        first = _parsed(self._notes.directory().read("shard-0000000.json"), Report) if self._masks else None
+        first = self.read_note(_report_name(0), Report) if self._masks else None
         if not first or first.masks == self._masks or self.location.directory().read(HOLD) is not None:
             return False
         self._masks = first.masks
@@ -113,34 +119,33 @@ class Output:
     def claim(self, tokenizer: bytes | None) -> None:
         """Keep readers out, and note what is being built."""
         refuse_file(self._notes)
-        refuse_guideloom1(self.location)
-        if self._settings["validation"]:
-            refuse_file(self._validation)
-            refuse_guideloom1(self._validation)
-        notes, earlier = self._notes.directory(), self._earlier_settings()
+        for location in self.locations:
+            refuse_file(location)
+            refuse_guideloom1(location)
+        notes, earlier = self._notes.directory(), self.read_note(_SETTINGS, dict[str, Any])
         if earlier and earlier.get("validation") and not self._settings["validation"]:
-            self._delete_from(self._validation.directory(), 0, MANIFEST, HOLD)
+            _delete_shards(self._validation.directory(), 0, MANIFEST, HOLD)
         if earlier != self._settings or (tokenizer and TOKENIZER_FILE not in _names(notes)):
             if tokenizer:
                 notes.publish(TOKENIZER_FILE, tokenizer, replace=True)
             elif earlier:
                 notes.delete(TOKENIZER_FILE)
-            notes.publish(_SETTINGS, msgspec.json.encode(self._settings, order="deterministic"), replace=True)
-        for directory in self.datasets():
+            self.write_note(_SETTINGS, self._settings, "deterministic")
+        for directory in self._datasets():
             hold(directory, _HOLD)
 
-    def report(self, number: int, key: str, summary: BuildSummary, concerns: list[Concern]) -> None:
-        commits = digest([directory.read(record_name(number)) for directory in self.datasets()])
-        limits = self._limits if summary.skipped else None
-        report = Report(self._input(key), commits, limits, summary, concerns, self._masks)
-        self._notes.directory().publish(f"shard-{number:07d}.json", msgspec.json.encode(report), replace=True)
+    def report(self, number: int, key: str, tally: Tally) -> None:
+        commits = digest([directory.read(record_name(number)) for directory in self._datasets()])
+        limits = self._limits if tally.summary.skipped else None
+        report = Report(self._input(key), commits, limits, tally.summary, list(tally.concerns.values()), self._masks)
+        self.write_note(_report_name(number), report)
 
     def reports(self, wanted: Callable[[int], bool] = lambda _: True) -> dict[int, Report]:
         """Read the reports of the shards that are there in full, and that these limits would give again."""
         numbers = list(filter(wanted, self._report_numbers()))
-        texts = self._notes.directory().read_many([f"shard-{number:07d}.json" for number in numbers])
-        records = [directory.read_many(list(map(record_name, numbers))) for directory in self.datasets()]
-        listings = list(map(_names, self.datasets()))
+        texts = self._notes.directory().read_many(list(map(_report_name, numbers)))
+        records = [directory.read_many(list(map(record_name, numbers))) for directory in self._datasets()]
+        listings = list(map(_names, self._datasets()))
         found = {}
         for number, text, *commits in zip(numbers, texts, *records, strict=True):
             report = _parsed(text, Report)
@@ -159,43 +164,33 @@ class Output:
         return set(self._report_numbers()) >= set(range(count))
 
     def has_surplus(self, count: int) -> bool:
-        return any(self._from(directory, count) for directory in self.datasets())
-
-    def line_count(self, key: str) -> int | None:
-        count: int | None = _parsed(self._notes.directory().read(f"lines-{key}.json"), int)
-        return count
-
-    def share_line_count(self, key: str, count: int) -> None:
-        self._notes.directory().publish(f"lines-{key}.json", b"%d" % count, replace=True)
+        return any(_shard_files(directory, count) for directory in self._datasets())
 
     def seal(self, count: int) -> None:
         """Remove what is not part of the first `count` shards, and let readers in."""
         notes = self._notes.directory()
         for name in _names(notes):
             report = _REPORT.fullmatch(name)
-            if (report and int(report[1]) >= count) or re.fullmatch(
-                rf"lines-\w{{32}}\.json|\..+\.json\.\w+{TEMPORARY}", name
-            ):
+            if (report and int(report[1]) >= count) or _SCRATCH.fullmatch(name):
                 notes.delete(name)
-        for directory in reversed(self.datasets()):
-            self._delete_from(directory, count)
+        for directory in reversed(self._datasets()):
+            _delete_shards(directory, count)
             seal(directory, release=True)
 
     def _input(self, key: str) -> str:
         return digest([key, self._settings])
 
-    def _earlier_settings(self) -> dict[str, Any] | None:
-        settings: dict[str, Any] | None = _parsed(self._notes.directory().read(_SETTINGS), dict[str, Any])
-        return settings
-
     def _report_numbers(self) -> list[int]:
         return sorted(int(match[1]) for match in map(_REPORT.fullmatch, _names(self._notes.directory())) if match)
 
-    @staticmethod
-    def _from(directory: Directory, first: int) -> Sequence[str]:
-        matches = filter(None, map(SHARD_FILE.fullmatch, _names(directory)))
-        return [match[0] for match in matches if int(match["shard"]) >= first]
 
-    def _delete_from(self, directory: Directory, first: int, *others: str) -> None:
-        for name in (*others, *self._from(directory, first)):
-            (directory.unmark if SHARD_FILE.fullmatch(name) and name.endswith("unfinished") else directory.delete)(name)
+def _shard_files(directory: Directory, first: int) -> list[str]:
+    """List the entries of all shards from number `first` on."""
+    matches = filter(None, map(SHARD_FILE.fullmatch, _names(directory)))
+    return [match[0] for match in matches if int(match["shard"]) >= first]
+
+
+def _delete_shards(directory: Directory, first: int, *others: str) -> None:
+    for name in (*others, *_shard_files(directory, first)):
+        is_marker = SHARD_FILE.fullmatch(name) and name.endswith("unfinished")
+        (directory.unmark if is_marker else directory.delete)(name)

@@ -8,29 +8,29 @@ from typing import Any
 import msgspec
 
 from guideloom._util import require
-from guideloom.corpus._content import Metered
-from guideloom.corpus._records import Reading, Records, listed, not_unicode, other_schema
-from guideloom.corpus._sources import Source
+from guideloom.corpus._content import CountingFile
+from guideloom.corpus._files import InputFile
+from guideloom.corpus._records import ReadOptions, Records, listed, not_unicode, other_schema
 from guideloom.errors import GuideLoomError, RecordError
 
 _BATCH_BYTES = 2**20
 
 
 @contextmanager
-def open_parquet(source: Source, advance: Callable[[int], None] = lambda _: None) -> Iterator[Any]:
+def open_parquet(source: InputFile, advance: Callable[[int], None] = lambda _: None) -> Iterator[Any]:
     arrow, parquet = require("pyarrow", "text"), require("pyarrow.parquet", "text")
     # With a buffer, a column is read page by page rather than whole.
     options = {"buffer_size": _BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
     with source.open() as file:
         try:
-            yield parquet.ParquetFile(Metered(source, file, advance), **options)
+            yield parquet.ParquetFile(CountingFile(source, file, advance), **options)
         except GuideLoomError:
             raise
         except (arrow.ArrowException, OSError) as error:
             raise RecordError(f"{source.name} is truncated, damaged or not Parquet ({error}). Copy it again.") from None
 
 
-def parquet_rows(file: Any, reading: Reading, name: str, start: int, end: int | None) -> Records:
+def parquet_rows(file: Any, reading: ReadOptions, name: str, start: int, end: int | None) -> Records:
     """Read the row groups from `start` to `end`. A row's number, from 1, stands for its line."""
     names, metadata = file.schema_arrow.names, file.metadata
     columns = [field if field in names else field.partition(".")[0] for field in reading.fields]
@@ -60,7 +60,7 @@ def _as_json(value: Any, kind: Any) -> Any:
     return [_as_json(item, kind.value_type) for item in value]
 
 
-def _python_rows(batch: Any, reading: Reading) -> list[Any]:
+def _python_rows(batch: Any, reading: ReadOptions) -> list[Any]:
     """Convert a batch or, where that fails, each of its rows."""
     try:
         rows: list[Any] = batch.to_pylist()

@@ -33,7 +33,7 @@ class Doubt:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How files turn into records. Builds store these names, so never rename one, and give each new one a default."""
 
     text_field: str

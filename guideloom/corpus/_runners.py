@@ -1,4 +1,4 @@
-"""Where the work is done: here, in local processes, or on an executor."""
+"""Where work is done: in this process, in local ones, or on an executor. What the work is does not matter here."""
 
 import multiprocessing
 import threading
@@ -6,134 +6,128 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from guideloom._util import require
 from guideloom._workers import in_parallel
-from guideloom.corpus._cpus import usable_cpus
-from guideloom.corpus._pieces import ShardInput
-from guideloom.corpus._shard import Job
+from guideloom.corpus._cpus import default_workers
 from guideloom.errors import GuideLoomError
 
 Progress: TypeAlias = Callable[[int, int | None], None]
 
-
-def default_workers() -> int:
-    """Take a quarter more than there are CPUs, so that none is idle while a worker waits for its commit."""
-    cpus = usable_cpus()
-    return cpus + -(-cpus // 4)
+# Does one shard, which is anything with a `number` and a `size` in bytes. It is also given a function to call with the
+# bytes that it gets through and, in a process that was started for it, the number of threads that it may use.
+Work: TypeAlias = Callable[[Any, Callable[[int], None], int | None], None]
 
 
-class Meter:
+class _BytesDone:
     """Counts the input bytes that are done, in memory that local workers share."""
 
-    def __init__(self, shards: Sequence[ShardInput] | None) -> None:
-        self._sizes = [shard.size for shard in shards or ()]
-        self.total = None if shards is None else sum(self._sizes)
-        self._slots = {shard.number: slot for slot, shard in enumerate(shards or ())}
+    def __init__(self, shards: Iterable[Any]) -> None:
+        known = shards if isinstance(shards, Sequence) else ()
+        self._sizes = {shard.number: shard.size for shard in known}
+        self._total = sum(self._sizes.values()) if known is shards else None
+        self._slots = {number: slot for slot, number in enumerate(self._sizes)}
         self._done = multiprocessing.RawArray("q", len(self._slots) + 1)  # The last is for shards not known ahead.
 
-    def advance(self, shard: ShardInput, size: int) -> None:
-        if (slot := self._slots.get(shard.number)) is not None:
-            self._done[slot] = min(self._sizes[slot], self._done[slot] + size)
+    def advance(self, number: int, size: int) -> None:
+        if (slot := self._slots.get(number)) is not None:
+            self._done[slot] = min(self._sizes[number], self._done[slot] + size)
 
     def finish(self, number: int, size: int) -> None:
-        slot = self._slots.get(number, -1)
-        self._done[slot] = size + (self._done[slot] if slot < 0 else 0)
+        if number in self._slots:
+            self._done[self._slots[number]] = size
+        else:
+            self._done[-1] += size
 
     @contextmanager
-    def shown(self, progress: Progress | None) -> Iterator[None]:
-        if progress is None:
-            yield
-            return
+    def reported_to(self, progress: Progress) -> Iterator[None]:
         stop = threading.Event()
 
-        def show() -> None:
+        def report() -> None:
             while not stop.wait(0.2):
-                progress(sum(self._done), self.total)
+                progress(sum(self._done), self._total)
 
-        progress(0, self.total)
-        thread = threading.Thread(target=show, daemon=True)
+        progress(0, self._total)
+        thread = threading.Thread(target=report, daemon=True)
         thread.start()
         try:
             yield
         finally:
             stop.set()
             thread.join()
-        progress(sum(self._done), self.total)
+        progress(sum(self._done), self._total)
 
 
-@dataclass
-class _InChild:
-    job: Job
-    meter: Meter
-    threads: int
+@dataclass(frozen=True)
+class Runner:
+    """Runs `workers` calls at a time: on the executor if there is one, and otherwise on this machine."""
 
-    def __call__(self, shard: ShardInput) -> Iterator[tuple[int, int] | Exception]:
-        self.job.tokenizer.use_threads(self.threads)
-        try:
-            self.job(shard, lambda size: self.meter.advance(shard, size), self.threads)
-            yield shard.number, shard.size
-        except (GuideLoomError, OSError) as error:  # Raised here, its message would gain this process's traceback.
-            yield error
+    workers: int
+    executor: Executor | None
 
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """Yield the results of light calls, which mostly wait for a disk or a network, in any order."""
+        if self.executor:
+            return _on_executor(self.executor, function, items, self.workers)
+        count = self.workers
+        return in_parallel(lambda item: [function(item)], items, workers=count, method="thread", ahead=count)
 
-class Local:
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
+    def run(self, work: Work, shards: Iterable[Any], progress: Progress | None) -> None:
+        """Do the work on every shard, or raise the first failure."""
+        done = _BytesDone(shards)
+        count = min(self.workers, len(shards)) if isinstance(shards, Sequence) else self.workers
+        with done.reported_to(progress) if progress else nullcontext():
+            if self.executor:
+                for result in self.map(partial(_do, work, None, None), shards):
+                    done.finish(*result)
+            elif count < 2 or multiprocessing.current_process().daemon:  # A daemon may have no children.
+                for shard in shards:
+                    done.finish(*_do(work, done, None, shard))
+            else:
+                self._run_in_processes(work, shards, count, done)
 
-    def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
-        """Run light tasks, which mostly wait for a disk or a network."""
-        count = self._workers
-        return in_parallel(lambda task: [function(task)], tasks, workers=count, method="thread", ahead=count)
-
-    def make(self, job: Job, shards: Iterable[ShardInput], meter: Meter) -> None:
-        count = min(self._workers, len(shards)) if isinstance(shards, Sequence) else self._workers
-        if count < 2 or multiprocessing.current_process().daemon:  # A daemon may have no children.
-            for shard in shards:
-                job(shard, lambda size: meter.advance(shard, size))  # noqa: B023
-                meter.finish(shard.number, shard.size)
-            return
+    def _run_in_processes(self, work: Work, shards: Iterable[Any], count: int, done: _BytesDone) -> None:
         # Results come in order. Files are all queued at once, so that a slow one leaves no worker idle.
         ahead = len(shards) if isinstance(shards, Sequence) else count + 1
-        child = _InChild(job, meter, max(1, min(self._workers, default_workers()) // count))
+        child = partial(_do_in_child, work, done, max(1, min(self.workers, default_workers()) // count))
         with closing(in_parallel(child, shards, workers=count, method="process", ahead=ahead)) as results:
             for result in results:
                 if isinstance(result, Exception):
                     raise result
-                meter.finish(*result)
+                done.finish(*result)
 
 
-def _make(job: Job, shard: ShardInput) -> tuple[int, int]:
-    job(shard)
+def _do(work: Work, done: _BytesDone | None, threads: int | None, shard: Any) -> tuple[int, int]:
+    work(shard, partial(done.advance, shard.number) if done else lambda _: None, threads)
     return shard.number, shard.size
 
 
-class OnExecutor:
-    def __init__(self, executor: Executor, in_flight: int) -> None:
-        self._executor, self._in_flight = executor, in_flight
+def _do_in_child(work: Work, done: _BytesDone, threads: int, shard: Any) -> Iterator[tuple[int, int] | Exception]:
+    try:
+        yield _do(work, done, threads, shard)
+    except (GuideLoomError, OSError) as error:  # Raised here, its message would gain this process's traceback.
+        yield error
 
-    def map(self, function: Callable[..., Any], tasks: Iterable[Any], *first: Any) -> Iterator[Any]:
-        """Yield the results as they come."""
-        pending: set[Future[Any]] = set()
-        try:
-            for task in tasks:
-                pending.add(self._executor.submit(function, *first, task))
-                done, pending = wait(pending, None if len(pending) >= self._in_flight else 0, FIRST_COMPLETED)
-                yield from (future.result() for future in done)
-            while pending:
-                done, pending = wait(pending, None, FIRST_COMPLETED)
-                yield from (future.result() for future in done)
-        except Exception:  # What has begun must end first, or it would write into the next run.
-            wait([future for future in pending if not future.cancel()])
-            raise
-        finally:
-            for future in pending:
-                future.cancel()
 
-    def make(self, job: Job, shards: Iterable[ShardInput], meter: Meter) -> None:
-        for result in self.map(_make, shards, job):
-            meter.finish(*result)
+def _on_executor(executor: Executor, function: Callable[[Any], Any], items: Iterable[Any], most: int) -> Iterator[Any]:
+    """Yield the results as they come, with at most `most` calls in flight."""
+    pending: set[Future[Any]] = set()
+    try:
+        for item in items:
+            pending.add(executor.submit(function, item))
+            done, pending = wait(pending, None if len(pending) >= most else 0, FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+        while pending:
+            done, pending = wait(pending, None, FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+    except Exception:  # What has begun must end first, or it would write into the next run.
+        wait([future for future in pending if not future.cancel()])
+        raise
+    finally:
+        for future in pending:
+            future.cancel()
 
 
 @contextmanager

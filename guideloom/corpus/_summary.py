@@ -1,11 +1,15 @@
-"""What a build reports."""
+"""What a build reports, and how it is counted: for each shard, and then for the whole."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
 
-MAX_LISTED = 1000  # Bad records that are listed, for each shard and for the whole. All are counted.
+import numpy as np
+
+from guideloom.errors import RecordError
+from guideloom.storage import JoinedRecords, Origin
+
+_MAX_LISTED = 1000  # Bad records that are listed, for each shard and for the whole. All are counted.
 _MAX_CAUSES = 100
 
 
@@ -62,7 +66,41 @@ class BuildSummary:
     skipped_by_cause: dict[str, int] = field(default_factory=dict, compare=False)
 
 
-def count_cause(summary: BuildSummary, reason: str, count: int = 1) -> None:
+class Tally:
+    """Counts what becomes of one shard's records, and applies the policy for bad ones."""
+
+    def __init__(self, skip: bool, masked: bool) -> None:
+        self._skip = skip
+        self.summary = BuildSummary(shards=1, learned_tokens=0 if masked else None)
+        self.concerns: dict[str, Concern] = {}
+
+    def count(self, records: JoinedRecords, is_validation: bool) -> None:
+        summary = self.summary
+        if is_validation:
+            summary.validation_documents += len(records)
+            summary.validation_tokens += len(records.rows)
+        else:
+            summary.documents += len(records)
+            summary.tokens += len(records.rows)
+            if summary.learned_tokens is not None:
+                summary.learned_tokens += int(np.count_nonzero(records.rows["loss_mask"]))
+
+    def warn(self, origin: Origin, reason: str) -> None:
+        """Note a warning for the shard's report. One that is raised in a worker would not reach the user."""
+        self.concerns.setdefault(reason, Concern(origin.file, origin.line or 0, reason)).count += 1
+
+    def reject(self, origin: Origin, reason: object) -> None:
+        """Count a bad record as skipped, or stop the build."""
+        record = BadRecord(origin.file, origin.line or 0, str(reason)[:2000].encode(errors="backslashreplace").decode())
+        if not self._skip:
+            raise RecordError(f"{record}. Correct it, or leave bad records out with --on-error skip.") from None
+        self.summary.skipped += 1
+        _count_cause(self.summary, record.reason)
+        if self.summary.skipped <= _MAX_LISTED:
+            self.summary.bad_records += (record,)
+
+
+def _count_cause(summary: BuildSummary, reason: str, count: int = 1) -> None:
     """Count records under their reason, less what is particular to one record."""
     causes, cause = summary.skipped_by_cause, re.sub(r"\b[0-9][0-9,]*\b", "N", reason.partition(", not ")[0])[:300]
     if cause in causes or len(causes) < _MAX_CAUSES:
@@ -86,6 +124,6 @@ def total(parts: Iterable[BuildSummary]) -> BuildSummary:
             whole.learned_tokens = (whole.learned_tokens or 0) + part.learned_tokens
         whole.dropped_reasoning += part.dropped_reasoning
         for cause, count in part.skipped_by_cause.items():
-            count_cause(whole, cause, count)
-        whole.bad_records = tuple(islice(chain(whole.bad_records, part.bad_records), MAX_LISTED))
+            _count_cause(whole, cause, count)
+        whole.bad_records = (whole.bad_records + part.bad_records)[:_MAX_LISTED]
     return whole

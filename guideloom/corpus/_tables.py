@@ -5,7 +5,7 @@ import io
 import re
 
 from guideloom.corpus import _guess
-from guideloom.corpus._records import Doubt, Format, Reading, Records
+from guideloom.corpus._records import Doubt, Format, ReadOptions, Records
 from guideloom.errors import RecordError
 
 _UNQUOTED = "if quotes are ordinary characters here, give --format tsv-unquoted"
@@ -19,7 +19,7 @@ _SPELLED_IDS = Doubt(
 class Delimited:
     """Reads a table under its header."""
 
-    def __init__(self, stream: io.BufferedReader, format: Format, reading: Reading, name: str) -> None:
+    def __init__(self, stream: io.BufferedReader, format: Format, reading: ReadOptions, name: str) -> None:
         self._stream, self._format, self._reading, self._name = stream, format, reading, name
         self._line = self._size = 0
         self._row_lines: list[str] = []

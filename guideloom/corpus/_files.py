@@ -17,7 +17,7 @@ _TOKEN_FILE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.rows")
 _BLOCK = 8 * 2**20  # What one request to a store asks for.
 
 
-class Source(NamedTuple):
+class InputFile(NamedTuple):
     """One input file."""
 
     name: str  # As the user gave it, less any secret. This is what is stored and shown.
@@ -44,9 +44,9 @@ class Source(NamedTuple):
             return stream.read(size)
 
 
-def find_sources(inputs: Iterable[Any], output: str, storage_options: Mapping[str, Any]) -> list[Source]:
+def find_files(inputs: Iterable[Any], output: str, storage_options: Mapping[str, Any]) -> list[InputFile]:
     """List the files in the order of the inputs, and by name within each. The output is never an input."""
-    found: dict[tuple[type, str], Source] = {}
+    found: dict[tuple[type, str], InputFile] = {}
     real_folder = cache(os.path.realpath)  # It asks the disk about every folder on the way.
     for given in map(os.fspath, inputs):
         path = given.removeprefix("file://")
@@ -77,7 +77,7 @@ def _reaching(name: str, url: Url | None) -> Iterator[None]:
         raise ReadError(f"{name} cannot be read: {reason}") from None
 
 
-def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[Source]:
+def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[InputFile]:
     def in_real_folder(path: str) -> str:
         folder, name = os.path.split(path)
         return os.path.join(real_folder(folder), name)
@@ -101,7 +101,7 @@ def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[S
             raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
         shown = os.fsencode(name).decode(errors="backslashreplace").removeprefix(f".{os.sep}")
         # Two links to one file count twice, but two spellings of one name do not.
-        sources.append(Source(shown, status.st_size, str(status.st_mtime_ns), in_real_folder(name)))
+        sources.append(InputFile(shown, status.st_size, str(status.st_mtime_ns), in_real_folder(name)))
     return sources
 
 
@@ -122,7 +122,7 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
                 yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
 
 
-def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]:
+def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[InputFile]:
     import fsspec
 
     url = Url(given, options)
@@ -146,7 +146,7 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[Source]
     own = filesystem._strip_protocol(output).rstrip("/") + "/" if is_url(output) else "\0"
     folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
     return [
-        Source(
+        InputFile(
             url.path if name == path else Url(filesystem.unstrip_protocol(name)).path,
             files[name].get("size"),
             version_in(files[name]) or "",
@@ -170,14 +170,14 @@ def _inside(filesystem: Any, path: str, info: Mapping[str, Any]) -> dict[str, An
     return {}
 
 
-def _on_web(given: str, url: Url) -> list[Source]:
+def _on_web(given: str, url: Url) -> list[InputFile]:
     from guideloom.io import WebFile
 
     try:
         file = WebFile(given, url)
     except FileNotFoundError:
         return []
-    return [Source(url.path, file.info.size, file.info.version or "", given, file, url)]
+    return [InputFile(url.path, file.info.size, file.info.version or "", given, file, url)]
 
 
 def _entry(filesystem: Any, path: str) -> dict[str, Any]:

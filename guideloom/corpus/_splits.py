@@ -1,4 +1,4 @@
-"""Cutting the input into shards, and reading a shard's pieces.
+"""Cutting the input into shards, each a list of input splits, and reading those.
 
 The cuts depend on the input and on `shard_bytes` alone. That is why neither workers nor restarts change the output.
 """
@@ -6,29 +6,28 @@ The cuts depend on the input and on `shard_bytes` alone. That is why neither wor
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
-import numpy as np
 import xxhash
 
 from guideloom._tokenizers import digest
 from guideloom.corpus import _lines
 from guideloom.corpus._content import Content, open_content
+from guideloom.corpus._files import InputFile
 from guideloom.corpus._parquet import open_parquet, parquet_rows
-from guideloom.corpus._records import MISSING, Doubt, Reading, Records, field, no_field, not_unicode
-from guideloom.corpus._sources import Source
+from guideloom.corpus._records import MISSING, Doubt, ReadOptions, Records, field, no_field, not_unicode
 from guideloom.corpus._tables import Delimited
 from guideloom.errors import RecordError
-from guideloom.io import CHUNK, COMPRESSED
+from guideloom.io import COMPRESSED
 
 ITEMS_SHARD_BYTES = 16 * 2**20  # For an iterable, whose size is not known, and whose shards pass through memory.
 
 
-class FilePiece(NamedTuple):
+class FileSplit(NamedTuple):
     """A file, or the lines between two of its bytes, or some of its row groups."""
 
-    source: Source
+    source: InputFile
     size: int
     start: int = 0
     end: int | None = None
@@ -43,7 +42,7 @@ class FilePiece(NamedTuple):
     def key(self) -> str:
         return digest([self.source.name, self.source.size, self.source.version, self.start, self.end])
 
-    def records(self, reading: Reading, advance: Callable[[int], None]) -> Records:
+    def records(self, reading: ReadOptions, advance: Callable[[int], None]) -> Records:
         with open_content(self.source, reading, advance, seekable=self.end is not None) as content:
             stream, format = content.stream, content.format
             lines = _lines.lines_of(stream, reading.max_record_bytes, self.start, self.end, self.lines_before)
@@ -71,7 +70,7 @@ def _is_never_empty(name: str) -> bool:
     return bool(COMPRESSED.search(name)) or name.lower().endswith(".parquet")
 
 
-def _unused_options(content: Content, reading: Reading) -> Records:
+def _unused_options(content: Content, reading: ReadOptions) -> Records:
     given, used = reading.encoding, content.encoding
     if given and used and not used.startswith(given.removesuffix("-sig")):
         yield 1, Doubt(f"its byte-order mark says {used}, so it is read as that, and not as --encoding {given}")
@@ -79,7 +78,7 @@ def _unused_options(content: Content, reading: Reading) -> Records:
         yield 1, _lines.NO_SEPARATOR
 
 
-class ItemsPiece(NamedTuple):
+class ItemSplit(NamedTuple):
     """Items of an iterable, each as MessagePack or as the reason why it is bad."""
 
     items: list[bytes | str]
@@ -91,7 +90,7 @@ class ItemsPiece(NamedTuple):
     def key(self) -> str:
         return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([self.first, self.items]))
 
-    def records(self, reading: Reading, advance: Callable[[int], None]) -> Records:
+    def records(self, reading: ReadOptions, advance: Callable[[int], None]) -> Records:
         for number, item in enumerate(self.items, self.first):
             try:
                 record = RecordError(item) if isinstance(item, str) else msgspec.msgpack.decode(item)
@@ -100,41 +99,44 @@ class ItemsPiece(NamedTuple):
             yield number, reading.too_deep() if type(record) is dict and reading.is_too_deep(record) else record
 
 
+InputSplit: TypeAlias = FileSplit | ItemSplit
+
+
 class ShardInput(NamedTuple):
     number: int
-    pieces: Sequence[FilePiece | ItemsPiece]
+    splits: Sequence[InputSplit]
 
     @property
     def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
+        return sum(split.size for split in self.splits)
 
     @property
     def key(self) -> str:
-        return digest([piece.key for piece in self.pieces])
+        return digest([split.key for split in self.splits])
 
 
-def default_shard_bytes(sources: Sequence[Source]) -> int:
+def default_shard_bytes(sources: Sequence[InputFile]) -> int:
     """Let shards grow with the root of the input: a small corpus keeps all cores busy, and a huge one has few files."""
     total = sum(source.size or 0 for source in sources)
     return int(2 ** min(30, max(22, math.isqrt(total * 2**18).bit_length() - 1)))
 
 
-def shards_of_files(sources: Sequence[Source], reading: Reading, shard_bytes: int) -> list[ShardInput]:
+def shards_of_files(sources: Sequence[InputFile], reading: ReadOptions, shard_bytes: int) -> list[ShardInput]:
     """Cut large files, and put small ones together."""
-    groups: list[list[FilePiece]] = []
+    groups: list[list[FileSplit]] = []
     filled = 0
     for source in sources:
-        for piece in _cut(source, reading, shard_bytes):
-            if not groups or filled + piece.size > shard_bytes:
+        for split in _cut(source, reading, shard_bytes):
+            if not groups or filled + split.size > shard_bytes:
                 groups.append([])
                 filled = 0
-            groups[-1].append(piece)
-            filled += piece.size
-    return [ShardInput(number, pieces) for number, pieces in enumerate(groups)]
+            groups[-1].append(split)
+            filled += split.size
+    return [ShardInput(number, splits) for number, splits in enumerate(groups)]
 
 
-def _cut(source: Source, reading: Reading, shard_bytes: int) -> list[FilePiece]:
-    whole = FilePiece(source, shard_bytes if source.size is None else source.size)
+def _cut(source: InputFile, reading: ReadOptions, shard_bytes: int) -> list[FileSplit]:
+    whole = FileSplit(source, shard_bytes if source.size is None else source.size)
     if whole.size <= shard_bytes:
         return [whole]
     with open_content(source, reading) as (_, format, verbatim, _):
@@ -142,44 +144,33 @@ def _cut(source: Source, reading: Reading, shard_bytes: int) -> list[FilePiece]:
     if by_lines and source.can_seek():
         count = -(-whole.size // shard_bytes)
         edges = [whole.size * index // count for index in range(count + 1)]
-        return [FilePiece(source, end - start, start, end, True) for start, end in pairwise(edges)]
+        return [FileSplit(source, end - start, start, end, True) for start, end in pairwise(edges)]
     if format != "parquet":
         return [whole]
     with open_parquet(source) as table:
         groups = [table.metadata.row_group(group) for group in range(table.metadata.num_row_groups)]
-    pieces = [whole._replace(size=0, end=0)]
+    splits = [whole._replace(size=0, end=0)]
     for index, group in enumerate(groups):
         size = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
-        if pieces[-1].size and pieces[-1].size + size > shard_bytes:
-            pieces.append(FilePiece(source, 0, index))
-        pieces[-1] = pieces[-1]._replace(size=pieces[-1].size + size, end=index + 1)
-    return pieces
+        if splits[-1].size and splits[-1].size + size > shard_bytes:
+            splits.append(FileSplit(source, 0, index))
+        splits[-1] = splits[-1]._replace(size=splits[-1].size + size, end=index + 1)
+    return splits
 
 
-def count_newlines(piece: FilePiece) -> int:
-    count = 0
-    with piece.source.open() as file:
-        file.seek(piece.start)
-        left = piece.size
-        while left and (data := piece.source.read(file, min(CHUNK, left))):
-            count += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-            left -= len(data)
-    return count
-
-
-def shards_of_items(items: Iterable[Any], reading: Reading, shard_bytes: int) -> Iterator[ShardInput]:
+def shards_of_items(items: Iterable[Any], reading: ReadOptions, shard_bytes: int) -> Iterator[ShardInput]:
     packed: list[bytes | str] = []
     number, first, size = 0, 1, 0
     for item in items:
         if size >= shard_bytes:
-            yield ShardInput(number, [ItemsPiece(packed, size, first)])
+            yield ShardInput(number, [ItemSplit(packed, size, first)])
             number, first, size, packed = number + 1, first + len(packed), 0, []
         packed.append(_pack(item, reading))
         size += len(packed[-1]) + 32  # Python's own share, which is most of what a tiny item takes.
-    yield ShardInput(number, [ItemsPiece(packed, size, first)])
+    yield ShardInput(number, [ItemSplit(packed, size, first)])
 
 
-def _pack(item: Any, reading: Reading) -> bytes | str:
+def _pack(item: Any, reading: ReadOptions) -> bytes | str:
     """Copy what is needed of an item: the rest may not travel, and the iterable may reuse the object."""
     record = item if isinstance(item, dict | Mapping) else {reading.text_field: item}
     wanted = {name: value for name in reading.fields if (value := field(record, name)) is not MISSING}

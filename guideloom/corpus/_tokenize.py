@@ -1,0 +1,163 @@
+"""Turning records into tokens: texts, lists of ids with or without a loss mask, and conversations."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom._shards import Location
+from guideloom._tokenizers import Chat, Ids, Rendered, Tokenizer
+from guideloom.corpus._masks import LOOKED_AT, mask_of
+from guideloom.corpus._records import MISSING, ReadOptions, field, no_field
+from guideloom.corpus._summary import Tally
+from guideloom.errors import RecordError
+from guideloom.storage import JoinedRecords, Origin, StreamStorage, Writer
+from guideloom.storage_format import StreamNumpyFormat
+
+
+class _Masked(NamedTuple):
+    ids: Ids
+    mask: NDArray[np.uint8]
+
+
+class TokenEncoder:
+    """Prepares records one by one, and encodes them in batches.
+
+    A prepared value is a text, an array of ids, a `_Masked`, or a list of one or two rendered conversations. `masked`
+    says whether the dataset has a loss mask, from conversations or from the records themselves.
+    """
+
+    def __init__(self, options: ReadOptions, tokenizer: Tokenizer, chat: Chat | None, masked: bool) -> None:
+        self.options, self.tokenizer, self.chat, self.masked = options, tokenizer, chat, masked
+        self.has_pairs = options.schema == "preference"
+        flags = ["loss_mask", "rejected", "rejected_mask"] if self.has_pairs else ["loss_mask"] if masked else []
+        self.dtype = np.dtype([("tokens", tokenizer.dtype), *((name, "u1") for name in flags)])
+        self._attributes = {"tokenizer": tokenizer.identity()} | ({"schema": "preference"} if self.has_pairs else {})
+
+    def writer(self, location: Location) -> Writer[Any]:
+        storage: StreamStorage[Any, Any] = StreamStorage(location, StreamNumpyFormat(self.dtype))
+        return storage.sync_writer(overwrite=True, attributes=self._attributes)
+
+    def use_threads(self, count: int) -> None:
+        self.tokenizer.use_threads(count)
+
+    def prepare(self, record: Any, origin: Origin, tally: Tally) -> tuple[Any, int]:
+        """Return a record's value and its size, which is 0 if it is empty. Raise `RecordError` or `UnicodeError`."""
+        name = self.options.text_field
+        value = (record.get(name) or field(record, name)) if type(record) is dict else record  # `get` is only quicker.
+        if type(value) is not str or self.chat:
+            value = self._checked(value, record)
+            if type(value) is np.ndarray:
+                return self._with_mask(value, record, origin, tally), len(value)
+            if type(value) is list:
+                return value, sum(len(chat.text) for chat in value)
+        elif not value.isascii():
+            value.encode()
+        return value, len(value)
+
+    def _checked(self, value: Any, record: Any) -> Any:
+        """Check whatever is not plainly a text, and render conversations."""
+        name = self.options.text_field
+        value = value.decode() if type(value) is bytes else value
+        if value is MISSING:
+            raise no_field(record, name)
+        if value is None:
+            raise RecordError(f"its {name!r} is null")
+        if value in ("", []) and self.options.schema in ("messages", "sharegpt"):  # Others have further texts.
+            return ""
+        if self.chat:
+            return self.chat.render(name, value, record if type(record) is dict else {})
+        if type(value) is list and type(value[0]) is dict:
+            raise RecordError(f"its {name!r} is a list of objects (for conversations, give --chat)")
+        if type(value) is list and set(map(type, value)) == {int}:
+            return self._ids(value)
+        if type(value) is not str:
+            raise RecordError(f"its {name!r} must be text or a list of token ids, not {ascii(value)[:60]}")
+        return value
+
+    def _ids(self, ids: list[int]) -> Ids:
+        tokenizer = self.tokenizer
+        for id in (min(ids), max(ids)):
+            if not 0 <= id < tokenizer.vocab_size:
+                raise RecordError(
+                    f"it holds the id {id}, but those of {tokenizer.name!r} run from 0 to {tokenizer.vocab_size - 1} "
+                    "(name the tokenizer that made it with --tokenizer)"
+                )
+        return np.array(ids, "<u4")
+
+    def _with_mask(self, ids: Ids, record: Any, origin: Origin, tally: Tally) -> Ids | _Masked:
+        if not self.options.reads_masks:
+            with suppress(RecordError):
+                if mask_of(record, ids) is not None:
+                    tally.warn(origin, "its mask is not stored, since the ids are not in a field such as 'input_ids'")
+            return ids
+        if (mask := mask_of(record, ids)) is None:
+            return ids
+        if not self.masked:
+            raise RecordError(
+                f"it has a loss mask, but the dataset stores none, since the first {LOOKED_AT:,} records had none "
+                "(put one with a mask among those)"
+            )
+        if not mask.any():
+            raise RecordError("its mask is 0 everywhere, so nothing would be learned")
+        return _Masked(ids, mask)
+
+    def encode(self, values: list[Any], tally: Tally) -> JoinedRecords:
+        """Return a record for each prepared value. One without tokens has the length 0."""
+        if not self.chat:
+            return self._masked_documents(values) if self.masked else self._documents(values)
+        records = self._conversations(self.chat, values)
+        tally.summary.dropped_reasoning += sum(chat.dropped_reasoning for chats in values for chat in chats)
+        return records
+
+    def _masked_documents(self, values: list[Any]) -> JoinedRecords:
+        """A document without a mask is learned whole. An added end-of-text is learned if the last id is."""
+        plain = self._documents([value.ids if type(value) is _Masked else value for value in values])
+        rows = np.ones(len(plain.rows), self.dtype)
+        rows["tokens"] = plain.rows["tokens"]
+        for value, end, length in zip(values, plain.lengths.cumsum(), plain.lengths, strict=True):
+            if type(value) is _Masked:
+                rows["loss_mask"][end - length : end] = np.append(value.mask, value.mask[-1])[:length]
+        return JoinedRecords(rows, plain.lengths)
+
+    def _documents(self, values: list[Any]) -> JoinedRecords:
+        """Texts get what the tokenizer puts around them. Ids are taken as they are. All end in one end-of-text."""
+        tokenizer = self.tokenizer
+        eos = np.array([tokenizer.eos_id])
+        ending = tokenizer.suffix if tokenizer.suffix[-1:] == (tokenizer.eos_id,) else (*tokenizer.suffix, *eos)
+        prefix, suffix = np.array(tokenizer.prefix, np.int64), np.array(ending, np.int64)
+        encoded, added = iter(tokenizer.encode([v for v in values if type(v) is str])), len(prefix) + len(suffix)
+        parts: list[Ids] = [eos[:0]]
+        lengths = []
+        for value in values:
+            if type(value) is not str:
+                parts += (value,) if value[-1] == eos[0] else (value, eos)
+                lengths.append(len(value) + (value[-1] != eos[0]))
+            elif size := len(ids := next(encoded)):
+                parts += (prefix, ids, suffix) if tokenizer.prefix else (ids, suffix)
+                lengths.append(size + added)
+            else:
+                lengths.append(0)
+        rows = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")  # No id reaches vocab_size.
+        return JoinedRecords(rows.view([("tokens", tokenizer.dtype)]), np.array(lengths, np.int64))
+
+    def _conversations(self, renderer: Chat, values: list[list[Rendered]]) -> JoinedRecords:
+        """A pair is one record: the chosen conversation, then the rejected one, which has no `loss_mask` of 1."""
+        ids, masks = zip(*renderer.encode([chat for chats in values for chat in chats]), strict=True)
+        lengths, mask = np.array(list(map(len, ids))), np.concatenate(masks)
+        rows = np.zeros(len(mask), self.dtype)
+        rows["tokens"], rows["loss_mask"] = np.concatenate(ids), mask
+        if not self.has_pairs:
+            return JoinedRecords(rows, lengths)
+        rejected = (np.arange(len(lengths)) % 2).repeat(lengths)
+        rows["rejected"], rows["rejected_mask"], rows["loss_mask"] = rejected, mask * rejected, mask * (1 - rejected)
+        return JoinedRecords(rows, lengths[::2] + lengths[1::2])
+
+    def content(self, value: Any) -> Any:
+        """Return the bytes of a prepared value that decide whether it is held out. They must never change."""
+        if type(value) is list:  # Pairs go by their prompt, which often has several.
+            value = value[0].text[: value[0].spans[0][0] if self.has_pairs else None]
+        elif type(value) is _Masked:
+            value = value.ids
+        return value.encode() if isinstance(value, str) else value
