@@ -107,6 +107,8 @@ class File(msgspec.Struct, frozen=True, gc=False):
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False):
+    """What a catalog lists of one shard: its counts, and a file for each of its parts."""
+
     number: Annotated[int, msgspec.Meta(ge=0, le=MAX_SHARD)]
     rows: _Count
     records: _Count

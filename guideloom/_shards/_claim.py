@@ -19,7 +19,7 @@ from guideloom.errors import DatasetNotFoundError, ShardExistsError
 
 
 class Claim:
-    """Making one refuses a place that cannot hold a dataset, and writes nothing yet."""
+    """One job's use of a directory. The constructor refuses a place that cannot take a dataset, and writes nothing."""
 
     def __init__(self, location: Location) -> None:
         refuse_file(location)

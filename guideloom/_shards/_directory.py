@@ -18,7 +18,7 @@ INCOMPLETE = "dataset.unfinished"
 VALIDATION = "validation"  # The folder, within a dataset, where a build puts the documents that it holds out.
 TEMPORARY = ".tmp"
 SHARD_FILE = re.compile(r"(?P<shard>[0-9]{7})\.(?P<rest>json|unfinished|[0-9a-f]{16}\.[a-z_]+)")
-NOTE = re.compile(r"[0-9]{7}\.replacing")
+_NOTE = re.compile(r"[0-9]{7}\.replacing")
 
 
 def record_name(shard: int) -> str:
@@ -40,6 +40,12 @@ def temporary_name(name: str) -> str:
 def published_as(name: str) -> str:
     """Return the name that a temporary file was meant to get, or "" for any other file."""
     return name.removeprefix(".").removesuffix(TEMPORARY).rpartition(".")[0] if name.endswith(TEMPORARY) else ""
+
+
+def is_leftover(name: str) -> bool:
+    """Say whether a file is a rewrite's note or one of our temporary files, which a sealed dataset has no use for."""
+    meant = published_as(name)
+    return meant in (MANIFEST, INCOMPLETE) or bool(SHARD_FILE.fullmatch(meant) or _NOTE.fullmatch(meant or name))
 
 
 class Directory(ABC):

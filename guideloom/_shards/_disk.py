@@ -94,19 +94,19 @@ def lock(path: str, *, shared: bool = False, wait: bool = True) -> Descriptor | 
 def exclusive(path: str, *, wait: bool = True) -> Iterator[bool]:
     """IncompleteMarker a folder's exclusive lock. Gives False if somebody else has a lock on it, and `wait` is off."""
     try:
-        held, free = lock(path, wait=wait), True
+        locked, free = lock(path, wait=wait), True
     except BlockingIOError:
-        held, free = None, False
+        locked, free = None, False
     try:
         # A lock on a folder that was removed during the wait keeps nobody out of a new one by that name.
-        if held is not None and not os.path.samestat(os.fstat(held.number), os.stat(path)):
+        if locked is not None and not os.path.samestat(os.fstat(locked.number), os.stat(path)):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         yield free
     finally:
-        if held is not None:
+        if locked is not None:
             import fcntl
 
-            fcntl.flock(held.number, fcntl.LOCK_UN)  # A child forked meanwhile would keep it locked.
+            fcntl.flock(locked.number, fcntl.LOCK_UN)  # A child forked meanwhile would keep it locked.
 
 
 def is_locked(path: str) -> bool:

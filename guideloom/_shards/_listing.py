@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from guideloom._shards._directory import SHARD_FILE, Directory, marker_name, note_name, record_name
+from guideloom._shards._directory import SHARD_FILE, Directory, is_leftover, marker_name, note_name, record_name
 from guideloom.errors import ShardCorruptError, UnfinishedError
 from guideloom.io import REPAIR
 
@@ -86,6 +86,10 @@ class Listing:
         """List the committed shards that a writer set out to replace, and has not."""
         found = [unfinished_rewrite(self.directory, shard) for shard in sorted(self.marked & self.committed)]
         return [rewrite for rewrite in found if rewrite]
+
+    def leftovers(self) -> list[str]:
+        """List the entries that interrupted writers left, other than markers and data files."""
+        return list(filter(is_leftover, self.names))
 
     def gaps(self, at_least: int = 0) -> dict[str, Exception]:
         """Name each run of shards that should have a commit record and has none."""

@@ -6,16 +6,7 @@ from typing import Any
 import msgspec
 
 from guideloom._shards._catalog import Catalog, decode, encode, invalid_catalog
-from guideloom._shards._directory import (
-    INCOMPLETE,
-    MANIFEST,
-    NOTE,
-    SHARD_FILE,
-    Directory,
-    marker_name,
-    published_as,
-    record_name,
-)
+from guideloom._shards._directory import INCOMPLETE, MANIFEST, SHARD_FILE, Directory, marker_name, record_name
 from guideloom._shards._listing import Listing, Rewrite
 from guideloom.errors import DatasetNotFoundError, SchemaError, UnfinishedError
 
@@ -104,7 +95,7 @@ def _report(rewrites: list[Rewrite], *, refuse: bool) -> None:
     warnings.warn(message, stacklevel=1)
 
 
-def seal(directory: Directory, *, release: bool = False) -> Catalog:
+def seal(directory: Directory, *, release: bool = False) -> None:
     """Write the manifest, and clear away what replaced and interrupted shards left behind.
 
     Only the job that has claimed the directory passes `release`, once none of its writers is at work.
@@ -131,16 +122,14 @@ def seal(directory: Directory, *, release: bool = False) -> Catalog:
     if release:
         directory.delete(INCOMPLETE)
     _sweep(listing, catalog)
-    return catalog
 
 
 def _sweep(listing: Listing, catalog: Catalog) -> None:
     used = {name for shard in catalog.shards for name in shard.names()}
     unused = [name for name in listing.data if name not in used]
-    for name in listing.names:
-        meant = published_as(name)
-        if meant in (MANIFEST, INCOMPLETE) or SHARD_FILE.fullmatch(meant) or NOTE.fullmatch(meant or name):
-            listing.directory.delete(name)
+    for name in listing.leftovers():
+        listing.directory.delete(name)
     with listing.directory.if_unpinned() as free:
-        for name in unused if free else ():
-            listing.directory.delete(name)
+        if free:
+            for name in unused:
+                listing.directory.delete(name)
