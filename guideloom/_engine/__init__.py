@@ -2,22 +2,8 @@
 
 from guideloom._engine._batches import BatchReader, Finish
 from guideloom._engine._checkpoint import STATE_VERSION, check_offset, check_state, differences, identity
-from guideloom._engine._cursor import Batches, Cursor, RunLoop
+from guideloom._engine._cursor import Batches, Cursor, RunLoop, State
 from guideloom._engine._loader import Loader, StreamLoader
 from guideloom._engine._positions import indices_at, order_for, read_records
 from guideloom._engine._ranks import check_ranks, count_processes, resolve_ranks
-from guideloom._engine._stages import (
-    Item,
-    ItemKey,
-    Items,
-    Piece,
-    State,
-    batched,
-    expanded,
-    filtered,
-    groups,
-    mapped,
-    mapped_in_groups,
-    packed,
-)
 from guideloom._engine._streams import marking_last, replayed, shuffled, shuffled_indices

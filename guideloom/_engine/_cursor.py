@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeAlias
 
-from guideloom._engine._stages import State
 from guideloom.errors import ClosedError
 
+State: TypeAlias = tuple[int, ...]
 # The rest of an epoch. Each batch comes with the state that resumes after it, or with None if it is the last.
 Batches: TypeAlias = Generator[tuple[Any, State | None], None, None]
 Starter: TypeAlias = Callable[[int, State], Batches]  # Runs an epoch from a state.

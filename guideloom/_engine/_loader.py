@@ -13,8 +13,7 @@ from guideloom._engine._checkpoint import (
     position_in,
     report_differences,
 )
-from guideloom._engine._cursor import Batches, Cursor, EpochIterator
-from guideloom._engine._stages import State
+from guideloom._engine._cursor import Batches, Cursor, EpochIterator, State
 from guideloom._util import flag, whole_number
 from guideloom.dataset import Info
 from guideloom.errors import CheckpointError

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._engine._stages import groups
-from guideloom._util import checked_indices, whole_number
+from guideloom._util import checked_indices, groups, whole_number
 from guideloom.dataset import Info, OpenView, read_pass
 from guideloom.io import Plan, ReadAhead
 from guideloom.shuffle import MAX_LENGTH, InOrder, Order, Permutation, Steps

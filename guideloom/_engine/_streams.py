@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from guideloom._engine._stages import Items
+from guideloom._engine._cursor import State
 from guideloom._util import is_tensor, map_leaves
 from guideloom.dataset import fingerprint_of
 from guideloom.errors import CheckpointError
@@ -46,8 +46,8 @@ def shuffled_indices(length: int, size: int, key: int, done: int) -> Iterator[in
     return shuffled(range(first, length), size, key, first, done)
 
 
-def replayed(values: Iterable[Any], done: int, saved_checksum: int) -> Items:
-    """Number a stream's values, and resume by reading past the first `done`.
+def replayed(values: Iterable[Any], done: int, saved_checksum: int) -> Iterator[tuple[Any, State]]:
+    """Give each of a stream's values with the state after it, and resume by reading past the first `done`.
 
     The state is the count and a checksum of some values so far, which shows a stream that has changed or is random.
     A saved checksum of 0 is not compared.
@@ -57,7 +57,7 @@ def replayed(values: Iterable[Any], done: int, saved_checksum: int) -> Items:
         if count % _CHECK_EVERY == 1:
             checksum = derive_key(checksum, fingerprint_of([map_leaves(_plain, value)])) >> 16 | 1
         if count > done:
-            yield value, (count - 1,), (count, checksum)
+            yield value, (count, checksum)
         elif count == done and saved_checksum not in (0, checksum):
             raise CheckpointError(
                 f"The stream's first {done:,} records are not those that it gave before, so it cannot resume exactly. "

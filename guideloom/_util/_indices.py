@@ -1,10 +1,13 @@
-"""Arithmetic on arrays of indices."""
+"""Arithmetic on arrays of indices, and cutting values into groups."""
 
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 Ints: TypeAlias = NDArray[np.int64]
 
 
@@ -19,3 +22,12 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
     """Join `arange(start, start + count)` for all pairs."""
     joined: Ints = np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)
     return joined
+
+
+def groups(values: Iterable[T], size: int, drop_last: bool = False) -> Iterator[list[T]]:
+    """Yield lists of `size` values. The last may be shorter, unless `drop_last` is set."""
+    remaining = iter(values)
+    while len(group := list(islice(remaining, size))) == size:
+        yield group
+    if group and not drop_last:
+        yield group

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from guideloom._engine import Items, State
+from guideloom._engine import State
 from guideloom._tokenizers import Encoder
 from guideloom._util import whole_number
 from guideloom.config._text_file import TextFile
@@ -69,16 +69,16 @@ class TextFileTokenDataset(IterableDataset[Sample]):
     def __iter__(self) -> Iterator[Sample]:
         worker = get_worker_info()
         first, step = (0, 1) if worker is None else (worker.id, worker.num_workers)
-        return (sample for sample, _, _ in islice(self._items((0, 0)), first, None, step))
+        return (sample for sample, _ in islice(self._items((0, 0)), first, None, step))
 
-    def _items(self, start: State) -> Items:
+    def _items(self, start: State) -> Iterator[tuple[Sample, State]]:
         """Yield the samples from a state on: a character of the file, and how many ids to skip from there."""
         character, skip = start
         state = None
         with closing(self._file.parts(character)) as parts:
             pieces = encoded_pieces(parts, self._encoder.encode, character)
             for block, state in blocks_of(pieces, self.block_size, skip):
-                yield _sample(torch.from_numpy(block)), (), state
+                yield _sample(torch.from_numpy(block)), state
         if state is None and any(start):
             raise CheckpointError(
                 f"The saved position lies beyond the end of {self._file.name}. To begin an epoch of it, call set_epoch."

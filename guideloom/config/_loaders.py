@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guideloom._engine import Batches, State, StreamLoader, batched, marking_last, replayed, resolve_ranks
-from guideloom._util import cut
+from guideloom._engine import Batches, State, StreamLoader, marking_last, replayed, resolve_ranks
+from guideloom._util import cut, groups
 from guideloom._workers import LastingProcesses, in_background
 from guideloom.config._collate import collate_batch
 from guideloom.config._config import ConfigError, DataConfig
@@ -128,8 +128,9 @@ class StreamingLoader(StreamLoader):
         else:
             items = self._text._items(start)
             rank, ranks = resolve_ranks(self._delivery.rank, self._delivery.world_size)
-        for (samples, _, state), last in marking_last(batched(items, self.batch_size * ranks, self._drop_last, list)):
-            yield finish(_collated(samples[rank::ranks], samples)), None if last else state
+        for group, last in marking_last(groups(items, self.batch_size * ranks, self._drop_last)):
+            samples = [sample for sample, _ in group]
+            yield finish(_collated(samples[rank::ranks], samples)), None if last else group[-1][1]
 
     def _settings(self) -> dict[str, Any]:
         return {} if self._text is None else self._text._identity

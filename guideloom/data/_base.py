@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from guideloom._engine import ItemKey, Items, State
+from guideloom._engine import State
 from guideloom._util import whole_number
+from guideloom.data._stages import ItemKey, Items
 
 F = TypeVar("F", bound=Callable[..., Any])
 

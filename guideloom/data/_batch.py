@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from guideloom._engine import Items, batched, mapped_in_groups
 from guideloom._util import flag, stack_leaves
 from guideloom.data._base import Context, Operation, checked_count, checked_function
+from guideloom.data._stages import Items, batched, mapped_in_groups
 from guideloom.dataset import as_records
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._engine import ItemKey, Items
 from guideloom._util import stack_leaves
 from guideloom.data._base import Context, Operation
 from guideloom.data._batch import Batch
 from guideloom.data._maps import Filter, FlatMap, IndexMap, Map, RandomMap
+from guideloom.data._stages import ItemKey, Items
 from guideloom.dataset import fingerprint_of
 
 _KINDS: dict[str, Any] = {

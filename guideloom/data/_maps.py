@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._engine import Items, expanded, filtered, mapped
 from guideloom._util import rebuild
 from guideloom.data._base import Context, Operation, checked_count, checked_function
+from guideloom.data._stages import Items, expanded, filtered, mapped
 
 
 class Transform(Operation):

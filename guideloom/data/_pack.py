@@ -6,10 +6,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._engine import Items, Piece, State, packed
+from guideloom._engine import State
 from guideloom._util import flag
 from guideloom.data._base import Context, Operation, checked_count
 from guideloom.data._maps import checked_mapping, missing_field
+from guideloom.data._stages import Items, PackPart, packed
 
 
 class Pack(Operation):
@@ -143,17 +144,17 @@ class _Fields:
                 raise ValueError(f"The padding value {value!r} does not fit {key!r}, which is {array.dtype}.")
         return step
 
-    def join(self, pieces: list[Piece], room: int) -> dict[str, NDArray[Any]]:
+    def join(self, parts: list[PackPart], room: int) -> dict[str, NDArray[Any]]:
         pack, result = self._pack, {}
         for number, (key, axis) in enumerate(pack._axes.items()):
-            parts = [arrays[number][start:stop] for arrays, start, stop in pieces]
+            parts = [arrays[number][start:stop] for arrays, start, stop in parts]
             if room:
                 parts.append(np.broadcast_to(self._padding[number], (room, *self._padding[number].shape)))
             joined = np.concatenate(parts)
             result[key] = np.ascontiguousarray(joined.swapaxes(0, axis)) if axis else joined
         if pack.position_key is not None:
             counting = self._counting
-            parts = [counting[: stop - start] + start if start else counting[:stop] for _, start, stop in pieces]
+            parts = [counting[: stop - start] + start if start else counting[:stop] for _, start, stop in parts]
             result[pack.position_key] = np.concatenate([*parts, np.zeros(room, np.int32)])
         if pack.mask_key is not None:
             result[pack.mask_key] = (self._counting < pack.length - room).astype(np.int32)

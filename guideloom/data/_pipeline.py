@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._engine import Item, ItemKey, Items, State, indices_at, read_records
+from guideloom._engine import State, indices_at, read_records
 from guideloom._workers import Workers, seed_globals
 from guideloom.data._base import Context, Operation
 from guideloom.data._grain import GrainSampler
+from guideloom.data._stages import Item, ItemKey, Items
 from guideloom.dataset import shared_view
 from guideloom.shuffle import Order, derive_key, generator_for
 

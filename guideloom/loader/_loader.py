@@ -62,18 +62,17 @@ class BatchLoader(Loader):
         super().__init__(("observation_offset",))  # That counts the epoch's samples, over all ranks.
         if isinstance(dataset, Storage):
             raise TypeError("dataset is a storage. Use from_storage(storage, ...), or wrap it in a view.")
-        source = checked_source(
-            "dataset", dataset, advice="For data on disk, use from_storage(open_storage(path), ...)."
-        )
+        advice = "For data on disk, use from_storage(open_storage(path), ...)."
+        source = checked_source("dataset", dataset, advice=advice)
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(f"collate_fn must be a function or None, not {collate_fn!r}. Pass the others by keyword.")
         if parallel_method not in ("thread", "process"):
             raise ValueError(f"parallel_method must be 'thread' or 'process', not {parallel_method!r}.")
         self._dataset, self._collate_fn = dataset, collate_fn
         self._batch_size = whole_number("local_batch_size", local_batch_size, 1)
-        self._order = (
-            shuffle if isinstance(shuffle, Order) else FullShuffle() if flag("shuffle", shuffle) else InOrder()
-        )
+        if not isinstance(shuffle, Order):
+            shuffle = FullShuffle() if flag("shuffle", shuffle) else InOrder()
+        self._order = shuffle
         self._shuffled = not isinstance(self._order, InOrder)
         self._seed_is_drawn = shuffle_seed is None
         drawn = int.from_bytes(os.urandom(6), "little")  # 48 bits pass unharmed through any JSON library.

@@ -1,27 +1,26 @@
 """`DataPipeline`: its arguments, its order and its checkpoint. The engine does the running."""
 
+from collections.abc import Iterator
 from itertools import tee
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from guideloom._engine import (
     Batches,
-    Item,
-    Items,
     State,
     StreamLoader,
     check_offset,
-    groups,
     marking_last,
     read_records,
     replayed,
     shuffled,
     shuffled_indices,
 )
-from guideloom._tokenizers import Encoder
-from guideloom._util import flag, whole_number
+from guideloom._util import flag, groups, whole_number
 from guideloom.dataset import Info, checked_source, is_indexable, shared_view
 from guideloom.shuffle import derive_key
 from guideloom.text._rows import RowCollator
+
+_Row: TypeAlias = tuple[Any, int, State]  # A row, its number for errors, and the state after it.
 
 
 class DataPipeline(StreamLoader):
@@ -94,20 +93,21 @@ class DataPipeline(StreamLoader):
                 raise
             yield batch, None if last else items[-1][2]
 
-    def _culprit(self, items: list[Item]) -> str:
+    def _culprit(self, items: list[_Row]) -> str:
         """Name the first row of a failed batch that fails by itself."""
         where = "the shuffled stream" if self._buffer and not is_indexable(self.source) else "the source"
-        for row, (number,), _ in items:
+        for row, number, _ in items:
             try:
                 self._collate([row])
             except Exception:
                 return f"In row {number} of {where}."
-        return f"In the batch of the rows {[number for _, (number,), _ in items]} of {where}."
+        return f"In the batch of the rows {[number for _, number, _ in items]} of {where}."
 
-    def _rows(self, epoch: int, start: State) -> Items:
+    def _rows(self, epoch: int, start: State) -> Iterator[_Row]:
         source, key, done = self.source, derive_key("buffer", self._seed, epoch), start[0]
         if not is_indexable(source):
-            return replayed(shuffled(source, self._buffer, key) if self._buffer else source, *start)
+            stream = replayed(shuffled(source, self._buffer, key) if self._buffer else source, *start)
+            return ((row, state[0] - 1, state) for row, state in stream)
         check_offset(epoch, done, len(source))
         indices = shuffled_indices(len(source), self._buffer, key, done) if self._buffer else range(done, len(source))
         view = shared_view(source)
@@ -115,7 +115,7 @@ class DataPipeline(StreamLoader):
         to_read, numbers = tee(first + index for index in indices)
         positions = range(epoch * len(source) + done, (epoch + 1) * len(source))
         rows = zip(read_records(view, to_read, positions), numbers, strict=True)
-        return ((row, (number,), (count, 0)) for count, (row, number) in enumerate(rows, done + 1))
+        return ((row, number, (count, 0)) for count, (row, number) in enumerate(rows, done + 1))
 
     def _settings(self) -> dict[str, Any]:
         stream = {} if is_indexable(self.source) else {"view": "stream", "data_fingerprint": "", "num_samples": 0}

@@ -9,26 +9,17 @@ An item's key tells it from all others, wherever the run began and however it wa
 position of the last source record in it, and one more number for each stage that split something on the way.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
+from guideloom._engine import State
+from guideloom._util import groups
 from guideloom.errors import CheckpointError
 
-T = TypeVar("T")
-State: TypeAlias = tuple[int, ...]
 ItemKey: TypeAlias = tuple[int, ...]
 Item: TypeAlias = tuple[Any, ItemKey, State]
 Items: TypeAlias = Iterator[Item]
-Piece: TypeAlias = tuple[Any, int, int]  # A value, and the range of its steps that goes into a pack.
-
-
-def groups(values: Iterable[T], size: int, drop_last: bool = False) -> Iterator[list[T]]:
-    remaining = iter(values)
-    while len(group := list(islice(remaining, size))) == size:
-        yield group
-    if group and not drop_last:
-        yield group
+PackPart: TypeAlias = tuple[Any, int, int]  # A value, and the range of its steps that goes into a pack.
 
 
 def mapped(items: Items, function: Callable[[Any], Any]) -> Items:
@@ -78,17 +69,17 @@ def packed(
     start: State,
     length: int,
     measure: Callable[[Any], tuple[Any, int]],
-    join: Callable[[list[Piece], int], Any],
+    join: Callable[[list[PackPart], int], Any],
     *,
     truncate: bool,
     drop_last: bool,
 ) -> Items:
     """Fill packs of `length` steps, in order.
 
-    `measure` gives what to pack of an item, and its number of steps. `join` gets a pack's pieces and its unfilled room.
+    `measure` gives what to pack of an item, and its number of steps. `join` gets a pack's parts and its unfilled room.
     """
     before, skip = start[:-1], start[-1]
-    pieces: list[Piece] = []
+    parts: list[PackPart] = []
     room = length
     for value, item_key, state in items:
         value, size = measure(value)
@@ -96,17 +87,17 @@ def packed(
             _check_skip(skip, size)
         while size - skip >= room:
             stop = skip + room
-            pieces.append((value, skip, stop))
+            parts.append((value, skip, stop))
             skip = size if truncate else stop
-            yield join(pieces, 0), (*item_key, stop), (*before, skip) if skip < size else (*state, 0)
-            pieces, room = [], length
+            yield join(parts, 0), (*item_key, stop), (*before, skip) if skip < size else (*state, 0)
+            parts, room = [], length
         if skip < size:
-            pieces.append((value, skip, size))
+            parts.append((value, skip, size))
             room -= size - skip
             last = (*item_key, size)
         before, skip = state, 0
-    if pieces and not drop_last:
-        yield join(pieces, room), last, (*before, 0)
+    if parts and not drop_last:
+        yield join(parts, room), last, (*before, 0)
 
 
 def _check_skip(skip: int, size: int) -> None:
