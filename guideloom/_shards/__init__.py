@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from guideloom._shards._catalog import MAX_SHARD, Kind, Schema, decode, describe_dtype
-from guideloom._shards._claim import Claim, delete_shards, is_used, refuse_file, refuse_guideloom1
+from guideloom._shards._claim import Claim, refuse_file, refuse_guideloom1
 from guideloom._shards._directory import INCOMPLETE, MANIFEST, SHARD_FILE, TEMPORARY, VALIDATION, Directory, record_name
 from guideloom._shards._disk import writing
 from guideloom._shards._listing import Listing
@@ -22,12 +22,3 @@ if TYPE_CHECKING:
     from guideloom._shards._conversion import Chunk, ChunkSource, write_guideloom
 else:
     __getattr__ = lazy_names(__name__, dict.fromkeys(["Chunk", "ChunkSource", "write_guideloom"], "_conversion"))
-
-# Until corpus/_output.py uses Claim.
-HOLD, Hold = INCOMPLETE, str
-
-
-def hold(directory: Directory, advice: str) -> None:
-    claim = object.__new__(Claim)
-    claim.directory = directory
-    claim.take(advice)

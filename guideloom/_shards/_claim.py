@@ -11,11 +11,10 @@ from typing import Any
 
 import msgspec
 
-from guideloom._shards._directory import INCOMPLETE, MANIFEST, SHARD_FILE, Directory, marker_name, record_name
-from guideloom._shards._listing import Listing
+from guideloom._shards._directory import INCOMPLETE, MANIFEST
 from guideloom._shards._location import Location
 from guideloom._shards._manifest import IncompleteMarker, seal
-from guideloom.errors import DatasetNotFoundError, ShardExistsError
+from guideloom.errors import ShardExistsError
 
 
 class Claim:
@@ -31,6 +30,20 @@ class Claim:
         marker = msgspec.json.encode(IncompleteMarker(advice, job), order="deterministic")
         self.directory.publish(INCOMPLETE, marker, replace=True)
         self.directory.delete(MANIFEST)
+
+    def delete_shards(self, first: int) -> None:
+        """Remove every shard from number `first` on, committed or not."""
+        for name in self.directory.shard_entries(first):
+            if name.endswith(".unfinished"):
+                self.directory.unmark(name)
+            else:
+                self.directory.delete(name)
+
+    def delete_dataset(self) -> None:
+        """Remove all that is ours, complete or not."""
+        self.directory.delete(MANIFEST)
+        self.directory.delete(INCOMPLETE)
+        self.delete_shards(0)
 
     def release(self) -> None:
         """Seal the dataset and let readers in. None of the job's writers may still be at work."""
@@ -55,21 +68,3 @@ def refuse_guideloom1(location: Location) -> None:
                 f"{location.path} holds a dataset of GuideLoom 1.x, which is read-only. "
                 "Write to another directory. To add to this data, run `guideloom convert` on it first."
             )
-
-
-def is_used(directory: Directory) -> bool:
-    """Say whether a directory holds a dataset of ours, or any part of one."""
-    return any(name in (MANIFEST, INCOMPLETE) or SHARD_FILE.fullmatch(name) for name in directory.names_if_any())
-
-
-def delete_shards(directory: Directory, first: int) -> None:
-    """Remove every shard from `first` on, committed or not."""
-    with suppress(DatasetNotFoundError):
-        listing = Listing(directory)
-        for shard in listing.marked.difference(range(first)):
-            directory.unmark(marker_name(shard))
-        for shard in listing.committed.difference(range(first)):
-            directory.delete(record_name(shard))
-        for name, shard in listing.data.items():
-            if shard >= first:
-                directory.delete(name)

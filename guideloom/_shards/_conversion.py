@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from guideloom._shards._catalog import Catalog, Schema
-from guideloom._shards._claim import Claim, delete_shards
+from guideloom._shards._claim import Claim
 from guideloom._shards._directory import Directory, record_name
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location
@@ -65,7 +65,7 @@ def write_guideloom(source: ChunkSource, target: Location, progress: Progress) -
         raise ShardExistsError(f"{directory.path} holds another job's unfinished work. {_REMEDY}")
     if marker or all(name.startswith(".") for name in names):
         claim.take("Run the same convert again to finish it.", job)
-        delete_shards(directory, len(source.sizes))  # Those of files that the source no longer has.
+        claim.delete_shards(len(source.sizes))  # Those of files that the source no longer has.
         _write_shards(source, directory, names, progress)
     elif not _is_finished(source, directory, names, progress):
         raise ShardExistsError(f"{directory.path} is not empty, and is not what {source.path} gives. {_REMEDY}")

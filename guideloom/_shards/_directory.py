@@ -67,6 +67,15 @@ class Directory(ABC):
             return set(self.names())
         return set()
 
+    def is_used(self) -> bool:
+        """Say whether a dataset of ours is here, or any part of one."""
+        return any(name in (MANIFEST, INCOMPLETE) or SHARD_FILE.fullmatch(name) for name in self.names_if_any())
+
+    def shard_entries(self, first: int) -> list[str]:
+        """List the commit records, markers and data files of all shards from number `first` on."""
+        matches = map(SHARD_FILE.fullmatch, self.names_if_any())
+        return [match[0] for match in matches if match and int(match["shard"]) >= first]
+
     @abstractmethod
     def read(self, name: str) -> bytes | None:
         """Return a small file's bytes, or None if there is no such file."""

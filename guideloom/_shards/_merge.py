@@ -10,7 +10,7 @@ import xxhash
 
 from guideloom._shards import _disk
 from guideloom._shards._catalog import MAX_SHARD, Catalog, File, Schema, Shard, checksum_mismatch, encode
-from guideloom._shards._claim import Claim, is_used
+from guideloom._shards._claim import Claim
 from guideloom._shards._directory import VALIDATION, marker_name, record_name
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location
@@ -65,7 +65,7 @@ class _Merge:
     def is_finished(self) -> bool:
         """Say whether an earlier run has made the result. Raises if the directory holds anything else."""
         target = self.claim.directory
-        if not is_used(target):
+        if not target.is_used():
             return False
         listing, marker = Listing(target), read_incomplete_marker(target)
         if marker and marker.job == self.name:

@@ -12,30 +12,17 @@ from typing import Any
 
 import msgspec
 
-from guideloom._shards import (
-    HOLD,
-    MANIFEST,
-    SHARD_FILE,
-    TEMPORARY,
-    Directory,
-    Hold,
-    Location,
-    decode,
-    hold,
-    record_name,
-    refuse_file,
-    seal,
-)
+from guideloom._shards import INCOMPLETE, TEMPORARY, Claim, Directory, Location, decode, record_name, refuse_file
 from guideloom._tokenizers import digest
 from guideloom.corpus._summary import BuildSummary, Concern, Tally
-from guideloom.errors import DatasetNotFoundError, ManifestError, ShardExistsError
-from guideloom.filesystem import VALIDATION, refuse_guideloom1
+from guideloom.errors import ManifestError, ShardExistsError
+from guideloom.filesystem import VALIDATION
 from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE
 
 _SETTINGS = "settings.json"
 _SCRATCH = re.compile(rf"lines-\w{{32}}\.json|\..+\.json\.\w+{TEMPORARY}")  # Line counts, and notes half written.
 _REPORT = re.compile(r"shard-([0-9]{7})\.json")
-_HOLD = Hold("Run the same `guideloom build` again to finish it, or wait for its other tasks.")
+_ADVICE = "Run the same `guideloom build` again to finish it, or wait for its other tasks."
 
 
 class Report(msgspec.Struct, omit_defaults=True):
@@ -49,12 +36,6 @@ class Report(msgspec.Struct, omit_defaults=True):
 
 def _report_name(number: int) -> str:
     return f"shard-{number:07d}.json"
-
-
-def _names(directory: Directory) -> set[str]:
-    with suppress(DatasetNotFoundError):
-        return set(directory.names())
-    return set()
 
 
 def _parsed(data: bytes | None, kind: Any) -> Any:
@@ -86,12 +67,9 @@ class Output:
 
     def conflict(self) -> ShardExistsError | None:
         """Return the error to raise before writing here, if that would replace what only `overwrite` may."""
-        # In this order: another task that starts now writes its settings, then the hold, then shards.
-        main, held_out = self.location.directory(), self._validation.directory()
-        used, used_validation = (
-            any(name in (MANIFEST, HOLD) or SHARD_FILE.fullmatch(name) for name in _names(directory))
-            for directory in (main, held_out)
-        )
+        # In this order: another task that starts now writes its settings, then its claim, then shards.
+        main = self.location.directory()
+        used, used_validation = main.is_used(), self._validation.directory().is_used()
         reason, earlier = None, self.read_note(_SETTINGS, dict[str, Any])
         if earlier is None:
             if used or (used_validation and self._settings["validation"]):
@@ -103,7 +81,7 @@ class Output:
                 if earlier.get(name) != self._settings.get(name)
             ]
             reason = f"was built with other settings: {'; '.join(changes)}"
-        elif used and main.read(HOLD) is None:
+        elif used and main.read(INCOMPLETE) is None:
             reason = "holds a finished dataset, and the inputs, the limits or its shards have changed since"
         remedy = "Build into a new directory, or give --overwrite."
         return ShardExistsError(f"{self.location.path} {reason}. {remedy}") if reason else None
@@ -111,7 +89,7 @@ class Output:
     def keep_older_masks(self) -> bool:
         """If the dataset is finished and has masks of an older version, let it stand as it is, and say so."""
         first = self.read_note(_report_name(0), Report) if self._masks else None
-        if not first or first.masks == self._masks or self.location.directory().read(HOLD) is not None:
+        if not first or first.masks == self._masks or self.location.directory().read(INCOMPLETE) is not None:
             return False
         self._masks = first.masks
         return True
@@ -119,20 +97,18 @@ class Output:
     def claim(self, tokenizer: bytes | None) -> None:
         """Keep readers out, and note what is being built."""
         refuse_file(self._notes)
-        for location in self.locations:
-            refuse_file(location)
-            refuse_guideloom1(location)
+        claims = list(map(Claim, self.locations))
         notes, earlier = self._notes.directory(), self.read_note(_SETTINGS, dict[str, Any])
         if earlier and earlier.get("validation") and not self._settings["validation"]:
-            _delete_shards(self._validation.directory(), 0, MANIFEST, HOLD)
-        if earlier != self._settings or (tokenizer and TOKENIZER_FILE not in _names(notes)):
+            Claim(self._validation).delete_dataset()
+        if earlier != self._settings or (tokenizer and TOKENIZER_FILE not in notes.names_if_any()):
             if tokenizer:
                 notes.publish(TOKENIZER_FILE, tokenizer, replace=True)
             elif earlier:
                 notes.delete(TOKENIZER_FILE)
             self.write_note(_SETTINGS, self._settings, "deterministic")
-        for directory in self._datasets():
-            hold(directory, _HOLD)
+        for claim in claims:
+            claim.take(_ADVICE)
 
     def report(self, number: int, key: str, tally: Tally) -> None:
         commits = digest([directory.read(record_name(number)) for directory in self._datasets()])
@@ -145,7 +121,7 @@ class Output:
         numbers = list(filter(wanted, self._report_numbers()))
         texts = self._notes.directory().read_many(list(map(_report_name, numbers)))
         records = [directory.read_many(list(map(record_name, numbers))) for directory in self._datasets()]
-        listings = list(map(_names, self._datasets()))
+        listings = [directory.names_if_any() for directory in self._datasets()]
         found = {}
         for number, text, *commits in zip(numbers, texts, *records, strict=True):
             report = _parsed(text, Report)
@@ -164,33 +140,22 @@ class Output:
         return set(self._report_numbers()) >= set(range(count))
 
     def has_surplus(self, count: int) -> bool:
-        return any(_shard_files(directory, count) for directory in self._datasets())
+        return any(directory.shard_entries(count) for directory in self._datasets())
 
     def seal(self, count: int) -> None:
         """Remove what is not part of the first `count` shards, and let readers in."""
         notes = self._notes.directory()
-        for name in _names(notes):
+        for name in notes.names_if_any():
             report = _REPORT.fullmatch(name)
             if (report and int(report[1]) >= count) or _SCRATCH.fullmatch(name):
                 notes.delete(name)
-        for directory in reversed(self._datasets()):
-            _delete_shards(directory, count)
-            seal(directory, release=True)
+        for claim in map(Claim, reversed(self.locations)):
+            claim.delete_shards(count)
+            claim.release()
 
     def _input(self, key: str) -> str:
         return digest([key, self._settings])
 
     def _report_numbers(self) -> list[int]:
-        return sorted(int(match[1]) for match in map(_REPORT.fullmatch, _names(self._notes.directory())) if match)
-
-
-def _shard_files(directory: Directory, first: int) -> list[str]:
-    """List the entries of all shards from number `first` on."""
-    matches = filter(None, map(SHARD_FILE.fullmatch, _names(directory)))
-    return [match[0] for match in matches if int(match["shard"]) >= first]
-
-
-def _delete_shards(directory: Directory, first: int, *others: str) -> None:
-    for name in (*others, *_shard_files(directory, first)):
-        is_marker = SHARD_FILE.fullmatch(name) and name.endswith("unfinished")
-        (directory.unmark if is_marker else directory.delete)(name)
+        matches = map(_REPORT.fullmatch, self._notes.directory().names_if_any())
+        return sorted(int(match[1]) for match in matches if match)
