@@ -15,6 +15,7 @@ from guideloom._engine import (
     shuffled,
     shuffled_indices,
 )
+from guideloom._tokenizers import Encoder
 from guideloom._util import flag, groups, whole_number
 from guideloom.dataset import Info, checked_source, is_indexable, shared_view
 from guideloom.shuffle import derive_key
