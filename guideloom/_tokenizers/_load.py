@@ -124,7 +124,7 @@ class Encoder:
         masks = _field(result, "attention_mask")
         if masks is None or len(set(map(len, ids))) > 1:
             return ids
-        return [_without_padding(row, mask) for row, mask in zip(ids, masks, strict=True)]
+        return [_unpadded(row, mask) for row, mask in zip(ids, masks, strict=True)]
 
 
 def _affixes_of(tokenizer: Any) -> tuple[int, int]:
@@ -155,11 +155,8 @@ def _ids_in(result: Any) -> Any:
     return next((ids for name in ("input_ids", "ids") if (ids := _field(result, name)) is not None), result)
 
 
-def _without_padding(ids: Ints, mask: Any) -> Ints:
-    real: Ints = ids if mask is None else ids[np.ravel(mask) != 0]
-    return real
-
-
-def _unpadded(result: Any) -> Ints:
-    """Return the ids in what a tokenizer gave for one text, less those that it marks as padding."""
-    return _without_padding(as_ids(_ids_in(result), "What the tokenizer returns"), _field(result, "attention_mask"))
+def _unpadded(result: Any, mask: Any = None) -> Ints:
+    """Return the ids in what a tokenizer gave for one text, less those that `mask`, or its own, marks as padding."""
+    ids = as_ids(_ids_in(result), "What the tokenizer returns")
+    mask = _field(result, "attention_mask") if mask is None else mask
+    return ids if mask is None else ids[np.ravel(mask) != 0]

@@ -1,6 +1,7 @@
 """Local files, read with system calls, and with few descriptors however many files there are."""
 
 import errno
+import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -47,13 +48,6 @@ class Descriptor:
 _descriptors: dict[tuple[object, int], Descriptor] = {}
 
 
-def _checksum_of(descriptor: int) -> str:
-    digest = xxhash.xxh3_64()
-    while chunk := os.read(descriptor, 2**20):
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
 class _LocalFiles(Files):
     """Checks a file whenever it is opened. Other tools rewrite theirs in place, so those are checked at reads too."""
 
@@ -98,8 +92,9 @@ class _LocalFiles(Files):
         version = LocalVersion.of(status)
         if self._versions.setdefault(file, version).differs(version):
             checksum = checksum_in(self.path(file))
-            if checksum is None or checksum != _checksum_of(descriptor):
-                raise self._replaced(file)
+            with open(descriptor, "rb", buffering=0, closefd=False) as stream:
+                if checksum is None or checksum != hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest():
+                    raise self._replaced(file)
             self._versions[file] = version
 
     def _failure(self, file: int, error: OSError) -> Exception:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._tokenizers._base import Ids, Tokenizer, digest
-from guideloom._tokenizers._chat._encoding import Encoder, Rendered, Specials
+from guideloom._tokenizers._chat._encoding import MaskEncoder, Rendered, Specials
 from guideloom._tokenizers._chat._marks import locate
 from guideloom._tokenizers._chat._messages import Form, Message, as_list, from_json, in_form, is_learned
 from guideloom._tokenizers._chat._outline import Outline, blanks, is_plain
@@ -53,7 +53,7 @@ class Chat:
         self._specials = Specials(tokenizer)
         spellings = (json.dumps(token, ensure_ascii=False)[1:-1] for token in tokenizer.special_tokens)
         self._special_in_json = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._encoder = Encoder(tokenizer, self._specials)
+        self._encoder = MaskEncoder(tokenizer, self._specials)
         self._outlines: dict[tuple[tuple[str, ...], frozenset[int]], tuple[Outline | None, Form]] = {}
         for source in self._templates.values():
             compiled(source)

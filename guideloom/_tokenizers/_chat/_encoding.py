@@ -62,7 +62,9 @@ class Specials:
         return parts, [edge + growth[bisect_right(ends, edge)] for edge in edges]
 
 
-class Encoder:
+class MaskEncoder:
+    """Turns rendered conversations into ids and loss masks."""
+
     def __init__(self, tokenizer: Tokenizer, specials: Specials) -> None:
         self._tokenizer, self._specials = tokenizer, specials
         self._known: dict[tuple[str, str], list[int]] = {}  # Headings recur.
@@ -128,7 +130,7 @@ class Encoder:
             return None
         context = self._ids_of("", text[earlier - _CONTEXT : earlier])
         stretch = self._ids_of("", text[earlier - _CONTEXT : offset])
-        skipped = _shared(context, stretch)
+        skipped = _common_length(context, stretch)
         if not skipped or not cut or stretch[skipped - 1] != ids[cut - 1]:
             return None
         cut, rest = _follow(stretch[skipped:], ids, cut)
@@ -154,11 +156,11 @@ class Encoder:
 
 def _follow(stretch: list[int], ids: Ids, start: int) -> tuple[int, list[int]]:
     """Go through `ids` from `start` as long as they match. Return where that ends, and the rest of `stretch`."""
-    count = _shared(stretch, ids[start : start + len(stretch)].tolist())
+    count = _common_length(stretch, ids[start : start + len(stretch)].tolist())
     return start + count, stretch[count:]
 
 
-def _shared(first: list[int], second: list[int]) -> int:
+def _common_length(first: list[int], second: list[int]) -> int:
     """Count the ids with which both begin."""
     if first == second:
         return len(first)

@@ -18,7 +18,7 @@ Span: TypeAlias = tuple[int, int]
 _LAST_WORD = re.compile(r".*\s", re.DOTALL)
 
 
-class Source(NamedTuple):
+class MarkedText(NamedTuple):
     """A text that was marked, without the whitespace around it."""
 
     message: int  # -1 for the list of tools.
@@ -32,13 +32,13 @@ class Place(NamedTuple):
 
     start: int
     end: int
-    source: Source
+    source: MarkedText
 
 
 class Located(NamedTuple):
     text: str
     places: list[Place]  # In the order of the text.
-    missing: list[Source]
+    missing: list[MarkedText]
     generated: list[Span]  # What the template itself puts between `generation` and `endgeneration`.
 
 
@@ -59,7 +59,7 @@ def locate(template: str, variables: dict[str, Any], messages: list[Message], fo
     raise RecordError("the chat template does not show where its messages are: it writes them anew for any change")
 
 
-def _located(text: str, parts: list[str], sources: list[Source]) -> Located:
+def _located(text: str, parts: list[str], sources: list[MarkedText]) -> Located:
     places, edges, seen, at = [], [], set(), 0
     for part, label in zip(parts[::2], parts[1::2], strict=False):
         at += len(part)
@@ -72,7 +72,7 @@ def _located(text: str, parts: list[str], sources: list[Source]) -> Located:
     return Located(text, places, missing, list(zip(edges[::2], edges[1::2], strict=False)))
 
 
-def _place(text: str, at: int, source: Source) -> Place:
+def _place(text: str, at: int, source: MarkedText) -> Place:
     before, after = source.before, source.after
     if not (text.endswith(before, 0, at) and text.startswith(after, at)):
         as_json = [json.dumps(side, ensure_ascii=False)[1:-1] for side in (before, after)]
@@ -87,7 +87,7 @@ class _Marker:
 
     def __init__(self, tag: str, inside: bool) -> None:
         self._tag, self._inside = tag, inside
-        self.sources: list[Source] = []
+        self.sources: list[MarkedText] = []
 
     def message(self, message: Message, at: int) -> Message:
         marked = dict(message)
@@ -129,5 +129,5 @@ class _Marker:
         at = len(body)
         if self._inside:
             at = head.end() if (head := _LAST_WORD.match(body)) and head[0].strip() else (at + 1) // 2
-        self.sources.append(Source(message, kind, body[:at].lstrip(), body[at:]))
+        self.sources.append(MarkedText(message, kind, body[:at].lstrip(), body[at:]))
         return f"{text[:at]}{self._tag}{len(self.sources) - 1}~{text[at:]}"

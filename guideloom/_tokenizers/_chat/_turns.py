@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
-from guideloom._tokenizers._chat._marks import Located, Place, Source, Span, locate
+from guideloom._tokenizers._chat._marks import Located, MarkedText, Place, Span, locate
 from guideloom._tokenizers._chat._messages import Form, Message
 from guideloom.errors import RecordError
 
@@ -74,7 +74,7 @@ class Turns:
             previous = end
         return len(answers)
 
-    def _is_dropped_on_purpose(self, source: Source, messages: list[Message]) -> bool:
+    def _is_dropped_on_purpose(self, source: MarkedText, messages: list[Message]) -> bool:
         if source.kind == "content":
             return "tool_calls" in messages[source.message] and self._shows_text_beside_calls
         return source.kind == "reasoning" and self._shows_reasoning
@@ -86,20 +86,20 @@ class Turns:
             yield from _owners(located.generated, places, messages)
             return
         text, done, previous = located.text, 0, -1
-        runs = [(at, list(run)) for at, run in groupby(places, lambda place: place.source.message)]
-        limits = [len(text)] * (len(runs) + 1)  # Where the next text begins. An empty answer has none.
-        for index, (_, run) in reversed(list(enumerate(runs))):
-            limits[index] = run[0].start if run[0].source.before else limits[index + 1]
-        for index, (at, run) in enumerate(runs):
+        groups = [(at, list(group)) for at, group in groupby(places, lambda place: place.source.message)]
+        limits = [len(text)] * (len(groups) + 1)  # Where the next text begins. An empty answer has none.
+        for index, (_, group) in reversed(list(enumerate(groups))):
+            limits[index] = group[0].start if group[0].source.before else limits[index + 1]
+        for index, (at, group) in enumerate(groups):
             if at < 0 or messages[at]["role"] != "assistant":
-                done, previous = run[-1].end, at
+                done, previous = group[-1].end, at
                 continue
-            following = runs[index + 1][1][0] if index + 1 < len(runs) else None
+            following = groups[index + 1][1][0] if index + 1 < len(groups) else None
             limit = limits[index + 1]
             role = messages[max(previous, at - 1)]["role"] if at or previous >= 0 else "user"
-            first = run[0] if run[0].source.before else Place(limit, limit, run[0].source)
+            first = group[0] if group[0].source.before else Place(limit, limit, group[0].source)
             start = self._start(text, role, done, first)
-            done = self._end(text, messages, at, max(start, run[-1].end), limit, following)
+            done = self._end(text, messages, at, max(start, group[-1].end), limit, following)
             previous = at
             yield at, (start, done)
 
@@ -170,7 +170,7 @@ class Turns:
         end = max(place.end for place in found.places if place.source.message == last)
         return found.text[end : min((place.start for place in found.places if place.start >= end), default=None)]
 
-    def _shared(self, first: str, second: str) -> list[str]:
+    def _common_units(self, first: str, second: str) -> list[str]:
         """Return the markers, words and other characters with which both texts begin."""
         pairs = zip(self._units(first), self._units(second), strict=False)
         return [unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
@@ -190,7 +190,7 @@ class Turns:
             alone = prompted = alone or prompted or answered
         if prompted == alone and ask_for_heading:  # It has no generation prompt, but an answer may have a heading.
             prompted = answered
-        closing = self._shared(alone, prompted)
+        closing = self._common_units(alone, prompted)
         prompt = self._units(prompted)[len(closing) :]
         prompts = ["".join(prompt[:count]) for count in range(len(prompt), 0, -1)]
         closings = ["".join(closing[count:]) for count in range(len(closing))]
@@ -200,7 +200,7 @@ class Turns:
         """Return the ways in which an answer in words ends."""
         exchange = [_USER, _ANSWER]
         last, earlier = self._after(exchange) or "", self._after(exchange, _USER)
-        shared = self._shared(last, last if earlier is None else earlier)
+        shared = self._common_units(last, last if earlier is None else earlier)
         rest = last[len("".join(shared)) :].strip()
         if rest not in ("", self._variables.get("eos_token")) and len(shared) > 1:
             shared.pop()  # The template always adds its generation prompt, which opens as the user's heading does.
@@ -228,19 +228,19 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(text) for text in texts if text) or "(?!)")
 
 
-def _left_out(source: Source, messages: list[Message]) -> RecordError:
-    way_out = "Give another template with --chat-template"
+def _left_out(source: MarkedText, messages: list[Message]) -> RecordError:
+    remedy = "Give another template with --chat-template"
     if source.kind == "tools":
-        return RecordError(f"the chat template has no place for its 'tools'. {way_out}")
+        return RecordError(f"the chat template has no place for its 'tools'. {remedy}")
     message = f"message {source.message + 1}, of the role {messages[source.message]['role']!r:.40}"
     if source.kind == "content":
         beside = " beside tool calls" if "tool_calls" in messages[source.message] else ""
         return RecordError(
             f"the chat template does not show where {message}, has its content{beside}: it leaves that out. "
-            f"Check the role. Or else: {way_out.lower()}"
+            f"Check the role. Or else: {remedy.lower()}"
         )
     switch = ", or turn its reasoning on with --template-kwargs" if source.kind == "reasoning" else ""
-    return RecordError(f"the chat template has no place for the {source.kind} of {message}. {way_out}{switch}")
+    return RecordError(f"the chat template has no place for the {source.kind} of {message}. {remedy}{switch}")
 
 
 def _with_empty_answers(places: list[Place], messages: list[Message]) -> list[Place]:
@@ -253,8 +253,9 @@ def _with_empty_answers(places: list[Place], messages: list[Message]) -> list[Pl
     for place in [*places, None]:
         while empty and (place is None or empty[-1] < place.source.message):
             end = result[-1].end if result else 0
-            result.append(Place(end, end, Source(empty.pop(), "content", "", "")))
-        result += [place] if place else []
+            result.append(Place(end, end, MarkedText(empty.pop(), "content", "", "")))
+        if place:
+            result.append(place)
     return result
 
 

@@ -38,6 +38,13 @@ class _Process:
         self.connections: WeakValueDictionary[object, Connection] = WeakValueDictionary()
         self.recent: deque[Connection] = deque(maxlen=8)  # Kept while no reader is open, since making one is slow.
 
+    def connection(self, key: object, url: Url, settings: Settings) -> Connection:
+        connection = self.connections.get(key)
+        if connection is None:
+            connection = self.connections[key] = Connection(url, settings)
+            self.recent.append(connection)
+        return connection
+
 
 _processes: dict[int, _Process] = {}
 _inherited: list[Connection] = []
@@ -53,7 +60,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_keep_inherited)
 
 
-def _process() -> _Process:
+def this_process() -> _Process:
     if os.getpid() not in _processes:
         process = _Process()
         if _processes.setdefault(os.getpid(), process) is process:
@@ -69,15 +76,12 @@ class LoopFuture(Generic[T]):
             return await work()
 
         self._owner = os.getpid()
-        self.future: Future[T] = asyncio.run_coroutine_threadsafe(start(), _process().loop)
+        self.future: Future[T] = asyncio.run_coroutine_threadsafe(start(), this_process().loop)
 
     def __call__(self) -> T:
         if self._owner != os.getpid():
             raise ReadError("This read was begun before a fork. Start a new loop over the data in this process.")
         return self.future.result()
-
-    def done(self) -> bool:
-        return self.future.done()
 
     def __del__(self, pid: Callable[[], int] = os.getpid) -> None:
         if self._owner == pid():
@@ -110,16 +114,6 @@ class Connection:
             if self.current is None:
                 self.current = await asyncio.to_thread(_connect, self._url, self._settings, asyncio.get_running_loop())
             return self.current
-
-
-def connection_to(key: object, url: Url, settings: Settings) -> Connection:
-    """Return this process's connection for a key, and make it if there is none."""
-    process = _process()
-    connection = process.connections.get(key)
-    if connection is None:
-        connection = process.connections[key] = Connection(url, settings)
-        process.recent.append(connection)
-    return connection
 
 
 def _connect(url: Url, settings: Settings, loop: asyncio.AbstractEventLoop) -> Driver:

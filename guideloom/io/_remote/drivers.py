@@ -12,7 +12,6 @@ import warnings
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -135,8 +134,7 @@ class BlockingDriver(Driver):
         self._idle.put(self.fs)
 
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        work = partial(self._call_here, method, arguments, options)
-        return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+        return await asyncio.get_running_loop().run_in_executor(self._pool, self._call_here, method, arguments, options)
 
     async def _call_in_time(self, size: int, method: str, *arguments: Any, **options: Any) -> Any:
         limit: AbstractAsyncContextManager[Any] = nullcontext() if self._is_wrapper else deadline(self.timeout, size)
@@ -148,7 +146,8 @@ class BlockingDriver(Driver):
         try:
             if method == "ls":
                 filesystem.invalidate_cache()
-            if method == "cat_file" and not self._is_wrapper and _reads_by_opening(filesystem):
+            reads_by_opening = type(filesystem).cat_file is AbstractFileSystem.cat_file
+            if method == "cat_file" and reads_by_opening and not self._is_wrapper:
                 options = {**options, "cache_type": "none"}  # An open file would read 5 MiB ahead.
             return getattr(filesystem, method)(*arguments, **options)
         finally:
@@ -163,10 +162,6 @@ class BlockingDriver(Driver):
             except Exception:  # The server may limit each client's connections.
                 self._can_make_more = False
         return self._idle.get()
-
-
-def _reads_by_opening(filesystem: Any) -> bool:
-    return type(filesystem).cat_file is AbstractFileSystem.cat_file
 
 
 def byte_range(start: int, size: int) -> str:

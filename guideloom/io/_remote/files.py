@@ -35,7 +35,7 @@ class _StartedRead:
     """A request under way. Its reply is put together by whoever waits for it, to keep the loop free."""
 
     def __init__(self, read: CoalescedRead, replies: LoopFuture[list[bytes]]) -> None:
-        self._read, self.replies, self.done = read, replies, replies.done
+        self._read, self.replies, self.done = read, replies, replies.future.done
 
     def __call__(self) -> Buffers:
         self._read.receive([memoryview(data) for data in self.replies()])
@@ -64,12 +64,9 @@ class RemoteFiles(Files):
         return started()
 
     async def _read_all(self, ranges: list[tuple[int, int, int]]) -> list[bytes]:
-        replies = await all_of(self._read(*item) for item in ranges)
+        replies = await all_of(self._download(*item) for item in ranges)
         await self._check_again({file for file, _, _ in ranges})
-        return replies
-
-    async def _read(self, file: int, start: int, size: int) -> bytes:
-        return (await self._download(file, start, size))[0]
+        return [data for data, _ in replies]
 
     async def _download(self, file: int, start: int, size: int) -> tuple[bytes, FileInfo]:
         if not await self._remote(file).describes_replies():
@@ -175,9 +172,10 @@ class CachedFiles(RemoteFiles):
         parts = [self._parts(*item) for item in ranges]
         flat = [part for own in parts for part in own]
         found = await asyncio.to_thread(lambda: [self._look_up(*part) for part in flat])
-        missed = iter(await all_of(self._fill(*part) for part, data in zip(flat, found, strict=True) if data is None))
-        await self._check_again({part[0] for part, data in zip(flat, found, strict=True) if data is None})
-        pieces = (next(missed) if data is None else data for data in found)
+        missed = [part for part, data in zip(flat, found, strict=True) if data is None]
+        filled = iter(await all_of(self._fill(*part) for part in missed))
+        await self._check_again({file for file, _, _ in missed})
+        pieces = (next(filled) if data is None else data for data in found)
         return [b"".join([next(pieces) for _ in own]) for own in parts]
 
     @staticmethod
@@ -198,7 +196,9 @@ class CachedFiles(RemoteFiles):
             if data is None and identity and self._cache.has_room:
                 whole = await self._once((file, chunk), partial(self._download_chunk, file, chunk, identity))
                 data = whole[offset : offset + size]
-        return await self._read(file, start, size) if data is None else data
+        if data is None:
+            data, _ = await self._download(file, start, size)
+        return data
 
     async def _download_chunk(self, file: int, chunk: int, identity: str) -> bytes:
         data, info = await self._download(file, chunk * _CHUNK, min(_CHUNK, int(self.sizes[file]) - chunk * _CHUNK))

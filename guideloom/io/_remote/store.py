@@ -8,7 +8,7 @@ from itertools import count
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io._files import DeniedError, HiddenError
 from guideloom.io._fsspec import FsspecIO
-from guideloom.io._remote.connections import Connection, LoopFuture, T, all_of, connection_to
+from guideloom.io._remote.connections import Connection, LoopFuture, T, all_of, this_process
 from guideloom.io._remote.diagnosis import LONGEST_WAIT, backoff, diagnose
 from guideloom.io._remote.drivers import Driver, FileInfo, Settings
 from guideloom.io._url import Url
@@ -28,7 +28,7 @@ class Remote:
 
     @property
     def connection(self) -> Connection:
-        self._kept = connection_to(self._key, self.url, self._settings)
+        self._kept = this_process().connection(self._key, self.url, self._settings)
         return self._kept
 
     async def request(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]], failure: str = "") -> T:
