@@ -1,3 +1,5 @@
+"""`guideloom build`."""
+
 import json
 import time
 from contextlib import suppress
@@ -26,6 +28,7 @@ def _variables(text: str) -> dict[str, Any]:
 
 
 def build(
+    context: typer.Context,
     inputs: Annotated[
         list[str], typer.Argument(callback=not_empty, help="Files, directories, globs or URLs, in order.")
     ],
@@ -71,36 +74,16 @@ def build(
     """Tokenize a corpus into a dataset. Run again, it goes on where it stopped."""
     from guideloom import corpus
 
-    options: dict[str, Any] = {
-        "tokenizer": tokenizer,
-        "eos_token": int(eos_token) if eos_token and eos_token.isdecimal() else eos_token,
-        "text_field": text_field,
-        "id_field": id_field,
-        "format": format,
-        "encoding": encoding,
-        "split_text": split_text,
-        "split_on": split_on,
-        "chat": chat,
-        "schema": schema,
-        "chat_template": chat_template,
-        "template_kwargs": None if template_kwargs is None else _variables(template_kwargs),
-        "train_on": train_on,
-        "validation": validation,
-        "on_error": on_error,
-        "max_record_bytes": max_record_bytes,
-        "max_depth": max_depth,
-        "shard_bytes": shard_bytes,
-        "workers": workers,
-        "scheduler": scheduler,
-        "task": task,
-        "tasks": tasks,
-        "overwrite": overwrite,
-        "storage_options": storage_options_from(storage_options),
-    }
+    # Each option but --json is the argument of `corpus.build` with the same name. Three of them must be parsed first.
+    options = {name: value for name, value in context.params.items() if name != "as_json" and value is not None}
+    if eos_token and eos_token.isdecimal():
+        options["eos_token"] = int(eos_token)
+    if template_kwargs is not None:
+        options["template_kwargs"] = _variables(template_kwargs)
+    options["storage_options"] = storage_options_from(storage_options)
     start = time.perf_counter()
     with progress_bar("Building") as progress:
-        given = {name: value for name, value in options.items() if value is not None}
-        summary = corpus.build(inputs, output, progress=progress, **given)
+        summary = corpus.build(progress=progress, **options)
     if as_json:
         say_json(asdict(summary))
         return

@@ -25,6 +25,10 @@ def note(text: str) -> None:
     print(_printable(text), file=sys.stderr)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def say_json(result: Any) -> None:
     print(json.dumps(result, indent=2))
 

@@ -69,14 +69,15 @@ def _plain(field: Any) -> list[Any]:
 
 
 def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
-    """Every line of content has a margin, so that none can pass for a heading. Where the loss counts, it is a +.
+    """Yield an excerpt's heading and content. Content has a margin, so that none of it can pass for a heading.
 
-    Beside the rejected answer of a preference pair, it is a -.
+    The margin is + where the loss counts, - beside the rejected answer of a preference pair, and otherwise |.
     """
     source = [f"{excerpt['file']}"] if excerpt["file"] is not None else []
     source += [f"{name} {excerpt[name]}" for name in ("line", "id") if excerpt[name] is not None]
     rows = f", rows {excerpt['start']:,} to {excerpt['start'] + excerpt['length']:,}" if "fields" in excerpt else ""
-    yield f"{noun} {excerpt['record']}{rows}{': ' * bool(source)}{', '.join(source)}".replace("\n", "\\n")
+    heading = f"{noun} {excerpt['record']}{rows}"
+    yield (f"{heading}: {', '.join(source)}" if source else heading).replace("\n", "\\n")
     fields = excerpt.get("fields", {})
     if "text" in excerpt:
         for part in excerpt.get("parts", [excerpt]):

@@ -1,3 +1,5 @@
+"""`guideloom inspect`: facts about a dataset, found without decoding it."""
+
 import json
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -79,7 +81,7 @@ def _learned(shards: Shards) -> dict[str, Any]:
     return {"tokens": learned * shards.num_rows // measured, "share": learned / measured, "measured": measured}
 
 
-def _runs(shards: Shards) -> Iterator[Ints]:
+def _sampled_lengths(shards: Shards) -> Iterator[Ints]:
     records = shards.table.records.tolist()
     runs = [(shard, first) for shard, count in enumerate(records) for first in range(0, count, _RUN)]
     for shard, first in runs[:: -(-shards.num_records // _MEASURED)]:
@@ -88,7 +90,7 @@ def _runs(shards: Shards) -> Iterator[Ints]:
 
 def _lengths(shards: Shards) -> dict[str, Any]:
     counts, extremes = np.zeros(64, np.int64), []
-    for lengths in _runs(shards):
+    for lengths in _sampled_lengths(shards):
         counts += np.bincount(_POWERS.searchsorted(lengths, "right"), minlength=64)
         extremes += [int(lengths.min()), int(lengths.max())]
     buckets = range(min(extremes).bit_length(), max(extremes).bit_length() + 1)

@@ -1,3 +1,5 @@
+"""`guideloom show`: finding the records behind a sample, or behind a training step."""
+
 from contextlib import closing
 from enum import StrEnum
 from typing import Annotated, Any

@@ -100,11 +100,12 @@ def _text_between(stream: io.BufferedReader, separator: str, reading: ReadOption
         if is_last and not index:
             yield line, NO_SEPARATOR
         line_end = _LINE_END.match(data) if index else None
-        text = data[line_end.end() if line_end else 0 :].removesuffix(b"\n")
+        start, first_line = (line_end.end(), line + 1) if line_end else (0, line)
+        text = data[start:].removesuffix(b"\n")
         if len(text) > limit or len(data) > limit + 2:
-            yield line + bool(line_end), reading.too_large()
+            yield first_line, reading.too_large()
         elif text.strip():
-            yield line + bool(line_end), decoded(text)
+            yield first_line, decoded(text)
         line += newlines + mark.count(b"\n")
 
 
@@ -228,7 +229,8 @@ class JsonValues:
                 yield self._item(bare_text=True)
                 if (after := self._peek()) not in (",", "]"):
                     raise self._fatal(f"the array {'lacks a comma' if after else 'is cut off'}")
-                self._move(self._at + (after == ","))
+                if after == ",":
+                    self._move(self._at + 1)
             self._move(self._at + 1)
 
     def _item(self, *, bare_text: bool) -> tuple[int, Any]:

@@ -132,8 +132,9 @@ class TokenEncoder:
         lengths = []
         for value in values:
             if type(value) is not str:
-                parts += (value,) if value[-1] == eos[0] else (value, eos)
-                lengths.append(len(value) + (value[-1] != eos[0]))
+                is_ended = value[-1] == eos[0]
+                parts += (value,) if is_ended else (value, eos)
+                lengths.append(len(value) if is_ended else len(value) + 1)
             elif size := len(ids := next(encoded)):
                 parts += (prefix, ids, suffix) if tokenizer.prefix else (ids, suffix)
                 lengths.append(size + added)

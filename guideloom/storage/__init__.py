@@ -4,10 +4,16 @@ from guideloom.storage._batches import ArrayBatch, Collate, LazyBatch, SampleBat
 from guideloom.storage._bulk import JoinedRecords
 from guideloom.storage._decoders import Decoder, Reads
 from guideloom.storage._metadata import BUILD_FOLDER, TOKENIZER_FILE, Origin
-from guideloom.storage._open import open_storage
 from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
 from guideloom.storage._resource import AsyncResource, Resource, SyncResource
-from guideloom.storage._storages import AnyStreamStorage, DocumentStorage, Storage, StreamStorage, StreamWithMetaStorage
+from guideloom.storage._storages import (
+    AnyStreamStorage,
+    DocumentStorage,
+    Storage,
+    StreamStorage,
+    StreamWithMetaStorage,
+    open_storage,
+)
 from guideloom.storage._writer import Writer
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The three storages."""
+"""The three storages, and `open_storage`, which chooses one by what the data says of itself."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from guideloom import storage_format as formats
 from guideloom._shards import AllRecords, Kind, Location, PathLike, Schema, Shards, describe_dtype, seal
 from guideloom._util import flag
-from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
+from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError, UnsafeDataError
 from guideloom.filesystem import open_at, refuse_guideloom1
 from guideloom.storage._bulk import Encoded
 from guideloom.storage._decoders import Decoder, DocumentDecoder, SpanDecoder, StreamDecoder
@@ -25,7 +25,7 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 # The names under which formats are stored. Any other class, a subclass too, is stored as "custom".
-FORMAT_NAMES: dict[type, str] = {
+_FORMAT_NAMES: dict[type, str] = {
     formats.StreamNumpyFormat: "numpy",
     formats.StreamSpanFormat: "spans",
     formats.DocumentPickleFormat: "pickle",
@@ -35,7 +35,7 @@ FORMAT_NAMES: dict[type, str] = {
 }
 
 
-def checked_backend(read_interface: Backend | None) -> Backend | None:
+def _checked_backend(read_interface: Backend | None) -> Backend | None:
     if isinstance(read_interface, type) or not isinstance(read_interface, Backend | None):
         raise TypeError(f"read_interface must be a backend, such as PosixPreadIO(), not {read_interface!r}.")
     return read_interface
@@ -63,7 +63,7 @@ class Storage(ABC, Generic[In, Out]):
                 f"not {storage_format!r}."
             )
         self._location = storage_dir if isinstance(storage_dir, Location) else Location(storage_dir, storage_options)
-        self.storage_format, self.read_interface = storage_format, checked_backend(read_interface)
+        self.storage_format, self.read_interface = storage_format, _checked_backend(read_interface)
         self._dtype = stored_dtype(np.dtype("u1" if self._kind == "documents" else storage_format.stream_dtype))
 
     @property
@@ -99,7 +99,7 @@ class Storage(ABC, Generic[In, Out]):
         """Encode one record, and check it in full."""
 
     def _schema(self, attributes: dict[str, Any] | None = None) -> Schema:
-        format_name = FORMAT_NAMES.get(type(self.storage_format), "custom")
+        format_name = _FORMAT_NAMES.get(type(self.storage_format), "custom")
         return Schema(self._kind, describe_dtype(self._dtype), format_name, attributes or {})
 
     def _open_shards(self) -> Shards:
@@ -186,3 +186,48 @@ class DocumentStorage(Storage[In, Out]):
     def _encode(self, data: In) -> Encoded:
         encoded = as_bytes(self.storage_format.pack(data), "What pack returns")
         return encoded, (len(encoded),), (), ()
+
+
+def open_storage(
+    path: PathLike,
+    *,
+    dtype: DTypeLike | None = None,
+    layout: str | None = None,
+    allow_pickle: bool = False,
+    read_interface: Backend | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Return the storage that fits the data at `path`, with its built-in format.
+
+    `path` is a dataset of ours, or other tools' token files: a file, a prefix, a glob or a directory. Those are read
+    in place and never written to. Their `layout` is recognised, or is one of "megatron", "llm.c", "litdata",
+    "litgpt", "datatrove", "npy", "dolma", "raw" and "guideloom1". Files that do not declare a `dtype` need one;
+    otherwise it must be the stored one. Pickled documents run code when read, so they need `allow_pickle`.
+    """
+    location = Location(path, storage_options)
+    shards = open_at(location, layout, dtype, _checked_backend(read_interface))
+    shards.close()
+    schema = shards.table.schema
+    if schema.format == "pickle" and not flag("allow_pickle", allow_pickle):
+        raise UnsafeDataError(
+            f"{location.path} holds pickles, and reading them runs code. If you trust it, pass allow_pickle=True."
+        )
+    storage_class, storage_format = _built_in(location, schema)
+    storage = storage_class(path, storage_format, read_interface, storage_options=storage_options)
+    if shards.table.layout != "guideloom":
+        storage._foreign = layout, dtype
+    return storage
+
+
+def _built_in(location: Location, schema: Schema) -> tuple[Any, Any]:
+    if schema.kind == "stream":  # Rows describe themselves, whichever format made them.
+        return StreamStorage, formats.StreamNumpyFormat(schema.dtype)
+    if schema.kind == "stream_with_meta" and schema.format == "spans":
+        return StreamWithMetaStorage, formats.StreamSpanFormat(schema.dtype)
+    for kind, name in _FORMAT_NAMES.items():
+        if (schema.kind, schema.format) == ("documents", name) and issubclass(kind, DocumentStorageFormat):
+            return DocumentStorage, kind()
+    storage = DocumentStorage if schema.kind == "documents" else StreamWithMetaStorage
+    raise SchemaError(
+        f"{location.path} holds {schema}, which is not built in. Open it as {storage.__name__}(path, your_format)."
+    )

@@ -1,4 +1,7 @@
+"""`guideloom verify`, `merge` and `convert`: the functions of `guideloom.filesystem` as commands."""
+
 from contextlib import closing
+from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated
 
@@ -6,7 +9,7 @@ import typer
 
 from guideloom import filesystem
 from guideloom._shards import Location
-from guideloom.cli._display import progress_bar, say, say_json
+from guideloom.cli._display import counted, progress_bar, say, say_json
 from guideloom.cli._options import (
     Dataset,
     DType,
@@ -14,10 +17,46 @@ from guideloom.cli._options import (
     Layout,
     StorageOptions,
     dtype_from,
+    not_empty,
     output_option,
     storage_options_from,
 )
 from guideloom.filesystem import open_at
+
+
+def verify(dataset: Dataset, storage_options: StorageOptions = None, as_json: Json = False) -> None:
+    """Check every byte of a dataset, and list each problem. The status is 1 if there is one."""
+    options = storage_options_from(storage_options)
+    with progress_bar("Verifying") as progress:
+        problems = filesystem.verify(dataset, storage_options=options, progress=progress)
+    if as_json:
+        say_json({"ok": not problems, "problems": [asdict(problem) for problem in problems]})
+    else:
+        for problem in problems:
+            say(problem.message)
+        say(f"{counted(len(problems), 'problem')} found." if problems else "No problems found.")
+        if not problems and not Location(dataset, options).holds_dataset():
+            say("These files have no checksums, so a changed token would not show.")
+    raise typer.Exit(1 if problems else 0)
+
+
+def merge(
+    inputs: Annotated[list[str], typer.Argument(callback=not_empty, help="Datasets of one schema, in order.")],
+    output: Annotated[str, output_option("A new directory.")],
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Join datasets without decoding them, by hard link where possible. Their held-out data comes along."""
+    options = storage_options_from(storage_options)
+    with progress_bar("Merging shards", in_bytes=False) as progress:
+        filesystem.merge(inputs, output, storage_options=options, progress=progress)
+    location = Location(output, options)
+    table = location.table()
+    shards, records = len(table.rows), int(table.records.sum())
+    if as_json:
+        say_json({"path": location.path, "shards": shards, "records": records})
+    else:
+        say(f"Merged {records:,} records in {shards:,} shards into {location.path}")
 
 
 class Target(StrEnum):
@@ -61,6 +100,6 @@ def convert(
         return
     size = f"{counts['rows']:,} " + ("bytes" if table.schema.kind == "documents" else f"rows of {table.schema.dtype}")
     place = f"{table.parts['rows'].path(0)} and its .idx" if to == Target.megatron else path
-    say(f"Wrote {counts['records']:,} record{'s' * (counts['records'] != 1)} ({size}) to {place}")
+    say(f"Wrote {counted(counts['records'], 'record')} ({size}) to {place}")
     if not table.has_boundaries and table.schema.kind == "stream":
         say("The source has no document boundaries, so each file is one record. --eos-id or --bos-id finds them.")
