@@ -20,13 +20,12 @@ from guideloom.corpus._driver import Build
 from guideloom.corpus._files import find_files
 from guideloom.corpus._guess import warn_of_suspect_files
 from guideloom.corpus._job import Job
-from guideloom.corpus._masks import look_for_masks
 from guideloom.corpus._output import Output
 from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, ReadOptions, SplitText
 from guideloom.corpus._runners import Progress, Runner, executor_for
 from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import BuildSummary
-from guideloom.corpus._tokenize import TokenEncoder
+from guideloom.corpus._tokenize import TokenEncoder, look_for_masks
 from guideloom.errors import UnfinishedError
 
 _IN_FLIGHT = 512  # Shards of files that an executor is given at once, unless `workers` says otherwise.
@@ -108,7 +107,8 @@ def build(
     if isinstance(validation, bool) or not isinstance(validation, Real) or not 0 <= validation < 1:
         raise ValueError(f"validation must be a fraction from 0 to below 1, such as 0.01, not {validation!r}.")
     templated = flag("chat", chat) or chat_template is not None or template_kwargs is not None
-    chat, schema = chat or schema is not None, _choice("schema", schema, (None, *get_args(SchemaName))) or "messages"
+    chat = chat or schema is not None
+    schema = _choice("schema", schema, (None, *get_args(SchemaName))) or "messages"
     if chat_template is not None and not chat:
         raise ValueError("A chat template is for conversations. Give --chat too.")
     if (_choice("train_on", train_on, get_args(TrainOn)) != "all" or template_kwargs is not None) and not chat:
@@ -218,6 +218,7 @@ def _tokenizer(given: Any, eos_token: str | int | None) -> Tokenizer:
 def _settings(encoder: TokenEncoder, validation: float) -> dict[str, Any]:
     """Return what a rerun must agree on. Builds store these names and values."""
     tokenizer, chat = encoder.tokenizer, encoder.chat
+    own_masks = {"the records' own loss mask": True} if encoder.masked else {}
     return {
         "tokenizer": tokenizer.name,
         "the tokenizer's hash": xxhash.xxh3_64_hexdigest(tokenizer.definition or tokenizer.fingerprint.encode()),
@@ -225,14 +226,14 @@ def _settings(encoder: TokenEncoder, validation: float) -> dict[str, Any]:
         "the chat template's hash": None,
         "validation": validation,
         **encoder.options.settings(),
-        **(chat.settings() if chat else {"the records' own loss mask": True} if encoder.masked else {}),
+        **(chat.settings() if chat else own_masks),
     }
 
 
 def _paths_or_items(inputs: Any) -> tuple[list[Any], Iterable[Any] | None]:
     if isinstance(inputs, str | os.PathLike):
         return [inputs], None
-    if isinstance(inputs, Mapping | bytes) or hasattr(inputs, "iloc") and inputs.ndim > 1:  # noqa: RUF021
+    if isinstance(inputs, Mapping | bytes) or (hasattr(inputs, "iloc") and inputs.ndim > 1):  # A DataFrame has `iloc`.
         raise TypeError(f"Iterating over a {type(inputs).__name__} gives no records. Pass paths, or its rows as dicts.")
     items = iter(inputs)
     first = list(islice(items, 1))

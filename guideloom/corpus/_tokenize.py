@@ -1,6 +1,8 @@
 """Turning records into tokens: texts, lists of ids with or without a loss mask, and conversations."""
 
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +10,15 @@ from numpy.typing import NDArray
 
 from guideloom._shards import Location
 from guideloom._tokenizers import Chat, Ids, Rendered, Tokenizer
-from guideloom.corpus._masks import LOOKED_AT, mask_of
-from guideloom.corpus._records import MISSING, ReadOptions, field, no_field
+from guideloom.corpus._records import MASK_KEYS, MISSING, ReadOptions, field, no_field
+from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import Tally
 from guideloom.errors import RecordError
 from guideloom.storage import JoinedRecords, Origin, StreamStorage, Writer
 from guideloom.storage_format import StreamNumpyFormat
+
+_LOOKED_AT = 1000  # All shards have the same fields, so this many records at the start decide whether there is a mask.
+_IGNORED = -100
 
 
 class _Masked(NamedTuple):
@@ -89,14 +94,14 @@ class TokenEncoder:
     def _with_mask(self, ids: Ids, record: Any, origin: Origin, tally: Tally) -> Ids | _Masked:
         if not self.options.reads_masks:
             with suppress(RecordError):
-                if mask_of(record, ids) is not None:
+                if _mask_of(record, ids) is not None:
                     tally.warn(origin, "its mask is not stored, since the ids are not in a field such as 'input_ids'")
             return ids
-        if (mask := mask_of(record, ids)) is None:
+        if (mask := _mask_of(record, ids)) is None:
             return ids
         if not self.masked:
             raise RecordError(
-                f"it has a loss mask, but the dataset stores none, since the first {LOOKED_AT:,} records had none "
+                f"it has a loss mask, but the dataset stores none, since the first {_LOOKED_AT:,} records had none "
                 "(put one with a mask among those)"
             )
         if not mask.any():
@@ -162,3 +167,46 @@ class TokenEncoder:
         elif type(value) is _Masked:
             value = value.ids
         return value.encode() if isinstance(value, str) else value
+
+
+def _mask_of(record: Any, ids: Collection[Any]) -> NDArray[np.uint8] | None:
+    """Return 1 for each id that all masks of the record let a model learn, or None if that is every id."""
+    learned = None
+    for key in MASK_KEYS if type(record) is dict else ():
+        values = record.get(key)
+        # Labels that leave nothing out are a copy of the ids, or classes.
+        if type(values) is not list or (key == "labels" and _IGNORED not in values):
+            continue
+        if len(values) != len(ids):
+            raise RecordError(f"its {key!r} has {len(values):,} values, but there are {len(ids):,} ids")
+        if key == "labels":
+            if any(label not in (_IGNORED, id) for label, id in zip(values, ids, strict=True)):
+                raise RecordError("each of its 'labels' must be -100 or the id at the same place, without a shift")
+            mask = np.array(values) != _IGNORED
+        elif all(value in (0, 1) for value in values):
+            mask = np.array(values, bool)
+        else:
+            raise RecordError(f"its {key!r} must hold only 0 and 1")
+        learned = mask if learned is None else learned & mask
+    return None if learned is None or learned.all() else learned.astype(np.uint8)
+
+
+def look_for_masks(shards: Iterable[ShardInput], reading: ReadOptions) -> tuple[bool, Iterable[ShardInput]]:
+    """Say whether the first records have masks. Return the shards too, since an iterator of them is used up."""
+    rest, seen = iter(shards), []
+
+    def records() -> Iterator[Any]:
+        for shard in rest:
+            seen.append(shard)
+            for split in shard.splits:
+                yield from (record for _, record in split.records(reading, lambda _: None))
+
+    found = any(_has_mask(record, reading) for record in islice(records(), _LOOKED_AT))
+    return found, shards if isinstance(shards, Sequence) else chain(seen, rest)
+
+
+def _has_mask(record: Any, reading: ReadOptions) -> bool:
+    with suppress(RecordError):  # It is reported when its shard is made.
+        ids = field(record, reading.text_field) if type(record) is dict else None
+        return type(ids) is list and _mask_of(record, ids) is not None
+    return False

@@ -3,7 +3,7 @@
 This only ever takes a short cut. Whatever is unusual or wrong is left to `append`, which has the one set of rules.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
@@ -23,16 +23,13 @@ _MEAN_ROWS = 8192  # Records longer than this gain nothing from being joined.
 
 @dataclass(frozen=True)
 class JoinedRecords:
-    """Records of a stream whose rows already lie in one array. `Writer.extend` takes them without cutting it up."""
+    """Records for a `StreamNumpyFormat` whose rows lie in one array already. `Writer.extend` takes them as they are."""
 
     rows: NDArray[Any]
     lengths: Ints
 
     def __len__(self) -> int:
         return len(self.lengths)
-
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        return (self.rows[end - size : end] for size, end in zip(self.lengths, self.lengths.cumsum(), strict=True))
 
     def where(self, chosen: NDArray[np.bool_]) -> "JoinedRecords":
         return self if chosen.all() else JoinedRecords(self.rows[chosen.repeat(self.lengths)], self.lengths[chosen])

@@ -16,7 +16,7 @@ from guideloom.storage._metadata import (
     encode_origins,
     refuse_other_attributes,
 )
-from guideloom.storage_format import StreamNumpyFormat, as_rows
+from guideloom.storage_format import as_rows
 
 In = TypeVar("In")
 
@@ -119,7 +119,7 @@ class Writer(Generic[In]):
 
     def _encode_all(self, records: Iterable[In]) -> Iterator[Encoded]:
         """Encode the records in order, several at a time where that is possible."""
-        if isinstance(records, JoinedRecords) and type(self._format) is StreamNumpyFormat:
+        if isinstance(records, JoinedRecords):
             yield as_rows(records.rows, self._format.stream_dtype), records.lengths.tolist(), (), ()
         elif isinstance(records, list | tuple):
             for start in range(0, len(records), _TOGETHER):
