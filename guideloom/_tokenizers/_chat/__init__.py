@@ -15,5 +15,3 @@
 from guideloom._tokenizers._chat._chat import MASKS_VERSION, Chat, TrainOn
 from guideloom._tokenizers._chat._encoding import Rendered
 from guideloom._tokenizers._chat._schemas import KEYS, SchemaName, schema_hint
-
-__all__ = ["KEYS", "MASKS_VERSION", "Chat", "Rendered", "SchemaName", "TrainOn", "schema_hint"]
