@@ -75,9 +75,9 @@ class Location:
         return backend_for(self._url, chosen)
 
     def holds_dataset(self) -> bool:
-        """Say whether there is a manifest or a first commit record here."""
+        """Say whether there is a first commit record here or, failing that, a manifest."""
         try:
-            return any(self.directory().read_many([MANIFEST, record_name(0)]))
+            return any(map(self.directory().read, [record_name(0), MANIFEST]))
         except ReadError:  # A server that hides its listing refuses a missing file.
             return False
 
