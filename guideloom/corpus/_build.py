@@ -120,7 +120,7 @@ def build(
     count = default_workers() if workers is None else whole_number("workers", workers, 1)
     shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes, 1)
     skip, overwrite = _choice("on_error", on_error, ("stop", "skip")) == "skip", flag("overwrite", overwrite)
-    reading = ReadOptions(
+    options = ReadOptions(
         _key("text_field", (KEYS[schema][0] if chat else "text") if text_field is None else text_field),
         _key("id_field", id_field),
         bool(chat),
@@ -142,16 +142,16 @@ def build(
         )
     files = find_files(paths, location.path, storage_options or {})
     warn_of_suspect_files([source.name for source in files if not source.is_marker])
-    limits = [reading.max_record_bytes, reading.max_depth] if skip else None
+    limits = [options.max_record_bytes, options.max_depth] if skip else None
     tokenizer = _tokenizer(tokenizer, eos_token)
     renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, templated) if chat else None
     shards: Iterable[ShardInput]
     if items is None:
-        shards = _splits.shards_of_files(files, reading, shard_bytes or _splits.default_shard_bytes(files))
+        shards = _splits.shards_of_files(files, options, shard_bytes or _splits.default_shard_bytes(files))
     else:
-        shards = _splits.shards_of_items(items, reading, shard_bytes or _splits.ITEMS_SHARD_BYTES)
-    masked, shards = look_for_masks(shards, reading) if reading.reads_masks else (reading.chat, shards)
-    encoder = TokenEncoder(reading, tokenizer, renderer, masked)
+        shards = _splits.shards_of_items(items, options, shard_bytes or _splits.ITEMS_SHARD_BYTES)
+    masked, shards = look_for_masks(shards, options) if options.reads_masks else (options.chat, shards)
+    encoder = TokenEncoder(options, tokenizer, renderer, masked)
     directory = Output(location, _settings(encoder, float(validation)), limits, MASKS_VERSION if chat else 0)
     older_masks = not overwrite and directory.keep_older_masks()
     with executor_for(executor, scheduler) as pool:
@@ -159,7 +159,7 @@ def build(
             count = _IN_FLIGHT if workers is None and items is None else 2 * count
         elif output.startswith("memory:"):  # What a process writes to its own memory:// is lost with it.
             count = 1
-        runner, job = Runner(count, pool), Job(directory, reading, encoder, float(validation), skip)
+        runner, job = Runner(count, pool), Job(directory, options, encoder, float(validation), skip)
         this_build = Build(directory, tokenizer.definition, task, tasks, overwrite)
         runner.run(job, this_build.plan(shards, runner), progress)
     files_now = find_files(paths, location.path, storage_options or {})

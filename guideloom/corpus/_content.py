@@ -44,24 +44,24 @@ class CountingFile(io.RawIOBase):
 
 @contextmanager
 def open_content(
-    source: InputFile, reading: ReadOptions, advance: Callable[[int], None] = lambda _: None, *, seekable: bool = False
+    source: InputFile, options: ReadOptions, advance: Callable[[int], None] = lambda _: None, *, seekable: bool = False
 ) -> Iterator[Content]:
     with source.open(seekable=seekable) as file:
         raw: io.BufferedReader = io.BufferedReader(CountingFile(source, file, advance), CHUNK)
         head, name = raw.peek(), source.name
-        if head.startswith(PARQUET) and reading.format in (None, "parquet"):
+        if head.startswith(PARQUET) and options.format in (None, "parquet"):
             yield Content(raw, "parquet", True, None)
             return
         if name.lower().endswith((".arrow", ".feather")) and head.startswith((b"ARROW1", b"\xff" * 4)):
             raise RecordError(f"{name} is an Arrow file. Save it as Parquet, or pass its rows from Python.")
-        stream, encoding = open_text(raw, name, partial(_guess.encoding, given=reading.encoding))
+        stream, encoding = open_text(raw, name, partial(_guess.encoding, given=options.encoding))
         head = stream.peek()
-        if WEB_ARCHIVE.match(head) and reading.format != "text":
+        if WEB_ARCHIVE.match(head) and options.format != "text":
             raise RecordError(
                 f"{name} is a WARC or WET archive. Extract its pages, as with warcio, and pass them from Python or "
                 "as JSON Lines. To read it as plain text, headers and all, give --format text."
             )
-        format = _guess.file_format(name, head, reading)
-        if _guess.ends_lines_with_cr(head) and (format != "text" or reading.split_text != "file" or reading.split_on):
+        format = _guess.file_format(name, head, options)
+        if _guess.ends_lines_with_cr(head) and (format != "text" or options.split_text != "file" or options.split_on):
             stream = stream_of(chunk.replace(b"\r", b"\n") for chunk in chunks_of(stream))
         yield Content(stream, format, stream is raw, encoding)

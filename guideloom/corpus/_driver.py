@@ -13,7 +13,7 @@ from guideloom.corpus._lines import NO_SEPARATOR
 from guideloom.corpus._output import Output
 from guideloom.corpus._runners import Runner
 from guideloom.corpus._splits import FileSplit, ShardInput
-from guideloom.corpus._summary import BuildSummary, merged, total
+from guideloom.corpus._summary import BuildSummary, merge_warnings, total
 from guideloom.errors import UnfinishedError
 
 
@@ -51,9 +51,9 @@ class Build:
                 "directory, and that no other build writes to it."
             )
         counted = [reports[number] for number in finished if complete or self._is_own(number)]
-        for concern in merged(concern for report in counted for concern in report.concerns):
-            if concern.reason != NO_SEPARATOR.reason or concern.count == self._files:  # Some files may well lack it.
-                warnings.warn(str(concern), stacklevel=3)
+        for warning in merge_warnings(warning for report in counted for warning in report.concerns):
+            if warning.reason != NO_SEPARATOR.reason or warning.count == self._files:  # Some files may well lack it.
+                warnings.warn(str(warning), stacklevel=3)
         summary = total(report.summary for report in counted)
         summary.complete, summary.shards_kept = complete, self._kept
         return summary

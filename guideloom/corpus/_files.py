@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any, NamedTuple
 
-from guideloom.corpus._guess import is_clutter, without_notes
+from guideloom.corpus._guess import is_clutter, without_metadata_files
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io import Url, is_url, version_in
 
@@ -95,7 +95,7 @@ def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[I
         if not is_output and not is_clutter(match, given):
             names += sorted(_walk(match, {output})) if os.path.isdir(match) else [match]
     sources = []
-    for name in without_notes(names):
+    for name in without_metadata_files(names):
         status = _status(name)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
@@ -155,7 +155,7 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[InputFi
             url,
             name.rstrip("/") in folders and not files[name].get("size"),
         )
-        for name in without_notes(list(files))
+        for name in without_metadata_files(list(files))
         if not name.startswith(own)
     ]
 

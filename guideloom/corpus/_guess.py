@@ -30,7 +30,7 @@ _HELD_OUT = re.compile(r"(.*[^a-z])?(val|valid|validation|test|dev|eval)([^a-z].
 _LEFTOVER = re.compile(
     r"(\.(part|crdownload|incomplete|tmp|bak)|~)$|(^|[/\\])_temporary[/\\]"
 )  # The folder is Spark's.
-_NOTES = re.compile(
+_METADATA = re.compile(
     r"((README|LICEN[CS]E)([-_.][a-z]{2}|-[a-z]{3,6}|-[0-9]\.[0-9])?|NOTICE|COPYING|CITATION|CHANGELOG|AUTHORS"
     r"|(MD5|SHA[0-9]+|CHECK)SUMS?)(\.(md|txt|rst|html|cff|bib))?"
     r"|.*\.(md5|sha1|sha256|sha512)|dataset_infos?\.json|_(common_)?metadata|_(started|committed)_\w+",
@@ -45,30 +45,30 @@ def is_clutter(path: str, pattern: str = "") -> bool:
     return any(name not in spelled and not any(fnmatchcase(name, own) for own in spelled) for name in clutter)
 
 
-def without_notes(paths: list[str]) -> list[str]:
+def without_metadata_files(paths: list[str]) -> list[str]:
     """Leave out what only describes record files. Among plain texts, a README may be one of them."""
-    data = [path for path in paths if not _is(_NOTES, path)]
+    data = [path for path in paths if not _is(_METADATA, path)]
     return data if any(_is(_RECORDS, path) for path in data) else paths
 
 
 def warn_of_suspect_files(paths: list[str]) -> None:
     """Warn of files that seem to be no training data, or to repeat another."""
     has_records = any(_is(_RECORDS, path) for path in paths)
-    suspects = {p for p in paths if _is(_NOTES, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))}
+    suspects = {p for p in paths if _is(_METADATA, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))}
     if len(suspects) == len(paths):
         suspects.clear()
     if len(leftovers := set(filter(_LEFTOVER.search, paths))) < len(paths):
         suspects |= leftovers
     suspects |= _held_out(paths)
-    way_out = "name the rest with a glob, such as 'corpus/*.jsonl'."
+    remedy = "name the rest with a glob, such as 'corpus/*.jsonl'."
     if suspects:
         warnings.warn(
-            f"The inputs include {_first_few(sorted(suspects))}. If that is no training data, {way_out}", stacklevel=3
+            f"The inputs include {_first_few(sorted(suspects))}. If that is no training data, {remedy}", stacklevel=3
         )
     if copies := _copies(paths):
         pairs = _first_few([f"{copy} beside {original}" for original, copy in copies])
         warnings.warn(
-            f"The inputs include {pairs}. If that is a copy, its documents come twice: {way_out}", stacklevel=3
+            f"The inputs include {pairs}. If that is a copy, its documents come twice: {remedy}", stacklevel=3
         )
 
 
@@ -144,14 +144,14 @@ def ends_lines_with_cr(head: bytes) -> bool:
     return b"\n" not in head and b"\r" in head[:-1]
 
 
-def file_format(name: str, head: bytes, reading: ReadOptions) -> Format:
-    format = reading.format or _SUFFIXES.get(COMPRESSED.sub("", name).rpartition(".")[2].lower())
+def file_format(name: str, head: bytes, options: ReadOptions) -> Format:
+    format = options.format or _SUFFIXES.get(COMPRESSED.sub("", name).rpartition(".")[2].lower())
     first, _, rest = head.lstrip().partition(b"\n")
     if format is None:  # Taken for text, JSON Lines would be trained on with all their braces.
-        key = re.escape(reading.text_field.partition(".")[0].encode())
+        key = re.escape(options.text_field.partition(".")[0].encode())
         has_text = first.startswith(b"{") and re.search(rb'"%s"\s*:' % key, first)
         return "jsonl" if has_text or _TWO_OBJECTS.match(head) else "text"
-    if format == "jsonl" and not reading.format and re.match(rb"\s*\[\s*\{", head):
+    if format == "jsonl" and not options.format and re.match(rb"\s*\[\s*\{", head):
         return "json"
     if format == "json" and first.startswith(b"{") and (first.rstrip().endswith(b"}") or not rest):
         return "jsonl"
@@ -199,10 +199,10 @@ def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple
         widest = max([widest, *(cells for cells, _ in readings if line.strip())], key=len)
         hint = hint or other_schema(max((cells for cells, _ in readings), key=len), field)
     if widest:
-        way_out = f"Give {hint}" if hint else "Name the column with --text-field"
+        remedy = f"Give {hint}" if hint else "Name the column with --text-field"
         raise RecordError(
             f"{name} has no header with a column {field!r} in its first {_TITLE_LINES} lines. The widest of them has "
-            f"{listed(widest)}. {way_out}."
+            f"{listed(widest)}. {remedy}."
         )
     return None
 

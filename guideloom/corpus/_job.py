@@ -15,7 +15,7 @@ import xxhash
 
 from guideloom.corpus._cpus import usable_cpus
 from guideloom.corpus._output import Output
-from guideloom.corpus._records import MISSING, Doubt, ReadOptions, field, not_unicode
+from guideloom.corpus._records import MISSING, InputWarning, ReadOptions, field, not_unicode
 from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import Tally
 from guideloom.corpus._tokenize import TokenEncoder
@@ -66,7 +66,7 @@ class Job:
                     if type(record) is dict:
                         id = record.get(id_field) or field(record, id_field)  # The first is only quicker.
                         origin.id = id if type(id) is int or (type(id) is str and id.isascii()) else _storable(id)
-                    elif type(record) is Doubt:
+                    elif type(record) is InputWarning:
                         tally.warn(origin, record.reason)
                         continue
                     elif isinstance(record, RecordError):

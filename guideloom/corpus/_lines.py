@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from guideloom.corpus._records import Doubt, ReadOptions, Records, decoded, not_unicode
+from guideloom.corpus._records import InputWarning, ReadOptions, Records, decoded, not_unicode
 from guideloom.errors import RecordError
 from guideloom.io import CHUNK
 
@@ -23,7 +23,7 @@ _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')  # The last one may be cut off.
 _LINE_END = re.compile(rb"[ \t]*\n")
 _END_OF_TEXT = re.compile(r"<\|end_?of_?text\|>|</s>|<eos>")  # Code and articles spell these too, within a line.
 
-NO_SEPARATOR = Doubt("the text of --split-on is in no file of plain text, so nothing was split")
+NO_SEPARATOR = InputWarning("the text of --split-on is in no file of plain text, so nothing was split")
 
 
 def lines_of(stream: io.BufferedReader, limit: int, start: int = 0, end: int | None = None, number: int = 0) -> Lines:
@@ -54,18 +54,18 @@ def _skip_line(stream: io.BufferedReader) -> int:
     return skipped
 
 
-def plain_text(stream: io.BufferedReader, lines: Lines, reading: ReadOptions) -> Records:
+def plain_text(stream: io.BufferedReader, lines: Lines, options: ReadOptions) -> Records:
     """Read the documents of plain text, and point out the separators that remain in them."""
-    if reading.split_on:
-        records = _text_between(stream, reading.split_on, reading)
-    elif reading.split_text == "file":
-        records = _text_file(stream, reading)
+    if options.split_on:
+        records = _text_between(stream, options.split_on, options)
+    elif options.split_text == "file":
+        records = _text_file(stream, options)
     else:
-        records = (_text_lines if reading.split_text == "line" else _text_paragraphs)(lines, reading)
+        records = (_text_lines if options.split_text == "line" else _text_paragraphs)(lines, options)
     for number, text in records:
         if type(text) is str and "<" in text and (found := _separator_in(text)):
             reason = f"{found[0]} is read as ordinary text (to end a document there, give --split-on '{found[0]}')"
-            yield number + text.count("\n", 0, found.start()), Doubt(reason)
+            yield number + text.count("\n", 0, found.start()), InputWarning(reason)
         yield number, text
 
 
@@ -79,12 +79,12 @@ def _separator_in(text: str) -> re.Match[str] | None:
     return None
 
 
-def _text_file(stream: io.BufferedReader, reading: ReadOptions) -> Records:
+def _text_file(stream: io.BufferedReader, options: ReadOptions) -> Records:
     data = bytearray()
-    while len(data) <= reading.max_record_bytes and (chunk := stream.read(CHUNK)):
+    while len(data) <= options.max_record_bytes and (chunk := stream.read(CHUNK)):
         data += chunk
-    if len(data) > reading.max_record_bytes:
-        yield 1, reading.too_large(", or see --split-text and --split-on")
+    if len(data) > options.max_record_bytes:
+        yield 1, options.too_large(", or see --split-text and --split-on")
         return
     try:
         yield 1, data.decode().replace("\r\n", "\n")
@@ -92,9 +92,9 @@ def _text_file(stream: io.BufferedReader, reading: ReadOptions) -> Records:
         yield 1 + data.count(b"\n", 0, error.start), not_unicode(error)
 
 
-def _text_between(stream: io.BufferedReader, separator: str, reading: ReadOptions) -> Records:
+def _text_between(stream: io.BufferedReader, separator: str, options: ReadOptions) -> Records:
     """Read the texts between separators. Each loses its last line end, and that of the separator before it."""
-    mark, limit = separator.replace("\r\n", "\n").encode(), reading.max_record_bytes
+    mark, limit = separator.replace("\r\n", "\n").encode(), options.max_record_bytes
     line = 1
     for index, (data, newlines, is_last) in enumerate(_split(stream, mark, limit + 3)):
         if is_last and not index:
@@ -103,7 +103,7 @@ def _text_between(stream: io.BufferedReader, separator: str, reading: ReadOption
         start, first_line = (line_end.end(), line + 1) if line_end else (0, line)
         text = data[start:].removesuffix(b"\n")
         if len(text) > limit or len(data) > limit + 2:
-            yield first_line, reading.too_large()
+            yield first_line, options.too_large()
         elif text.strip():
             yield first_line, decoded(text)
         line += newlines + mark.count(b"\n")
@@ -134,15 +134,15 @@ def _split(stream: io.BufferedReader, mark: bytes, limit: int) -> Iterator[tuple
     yield beginning or bytes(pending), newlines + pending.count(b"\n"), True
 
 
-def _text_lines(lines: Lines, reading: ReadOptions) -> Records:
+def _text_lines(lines: Lines, options: ReadOptions) -> Records:
     for number, line in lines:
-        yield number, reading.too_large() if line is None else decoded(line.removesuffix(b"\n").removesuffix(b"\r"))
+        yield number, options.too_large() if line is None else decoded(line.removesuffix(b"\n").removesuffix(b"\r"))
 
 
-def _text_paragraphs(lines: Lines, reading: ReadOptions) -> Records:
+def _text_paragraphs(lines: Lines, options: ReadOptions) -> Records:
     def finished() -> Any:
-        if size > reading.max_record_bytes:
-            return reading.too_large()
+        if size > options.max_record_bytes:
+            return options.too_large()
         return decoded(b"".join(parts).replace(b"\r\n", b"\n").removesuffix(b"\n"))
 
     parts: list[bytes] = []
@@ -152,56 +152,56 @@ def _text_paragraphs(lines: Lines, reading: ReadOptions) -> Records:
             yield first, finished()
             parts, first, size = [], 0, 0
         first, previous = first or number, number
-        size += reading.max_record_bytes + 1 if line is None else len(line)
-        if line and size <= reading.max_record_bytes:
+        size += options.max_record_bytes + 1 if line is None else len(line)
+        if line and size <= options.max_record_bytes:
             parts.append(line)
     if first:
         yield first, finished()
 
 
-def json_lines(lines: Lines, reading: ReadOptions) -> Records:
-    decode, name, brackets = msgspec.json.Decoder(dict).decode, reading.text_field, 2 * reading.max_depth
+def json_lines(lines: Lines, options: ReadOptions) -> Records:
+    decode, name, brackets = msgspec.json.Decoder(dict).decode, options.text_field, 2 * options.max_depth
     for number, line in lines:
         if line is None:
-            yield number, reading.too_large()
+            yield number, options.too_large()
             continue
         try:
             record = decode(line)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            yield number, _leniently(line, reading)
+            yield number, _leniently(line, options)
             continue
         text = record.get(name)
         shallow = type(text) is str and len(line) - len(text) < brackets  # The usual case, and much quicker to see.
-        yield number, record if shallow or not reading.is_too_deep(record) else reading.too_deep()
+        yield number, record if shallow or not options.is_too_deep(record) else options.too_deep()
 
 
-def _leniently(line: bytes, reading: ReadOptions) -> Any:
+def _leniently(line: bytes, options: ReadOptions) -> Any:
     """Give a line that the fast parser refused to Python's, which takes the NaN that it writes, and explains more."""
     try:
-        return _checked(json.loads(line.decode("utf-8-sig").rstrip("\r\n")), reading, bare_text=False)
+        return _checked(json.loads(line.decode("utf-8-sig").rstrip("\r\n")), options, bare_text=False)
     except UnicodeError as error:
         return not_unicode(error)
     except RecursionError:
-        return reading.too_deep()
+        return options.too_deep()
     except ValueError as error:
-        return _refusal(error, reading)
+        return _refusal(error, options)
 
 
-def _refusal(error: ValueError, reading: ReadOptions, start: int = 0) -> RecordError:
+def _refusal(error: ValueError, options: ReadOptions, start: int = 0) -> RecordError:
     """Say why the record at `start` in the parser's text could not be parsed."""
     if not isinstance(error, json.JSONDecodeError):
         return RecordError(f"it is not valid JSON ({error})")
     # Too much nesting comes first, since it depends on the version of Python whether the parser gets past it.
     brackets = re.sub(r"[^][{}]+", "", _STRING.sub("", error.doc[start : error.pos]))
-    if any(depth > reading.max_depth for depth in accumulate(1 if bracket in "[{" else -1 for bracket in brackets)):
-        return reading.too_deep()
+    if any(depth > options.max_depth for depth in accumulate(1 if bracket in "[{" else -1 for bracket in brackets)):
+        return options.too_deep()
     reason = "more follows the first value" if error.msg == "Extra data" else error.msg.removesuffix(" at")
     return RecordError(f"it is not valid JSON ({reason}, at {error.doc[error.pos : error.pos + 20]!r})")
 
 
-def _checked(record: Any, reading: ReadOptions, *, bare_text: bool) -> Any:
-    if type(record) in (dict, list) and reading.is_too_deep(record):
-        return reading.too_deep()
+def _checked(record: Any, options: ReadOptions, *, bare_text: bool) -> Any:
+    if type(record) in (dict, list) and options.is_too_deep(record):
+        return options.too_deep()
     if type(record) is dict or (bare_text and type(record) is str):
         return record
     return RecordError(f"it must be a JSON object, not {json.dumps(record)[:40]}")
@@ -213,8 +213,8 @@ class JsonValues:
     After a mistake in the syntax there is no telling where the next item starts, so that ends the file.
     """
 
-    def __init__(self, stream: io.BufferedReader, reading: ReadOptions, name: str) -> None:
-        self._stream, self._reading, self._name = stream, reading, name
+    def __init__(self, stream: io.BufferedReader, options: ReadOptions, name: str) -> None:
+        self._stream, self._options, self._name = stream, options, name
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._parse = json.JSONDecoder().raw_decode
         self._text, self._at, self._line = "", 0, 1
@@ -234,7 +234,7 @@ class JsonValues:
             self._move(self._at + 1)
 
     def _item(self, *, bare_text: bool) -> tuple[int, Any]:
-        limit, line = self._reading.max_record_bytes, self._line
+        limit, line = self._options.max_record_bytes, self._line
         while True:
             try:
                 record, end = self._parse(self._text, self._at)
@@ -243,19 +243,19 @@ class JsonValues:
             except json.JSONDecodeError as error:
                 unfinished = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 if unfinished and len(self._text) - self._at > limit:
-                    raise self._fatal(self._reading.too_large()) from None
+                    raise self._fatal(self._options.too_large()) from None
                 if not (unfinished and self._read_more()):
-                    refusal = _refusal(error, self._reading, self._at)
+                    refusal = _refusal(error, self._options, self._at)
                     self._move(error.pos)
                     raise self._fatal(refusal) from None
             except RecursionError:
-                raise self._fatal(self._reading.too_deep()) from None
+                raise self._fatal(self._options.too_deep()) from None
             except ValueError as error:
-                raise self._fatal(_refusal(error, self._reading)) from None
+                raise self._fatal(_refusal(error, self._options)) from None
         if 4 * (end - self._at) > limit and len(self._text[self._at : end].encode(errors="surrogateescape")) > limit:
-            raise self._fatal(self._reading.too_large())
+            raise self._fatal(self._options.too_large())
         self._move(end)
-        return line, _checked(record, self._reading, bare_text=bare_text)
+        return line, _checked(record, self._options, bare_text=bare_text)
 
     def _peek(self) -> str:
         """Go to the next character that is not white space. At the file's end there is none."""

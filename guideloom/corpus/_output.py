@@ -1,8 +1,8 @@
 """The output directory: what of it is finished, whether it may be replaced, and sealing it.
 
-OUT/build holds the settings, and a report for each shard that is published after the shard's commit. A shard counts as
-finished only if its report names both today's input and the commit records that are there. So a build can be stopped
-anywhere, and array tasks need share nothing but the directory. None of it depends on who did the work, or when.
+OUT/build holds notes: the settings, and a report for each shard that is published after the shard's commit. A shard
+counts as finished only if its report names both the current input and the commit records that are there. So a build can
+be stopped anywhere, and array tasks need share nothing but the directory. No note depends on who did the work, or when.
 """
 
 import re
@@ -14,7 +14,7 @@ import msgspec
 
 from guideloom._shards import INCOMPLETE, TEMPORARY, Claim, Directory, Location, decode, record_name, refuse_file
 from guideloom._tokenizers import digest
-from guideloom.corpus._summary import BuildSummary, Concern, Tally
+from guideloom.corpus._summary import BuildSummary, Tally, WarningCount
 from guideloom.errors import ManifestError, ShardExistsError
 from guideloom.filesystem import VALIDATION
 from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE
@@ -30,7 +30,7 @@ class Report(msgspec.Struct, omit_defaults=True):
     commits: str
     limits: list[int] | None  # Only where records were skipped: other limits may then give another shard.
     summary: BuildSummary
-    concerns: list[Concern] = []  # Whichever run ends the build warns of these.
+    concerns: list[WarningCount] = []  # Whichever run ends the build warns of these. The name is stored.
     masks: int = 0  # The version of the method that found the answers in conversations.
 
 
@@ -113,7 +113,7 @@ class Output:
     def report(self, number: int, key: str, tally: Tally) -> None:
         commits = digest([directory.read(record_name(number)) for directory in self._datasets()])
         limits = self._limits if tally.summary.skipped else None
-        report = Report(self._input(key), commits, limits, tally.summary, list(tally.concerns.values()), self._masks)
+        report = Report(self._input(key), commits, limits, tally.summary, list(tally.warnings.values()), self._masks)
         self.write_note(_report_name(number), report)
 
     def reports(self, wanted: Callable[[int], bool] = lambda _: True) -> dict[int, Report]:

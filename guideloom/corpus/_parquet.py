@@ -30,13 +30,13 @@ def open_parquet(source: InputFile, advance: Callable[[int], None] = lambda _: N
             raise RecordError(f"{source.name} is truncated, damaged or not Parquet ({error}). Copy it again.") from None
 
 
-def parquet_rows(file: Any, reading: ReadOptions, name: str, start: int, end: int | None) -> Records:
+def parquet_rows(file: Any, options: ReadOptions, name: str, start: int, end: int | None) -> Records:
     """Read the row groups from `start` to `end`. A row's number, from 1, stands for its line."""
     names, metadata = file.schema_arrow.names, file.metadata
-    columns = [field if field in names else field.partition(".")[0] for field in reading.fields]
+    columns = [field if field in names else field.partition(".")[0] for field in options.fields]
     if columns[0] not in names:
-        way_out = f"Give {hint}" if (hint := other_schema(names, columns[0])) else "Name one with --text-field"
-        raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. {way_out}.")
+        remedy = f"Give {hint}" if (hint := other_schema(names, columns[0])) else "Name one with --text-field"
+        raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. {remedy}.")
     if names.count(columns[0]) > 1:
         raise RecordError(f"{name} has two columns that are named {columns[0]!r}. Rename one.")
     columns = [column for column in names if column in columns]
@@ -45,7 +45,7 @@ def parquet_rows(file: Any, reading: ReadOptions, name: str, start: int, end: in
         sizes = metadata.row_group(group)
         count = min(1024, 1 + _BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size))
         batches = file.iter_batches(count, [group], columns, use_threads=False)
-        yield from enumerate(chain.from_iterable(_python_rows(batch, reading) for batch in batches), number)
+        yield from enumerate(chain.from_iterable(_python_rows(batch, options) for batch in batches), number)
         number += sizes.num_rows
 
 
@@ -60,23 +60,23 @@ def _as_json(value: Any, kind: Any) -> Any:
     return [_as_json(item, kind.value_type) for item in value]
 
 
-def _python_rows(batch: Any, reading: ReadOptions) -> list[Any]:
+def _python_rows(batch: Any, options: ReadOptions) -> list[Any]:
     """Convert a batch or, where that fails, each of its rows."""
     try:
         rows: list[Any] = batch.to_pylist()
     except (UnicodeError, OverflowError) as error:
         if len(batch) > 1:
-            return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1), reading)]
+            return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1), options)]
         return [not_unicode(error) if isinstance(error, UnicodeError) else RecordError(f"it cannot be read ({error})")]
     for column in batch.schema:
-        if reading.chat and column.type.num_fields:
+        if options.chat and column.type.num_fields:
             for row in rows:
                 row[column.name] = _as_json(row[column.name], column.type)
         elif hasattr(column.type, "key_type"):  # A map, which comes as a list of pairs.
             for row in rows:
                 row[column.name] = dict(row[column.name] or ())
-    if batch.nbytes <= reading.max_record_bytes:
+    if batch.nbytes <= options.max_record_bytes:
         return rows
     # Arrow cannot tell one row's size: a slice counts all of a dictionary, or of a buffer that its rows share.
     sizes = (len(msgspec.msgpack.encode(row, enc_hook=str)) for row in rows)
-    return [r if size <= reading.max_record_bytes else reading.too_large() for r, size in zip(rows, sizes, strict=True)]
+    return [r if size <= options.max_record_bytes else options.too_large() for r, size in zip(rows, sizes, strict=True)]

@@ -1,4 +1,4 @@
-"""What all readers share: their settings, what they yield, and how a field is found in it."""
+"""What the readers of all formats share: their options, the records that they yield, and how a field is found."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ Format: TypeAlias = Literal["jsonl", "json", "parquet", "csv", "tsv", "tsv-unquo
 SplitText: TypeAlias = Literal["file", "paragraph", "line"]
 
 # Line numbers and records. A record is a dict, a bare text, or the error that says why it could not be read.
-# A `Doubt` may stand in the place of one.
+# An `InputWarning` may stand in the place of one.
 Records: TypeAlias = Iterator[tuple[int, Any]]
 
 MAX_RECORD_BYTES = 64 * 2**20
@@ -23,7 +23,7 @@ MASK_KEYS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
 
 
 @dataclass(frozen=True)
-class Doubt:
+class InputWarning:
     """A reason to warn the user about a line. It is no record, and changes no tokens.
 
     The build warns once for each reason, with its first place and a count. So a reason must not vary with the place.
@@ -70,8 +70,8 @@ class ReadOptions:
             others = KEYS[self.schema]
         return (self.text_field, self.id_field, *others)
 
-    def too_large(self, way_out: str = "") -> RecordError:
-        return RecordError(f"it is larger than {self.max_record_bytes:,} bytes (raise --max-record-bytes{way_out})")
+    def too_large(self, remedy: str = "") -> RecordError:
+        return RecordError(f"it is larger than {self.max_record_bytes:,} bytes (raise --max-record-bytes{remedy})")
 
     def too_deep(self) -> RecordError:
         return RecordError(f"it is nested more than {self.max_depth} levels deep (raise --max-depth)")

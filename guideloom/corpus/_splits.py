@@ -16,7 +16,7 @@ from guideloom.corpus import _lines
 from guideloom.corpus._content import Content, open_content
 from guideloom.corpus._files import InputFile
 from guideloom.corpus._parquet import open_parquet, parquet_rows
-from guideloom.corpus._records import MISSING, Doubt, ReadOptions, Records, field, no_field, not_unicode
+from guideloom.corpus._records import MISSING, InputWarning, ReadOptions, Records, field, no_field, not_unicode
 from guideloom.corpus._tables import Delimited
 from guideloom.errors import RecordError
 from guideloom.io import COMPRESSED
@@ -42,27 +42,32 @@ class FileSplit(NamedTuple):
     def key(self) -> str:
         return digest([self.source.name, self.source.size, self.source.version, self.start, self.end])
 
-    def records(self, reading: ReadOptions, advance: Callable[[int], None]) -> Records:
-        with open_content(self.source, reading, advance, seekable=self.end is not None) as content:
+    def records(self, options: ReadOptions, advance: Callable[[int], None]) -> Records:
+        with open_content(self.source, options, advance, seekable=self.end is not None) as content:
             stream, format = content.stream, content.format
-            lines = _lines.lines_of(stream, reading.max_record_bytes, self.start, self.end, self.lines_before)
+            lines = _lines.lines_of(stream, options.max_record_bytes, self.start, self.end, self.lines_before)
             if not self.start:
-                yield from _unused_options(content, reading)
+                yield from _unused_options(content, options)
             if not stream.peek():
                 if self.source.size == 0 and not self.source.is_marker and _is_never_empty(self.file):
-                    yield 1, Doubt("it has no bytes, so its download or copy may have failed (if so, fetch it again)")
+                    yield (
+                        1,
+                        InputWarning(
+                            "it has no bytes, so its download or copy may have failed (if so, fetch it again)"
+                        ),
+                    )
                 yield 1, ""
             elif format == "text":
-                yield from _lines.plain_text(stream, lines, reading)
+                yield from _lines.plain_text(stream, lines, options)
             elif format == "jsonl":
-                yield from _lines.json_lines(lines, reading)
+                yield from _lines.json_lines(lines, options)
             elif format == "json":
-                yield from _lines.JsonValues(stream, reading, self.file)
+                yield from _lines.JsonValues(stream, options, self.file)
             elif format == "parquet":
                 with open_parquet(self.source, advance) as table:
-                    yield from parquet_rows(table, reading, self.file, self.start, self.end)
+                    yield from parquet_rows(table, options, self.file, self.start, self.end)
             else:
-                yield from Delimited(stream, format, reading, self.file)
+                yield from Delimited(stream, format, options, self.file)
 
 
 def _is_never_empty(name: str) -> bool:
@@ -70,11 +75,11 @@ def _is_never_empty(name: str) -> bool:
     return bool(COMPRESSED.search(name)) or name.lower().endswith(".parquet")
 
 
-def _unused_options(content: Content, reading: ReadOptions) -> Records:
-    given, used = reading.encoding, content.encoding
+def _unused_options(content: Content, options: ReadOptions) -> Records:
+    given, used = options.encoding, content.encoding
     if given and used and not used.startswith(given.removesuffix("-sig")):
-        yield 1, Doubt(f"its byte-order mark says {used}, so it is read as that, and not as --encoding {given}")
-    if reading.split_on and (content.format != "text" or not content.stream.peek()):
+        yield 1, InputWarning(f"its byte-order mark says {used}, so it is read as that, and not as --encoding {given}")
+    if options.split_on and (content.format != "text" or not content.stream.peek()):
         yield 1, _lines.NO_SEPARATOR
 
 
@@ -90,13 +95,13 @@ class ItemSplit(NamedTuple):
     def key(self) -> str:
         return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([self.first, self.items]))
 
-    def records(self, reading: ReadOptions, advance: Callable[[int], None]) -> Records:
+    def records(self, options: ReadOptions, advance: Callable[[int], None]) -> Records:
         for number, item in enumerate(self.items, self.first):
             try:
                 record = RecordError(item) if isinstance(item, str) else msgspec.msgpack.decode(item)
             except RecursionError:
-                record = reading.too_deep()
-            yield number, reading.too_deep() if type(record) is dict and reading.is_too_deep(record) else record
+                record = options.too_deep()
+            yield number, options.too_deep() if type(record) is dict and options.is_too_deep(record) else record
 
 
 InputSplit: TypeAlias = FileSplit | ItemSplit
@@ -121,12 +126,12 @@ def default_shard_bytes(sources: Sequence[InputFile]) -> int:
     return int(2 ** min(30, max(22, math.isqrt(total * 2**18).bit_length() - 1)))
 
 
-def shards_of_files(sources: Sequence[InputFile], reading: ReadOptions, shard_bytes: int) -> list[ShardInput]:
+def shards_of_files(sources: Sequence[InputFile], options: ReadOptions, shard_bytes: int) -> list[ShardInput]:
     """Cut large files, and put small ones together."""
     groups: list[list[FileSplit]] = []
     filled = 0
     for source in sources:
-        for split in _cut(source, reading, shard_bytes):
+        for split in _cut(source, options, shard_bytes):
             if not groups or filled + split.size > shard_bytes:
                 groups.append([])
                 filled = 0
@@ -135,12 +140,12 @@ def shards_of_files(sources: Sequence[InputFile], reading: ReadOptions, shard_by
     return [ShardInput(number, splits) for number, splits in enumerate(groups)]
 
 
-def _cut(source: InputFile, reading: ReadOptions, shard_bytes: int) -> list[FileSplit]:
+def _cut(source: InputFile, options: ReadOptions, shard_bytes: int) -> list[FileSplit]:
     whole = FileSplit(source, shard_bytes if source.size is None else source.size)
     if whole.size <= shard_bytes:
         return [whole]
-    with open_content(source, reading) as (_, format, verbatim, _):
-        by_lines = verbatim and (format == "jsonl" or (format == "text" and reading.split_text == "line"))
+    with open_content(source, options) as (_, format, verbatim, _):
+        by_lines = verbatim and (format == "jsonl" or (format == "text" and options.split_text == "line"))
     if by_lines and source.can_seek():
         count = -(-whole.size // shard_bytes)
         edges = [whole.size * index // count for index in range(count + 1)]
@@ -158,35 +163,35 @@ def _cut(source: InputFile, reading: ReadOptions, shard_bytes: int) -> list[File
     return splits
 
 
-def shards_of_items(items: Iterable[Any], reading: ReadOptions, shard_bytes: int) -> Iterator[ShardInput]:
+def shards_of_items(items: Iterable[Any], options: ReadOptions, shard_bytes: int) -> Iterator[ShardInput]:
     packed: list[bytes | str] = []
     number, first, size = 0, 1, 0
     for item in items:
         if size >= shard_bytes:
             yield ShardInput(number, [ItemSplit(packed, size, first)])
             number, first, size, packed = number + 1, first + len(packed), 0, []
-        packed.append(_pack(item, reading))
+        packed.append(_pack(item, options))
         size += len(packed[-1]) + 32  # Python's own share, which is most of what a tiny item takes.
     yield ShardInput(number, [ItemSplit(packed, size, first)])
 
 
-def _pack(item: Any, reading: ReadOptions) -> bytes | str:
+def _pack(item: Any, options: ReadOptions) -> bytes | str:
     """Copy what is needed of an item: the rest may not travel, and the iterable may reuse the object."""
-    record = item if isinstance(item, dict | Mapping) else {reading.text_field: item}
-    wanted = {name: value for name in reading.fields if (value := field(record, name)) is not MISSING}
-    if reading.text_field not in wanted:
-        return str(no_field(record, reading.text_field))
-    if type(wanted.get(reading.id_field)) is int and abs(wanted[reading.id_field]) >= 2**63:
-        wanted[reading.id_field] = str(wanted[reading.id_field])
+    record = item if isinstance(item, dict | Mapping) else {options.text_field: item}
+    wanted = {name: value for name in options.fields if (value := field(record, name)) is not MISSING}
+    if options.text_field not in wanted:
+        return str(no_field(record, options.text_field))
+    if type(wanted.get(options.id_field)) is int and abs(wanted[options.id_field]) >= 2**63:
+        wanted[options.id_field] = str(wanted[options.id_field])
     try:
         data = msgspec.msgpack.encode(wanted, enc_hook=_plain)
     except UnicodeError as error:
         return str(not_unicode(error))
     except RecursionError:
-        return str(reading.too_deep())
+        return str(options.too_deep())
     except (TypeError, OverflowError) as error:
         return str(error)
-    return data if len(data) <= reading.max_record_bytes else str(reading.too_large())
+    return data if len(data) <= options.max_record_bytes else str(options.too_large())
 
 
 def _plain(value: Any) -> Any:

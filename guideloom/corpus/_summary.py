@@ -26,7 +26,7 @@ class BadRecord:
 
 
 @dataclass
-class Concern:
+class WarningCount:
     """The first place that gave a reason to warn, and how many places did."""
 
     file: str | None
@@ -72,7 +72,7 @@ class Tally:
     def __init__(self, skip: bool, masked: bool) -> None:
         self._skip = skip
         self.summary = BuildSummary(shards=1, learned_tokens=0 if masked else None)
-        self.concerns: dict[str, Concern] = {}
+        self.warnings: dict[str, WarningCount] = {}
 
     def count(self, records: JoinedRecords, is_validation: bool) -> None:
         summary = self.summary
@@ -87,7 +87,7 @@ class Tally:
 
     def warn(self, origin: Origin, reason: str) -> None:
         """Note a warning for the shard's report. One that is raised in a worker would not reach the user."""
-        self.concerns.setdefault(reason, Concern(origin.file, origin.line or 0, reason)).count += 1
+        self.warnings.setdefault(reason, WarningCount(origin.file, origin.line or 0, reason)).count += 1
 
     def reject(self, origin: Origin, reason: object) -> None:
         """Count a bad record as skipped, or stop the build."""
@@ -107,11 +107,11 @@ def _count_cause(summary: BuildSummary, reason: str, count: int = 1) -> None:
         causes[cause] = causes.get(cause, 0) + count
 
 
-def merged(concerns: Iterable[Concern]) -> list[Concern]:
-    """Join the concerns that have the same reason."""
-    found: dict[str, Concern] = {}
-    for concern in concerns:
-        found.setdefault(concern.reason, replace(concern, count=0)).count += concern.count
+def merge_warnings(warnings: Iterable[WarningCount]) -> list[WarningCount]:
+    """Join the warnings that have the same reason."""
+    found: dict[str, WarningCount] = {}
+    for warning in warnings:
+        found.setdefault(warning.reason, replace(warning, count=0)).count += warning.count
     return list(found.values())
 
 

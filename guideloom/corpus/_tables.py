@@ -5,13 +5,13 @@ import io
 import re
 
 from guideloom.corpus import _guess
-from guideloom.corpus._records import Doubt, Format, ReadOptions, Records
+from guideloom.corpus._records import Format, InputWarning, ReadOptions, Records
 from guideloom.errors import RecordError
 
 _UNQUOTED = "if quotes are ordinary characters here, give --format tsv-unquoted"
-_JOINED = Doubt(f"quotes join several lines into one row, though each looks like a row of its own ({_UNQUOTED})")
+_JOINED = InputWarning(f"quotes join several lines into one row, though each looks like a row of its own ({_UNQUOTED})")
 _ID_LIST = re.compile(r"\[\s*[0-9][0-9,.\s]*\]")
-_SPELLED_IDS = Doubt(
+_SPELLED_IDS = InputWarning(
     "its cell spells a list of ids, but is tokenized as text, without any mask (save ids as JSON Lines or Parquet)"
 )
 
@@ -19,20 +19,20 @@ _SPELLED_IDS = Doubt(
 class Delimited:
     """Reads a table under its header."""
 
-    def __init__(self, stream: io.BufferedReader, format: Format, reading: ReadOptions, name: str) -> None:
-        self._stream, self._format, self._reading, self._name = stream, format, reading, name
+    def __init__(self, stream: io.BufferedReader, format: Format, options: ReadOptions, name: str) -> None:
+        self._stream, self._format, self._options, self._name = stream, format, options, name
         self._line = self._size = 0
         self._row_lines: list[str] = []
-        csv.field_size_limit(max(csv.field_size_limit(), min(reading.max_record_bytes + 2, 2**31 - 1)))
+        csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes + 2, 2**31 - 1)))
 
     def __iter__(self) -> Records:
-        found = _guess.header(iter(self._single_line, ""), self._format, self._reading.text_field, self._name)
+        found = _guess.header(iter(self._single_line, ""), self._format, self._options.text_field, self._name)
         if not found:
             return
         header, dialect = found
-        columns = {name: at for name in self._reading.fields if (at := _guess.column(header, name)) is not None}
+        columns = {name: at for name in self._options.fields if (at := _guess.column(header, name)) is not None}
         width = max(at for at, cell in enumerate(header) if cell.strip()) + 1
-        ids_at = columns[self._reading.text_field] if self._reading.reads_masks else None
+        ids_at = columns[self._options.text_field] if self._options.reads_masks else None
         rows = dialect.rows(iter(self._next_line, ""))
         while True:
             first, self._size, self._row_lines = self._line + 1, 0, []
@@ -62,12 +62,12 @@ class Delimited:
         return self._next_line()
 
     def _next_line(self) -> str:
-        limit = self._reading.max_record_bytes
+        limit = self._options.max_record_bytes
         line = self._stream.readline(limit + 3)
         self._line, self._size = self._line + bool(line), self._size + len(line)
         if self._size > limit + 2:
             raise RecordError(
-                f"{self._name}, line {self._line}: {self._reading.too_large()}, or a quote is left open ({_UNQUOTED})."
+                f"{self._name}, line {self._line}: {self._options.too_large()}, or a quote is left open ({_UNQUOTED})."
             )
         self._row_lines.append(line.decode(errors="surrogateescape"))
         return self._row_lines[-1]

@@ -191,7 +191,7 @@ def _mask_of(record: Any, ids: Collection[Any]) -> NDArray[np.uint8] | None:
     return None if learned is None or learned.all() else learned.astype(np.uint8)
 
 
-def look_for_masks(shards: Iterable[ShardInput], reading: ReadOptions) -> tuple[bool, Iterable[ShardInput]]:
+def look_for_masks(shards: Iterable[ShardInput], options: ReadOptions) -> tuple[bool, Iterable[ShardInput]]:
     """Say whether the first records have masks. Return the shards too, since an iterator of them is used up."""
     rest, seen = iter(shards), []
 
@@ -199,14 +199,14 @@ def look_for_masks(shards: Iterable[ShardInput], reading: ReadOptions) -> tuple[
         for shard in rest:
             seen.append(shard)
             for split in shard.splits:
-                yield from (record for _, record in split.records(reading, lambda _: None))
+                yield from (record for _, record in split.records(options, lambda _: None))
 
-    found = any(_has_mask(record, reading) for record in islice(records(), _LOOKED_AT))
+    found = any(_has_mask(record, options) for record in islice(records(), _LOOKED_AT))
     return found, shards if isinstance(shards, Sequence) else chain(seen, rest)
 
 
-def _has_mask(record: Any, reading: ReadOptions) -> bool:
+def _has_mask(record: Any, options: ReadOptions) -> bool:
     with suppress(RecordError):  # It is reported when its shard is made.
-        ids = field(record, reading.text_field) if type(record) is dict else None
+        ids = field(record, options.text_field) if type(record) is dict else None
         return type(ids) is list and _mask_of(record, ids) is not None
     return False

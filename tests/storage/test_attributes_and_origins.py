@@ -249,3 +249,15 @@ def test_a_users_writer_can_make_the_very_shard_of_a_build(tmp_path):
             writer.append(0, record(*each["text"].encode(), 256), origin=origin)
     own, built = (json.loads((tmp_path / name / "0000000.json").read_text()) for name in ("own", "built"))
     assert own == built
+
+
+def test_a_build_keeps_ids_past_the_limit_of_an_origin(tmp_path):
+    build(iter([{"id": "x" * 2**17, "text": "warp"}]), tmp_path)
+    assert origins_of(gl.open_storage(tmp_path)) == [(None, 1, "x" * 2**17)]
+
+
+def test_attributes_and_origins_go_to_a_url(tmp_path):
+    url = f"memory://{tmp_path.name}/out"
+    assert origins_of(written(url, {"tokenizer": "bytes"})) == [("mill.txt", 7, "m")]
+    with pytest.raises(SchemaError, match=r"attributes\['tokenizer'\]"):
+        written(url, {"tokenizer": "ids:9"}, shard=1)
