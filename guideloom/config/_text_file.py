@@ -16,7 +16,7 @@ from fsspec.utils import infer_compression
 
 from guideloom.corpus import guess_encoding, is_clutter
 from guideloom.errors import RecordError
-from guideloom.io import COMPRESSED, WEB_ARCHIVE, chunks_of, open_text, stream_of
+from guideloom.io import COMPRESSED, WEB_ARCHIVE, Url, chunks_of, is_url, open_text, stream_of
 
 _PART = 2**16
 _INVALID = re.compile("[\udc80-\udcff]")
@@ -27,7 +27,7 @@ class TextFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._filesystem, self._path = fsspec.core.url_to_fs(os.fspath(path))
-        self.name = os.fspath(path).partition("?")[0]  # A query may hold a secret.
+        self.name = Url(os.fspath(path)).path if is_url(os.fspath(path)) else os.fspath(path)  # Without its secrets.
         if not self._filesystem.isfile(self._path):
             raise FileNotFoundError(f"There is no text file at {self.name}. For many files, use `guideloom build`.")
 

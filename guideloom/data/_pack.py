@@ -147,15 +147,15 @@ class _Fields:
     def join(self, parts: list[PackPart], room: int) -> dict[str, NDArray[Any]]:
         pack, result = self._pack, {}
         for number, (key, axis) in enumerate(pack._axes.items()):
-            parts = [arrays[number][start:stop] for arrays, start, stop in parts]
+            steps = [arrays[number][start:stop] for arrays, start, stop in parts]
             if room:
-                parts.append(np.broadcast_to(self._padding[number], (room, *self._padding[number].shape)))
-            joined = np.concatenate(parts)
+                steps.append(np.broadcast_to(self._padding[number], (room, *self._padding[number].shape)))
+            joined = np.concatenate(steps)
             result[key] = np.ascontiguousarray(joined.swapaxes(0, axis)) if axis else joined
         if pack.position_key is not None:
             counting = self._counting
-            parts = [counting[: stop - start] + start if start else counting[:stop] for _, start, stop in parts]
-            result[pack.position_key] = np.concatenate([*parts, np.zeros(room, np.int32)])
+            positions = [counting[: stop - start] + start if start else counting[:stop] for _, start, stop in parts]
+            result[pack.position_key] = np.concatenate([*positions, np.zeros(room, np.int32)])
         if pack.mask_key is not None:
             result[pack.mask_key] = (self._counting < pack.length - room).astype(np.int32)
         return result
