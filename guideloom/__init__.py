@@ -2,68 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+from guideloom import dataset, errors, filesystem, io, loader, shuffle, storage, storage_format
 from guideloom._util import lazy_names
-from guideloom.dataset import (
-    AsyncViewReader,
-    CausalLMDataset,
-    ConcatDataset,
-    DocumentDataset,
-    MixedDataset,
-    PackedDataset,
-    PackingReport,
-    SequenceDataset,
-    SourceReport,
-    StreamDataset,
-    Subset,
-    Trace,
-    View,
-    ViewReader,
-    block_causal_mask,
-    flash_attention_arguments,
-    segment_ids,
-    train_validation_split,
-)
-from guideloom.errors import (
-    CheckpointError,
-    ClosedError,
-    DatasetNotFoundError,
-    FormatVersionError,
-    GuideLoomError,
-    ManifestError,
-    MissingExtraError,
-    ReadError,
-    RecordError,
-    SchemaError,
-    ShardCorruptError,
-    ShardExistsError,
-    UnfinishedError,
-    UnsafeDataError,
-    WorkerError,
-)
-from guideloom.filesystem import Problem, convert, merge, verify
-from guideloom.io import FsspecIO, MmapIO, PosixPreadIO, SeekIO
-from guideloom.loader import BatchLoader, LoaderStats
-from guideloom.shuffle import BlockShuffle, FeistelShuffler
-from guideloom.storage import (
-    AsyncDocumentReader,
-    AsyncStreamReader,
-    DocumentReader,
-    DocumentStorage,
-    Storage,
-    StreamReader,
-    StreamStorage,
-    StreamWithMetaStorage,
-    Writer,
-    open_storage,
-)
-from guideloom.storage_format import (
-    DocumentJsonFormat,
-    DocumentMsgpackFormat,
-    DocumentNumpyFormat,
-    DocumentPickleFormat,
-    StreamNumpyFormat,
-    StreamSpanFormat,
-)
+from guideloom.dataset import *
+from guideloom.errors import *
+from guideloom.filesystem import *
+from guideloom.io import *
+from guideloom.loader import *
+from guideloom.shuffle import *
+from guideloom.storage import *
+from guideloom.storage_format import *
 from guideloom.types import Backend, DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 
 if TYPE_CHECKING:
@@ -76,82 +24,17 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "AsyncDocumentReader",
-    "AsyncStreamReader",
-    "AsyncViewReader",
-    "Backend",
-    "BatchLoader",
-    "BlockShuffle",
-    "CausalLMDataset",
-    "CheckpointError",
-    "ClosedError",
-    "ConcatDataset",
-    "DatasetNotFoundError",
-    "DocumentDataset",
-    "DocumentJsonFormat",
-    "DocumentMsgpackFormat",
-    "DocumentNumpyFormat",
-    "DocumentPickleFormat",
-    "DocumentReader",
-    "DocumentStorage",
-    "DocumentStorageFormat",
-    "FeistelShuffler",
-    "FormatVersionError",
-    "FsspecIO",
-    "GuideLoomError",
-    "LoaderStats",
-    "ManifestError",
-    "MissingExtraError",
-    "MixedDataset",
-    "MmapIO",
-    "PackedDataset",
-    "PackingReport",
-    "PosixPreadIO",
-    "Problem",
-    "ReadError",
-    "RecordError",
-    "SchemaError",
-    "SeekIO",
-    "SequenceDataset",
-    "ShardCorruptError",
-    "ShardExistsError",
-    "SourceReport",
-    "Storage",
-    "StreamDataset",
-    "StreamNumpyFormat",
-    "StreamReader",
-    "StreamSpanFormat",
-    "StreamStorage",
-    "StreamStorageFormat",
-    "StreamWithMetaStorage",
-    "StreamWithMetaStorageFormat",
-    "Subset",
-    "Trace",
-    "UnfinishedError",
-    "UnsafeDataError",
-    "View",
-    "ViewReader",
-    "WorkerError",
-    "Writer",
-    "block_causal_mask",
-    "convert",
-    "flash_attention_arguments",
-    "merge",
-    "open_storage",
-    "segment_ids",
-    "train_validation_split",
-    "verify",
-]
+# Each of these packages lists its public names in its own `__all__`.
+__all__ = ["Backend", "DocumentStorageFormat", "StreamStorageFormat", "StreamWithMetaStorageFormat"]
+__all__ += dataset.__all__ + filesystem.__all__ + io.__all__ + loader.__all__ + shuffle.__all__
+__all__ += storage.__all__ + storage_format.__all__ + [name for name in vars(errors) if name.endswith("Error")]
 
 # These load at first use: they need an extra, or would slow down every other program's start.
 _LAZY = {
-    "DataConfig": "config",
-    "DataPipeline": "text",
-    "StatefulDataLoader": "pytorch",
-    "build_dataloader": "config",
-    "collate_batch": "config",
-    "infinite_batches": "config",
-    **{package: package for package in ("config", "corpus", "data", "pytorch", "text")},
+    **dict.fromkeys(("config", "DataConfig", "build_dataloader", "collate_batch", "infinite_batches"), "config"),
+    **dict.fromkeys(("pytorch", "StatefulDataLoader"), "pytorch"),
+    **dict.fromkeys(("text", "DataPipeline"), "text"),
+    "corpus": "corpus",
+    "data": "data",
 }
 __getattr__ = lazy_names(__name__, _LAZY)

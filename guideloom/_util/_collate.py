@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from functools import reduce
 from typing import Any
 
@@ -73,22 +72,13 @@ def cut(batch: Any, start: int, stop: int) -> Any:
     return batch[start:stop]
 
 
-def map_leaves(function: Callable[[Any], Any], batch: Any, *, into_lists: bool = False) -> Any:
-    """Apply a function to everything in nested dicts and tuples and, if asked, lists."""
+def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply a function to everything in nested dicts and tuples."""
     if isinstance(batch, dict):
-        mapped = {key: map_leaves(function, value, into_lists=into_lists) for key, value in batch.items()}
-        return mapped if type(batch) is dict else _copy_with(batch, mapped)
-    if isinstance(batch, tuple) or (into_lists and type(batch) is list):
-        values = [map_leaves(function, value, into_lists=into_lists) for value in batch]
-        return rebuild(batch, values) if isinstance(batch, tuple) else values
+        return {key: map_leaves(function, value) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        return rebuild(batch, [map_leaves(function, value) for value in batch])
     return function(batch)
-
-
-def _copy_with(mapping: dict[Any, Any], values: dict[Any, Any]) -> dict[Any, Any]:
-    result = copy(mapping)
-    for key, value in values.items():
-        result[key] = value
-    return result
 
 
 def stack_leaves(samples: Sequence[Any], *, number_lists: bool = True, path: str = "record") -> Any:

@@ -41,50 +41,36 @@ class Leaf(Description, frozen=True, kw_only=True):
         return self.data
 
 
-class Windows(Leaf, frozen=True, kw_only=True):
+class Stored(Leaf, frozen=True, kw_only=True):
+    """A view of the storage at `path`. A subclass is tagged with the view's name, and has its settings as fields."""
+
     path: str
+
+    @property
+    def text(self) -> str:
+        settings = [name for name in self.__struct_fields__ if name not in Stored.__struct_fields__]
+        return f"{self.__struct_config__.tag}({', '.join(f'{name}={getattr(self, name)!r}' for name in settings)})"
+
+
+class Windows(Stored, frozen=True, kw_only=True, tag="StreamDataset"):
     sequence_length: int
 
-    @property
-    def text(self) -> str:
-        return f"StreamDataset(sequence_length={self.sequence_length})"
+
+class Documents(Stored, frozen=True, kw_only=True, tag="DocumentDataset"):
+    pass
 
 
-class Documents(Leaf, frozen=True, kw_only=True):
-    path: str
-
-    @property
-    def text(self) -> str:
-        return "DocumentDataset()"
-
-
-class NextTokens(Leaf, frozen=True, kw_only=True):
-    path: str
+class NextTokens(Stored, frozen=True, kw_only=True, tag="CausalLMDataset"):
     sequence_length: int
     shift_labels: bool
     document_masking: bool
 
-    @property
-    def text(self) -> str:
-        return (
-            f"CausalLMDataset(sequence_length={self.sequence_length}, shift_labels={self.shift_labels}, "
-            f"document_masking={self.document_masking})"
-        )
 
-
-class Packs(Leaf, frozen=True, kw_only=True):
-    path: str
+class Packs(Stored, frozen=True, kw_only=True, tag="PackedDataset"):
     sequence_length: int
     shift_labels: bool
     overflow: str
     pad_id: int
-
-    @property
-    def text(self) -> str:
-        return (
-            f"PackedDataset(sequence_length={self.sequence_length}, shift_labels={self.shift_labels}, "
-            f"overflow={self.overflow!r}, pad_id={self.pad_id})"
-        )
 
 
 class UserSequence(Leaf, frozen=True, kw_only=True):
