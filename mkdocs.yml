@@ -18,6 +18,7 @@ nav:
   - Training:
       - loading.md
       - packing-and-mixing.md
+      - transforms.md
       - frameworks.md
       - remote.md
   - Other loaders:
