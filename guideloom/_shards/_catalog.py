@@ -122,16 +122,16 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
     def names(self) -> set[str]:
         return set(map(self.name, self.files))
 
-    def expected_size(self, part: str, row_size: int) -> int:
+    def expected_size(self, name: str, row_size: int) -> int:
         """Return the size that the counts imply for a part's file or, where they imply none, the listed one."""
-        if part == "rows":
+        if name == "rows":
             return self.rows * row_size
-        _, items, _, indexed = PARTS[part]
-        if not items:
-            return self.files[part].size
-        offsets: int = getattr(self, items) + 1
-        index = -(-self.rows // INDEX_STRIDE) + 1 if indexed else 0
-        return 8 * (offsets + index)
+        part = PARTS[name]
+        if not part.items:
+            return self.files[name].size
+        items = self.records if part.items == "records" else self.spans
+        index = -(-self.rows // INDEX_STRIDE) + 1 if part.indexed else 0
+        return 8 * (items + 1 + index)
 
 
 class Catalog(msgspec.Struct, frozen=True):
