@@ -186,8 +186,8 @@ def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple
     hint = ""
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         dialects = [Dialect(delimiter, format != "tsv-unquoted", f"{delimiter} " in line) for delimiter in delimiters]
-        readings = [(dialect.cells(line), dialect) for dialect in dialects]
-        for cells, dialect in sorted(readings, key=lambda found: -len(found[0])):
+        attempts = [(dialect.cells(line), dialect) for dialect in dialects]
+        for cells, dialect in sorted(attempts, key=lambda found: -len(found[0])):
             if (at := column(cells, field)) is not None:
                 if cells.count(cells[at]) > 1:
                     raise RecordError(f"{name}, line {number}: two columns are named {field!r}. Rename one.")
@@ -196,8 +196,8 @@ def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple
                 _refuse_row_as_header(above, len(cells), dialect, field, name)
                 return cells, dialect
         above.append(line)
-        widest = max([widest, *(cells for cells, _ in readings if line.strip())], key=len)
-        hint = hint or other_schema(max((cells for cells, _ in readings), key=len), field)
+        widest = max([widest, *(cells for cells, _ in attempts if line.strip())], key=len)
+        hint = hint or other_schema(max((cells for cells, _ in attempts), key=len), field)
     if widest:
         remedy = f"Give {hint}" if hint else "Name the column with --text-field"
         raise RecordError(

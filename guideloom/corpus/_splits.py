@@ -22,6 +22,7 @@ from guideloom.errors import RecordError
 from guideloom.io import COMPRESSED
 
 ITEMS_SHARD_BYTES = 16 * 2**20  # For an iterable, whose size is not known, and whose shards pass through memory.
+_NO_BYTES = InputWarning("it has no bytes, so its download or copy may have failed (if so, fetch it again)")
 
 
 class FileSplit(NamedTuple):
@@ -50,12 +51,7 @@ class FileSplit(NamedTuple):
                 yield from _unused_options(content, options)
             if not stream.peek():
                 if self.source.size == 0 and not self.source.is_marker and _is_never_empty(self.file):
-                    yield (
-                        1,
-                        InputWarning(
-                            "it has no bytes, so its download or copy may have failed (if so, fetch it again)"
-                        ),
-                    )
+                    yield 1, _NO_BYTES
                 yield 1, ""
             elif format == "text":
                 yield from _lines.plain_text(stream, lines, options)
