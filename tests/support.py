@@ -36,8 +36,9 @@ def counting_storage(path, sizes, **options):
 
 
 def run(*command, check=True, env=None, **options):
-    """Run a program to its end. Scripts can import from this folder."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **(env or {})}
+    """Run a program to its end. Scripts can import from this folder and from helpers/."""
+    path = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests" / "helpers")])
+    environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
     assert not check or result.returncode == 0, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result

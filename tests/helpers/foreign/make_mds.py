@@ -3,7 +3,7 @@
 That package pins old versions of NumPy and transformers, so it is not among the test requirements. To run this:
 
     pip install --no-deps --target /tmp/mds mosaicml-streaming zstd python-snappy cramjam brotli catalogue pillow
-    PYTHONPATH=/tmp/mds python tests/foreign/make_mds.py
+    PYTHONPATH=/tmp/mds python tests/helpers/foreign/make_mds.py
 """
 
 import importlib.util

@@ -70,7 +70,7 @@ def test_a_missing_file_is_reported_at_once(tmp_path):
 @pytest.fixture(scope="module")
 def hard_text():
     rng = random.Random(0)
-    prose = "".join(path.read_text() for path in sorted(ROOT.glob("guideloom/engine/*.py")))
+    prose = "".join(path.read_text() for path in sorted(ROOT.glob("guideloom/_engine/*.py")))
     digits, chinese = "".join(rng.choices("0123456789", k=70_001)), "".join(rng.choices("織機の糸は長い。", k=70_000))
     return prose + " " * 70_001 + digits + prose + "<|endoftext|>" + "ab" * 35_001 + "\n" * 3001 + chinese + prose
 

@@ -14,4 +14,4 @@ def test_meshes_schedules_and_accumulation_under_lightning_and_accelerate(tmp_pa
             (tmp_path / block["name"]).write_text(block["code"])
     token_storage(tmp_path / "data", [[list(range(250))] * 2])
     numbered_view(tmp_path / "numbered", 19)
-    torchrun(2, ROOT / "tests/training/programs/with_parallel_trainers.py", cwd=tmp_path)
+    torchrun(2, ROOT / "tests/pytorch/programs/with_parallel_trainers.py", cwd=tmp_path)

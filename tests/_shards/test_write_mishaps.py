@@ -11,7 +11,7 @@ import warnings
 
 import numpy as np
 import pytest
-from core.test_crashes import fail_at
+from _shards.test_crashes import fail_at
 from support import TOKENS, python, token_storage
 
 from guideloom import DocumentDataset, StreamNumpyFormat, StreamStorage, merge, open_storage, verify
