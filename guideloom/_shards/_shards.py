@@ -49,8 +49,8 @@ class ShardTable(NamedTuple):
 
 def _fingerprint(catalog: Catalog) -> str:
     """Hash what samples are made of. Origins and attributes only describe them, so they are left out."""
-    schema = catalog.schema
-    checksums = [shard.files[part].xxh3 for shard in catalog.shards for part in schema.parts]
+    schema, parts = catalog.schema, catalog.schema.parts
+    checksums = [shard.files[part].xxh3 for shard in catalog.shards for part in parts]
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode([schema.kind, schema.row, checksums]))
 
 
@@ -70,7 +70,7 @@ def table_of(directory: Directory, catalog: Catalog) -> ShardTable:
         totals = rows if part.points_into == "rows" else files[part.points_into].sizes
         return StoredOffsets(files[name], counts, totals, lambda shard: shards[shard].files[name].xxh3)
 
-    present = set().union(*(shard.files for shard in shards))
+    present = {name for shard in shards for name in shard.files}
     parts = {name: file_set(name) for name in PARTS if name in present}
     uniform = int(longest.max()) * int(records.sum()) == int(rows.sum())
     bounded = schema.attributes.get(BOUNDARIES) is not False
