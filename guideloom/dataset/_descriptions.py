@@ -12,7 +12,7 @@ import msgspec
 import xxhash
 
 
-def digest(*parts: object) -> str:
+def hash_of(*parts: object) -> str:
     """Hash strings, integers, and lists and tuples of them."""
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
@@ -139,7 +139,7 @@ class Joined(Description, frozen=True, kw_only=True):
 
 
 def joint_fingerprint(sources: Iterable[Description]) -> str:
-    return digest([(source.text, source.fingerprint, source.length) for source in sources])
+    return hash_of([(source.text, source.fingerprint, source.length) for source in sources])
 
 
 class Concatenation(Joined, frozen=True, kw_only=True):
@@ -154,7 +154,7 @@ class Mix(Joined, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        weights = digest(list(self.sources), self.counts)[:16]
+        weights = hash_of(list(self.sources), self.counts)[:16]
         return f"MixedDataset(num_samples={self.length}, seed={self.seed}, weights={weights})"
 
     @property

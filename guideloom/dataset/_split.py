@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from guideloom._util import Ints, flag, whole_number
-from guideloom.dataset._descriptions import Mix, Shuffled, digest
+from guideloom.dataset._descriptions import Mix, Shuffled, hash_of
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._overlap import differently_cut_sources, repeated_source, used_children
 from guideloom.dataset._sequences import checked_source, fingerprint_of
@@ -133,7 +133,7 @@ class _SequencePart(Sequence[Any]):
         return [self._source[index] for index in indices]
 
     def _guideloom_fingerprint(self) -> str:
-        return digest(fingerprint_of(self._source), repr(self))
+        return hash_of(fingerprint_of(self._source), repr(self))
 
     def __repr__(self) -> str:
         chosen = xxhash.xxh3_64_hexdigest(self._indices.astype("<i8").tobytes())

@@ -17,8 +17,7 @@ from guideloom.io._versions import VersionedPaths, version_in
 if TYPE_CHECKING:
     from guideloom.io._remote.download import WebFile
     from guideloom.io._remote.store import Store
+else:  # These load at first use, since asyncio would slow down every program's start.
+    __getattr__ = lazy_names(__name__, {"Store": "_remote.store", "WebFile": "_remote.download"})
 
 __all__ = ["FsspecIO", "MmapIO", "PosixPreadIO", "SeekIO"]
-
-# These load at first use, since asyncio would slow down every program's start.
-__getattr__ = lazy_names(__name__, {"Store": "_remote.store", "WebFile": "_remote.download"})

@@ -11,8 +11,7 @@ from guideloom.pytorch._tensors import choose_device, pinned, to_tensors  # noqa
 
 if TYPE_CHECKING:
     from guideloom.pytorch._trainer import Trainer
+else:
+    __getattr__ = lazy_names(__name__, {"Trainer": "_trainer"})
 
 __all__ = ["StatefulDataLoader"]  # Without Trainer, so that `import *` does not need transformers.
-
-
-__getattr__ = lazy_names(__name__, {"Trainer": "_trainer"})
