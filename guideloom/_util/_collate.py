@@ -52,15 +52,19 @@ def _stack(values: Sequence[Any]) -> Any:
         if any(not isinstance(value, tuple) or len(value) != len(first) for value in values):
             raise _RaggedError
         return rebuild(first, [_stack(column) for column in zip(*values, strict=True)])
-    if isinstance(first, np.ndarray) or is_tensor(first):
+    if (isinstance(first, np.ndarray) and not all(map(_is_number, values))) or is_tensor(first):
         if any(type(value) is not type(first) or value.shape != first.shape for value in values):
             raise _RaggedError
         return np.stack(values) if isinstance(first, np.ndarray) else sys.modules["torch"].stack(list(values))
-    if all(isinstance(value, _NUMBER) for value in values):
+    if all(map(_is_number, values)):
         array = np.array(values)
         exact = array.dtype != object and (array.dtype.kind != "f" or not all(type(value) is int for value in values))
         return array if exact else list(values)
     return list(values)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, _NUMBER) or (type(value) is np.ndarray and not value.ndim and value.dtype.kind in "biufc")
 
 
 def cut(batch: Any, start: int, stop: int) -> Any:

@@ -118,12 +118,16 @@ def _common_type(types: list[SampleType]) -> SampleType:
     stored = [each for each in types if each.form is not None]
     is_mapped = len(stored) < len(types)
     is_even = len({each.rows for each in stored}) == 1 and stored[0].rows is not None
-    collate: Collate | None = stack
-    if stored:
-        collate = stored[0].collate if is_even else list
+    collate: Collate | None
+    if stored and not is_even:
+        collate = list
+    elif is_mapped:
+        collate = partial(_stack_alike, must_stack=any(each.collate is None for each in stored))
+    else:
+        collate = stored[0].collate
     return SampleType(
         form=None if is_mapped else stored[0].form,
-        collate=_stack_alike if is_mapped and collate is None else collate,
+        collate=collate,
         rows=stored[0].rows if is_even and not is_mapped else None,
         shifted=next((each.shifted for each in (*stored, *types) if each.shifted is not None), None),
         size=max(each.size for each in types),
@@ -131,17 +135,25 @@ def _common_type(types: list[SampleType]) -> SampleType:
     )
 
 
-def _stack_alike(samples: list[Any]) -> Any:
-    """Stack samples of which some were mapped, where the others always give arrays."""
-    batch = stack(samples)
-    if any(isinstance(column, list) for column in (batch.values() if isinstance(batch, dict) else [batch])):
-        shapes = dict.fromkeys(repr(map_leaves(_shape, sample)) for sample in samples)
-        raise SchemaError(
-            f"The sources give samples that cannot be stacked: {' and '.join(list(shapes)[:3])}. Have each map return "
-            "arrays with the keys and shapes of the other sources, or give the loader a collate_fn."
-        )
-    return batch
+def _stack_alike(samples: list[Any], must_stack: bool) -> Any:
+    """Stack samples of which users' code made some. With `must_stack`, the others are always arrays of one shape.
+
+    Samples of different kinds are refused: the batch would change its type, or its values their scale, by chance.
+    """
+    kinds = [map_leaves(partial(_kind, with_shape=must_stack), sample) for sample in samples]
+    for kind in kinds:
+        if kind != kinds[0]:
+            raise SchemaError(
+                f"The sources give samples that cannot be stacked: {kinds[0]} and {kind}. Have each map return what "
+                "the other sources give, or give the loader a collate_fn."
+            )
+    return stack(samples)
 
 
-def _shape(value: Any) -> Any:
-    return getattr(value, "shape", type(value).__name__)
+def _kind(value: Any, with_shape: bool) -> str:
+    """Describe a value as far as the samples of a batch must agree. Numbers of different widths do."""
+    if not isinstance(value, np.ndarray | np.number | int | float):
+        return type(value).__name__
+    array = np.asarray(value)
+    kind = "integers" if array.dtype.kind in "biu" else "floats" if array.dtype.kind == "f" else array.dtype.kind
+    return f"{kind} of shape {array.shape}" if with_shape else kind

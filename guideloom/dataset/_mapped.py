@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from guideloom._util import Ints, stack
-from guideloom.dataset._descriptions import Mapped
+from guideloom.dataset._descriptions import Mapped, joint_fingerprint
 from guideloom.dataset._open_view import OpenView
 from guideloom.io import Plan
-from guideloom.shuffle import generator_for
+from guideloom.shuffle import derive_key, generator_for
 from guideloom.storage import Collate, LazyBatch, SampleBatch
 
 
@@ -34,8 +34,9 @@ class OpenMap(OpenView):
     def __init__(self, source: OpenView, function: Callable[..., Any], name: str | None, seed: int | None) -> None:
         self._source, self._function, self._seed = source, function, seed
         self.children, info = {"": source}, source.info
-        # Random maps that follow each other must not draw the same numbers.
-        self._depth = sum(isinstance(view, OpenMap) and view._seed is not None for view in source.walk())
+        # Neither random maps that follow each other, nor those of different views, may draw the same numbers.
+        depth = sum(isinstance(view, OpenMap) and view._seed is not None for view in source.walk())
+        self._key = derive_key("map", seed or 0, depth, joint_fingerprint([info.description]))
         self.info = replace(
             info,
             description=Mapped(source=info.description, length=info.length, name=name, seed=seed),
@@ -53,7 +54,7 @@ class OpenMap(OpenView):
                 if self._seed is None:
                     result = self._function(sample)
                 else:
-                    result = self._function(sample, generator_for("map", self._seed, self._depth, index, draw))
+                    result = self._function(sample, generator_for(self._key, index, draw))
                 if result is None:
                     raise TypeError(f"{self._function!r} returned None. It must return the sample: a map drops none.")
             except Exception as error:

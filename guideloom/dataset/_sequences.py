@@ -102,7 +102,7 @@ def checked_source(argument: str, source: Any, *, streams: bool = False, advice:
         kinds = "a view, a list, a dataset or a stream" if streams else "a view or a sequence"
         raise TypeError(f"{argument} must be {kinds} of records, not {type(source).__name__}. {advice}".strip())
     held = () if isinstance(source, View | ViewReader) else getattr(source, "__dict__", {}).values()
-    if any(isinstance(value, View) for value in held):
+    if any(isinstance(value[0] if type(value) is list and value else value, View) for value in held):
         warnings.warn(
             f"{type(source).__name__} wraps a view. That hides the view's data from checkpoints, and a mix's epochs "
             "and stages from the loader. Use view.map, view.random_map, Subset or ConcatDataset instead.",

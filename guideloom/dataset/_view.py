@@ -88,20 +88,26 @@ class AsyncViewReader(_Indexed, AsyncResource[OpenView], Generic[T]):
 
     __iter__ = None  # Python would otherwise iterate by index, and get coroutines without end.
 
+    async def _run(self, plan: Plan[U]) -> U:
+        import asyncio
+
+        # A user's function would block the event loop.
+        return await (asyncio.to_thread(run, plan) if self._opened.info.runs_user_code else run_async(plan))
+
     async def __getitem__(self, key: SupportsIndex | slice) -> Any:
-        return await run_async(self._item(key))
+        return await self._run(self._item(key))
 
     async def __getitems__(self, indices: Iterable[int]) -> list[T]:
         """Read a list of samples in one go."""
-        return await run_async(self._items(self._indices(indices)))
+        return await self._run(self._items(self._indices(indices)))
 
     async def read_batch(self, indices: Iterable[int]) -> Any:
         """Read samples stacked into writable `(batch, ...)` arrays, or as a list if they are ragged."""
-        return await run_async(self._batch(indices))
+        return await self._run(self._batch(indices))
 
     async def trace(self, index: int) -> list[Trace]:
         """Return the records that a sample is made of, in order."""
-        return await run_async(self._trace(index))
+        return await self._run(self._trace(index))
 
 
 class View(ABC, Generic[T]):

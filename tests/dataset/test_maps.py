@@ -1,9 +1,11 @@
 """Maps, random maps and sequences as views."""
 
+import asyncio
 import json
 import multiprocessing
 import os
 import pickle
+import threading
 import traceback
 from itertools import chain, islice
 
@@ -254,13 +256,43 @@ def test_an_error_comes_in_its_turn_and_names_its_sample(folder):
 
 @pytest.mark.parametrize(
     "function",
-    [with_pid, lambda sample: {key: value[1:] for key, value in sample.items()}],
-    ids=["another key", "another length"],
+    [
+        with_pid,
+        lambda sample: {key: value[1:] for key, value in sample.items()},
+        lambda sample: {**sample, "labels": sample["labels"] / 2},
+    ],
+    ids=["another key", "another length", "floats"],
 )
 def test_a_mix_whose_map_changes_the_shape_is_an_error(folder, function):
     loader = gl.BatchLoader(code_mix(folder, lambda view: view.map(function)), local_batch_size=12)
     with pytest.raises(gl.SchemaError, match="cannot be stacked.*input_ids.*collate_fn"):
         next(iter(loader))
+
+
+def test_stored_and_own_samples_share_a_batch_only_if_they_are_alike(folder):
+    def batches(image):
+        own = gl.SequenceDataset([{"label": 7, "image": image}] * 24)
+        mix = gl.MixedDataset({"stored": images(folder), "own": own}, {"stored": 1, "own": 1}, num_samples=48)
+        return list(gl.BatchLoader(mix, local_batch_size=3))
+
+    assert {(batch["image"].shape, batch["label"].shape) for batch in batches(np.ones((8, 8)))} == {((3, 8, 8), (3,))}
+    with pytest.raises(gl.SchemaError, match="floats.*integers|integers.*floats"):
+        batches(np.ones((8, 8), "u1"))
+
+
+def test_different_sources_draw_different_numbers_with_one_seed(folder):
+    code, prose = (gl.Subset(windows(folder, name), range(12)).random_map(with_noise) for name in ("code", "prose"))
+    assert len({sample["noise"] for sample in (*code, *prose)}) == 24
+
+
+def test_a_function_does_not_block_an_async_reader():
+    both_have_begun = threading.Barrier(2, timeout=30)
+
+    async def main():
+        async with gl.SequenceDataset([1, 2]).map(lambda _: both_have_begun.wait()).async_reader() as reader:
+            return await asyncio.gather(reader[0], reader[1])
+
+    assert sorted(asyncio.run(main())) == [0, 1]
 
 
 def test_mistakes_are_named(folder):
@@ -294,6 +326,8 @@ def test_a_class_around_a_view_gets_a_warning(folder):
 
     with pytest.warns(UserWarning, match="Wrapper wraps a view.*view.map"):
         gl.BatchLoader(Wrapper(code_mix(folder)))
+    with pytest.warns(UserWarning, match="wraps a view"):
+        gl.BatchLoader(Wrapper([code_mix(folder)]))  # As torch's ConcatDataset holds them.
 
 
 @pytest.mark.parametrize("options", [{}, {"prefetch": 8}, {"num_workers": 2, "parallel_method": "process"}], ids=str)
