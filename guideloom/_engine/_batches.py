@@ -7,7 +7,7 @@ in the caller's thread or on a worker. The only choice is who reads: this proces
 import io
 import pickle
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,15 +25,6 @@ from guideloom.shuffle import BlockShuffle, Order, Permutation, Steps, derive_ke
 from guideloom.storage import Collate, LazyBatch
 
 Finish: TypeAlias = Callable[[Any], Any] | None  # What is done to each batch last, in the caller's process.
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Have glibc keep up to 16 MiB for reuse, which it does once it has seen a block that large freed.
-
-    Otherwise it can return each task's memory to the kernel, and faulting it in again halves the speed.
-    """
-    np.empty(16 * 2**20, np.uint8)
 
 
 class Task(NamedTuple):
@@ -67,7 +58,6 @@ class BatchReader:
         return self._info or self.view.info
 
     def _open(self) -> OpenView:
-        _keep_freed_memory()
         view = open_source(self._dataset)
         then, now = (identity(info.description) for info in (self._info or view.info, view.info))
         if then != now:

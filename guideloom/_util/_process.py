@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 
@@ -26,3 +28,14 @@ class PerProcess(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PerProcess, ()
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc keep up to 16 MiB for reuse, which it does once it has seen a block that large freed.
+
+    Otherwise it can return the memory of each read or write to the kernel, and faulting it in again halves the speed.
+    """
+    np.empty(16 * 2**20, np.uint8)
+
+
+_keep_freed_memory()

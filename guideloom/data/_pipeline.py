@@ -95,8 +95,8 @@ class Pipeline:
     def _read(self, positions: range) -> Iterator[Item]:
         to_next_round = self.shard_count - self.shard_index
         records = read_records(shared_view(self.source), self._indices(positions), positions)
-        for position, record in zip(positions, records, strict=True):
-            yield record, (position,), (position + to_next_round,)
+        next_rounds = range(positions.start + to_next_round, positions.stop + to_next_round, positions.step)
+        return zip(records, zip(positions), zip(next_rounds), strict=True)  # A zip of one gives 1-tuples.
 
     def _apply(self, items: Items, start: State, first: int) -> Items:
         """Run the operations from number `first` on. An error in one of them names the record that it was given."""

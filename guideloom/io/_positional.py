@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import xxhash
 
 from guideloom._util import Ints
@@ -64,16 +65,17 @@ class _LocalFiles(Files):
         if not budget.allows():
             return wait()
         with budget.spending():  # Before the read as well, since a map of a file that was cut gives a bus error.
-            self._check_unchanged(ids)
+            files = self._versions.keys() & np.flatnonzero(np.bincount(ids)).tolist()
+            self._check_unchanged(files)
         reply = wait()
         if isinstance(reply, Blocks):  # Copy now, or that would happen after the check.
             reply = Blocks.of(reply.stacked())
         with budget.spending():
-            self._check_unchanged(ids)
+            self._check_unchanged(files)
         return reply
 
-    def _check_unchanged(self, ids: Ints) -> None:
-        for file in self._versions.keys() & ids.tolist():
+    def _check_unchanged(self, files: set[int]) -> None:
+        for file in files:
             try:
                 status = os.stat(self.path(file))
             except FileNotFoundError:  # What is open of a deleted file stays as it was.
@@ -116,6 +118,7 @@ class PreadFiles(_LocalFiles):
         super().__init__(path, sizes)
         self._owner = object()
         self._scans = ScanDetector()
+        self._most_descriptors = descriptor_budget()
 
     def close(self) -> None:
         super().close()
@@ -134,7 +137,7 @@ class PreadFiles(_LocalFiles):
     def _descriptor(self, file: int) -> Descriptor:
         descriptor = _descriptors.get((self._owner, file))
         if descriptor is None:
-            while len(_descriptors) >= descriptor_budget():
+            while len(_descriptors) >= self._most_descriptors:
                 with suppress(KeyError, RuntimeError, StopIteration):  # Another thread got there first.
                     del _descriptors[next(iter(_descriptors))]
             descriptor = _descriptors[self._owner, file] = self._open(file)
