@@ -100,10 +100,12 @@ def with_function(call: dict[str, Any], function: dict[str, Any]) -> dict[str, A
 def is_learned(message: Message, number: int) -> bool:
     if message["role"] != "assistant":
         return False
+    learned = True
     for key in _SWITCHES:
-        if message.get(key, 1) not in (0, 1):
-            raise RecordError(f"the {key!r} of message {number} must be 0, 1, true or false, not {message[key]!r:.40}")
-    return all(message.get(key, 1) for key in _SWITCHES)
+        if (switch := message.get(key, 1)) not in (0, 1):
+            raise RecordError(f"the {key!r} of message {number} must be 0, 1, true or false, not {switch!r:.40}")
+        learned &= bool(switch)
+    return learned
 
 
 def in_form(message: Message, form: Form) -> Message:

@@ -71,9 +71,11 @@ def compiled(source: str) -> Any:
     source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1filter marked(_mark)\2", source)
     source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endfilter\2", source)
     try:
-        return _environment().from_string(source)
+        template = _environment().from_string(source)
     except require("jinja2", "text").TemplateSyntaxError as error:
         raise ValueError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
+    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for Jinja's ChainMap.
+    return template
 
 
 @lru_cache(maxsize=1)
