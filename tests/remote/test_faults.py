@@ -9,7 +9,7 @@ from remote.servers import KEY, SECRET, Front, free_ports
 from support import counting_storage
 
 from guideloom import BatchLoader, BlockShuffle, DocumentDataset, FsspecIO, StreamDataset, open_storage, verify
-from guideloom.errors import ReadError, ShardCorruptError
+from guideloom.errors import DatasetNotFoundError, ReadError, ShardCorruptError
 
 
 @pytest.fixture
@@ -200,7 +200,8 @@ def test_a_loader_goes_on_from_its_state_after_an_outage(web, tmp_path, workers)
     options = {"local_batch_size": 4, "shuffle": BlockShuffle(10, 4), **workers}
     loader, seen = BatchLoader(StreamDataset(web.open(), 512), list, **options), []
     expected = [index for step in range(100) for index in loader.sample_ids(step)]
-    with pytest.raises(ShardCorruptError, match="is missing"):
+    # A process that is slow to start meets the outage when it opens the dataset.
+    with pytest.raises((ShardCorruptError, DatasetNotFoundError), match=r"is missing|does not exist"):
         for batch in loader:
             seen += [sample["tokens"][0] for sample in batch]
             web.front.play("404")
