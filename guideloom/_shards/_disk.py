@@ -92,7 +92,7 @@ def lock(path: str, *, shared: bool = False, wait: bool = True) -> Descriptor | 
 
 @contextmanager
 def exclusive(path: str, *, wait: bool = True) -> Iterator[bool]:
-    """IncompleteMarker a folder's exclusive lock. Gives False if somebody else has a lock on it, and `wait` is off."""
+    """Hold a folder's exclusive lock. Gives False if somebody else has a lock on it, and `wait` is off."""
     try:
         locked, free = lock(path, wait=wait), True
     except BlockingIOError:
