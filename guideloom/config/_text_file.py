@@ -8,26 +8,54 @@ import zipfile
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from lzma import LZMAError
-from typing import IO
+from typing import IO, Any
 from zlib import error as ZlibError
 
 import fsspec
+from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from guideloom.corpus import guess_encoding, is_clutter
 from guideloom.errors import RecordError
-from guideloom.io import COMPRESSED, WEB_ARCHIVE, Url, chunks_of, is_url, open_text, stream_of
+from guideloom.io import COMPRESSED, WEB_ARCHIVE, Url, WebFile, chunks_of, open_text, stream_of
 
 _PART = 2**16
 _INVALID = re.compile("[\udc80-\udcff]")
+
+
+class _WebServer:
+    """One file on a web server, as fsspec would offer it. Its own client neither retries nor checks what it gets."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    def isfile(self, path: str) -> bool:
+        try:
+            self.size(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def size(self, path: str) -> int | None:
+        return WebFile(self._address, Url(self._address)).info.size
+
+    def open(self, path: str, mode: str) -> IO[bytes]:
+        file = WebFile(self._address, Url(self._address))
+        return io.BufferedReader(file.open(in_ranges=infer_compression(path) == "zip"))
 
 
 class TextFile:
     """A path or URL, which may be compressed, of text in UTF-8, UTF-16 or UTF-32."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._filesystem, self._path = fsspec.core.url_to_fs(os.fspath(path))
-        self.name = Url(os.fspath(path)).path if is_url(os.fspath(path)) else os.fspath(path)  # Without its secrets.
+        given = os.fspath(path)
+        url = Url(given)
+        self.name = url.path  # Without its secrets.
+        self._filesystem: Any
+        if url.is_web:
+            self._filesystem, self._path = _WebServer(given), url.path
+        else:
+            self._filesystem, self._path = fsspec.core.url_to_fs(given)
         if not self._filesystem.isfile(self._path):
             raise FileNotFoundError(f"There is no text file at {self.name}. For many files, use `guideloom build`.")
 
@@ -60,8 +88,8 @@ class TextFile:
         try:
             if compression == "zip":
                 self._warn_of_other_members()
-            with self._filesystem.open(self._path, "rb", compression=compression) as file:
-                yield file
+            with self._filesystem.open(self._path, "rb") as file, compr[compression](file, mode="rb") as content:
+                yield content
         except (EOFError, LZMAError, ZlibError, zipfile.BadZipFile) as error:
             raise RecordError(f"{self.name} is damaged or cut short ({error}). Copy it again.") from None
 

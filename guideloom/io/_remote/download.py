@@ -71,17 +71,22 @@ class _Download(io.RawIOBase):
         self._reply: _Reply | None = None
         self._is_gzip = False
 
-    def read(self, size: int = -1) -> bytes:
-        if size < 0:
-            return self.readall()
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._size is not None
+
+    def readinto(self, buffer: Any) -> int:
         if not 0 <= self._position - self._buffer_start < len(self._buffer):
             if self._in_ranges and self._position >= (self._size or 0):
-                return b""
+                return 0
             self._buffer_start, self._buffer = self._position, self._file.request(self._fetch)
         offset = self._position - self._buffer_start
-        data = self._buffer[offset : offset + size]
+        data = memoryview(self._buffer)[offset : offset + len(buffer)]
+        buffer[: len(data)] = data
         self._position += len(data)
-        return data
+        return len(data)
 
     def tell(self) -> int:
         return self._position
