@@ -47,7 +47,8 @@ def sampled_places(part: FileSet) -> list[tuple[str, int]]:
     places = []
     for file, size in enumerate(part.sizes.tolist()):
         count = min(-(-size // PAGE), max(2, 64 // len(part.sizes)))
-        places += [(part.path(file), page * max(0, size - PAGE) // max(1, count - 1)) for page in range(count)]
+        path, last_start, gaps = part.path(file), max(0, size - PAGE), max(1, count - 1)
+        places += [(path, page * last_start // gaps) for page in range(count)]
     return places
 
 

@@ -7,7 +7,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import compress, count
+from itertools import chain, compress, count
 from typing import NamedTuple
 
 from guideloom._layouts import _guideloom1, _headers, _litdata, _npy, _raw
@@ -60,9 +60,9 @@ def guideloom1_files(location: Location, probe: Probe, names: Sequence[str] | No
         return sorted(map(directory.file, filter(_guideloom1.FILE.fullmatch, names)))
     suffixes = (_guideloom1.ROWS, _guideloom1.PAYLOADS, _guideloom1.INDEX)
     paths: list[str] = []
-    for first in count(0, 32):
-        tried = [directory.file(f"{shard:07d}.{suffix}") for shard in range(first, first + 32) for suffix in suffixes]
-        if not (paths or any(probe.exist(tried[:3]))) or not any(found := probe.exist(tried)):
+    for shards in chain([range(1)], (range(first, first + 32) for first in count(1, 32))):  # Most have not even one.
+        tried = [directory.file(f"{shard:07d}.{suffix}") for shard in shards for suffix in suffixes]
+        if not any(found := probe.exist(tried)):
             break
         paths += compress(tried, found)
     return paths

@@ -64,18 +64,17 @@ class _LocalFiles(Files):
     def _checked_reply(self, wait: Wait, ids: Ints, budget: CheckBudget) -> Buffers:
         if not budget.allows():
             return wait()
-        with budget.spending():  # Before the read as well, since a map of a file that was cut gives a bus error.
-            files = self._versions.keys() & np.flatnonzero(np.bincount(ids)).tolist()
-            self._check_unchanged(files)
         reply = wait()
         if isinstance(reply, Blocks):  # Copy now, or that would happen after the check.
+            with budget.spending():  # And check first too: copying from a map of a file that was cut is a bus error.
+                self._check_unchanged(ids)
             reply = Blocks.of(reply.stacked())
         with budget.spending():
-            self._check_unchanged(files)
+            self._check_unchanged(ids)
         return reply
 
-    def _check_unchanged(self, files: set[int]) -> None:
-        for file in files:
+    def _check_unchanged(self, ids: Ints) -> None:
+        for file in self._versions.keys() & np.bincount(ids).nonzero()[0].tolist():
             try:
                 status = os.stat(self.path(file))
             except FileNotFoundError:  # What is open of a deleted file stays as it was.
@@ -186,14 +185,16 @@ class _SeekFiles(_LocalFiles):
             by_file[file].append((start, size, place))
         for file, ranges in by_file.items():
             try:
-                with open(self.path(file), "rb") as stream:
+                with open(self.path(file), "rb", buffering=0) as stream:
                     self._check_opened(file, stream.fileno())
-                    stream.seek(0, os.SEEK_END)  # The check may have moved the position behind the stream's back.
                     for start, size, place in sorted(ranges):
                         stream.seek(start)
-                        views[place] = memoryview(stream.read(size))
-                        if len(views[place]) < size:
-                            raise self._cut_short(file)
+                        data = stream.read(size)
+                        while len(data) < size:  # One call gives 2 GiB at most.
+                            if not (more := stream.read(size - len(data))):
+                                raise self._cut_short(file)
+                            data += more
+                        views[place] = memoryview(data)
             except OSError as error:
                 raise self._failure(file, error) from None
         return as_reply(request, views)

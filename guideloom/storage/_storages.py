@@ -36,7 +36,7 @@ _FORMAT_NAMES: dict[type, str] = {
 
 
 def _checked_backend(read_interface: Backend | None) -> Backend | None:
-    if isinstance(read_interface, type) or not isinstance(read_interface, Backend | None):
+    if read_interface is not None and (isinstance(read_interface, type) or not isinstance(read_interface, Backend)):
         raise TypeError(f"read_interface must be a backend, such as PosixPreadIO(), not {read_interface!r}.")
     return read_interface
 
