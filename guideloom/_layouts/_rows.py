@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._kernels import IGNORED
 from guideloom._layouts._assemble import DType, sampled_places
 from guideloom._layouts._probe import Probe
 from guideloom._shards import Extents, FileRows, RowReader, ShardTable
@@ -18,8 +19,7 @@ from guideloom._util import running_total
 from guideloom.errors import SchemaError
 from guideloom.io import Blocks, Buffers, Files, Plan, both
 
-_NARROW = 2  # Bytes.
-_IGNORED_LABEL = -100  # Wider types may hold markers down to this one.
+_NARROW = 2  # Bytes. Wider types may hold markers, down to the ignored label.
 
 
 class MaskedRows(RowReader):
@@ -43,7 +43,7 @@ class MaskedRows(RowReader):
 
 def check_sign(path: str, tokens: NDArray[Any]) -> None:
     dtype = tokens.dtype
-    if (lowest := int(tokens.min(initial=0))) < (0 if dtype.itemsize <= _NARROW else _IGNORED_LABEL):
+    if (lowest := int(tokens.min(initial=0))) < (0 if dtype.itemsize <= _NARROW else IGNORED):
         likely = f"'u{dtype.name}'" if dtype.itemsize <= _NARROW else "a narrower one, such as 'uint16'"
         raise SchemaError(
             f"With the dtype {dtype.name}, {path} holds the token {lowest:,}. Its dtype is most likely {likely}. "

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from guideloom._kernels import IGNORED
 from guideloom._util import pad, rebuild
 from guideloom.pytorch import to_tensors
 
@@ -99,7 +100,7 @@ def _field(key: str, values: list[Any]) -> Any:
         return torch.stack(rows) if isinstance(rows[0], torch.Tensor) else to_tensors(np.stack(rows))
     if key == "labels":  # -100 must fit.
         rows = [_signed(row) for row in rows]
-    return to_tensors(pad(rows, -100 if key == "labels" else 0))
+    return to_tensors(pad(rows, IGNORED if key == "labels" else 0))
 
 
 def _numbers(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._kernels import IGNORED
 from guideloom._shards import Location
 from guideloom._tokenizers import Chat, Ids, Rendered, Tokenizer
 from guideloom.corpus._records import MASK_KEYS, MISSING, ReadOptions, field, no_field
@@ -18,7 +19,6 @@ from guideloom.storage import JoinedRecords, Origin, StreamStorage, Writer
 from guideloom.storage_format import StreamNumpyFormat
 
 _LOOKED_AT = 1000  # All shards have the same fields, so this many records at the start decide whether there is a mask.
-_IGNORED = -100
 
 
 class _Masked(NamedTuple):
@@ -175,14 +175,14 @@ def _mask_of(record: Any, ids: Collection[Any]) -> NDArray[np.uint8] | None:
     for key in MASK_KEYS if type(record) is dict else ():
         values = record.get(key)
         # Labels that leave nothing out are a copy of the ids, or classes.
-        if type(values) is not list or (key == "labels" and _IGNORED not in values):
+        if type(values) is not list or (key == "labels" and IGNORED not in values):
             continue
         if len(values) != len(ids):
             raise RecordError(f"its {key!r} has {len(values):,} values, but there are {len(ids):,} ids")
         if key == "labels":
-            if any(label not in (_IGNORED, id) for label, id in zip(values, ids, strict=True)):
+            if any(label not in (IGNORED, id) for label, id in zip(values, ids, strict=True)):
                 raise RecordError("each of its 'labels' must be -100 or the id at the same place, without a shift")
-            mask = np.array(values) != _IGNORED
+            mask = np.array(values) != IGNORED
         elif all(value in (0, 1) for value in values):
             mask = np.array(values, bool)
         else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from guideloom._util import rebuild
 from guideloom.data._base import Context, Operation, checked_count, checked_function
-from guideloom.data._stages import Items, expanded, filtered, mapped
+from guideloom.data._stages import Items, expanded
 
 
 class Transform(Operation):
@@ -24,7 +24,8 @@ class Transform(Operation):
         return self.map(record)
 
     def _run(self, items: Items, context: Context) -> Items:
-        return mapped(items, self.map)
+        # A generator and not `map`: a StopIteration from the function must be an error, not the end of the data.
+        return ((self.map(value), item_key, state) for value, item_key, state in items)
 
 
 class Map(Transform):
@@ -114,7 +115,7 @@ class Filter(Operation):
         return bool(self.function(record))
 
     def _run(self, items: Items, context: Context) -> Items:
-        return filtered(items, self.function)
+        return (item for item in items if self.function(item[0]))
 
     def _describe(self) -> str:
         return "Filter"

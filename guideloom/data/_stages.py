@@ -22,15 +22,6 @@ Items: TypeAlias = Iterator[Item]
 PackPart: TypeAlias = tuple[Any, int, int]  # A value, and the range of its steps that goes into a pack.
 
 
-def mapped(items: Items, function: Callable[[Any], Any]) -> Items:
-    # A generator and not `map`: a StopIteration from the function must be an error, not the end of the data.
-    return ((function(value), item_key, state) for value, item_key, state in items)
-
-
-def filtered(items: Items, keep: Callable[[Any], Any]) -> Items:
-    return (item for item in items if keep(item[0]))
-
-
 def batched(items: Items, size: int, drop_last: bool, collate: Callable[[list[Any]], Any]) -> Items:
     """Turn groups into single items. Nothing is held between two of them, so the state does not grow."""
     for group in groups(items, size, drop_last):
