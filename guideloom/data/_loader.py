@@ -15,7 +15,7 @@ from guideloom.data._batch import Batch
 from guideloom.data._grain import GrainSampler, as_operation
 from guideloom.data._iterator import DataLoaderIterator
 from guideloom.data._pipeline import Pipeline
-from guideloom.dataset import checked_source, shared_view
+from guideloom.dataset import checked_source, kept_open, shared_view
 from guideloom.shuffle import FullShuffle, InOrder
 
 
@@ -100,11 +100,12 @@ class DataLoader:
                 "load everything, or has a source of its own, pass shard_count=1.",
                 stacklevel=2,
             )
-        data = shared_view(self.source).info
+        source = kept_open(self.source)
+        data = shared_view(source).info
         length = data.length
         end = self._sampler.length if self._sampler else min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
         order = self._sampler or order_for(data, self._order)
-        pipeline = Pipeline(self.source, length, self._operations, order, self._seed, end, *self._shard)
+        pipeline = Pipeline(source, length, self._operations, order, self._seed, end, *self._shard)
         return DataLoaderIterator(pipeline, self._workers, self._settings(), data.description, self._place)
 
     def _settings(self) -> dict[str, Any]:

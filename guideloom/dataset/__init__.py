@@ -13,6 +13,7 @@ from guideloom.dataset._sequences import (
     checked_source,
     fingerprint_of,
     is_indexable,
+    kept_open,
     open_source,
     shared_view,
 )

@@ -111,6 +111,11 @@ def checked_source(argument: str, source: Any, *, streams: bool = False, advice:
     return source
 
 
+def kept_open(source: Any) -> View[Any] | ViewReader[Any]:
+    """Give a sequence an open reader, for `shared_view` to use again: each opening hashes some of its samples."""
+    return source if isinstance(source, View | ViewReader) else ViewReader(partial(OpenSequence, source)).open()
+
+
 def open_source(source: Any) -> OpenView:
     """Open a view, a view's reader or a sequence anew. The caller closes the result."""
     if isinstance(source, View):
@@ -147,8 +152,12 @@ def _feed(digest: Any, value: Any, depth: int) -> None:
         value = sorted(((key, item) for key, item in value.items() if isinstance(key, str)), key=lambda pair: pair[0])
     if isinstance(value, list | tuple) and depth < 8:
         digest.update(b"[%d" % len(value))
-        for item in value[: 256 >> min(depth, 4)]:
-            _feed(digest, item, depth + 1)
+        items = value[: 256 >> min(depth, 4)]
+        if {*map(type, items)} == {int}:  # Token ids: the same bytes as below, but ten times as fast.
+            digest.update(b"%d," * len(items) % tuple(items))
+        else:
+            for item in items:
+                _feed(digest, item, depth + 1)
     elif type(value) in (str, bytes):
         digest.update(ascii(value[:1024]).encode())
     elif type(value) in (int, float, bool):
