@@ -11,7 +11,7 @@ import numpy as np
 from guideloom._shards import FileSet
 from guideloom._util import Ints
 from guideloom.errors import ShardCorruptError
-from guideloom.io import DeniedError, HiddenError, Ranges, VersionedPaths, describe_file, is_url, open_files, run
+from guideloom.io import DeniedError, HiddenError, Ranges, VersionedPaths, describe_file, is_url, open_files
 from guideloom.types import Backend
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Probe:
         starts = np.minimum(starts, files.sizes[ids])
         request = Ranges(files, ids, starts, np.minimum(sizes, files.sizes[ids] - starts))
         try:
-            return list(map(bytes, run(request.read()).views()))
+            return list(map(bytes, files.start(request)().views()))
         finally:
             files.close()
 

@@ -66,7 +66,7 @@ class TokenView(StoredView):
             size=8 * self.sequence_length * (3 if self.positions else 2),
             stored_size=self.width * self.dtype.itemsize,
         )
-        lazy_group_size = fitting(2 * MIB, samples.stored_size, most_at_once)
+        lazy_group_size = fitting(4 * MIB, samples.stored_size, most_at_once)
         self.describe(description, samples, fitting(8 * MIB, samples.size), lazy_group_size)
 
 
