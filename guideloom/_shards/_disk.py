@@ -5,7 +5,6 @@ An NFS client that misses an answer sends its request again. The second one then
 """
 
 import errno
-import filecmp
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -62,6 +61,8 @@ def link(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except FileExistsError:
+        import filecmp
+
         if not (os.path.samefile(source, target) or filecmp.cmp(source, target, shallow=False)):
             raise
 

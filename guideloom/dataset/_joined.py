@@ -3,11 +3,11 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from guideloom._util import Ints, map_leaves, stack
 from guideloom.dataset._descriptions import Description

@@ -1,9 +1,10 @@
 """A view of a user's function of each sample."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from guideloom._util import Ints, stack
 from guideloom.dataset._descriptions import Mapped, joint_fingerprint

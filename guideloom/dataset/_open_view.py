@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from guideloom._util import Ints
 from guideloom.dataset._descriptions import Description
@@ -34,8 +35,7 @@ class Trace:
     id: Any = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class SampleType:
+class SampleType(Struct, frozen=True, kw_only=True):
     """What a view's samples are like."""
 
     form: str | None  # In words. Only views of one form can be joined. None if a user's code makes the samples.
@@ -47,8 +47,7 @@ class SampleType:
     stored_size: int = 1  # and how many are read for it.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Info:
+class Info(Struct, frozen=True, kw_only=True):
     """All that a loader needs to know of a view."""
 
     description: Description

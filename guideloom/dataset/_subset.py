@@ -1,11 +1,11 @@
 """Subsets and concatenations of views. Both only renumber samples."""
 
 from collections.abc import Callable, Iterable, Iterator, Set
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
 from guideloom._util import Ints, checked_indices, running_total
 from guideloom.dataset._descriptions import Concatenation, Description, ListSubset, RangeSubset

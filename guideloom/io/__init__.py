@@ -10,14 +10,16 @@ from guideloom.io._fsspec import FsspecIO, backend_for
 from guideloom.io._mmap import MmapIO
 from guideloom.io._plan import Plan, Ranges, ReadAhead, both, ready, run, run_async, together
 from guideloom.io._positional import Descriptor, PosixPreadIO, SeekIO, descriptor_budget
-from guideloom.io._text import CHUNK, COMPRESSED, PARQUET, WEB_ARCHIVE, chunks_of, open_text, stream_of
 from guideloom.io._url import Url, is_url
 from guideloom.io._versions import VersionedPaths, version_in
 
 if TYPE_CHECKING:
     from guideloom.io._remote.download import WebFile
     from guideloom.io._remote.store import Store
-else:  # These load at first use, since asyncio would slow down every program's start.
-    __getattr__ = lazy_names(__name__, {"Store": "_remote.store", "WebFile": "_remote.download"})
+    from guideloom.io._text import CHUNK, COMPRESSED, PARQUET, WEB_ARCHIVE, chunks_of, open_text, stream_of
+else:  # These load at first use, since asyncio and the decompressors would slow down every program's start.
+    _TEXT = ("CHUNK", "COMPRESSED", "PARQUET", "WEB_ARCHIVE", "chunks_of", "open_text", "stream_of")
+    _LAZY = {"Store": "_remote.store", "WebFile": "_remote.download", **dict.fromkeys(_TEXT, "_text")}
+    __getattr__ = lazy_names(__name__, _LAZY)
 
 __all__ = ["FsspecIO", "MmapIO", "PosixPreadIO", "SeekIO"]

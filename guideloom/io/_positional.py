@@ -1,7 +1,6 @@
 """Local files, read with system calls, and with few descriptors however many files there are."""
 
 import errno
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -92,6 +91,8 @@ class _LocalFiles(Files):
         self._check_size(file, status.st_size)
         version = LocalVersion.of(status)
         if self._versions.setdefault(file, version).differs(version):
+            import hashlib  # It loads OpenSSL, which would slow down every program's start.
+
             checksum = checksum_in(self.path(file))
             with open(descriptor, "rb", buffering=0, closefd=False) as stream:
                 if checksum is None or checksum != hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest():
