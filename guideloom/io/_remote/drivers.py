@@ -57,6 +57,8 @@ async def deadline(timeout: float, size: int = 0) -> AsyncIterator[asyncio.Timeo
 
 async def receive(stream: Any, limit: int, timeout: float) -> bytes:
     """Read a reply's body to its end, or up to `limit` bytes."""
+    if hasattr(stream, "is_eof") and stream.is_eof():  # A small body comes with its headers, and needs no timer.
+        return bytes(await stream.read(limit))
     chunks: list[bytes] = []
     received = at_last_extension = 0
     async with deadline(timeout) as time_limit:

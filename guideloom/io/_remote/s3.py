@@ -7,6 +7,7 @@ certificates. If such a request is refused, an ordinary read finds out what is w
 
 import time
 from contextlib import closing
+from functools import lru_cache
 from typing import Any
 
 import fsspec
@@ -71,14 +72,14 @@ class _S3(Driver):
 
     def __init__(self, filesystem: Any, timeout: float) -> None:
         super().__init__(filesystem, timeout)
-        self._signing = _Signing()
+        self._signing, self._split_path = _Signing(), lru_cache(4096)(filesystem.split_path)
         self._signed: dict[str, tuple[str, float]] = {}
         self._is_working, self._can_presign = False, True
         self._refusals = self._cooldown = 0
 
     def _parameters(self, name: str) -> dict[str, str]:
         path, _, version = name.partition("?versionId=")
-        bucket, key, _ = self.fs.split_path(path)  # The ARN of an access point holds a slash.
+        bucket, key, _ = self._split_path(path)  # The ARN of an access point holds a slash.
         if not key:
             raise FileNotFoundError
         return {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {}), **self.fs.req_kw}
