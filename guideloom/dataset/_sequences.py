@@ -153,7 +153,7 @@ def _feed(digest: Any, value: Any, depth: int) -> None:
     if isinstance(value, list | tuple) and depth < 8:
         digest.update(b"[%d" % len(value))
         items = value[: 256 >> min(depth, 4)]
-        if {*map(type, items)} == {int}:  # Token ids: the same bytes as below, but ten times as fast.
+        if {*map(type, items)} == {int}:  # Token ids: the same bytes as below, but in one call.
             digest.update(b"%d," * len(items) % tuple(items))
         else:
             for item in items:
