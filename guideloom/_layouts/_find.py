@@ -7,7 +7,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress, count
+from itertools import compress, count
 from typing import NamedTuple
 
 from guideloom._layouts import _guideloom1, _headers, _litdata, _npy, _raw
@@ -59,9 +59,11 @@ def guideloom1_files(location: Location, probe: Probe, names: Sequence[str] | No
     if names is not None:
         return sorted(map(directory.file, filter(_guideloom1.FILE.fullmatch, names)))
     suffixes = (_guideloom1.ROWS, _guideloom1.PAYLOADS, _guideloom1.INDEX)
+    if not any(probe.exist([directory.file(f"0000000.{suffix}") for suffix in suffixes])):
+        return []
     paths: list[str] = []
-    for shards in chain([range(1)], (range(first, first + 32) for first in count(1, 32))):  # Most have not even one.
-        tried = [directory.file(f"{shard:07d}.{suffix}") for shard in shards for suffix in suffixes]
+    for first in count(0, 32):
+        tried = [directory.file(f"{shard:07d}.{suffix}") for shard in range(first, first + 32) for suffix in suffixes]
         if not any(found := probe.exist(tried)):
             break
         paths += compress(tried, found)
