@@ -1,7 +1,7 @@
 """From positions in a run to the records that stand there, for loaders that take them one by one."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, count
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -50,5 +50,5 @@ def read_records(view: OpenView, indices: Iterable[int], positions: range) -> It
         epochs = (positions[first] + positions.step * np.arange(len(group))) // max(1, info.length)
         return (yield from read_pass(view, checked_indices(group, limit, negative=not info.endless), epochs))
 
-    batches = ReadAhead(map(plan, groups(indices, size), count(0, size)))
-    return chain.from_iterable(samples.items(0, samples.count) for samples in batches)
+    for samples in ReadAhead(map(plan, groups(indices, size), count(0, size))):
+        yield from samples.items(0, samples.count)

@@ -17,7 +17,6 @@ import torch
 from guideloom._engine import marking_last
 from guideloom._util import map_leaves, rebuild
 
-_INT64 = np.dtype(np.int64)
 _WIDENED = frozenset(map(np.dtype, ("i2", "u2", "i4", "u4")))
 _SEQUENCES = (tuple, list, deque, UserList)
 
@@ -29,8 +28,6 @@ def to_tensors(batch: Any) -> Any:
     if not isinstance(batch, np.ndarray):
         return map_leaves(to_tensors, batch) if isinstance(batch, tuple) else batch
     dtype = batch.dtype
-    if dtype is _INT64:  # The usual case, which needs none of the tests below.
-        return torch.from_numpy(batch)
     if dtype in _WIDENED:  # Embeddings and losses take int64, and torch has few kernels for unsigned types.
         return torch.from_numpy(batch.astype(np.int64))
     if dtype.names:
