@@ -7,17 +7,19 @@ follow from shard numbers and checksums.
 from __future__ import annotations
 
 import re
+from itertools import takewhile
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
 import xxhash
 
+from guideloom._kernels import BLOCK
 from guideloom._shards._directory import MANIFEST, MAX_CATALOG_BYTES
 from guideloom.errors import FormatVersionError, ManifestError, ShardCorruptError
 from guideloom.io import REPAIR
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX_STRIDE = 2048  # Rows for each entry of the index that ends an offsets file.
 MAX_SHARD = 9_999_999
 MAX_BYTES = 2**62
@@ -31,7 +33,7 @@ _SCALAR = re.compile(r"[<|][biufcSUMm][1-9][0-9]{0,8}(\[[0-9]*[a-zA-Z]{1,2}\])?"
 class Part(NamedTuple):
     """One kind of file that a shard can have. A table of offsets also says what it counts and what it points into."""
 
-    group: Literal["core", "metadata", "origins"]  # A shard has all the parts of a group, or none.
+    group: Literal["core", "metadata", "origins", "checksums"]  # A shard has all the parts of a group, or none.
     items: Literal["records", "spans", ""] = ""  # The count, in `Shard`, of the items that the offsets delimit.
     points_into: str = ""  # Offsets into "rows" count rows. All others count bytes.
     indexed: bool = False  # Whether a row index follows the offsets.
@@ -46,6 +48,7 @@ PARTS = {
     "payload_offsets": Part("metadata", "spans", "payloads"),
     "origins": Part("origins"),
     "origin_offsets": Part("origins", "records", "origins"),
+    "checksums": Part("checksums"),  # Of each block of the parts above, in this order. Version 1 has none.
 }
 
 
@@ -122,10 +125,17 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
     def names(self) -> set[str]:
         return set(map(self.name, self.files))
 
+    def checksums_start(self, name: str) -> int:
+        """Return the byte of the part "checksums" at which those of another part begin."""
+        earlier = takewhile(name.__ne__, PARTS)
+        return 4 * sum(-(-self.files[part].size // BLOCK) for part in earlier if part in self.files)
+
     def expected_size(self, name: str, row_size: int) -> int:
         """Return the size that the counts imply for a part's file or, where they imply none, the listed one."""
         if name == "rows":
             return self.rows * row_size
+        if name == "checksums":
+            return self.checksums_start(name)
         part = PARTS[name]
         if not part.items:
             return self.files[name].size
@@ -147,7 +157,8 @@ class _Envelope(msgspec.Struct):
 
 def encode(catalog: Catalog) -> bytes:
     content = msgspec.json.encode(catalog, order="deterministic")
-    envelope = _Envelope(FORMAT_VERSION, xxhash.xxh3_64_hexdigest(content), msgspec.Raw(content))
+    version = 2 if any("checksums" in shard.files for shard in catalog.shards) else 1
+    envelope = _Envelope(version, xxhash.xxh3_64_hexdigest(content), msgspec.Raw(content))
     return msgspec.json.encode(envelope) + b"\n"
 
 
@@ -197,7 +208,7 @@ def _check(catalog: Catalog, numbers: range) -> None:
     allowed = ({*schema.parts}, {*schema.parts, *parts_in("origins")})
     total = 0
     for shard in catalog.shards:
-        if shard.files.keys() not in allowed:
+        if shard.files.keys() - {"checksums"} not in allowed:
             raise ValueError(f"shard {shard.number} lists the parts {list(shard.files)}, not {list(schema.parts)}")
         for part, file in shard.files.items():
             total += file.size

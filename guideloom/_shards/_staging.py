@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from guideloom._kernels import BLOCK, block_checksums
 from guideloom._shards import _disk
 from guideloom._shards._catalog import INDEX_STRIDE, PARTS, File, Shard, parts_in
 from guideloom._util import Ints
@@ -16,14 +17,36 @@ _LARGE = 256 * 1024  # Buffers of this size go straight to the file, without a c
 _PER_ITEM = 100  # About what Python spends on keeping one buffer and its length.
 
 
+class BlockChecksums:
+    """Follows a file as it grows, and works out the CRC32C of each of its blocks."""
+
+    def __init__(self) -> None:
+        self._whole = bytearray()  # The checksums of the blocks that are complete.
+        self._rest = b""  # The bytes after those.
+
+    def add(self, data: Any) -> None:
+        view = memoryview(data)
+        missing = -len(self._rest) % BLOCK
+        self._rest += view[:missing]
+        if view := view[missing:]:
+            end = len(view) - len(view) % BLOCK
+            self._whole += block_checksums(self._rest).tobytes() + block_checksums(view[:end]).tobytes()
+            self._rest = bytes(view[end:])
+
+    def stored(self) -> bytes:
+        """Return them as the part "checksums" holds them."""
+        return bytes(self._whole) + block_checksums(self._rest).tobytes()
+
+
 class StagedFile:
-    """A file and its checksum. With an empty path, nothing is written and only the checksum is worked out."""
+    """A file and its checksums. With an empty path, nothing is written and only those are worked out."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._waiting: list[bytes] = []
         self._size = 0
         self._hash = xxhash.xxh3_64()
+        self.blocks = BlockChecksums()
 
     def add(self, data: Any) -> None:
         """Take a contiguous array or a view of bytes, which its owner may change afterwards."""
@@ -51,6 +74,7 @@ class StagedFile:
                 stream.seek(0, os.SEEK_END)
                 stream.write(data)
         self._hash.update(data)
+        self.blocks.add(data)
         self._size += len(data)
 
 
@@ -152,6 +176,10 @@ class StagedShard:
 
     def finish(self, number: int) -> Shard:
         files = {part: file.finish() for part, file in self.files.items()}
+        self._begin(["checksums"])
+        for part in filter(files.__contains__, PARTS):
+            self.files["checksums"].add(memoryview(self.files[part].blocks.stored()))
+        files["checksums"] = self.files["checksums"].finish()
         spans = self._offsets["spans"].index.count if "spans" in files else 0
         return Shard(number, self.rows, self.records, self._offsets["offsets"].index.longest, spans, files)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._kernels._crc32c import BLOCK, block_checksums
 from guideloom._util import Ints
 
 IGNORED = -100  # The label that torch's cross entropy, and so every trainer, leaves out of the loss.
