@@ -4,13 +4,14 @@ A CRC is linear: that of a block is the XOR of one term for each byte, which dep
 distance from the end, and of one term for the block's length. So a table of those terms replaces the loop over bytes.
 """
 
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCK = 1024  # The bytes that one checksum covers.
+from guideloom._kernels._arguments import BLOCK
+
 _POLYNOMIAL = 0x82F63B78
 _ONES = np.uint32(0xFFFFFFFF)
 _AT_ONCE = 32  # Blocks. Their terms then stay in the processor's cache.
@@ -36,12 +37,26 @@ def _of_rows(rows: NDArray[np.uint8]) -> NDArray[np.uint32]:
     return checksums
 
 
-def block_checksums(data: Any) -> NDArray[np.uint32]:
-    """Return the CRC32C of each block of a buffer. The last block may be short."""
-    values = np.frombuffer(data, np.uint8)
-    whole = len(values) // BLOCK
-    blocks, rest = values[: whole * BLOCK].reshape(whole, BLOCK), values[whole * BLOCK :]
-    groups = [blocks[first : first + _AT_ONCE] for first in range(0, whole, _AT_ONCE)]
-    if len(rest):
-        groups.append(rest[np.newaxis])
-    return np.concatenate([np.empty(0, np.uint32), *map(_of_rows, groups)], dtype="<u4")
+def crc32c(buffers: Sequence[memoryview]) -> NDArray[np.uint32]:
+    """Return the checksum of each block of each buffer. A buffer's last block may be short."""
+    found = []
+    for group in _joined(buffers):
+        values, whole = np.frombuffer(group, np.uint8), len(group) // BLOCK
+        blocks, rest = values[: whole * BLOCK].reshape(whole, BLOCK), values[whole * BLOCK :]
+        found += [_of_rows(blocks[first : first + _AT_ONCE]) for first in range(0, whole, _AT_ONCE)]
+        if len(rest):
+            found.append(_of_rows(rest[np.newaxis]))
+    return np.concatenate([np.empty(0, np.uint32), *found], dtype="<u4")
+
+
+def _joined(buffers: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
+    """Join small buffers, as long as they end with a whole block."""
+    waiting: list[memoryview] = []
+    for buffer in buffers:
+        if len(buffer) % BLOCK or len(buffer) >= _AT_ONCE * BLOCK:
+            yield b"".join(waiting)
+            yield buffer
+            waiting = []
+        else:
+            waiting.append(buffer)
+    yield b"".join(waiting)

@@ -67,7 +67,8 @@ class Probe:
         if not ranges:
             return []
         numbers = {path: number for number, path in enumerate({path for path, _, _ in ranges})}
-        files = open_files(self.backend, *self.stat(list(numbers)))
+        found = self.stat(list(numbers))
+        files = open_files(self.backend, found.path, found.sizes)
         ids, starts, sizes = np.array([(numbers[path], start, size) for path, start, size in ranges], np.int64).T
         starts = np.minimum(starts, files.sizes[ids])
         request = Ranges(files, ids, starts, np.minimum(sizes, files.sizes[ids] - starts))

@@ -5,7 +5,6 @@ narrow type can be wrong for a few rare tokens only, so there every read is chec
 """
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,8 @@ from guideloom._kernels import IGNORED
 from guideloom._layouts._assemble import DType, sampled_places
 from guideloom._layouts._probe import Probe
 from guideloom._shards import Extents, FileRows, RowReader, ShardTable
-from guideloom._util import running_total
 from guideloom.errors import SchemaError
-from guideloom.io import Blocks, Buffers, Files, Plan, both
+from guideloom.io import Buffers, Files, JoinedBuffers, Plan, both
 
 _NARROW = 2  # Bytes. Wider types may hold markers, down to the ignored label.
 
@@ -30,15 +28,11 @@ class MaskedRows(RowReader):
         self._tokens = FileRows(files["rows"], self._dtype["tokens"].itemsize)
         self._masks = FileRows(files["loss_mask"], 1)
 
-    def read(self, extents: Extents, width: int | None = None) -> Plan[Buffers]:
-        tokens, masks = yield from both(self._tokens.read(extents, width), self._masks.read(extents, width))
+    def read_runs(self, extents: Extents) -> Plan[Buffers]:
+        tokens, masks = yield from both(self._tokens.read_runs(extents), self._masks.read_runs(extents))
         rows = np.empty(extents.lengths.sum(), self._dtype)
         rows["tokens"], rows["loss_mask"] = tokens.joined(self._dtype["tokens"]), masks.joined()
-        if width:
-            return Blocks.of(rows.reshape(-1, width))
-        view = rows.view(np.uint8).data.toreadonly()
-        edges = running_total(extents.lengths)[extents.edges()] * self._dtype.itemsize
-        return Buffers([view[start:end] for start, end in pairwise(edges.tolist())])
+        return JoinedBuffers(rows.view(np.uint8), extents.lengths * self._dtype.itemsize)
 
 
 def check_sign(path: str, tokens: NDArray[Any]) -> None:
@@ -68,8 +62,8 @@ class _SignCheckedRows(RowReader):
         self._path, self._dtype = files["rows"].path, table.schema.dtype["tokens"]
         self._rows = FileRows(files["rows"], self._dtype.itemsize)
 
-    def read(self, extents: Extents, width: int | None = None) -> Plan[Buffers]:
-        rows = yield from self._rows.read(extents, width)
+    def read_runs(self, extents: Extents) -> Plan[Buffers]:
+        rows = yield from self._rows.read_runs(extents)
         tokens = rows.joined(self._dtype)
         if tokens.min(initial=0) < 0:
             run = extents.lengths.cumsum().searchsorted(tokens.argmin(), "right")

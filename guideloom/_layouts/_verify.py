@@ -59,7 +59,7 @@ def _check(probe: Probe, found: Found) -> Iterator[int]:
         for shard, records in enumerate(shards.table.records.tolist()):
             for first in range(0, records, _STEP):
                 run(shards.record_offsets(shard, first, min(_STEP, records - first)))
-            for name, (path, sizes) in shards.table.parts.items():
+            for name, (path, sizes, _) in shards.table.parts.items():
                 for chunk in scan_file(probe.backend, path(shard), int(sizes[shard])):
                     yield len(chunk) if name == "rows" else 0
 

@@ -81,16 +81,16 @@ class Location:
         except ReadError:  # A server that hides its listing refuses a missing file.
             return False
 
-    def table(self, backend: Backend | None = None) -> ShardTable:
+    def table(self, backend: Backend | None = None, *, check: bool = True) -> ShardTable:
         directory = self.directory(backend)
-        return table_of(directory, read_catalog(directory))
+        return table_of(directory, read_catalog(directory), check=check)
 
-    def open(self, backend: Backend | None = None, dtype: DTypeLike | None = None) -> Shards:
+    def open(self, backend: Backend | None = None, dtype: DTypeLike | None = None, *, check: bool = True) -> Shards:
         """Open a dataset in our own format. A `dtype` must be that of its rows, or of their only field."""
         given = None if dtype is None else stored_dtype(np.dtype(dtype))
         backend = self.backend(backend)
         pin = self.directory().pin()  # Before the catalog is read, or its files could go in between.
-        table = self.table(backend)
+        table = self.table(backend, check=check)
         stored = table.schema.dtype
         if given is not None and given != stored and not (len(stored.names or ()) == 1 and given == stored[0]):
             del pin  # The traceback would keep it.

@@ -16,7 +16,7 @@ from guideloom._util import Ints, ranges, running_total
 from guideloom.errors import ShardCorruptError
 from guideloom.io import REPAIR, Buffers, Files, Plan, Ranges
 
-_CHECKED_BYTES = 16 * 2**20  # Offsets files are checksummed at first use if they are small: this much over all shards.
+_CHECKED_BYTES = 16 * 2**20  # Offsets files count as small if they have no more than this over all shards.
 
 
 class Segments(NamedTuple):
@@ -81,12 +81,17 @@ class Offsets(ABC):
 
 
 class StoredOffsets(Offsets):
-    """Offsets in our own format: int64 entries, followed (for records and spans) by an index of every 2048th row."""
+    """Offsets in our own format: int64 entries, followed (for records and spans) by an index of every 2048th row.
 
-    def __init__(self, files: Files, counts: Ints, totals: Ints, checksum: Callable[[int], str]) -> None:
+    `unchecked` says which files are read without block checksums. Small ones are checked whole, at their first use.
+    """
+
+    def __init__(
+        self, files: Files, counts: Ints, totals: Ints, unchecked: Any, checksum: Callable[[int], str]
+    ) -> None:
         super().__init__(files, counts, totals)
         self._checksum = checksum
-        self._unchecked = files.sizes <= max(4096, _CHECKED_BYTES // len(counts))
+        self._unchecked = unchecked & (files.sizes <= max(4096, _CHECKED_BYTES // len(counts)))
 
     def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
         if not isinstance(count, int) and len(count) > 1:

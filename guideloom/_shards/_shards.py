@@ -8,13 +8,14 @@ import msgspec
 import numpy as np
 import xxhash
 
-from guideloom._shards._catalog import PARTS, Catalog, Schema
+from guideloom._kernels import BLOCK
+from guideloom._shards._catalog import PARTS, Catalog, Schema, parts_in
 from guideloom._shards._directory import Directory
 from guideloom._shards._offsets import Offsets, Segments, StoredOffsets
 from guideloom._shards._rows import Extents, FileRows, RowReader
 from guideloom._util import Ints, running_total
 from guideloom.errors import ShardCorruptError
-from guideloom.io import REPAIR, Files, Plan, Ranges, open_files, together
+from guideloom.io import REPAIR, UNCHECKED, Checksums, Files, Plan, Ranges, open_files, together
 from guideloom.types import Backend
 
 BOUNDARIES = "document_boundaries"  # An attribute, False for data that was converted from files that have none.
@@ -25,6 +26,7 @@ class FileSet(NamedTuple):
 
     path: Callable[[int], str]
     sizes: Ints
+    checksum_starts: Ints | None = None  # Where each file's block checksums begin in the part "checksums".
 
 
 def plain_rows(table: "ShardTable", files: Mapping[str, Files]) -> RowReader:
@@ -54,8 +56,19 @@ def _fingerprint(catalog: Catalog) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode([schema.kind, schema.row, checksums]))
 
 
-def table_of(directory: Directory, catalog: Catalog) -> ShardTable:
-    """Describe a dataset in our own format."""
+def _with_checksums(parts: Mapping[str, FileSet]) -> dict[str, FileSet]:
+    """Say where each part's checksums lie: those of a shard follow each other, in the order of its parts."""
+    found, has_checksums = dict(parts), parts["checksums"].sizes > 0
+    starts = np.zeros(len(has_checksums), np.int64)
+    for name in parts_in("core", "metadata", "origins"):
+        if name in parts:
+            found[name] = parts[name]._replace(checksum_starts=np.where(has_checksums, starts, UNCHECKED))
+            starts += 4 * -(-parts[name].sizes // BLOCK)
+    return found
+
+
+def table_of(directory: Directory, catalog: Catalog, *, check: bool = True) -> ShardTable:
+    """Describe a dataset in our own format. Without `check`, its block checksums are not used."""
     shards, schema = catalog.shards, catalog.schema
     columns = np.array([(shard.rows, shard.records, shard.spans, shard.longest) for shard in shards], np.int64)
     rows, records, spans, longest = columns.T.copy()
@@ -68,10 +81,14 @@ def table_of(directory: Directory, catalog: Catalog) -> ShardTable:
         part = PARTS[name]
         counts = records if part.items == "records" else spans
         totals = rows if part.points_into == "rows" else files[part.points_into].sizes
-        return StoredOffsets(files[name], counts, totals, lambda shard: shards[shard].files[name].xxh3)
+        starts = parts[name].checksum_starts
+        unchecked = True if starts is None else starts == UNCHECKED
+        return StoredOffsets(files[name], counts, totals, unchecked, lambda shard: shards[shard].files[name].xxh3)
 
     present = {name for shard in shards for name in shard.files}
     parts = {name: file_set(name) for name in PARTS if name in present}
+    if check and "checksums" in parts:
+        parts = _with_checksums(parts)
     uniform = int(longest.max()) * int(records.sum()) == int(rows.sum())
     bounded = schema.attributes.get(BOUNDARIES) is not False
     return ShardTable(schema, rows, records, parts, offsets, _fingerprint(catalog), uniform, has_boundaries=bounded)
@@ -107,7 +124,10 @@ class Shards:
         self.first_row, self.first_record = running_total(table.rows), running_total(table.records)
         self.num_rows, self.num_records = int(self.first_row[-1]), int(self.first_record[-1])
         self.find_rows, self.find_records = _ShardFinder(self.first_row), _ShardFinder(self.first_record)
-        self._files = {name: open_files(backend, *part) for name, part in table.parts.items()}
+        self._files = {name: open_files(backend, part.path, part.sizes) for name, part in table.parts.items()}
+        for name, part in table.parts.items():
+            if part.checksum_starts is not None:
+                self._files[name] = self._files[name].checked(Checksums(self._files["checksums"], part.checksum_starts))
         self.is_remote = self._files["rows"].is_remote
         self.rows = table.row_reader(table, self._files)
         # Every layout has record offsets, even one that has no file for them.

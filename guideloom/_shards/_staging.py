@@ -30,12 +30,12 @@ class BlockChecksums:
         self._rest += view[:missing]
         if view := view[missing:]:
             end = len(view) - len(view) % BLOCK
-            self._whole += block_checksums(self._rest).tobytes() + block_checksums(view[:end]).tobytes()
+            self._whole += block_checksums(self._rest) + block_checksums(view[:end])
             self._rest = bytes(view[end:])
 
     def stored(self) -> bytes:
         """Return them as the part "checksums" holds them."""
-        return bytes(self._whole) + block_checksums(self._rest).tobytes()
+        return bytes(self._whole) + block_checksums(self._rest)
 
 
 class StagedFile:

@@ -1,6 +1,6 @@
 """Arithmetic on arrays of indices, and cutting values into groups."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
@@ -22,6 +22,15 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
     """Join `arange(start, start + count)` for all pairs."""
     joined: Ints = np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)
     return joined
+
+
+def pick_groups(edges: Sequence[Ints], order: Ints) -> tuple[Ints, Ints]:
+    """Reorder groups of items, given as the edges within each of several arrays that are then joined.
+
+    Return the numbers of the items in their new order, and the new edges.
+    """
+    counts = np.concatenate([own[1:] - own[:-1] for own in edges])
+    return ranges(running_total(counts)[order], counts[order]), running_total(counts[order])
 
 
 def groups(values: Iterable[T], size: int, drop_last: bool = False) -> Iterator[list[T]]:

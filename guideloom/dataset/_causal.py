@@ -11,11 +11,11 @@ from guideloom._util import Ints, flag, whole_number
 from guideloom.dataset._descriptions import NextTokens
 from guideloom.dataset._open_view import OpenView, Trace, read_pass
 from guideloom.dataset._stored import MIB, checked_stream, fitting
-from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, TokenBatch, TokenView, laid_out
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
 from guideloom.dataset._view import View
 from guideloom.errors import GuideLoomError
 from guideloom.io import Plan, both, run
-from guideloom.storage import AnyStreamStorage, ArrayBatch, Decoder, LazyBatch
+from guideloom.storage import AnyStreamStorage, Decoder, LazyBatch
 
 _PROBES = 128
 
@@ -73,14 +73,12 @@ class _OpenNextTokens(TokenView):
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents = yield from self.source.extents(indices * self.sequence_length, self.width)
-        reading, documents = self.source.shards.rows.read(extents, self.width), None
-        if self.positions:
-            rows, segments = yield from both(reading, self.source.boundaries(extents))
-            documents = laid_out(segments.lengths, self.width)
-        else:
-            rows = yield from reading
-        tokens = ArrayBatch((rows.blocks(self.width * self.dtype.itemsize), self.token_dtype))
-        return TokenBatch(tokens, documents, self.shift)
+        reading = self.source.shards.rows.read(extents, to_copy=True)
+        if not self.positions:
+            return self.token_batch((yield from reading), None)
+        rows, segments = yield from both(reading, self.source.boundaries(extents))
+        edges = segments.reads.searchsorted(np.arange(len(indices) + 1))
+        return self.token_batch(rows, Documents(segments.lengths, edges))
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         return self.trace_rows(self.source.extents(np.array([index * self.sequence_length]), self.width))

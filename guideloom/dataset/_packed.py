@@ -2,12 +2,10 @@
 
 import warnings
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from guideloom._shards import Extents, RecordSource
 from guideloom._util import Ints, flag, ranges, running_total, whole_number
@@ -15,11 +13,11 @@ from guideloom.dataset._best_fit import best_fit
 from guideloom.dataset._descriptions import Packs
 from guideloom.dataset._open_view import OpenView, Trace
 from guideloom.dataset._stored import checked_stream
-from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, TokenBatch, TokenView, laid_out
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
 from guideloom.dataset._view import View
 from guideloom.errors import RecordError
-from guideloom.io import Blocks, Plan, run
-from guideloom.storage import AnyStreamStorage, ArrayBatch, Decoder, LazyBatch
+from guideloom.io import Plan, run
+from guideloom.storage import AnyStreamStorage, Decoder, LazyBatch
 
 MAX_PIECES = 500_000_000  # Planning takes about 75 bytes for each.
 
@@ -127,11 +125,10 @@ _packings: WeakValueDictionary[tuple[str, str, int, str], _Packing] = WeakValueD
 
 class _OpenPacks(TokenView):
     def __init__(self, decoder: Decoder, view: PackedDataset) -> None:
-        super().__init__(decoder, view.sequence_length, view.shift_labels, positions=True)
+        super().__init__(decoder, view.sequence_length, view.shift_labels, positions=True, pad_id=view.pad_id)
         key = self.path, self.source.fingerprint, view.sequence_length, view.overflow
         packing = _packings.get(key) or _Packing(self.path, self.source, view.sequence_length, view.overflow)
         self.packing = _packings[key] = packing
-        self._pad_id = view.pad_id
         description = Packs(
             path=self.path,
             data=self.source.fingerprint,
@@ -141,8 +138,7 @@ class _OpenPacks(TokenView):
             overflow=view.overflow,
             pad_id=view.pad_id,
         )
-        # Each document is read as an object of its own, and thousands of those at once set off the garbage collector.
-        self.describe_tokens(description, max(1, 1024 * description.length // max(1, len(packing.starts))))
+        self.describe_tokens(description)
 
     def _extents(self, indices: Ints) -> Plan[Extents]:
         """Find the packs' documents, one read for each."""
@@ -152,35 +148,12 @@ class _OpenPacks(TokenView):
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents = yield from self._extents(indices)
-        views = (yield from self.source.shards.rows.read(extents)).views()
+        rows = yield from self.source.shards.rows.read(extents, to_copy=True)
         edges = running_total(self.packing.edges[indices + 1] - self.packing.edges[indices])
-        used = np.diff(running_total(extents.lengths)[edges])
-        padding, row_size = self.width - used, self.dtype.itemsize
-
-        zeros, parts = memoryview(bytes(self.width * row_size)), []
-        for (first, last), size in zip(pairwise(edges.tolist()), (padding * row_size).tolist(), strict=True):
-            parts += views[first:last]
-            parts.append(zeros[:size])
-        rows = np.ndarray((len(indices), self.width), self.token_dtype, bytearray().join(parts))
-
-        lengths = np.insert(extents.lengths, edges[1:], padding)
-        return TokenBatch(self._padded(rows, used), laid_out(lengths[lengths > 0], self.width), self.shift)
-
-    def _padded(self, rows: NDArray[Any], used: Ints) -> LazyBatch:
-        """Put `pad_id` and a loss mask of 0 where rows hold zeros after their `used` tokens."""
-        if self.has_loss_mask and not self._pad_id:
-            return ArrayBatch((Blocks.of(rows), rows.dtype))
-        runs = np.column_stack([used, self.width - used]).ravel()
-        is_real = np.tile([True, False], len(used)).repeat(runs).reshape(rows.shape)
-        tokens = rows["tokens"]
-        if self._pad_id:
-            tokens = tokens.astype(tokens.dtype if self._pad_id <= np.iinfo(tokens.dtype).max else "i8", copy=False)
-            tokens[~is_real] = self._pad_id
-        columns = {"tokens": tokens, "loss_mask": rows["loss_mask"] if self.has_loss_mask else is_real}
-        tables = [
-            (Blocks.of(np.ascontiguousarray(each)), np.dtype([(name, each.dtype)])) for name, each in columns.items()
-        ]
-        return ArrayBatch(*tables)
+        padding = self.width - np.diff(running_total(extents.lengths)[edges])
+        padded = padding > 0  # Positions start again in the padding, as in one more document.
+        lengths = np.insert(extents.lengths, edges[1:][padded], padding[padded])
+        return self.token_batch(rows.grouped(edges), Documents(lengths, edges + running_total(padded)))
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         return self.trace_rows(self._extents(np.array([index])))

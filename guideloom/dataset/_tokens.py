@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from guideloom._kernels import DocumentSegments, next_token_batch
-from guideloom._util import Ints, ranges, running_total
+from guideloom._kernels import Objects, TokenRows, layout_of, next_token_batch, objects
+from guideloom._util import Ints, pick_groups
 from guideloom.dataset._descriptions import Description
-from guideloom.dataset._interleave import interleave
 from guideloom.dataset._open_view import SampleType
 from guideloom.dataset._stored import MIB, StoredView, fitting
 from guideloom.errors import SchemaError
+from guideloom.io import Buffers
 from guideloom.storage import Decoder, LazyBatch, unstacked
 
 MAX_SEQUENCE_LENGTH = 2**30
@@ -33,24 +33,16 @@ def token_field(path: str, dtype: np.dtype[Any]) -> str | None:
     return field
 
 
-def _token_dtype(path: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return the dtype through which the same rows have just "tokens" and, if one is stored, "loss_mask"."""
-    field, stored = token_field(path, dtype), dtype.fields
-    if field is None or stored is None:
-        return np.dtype([("tokens", dtype)])
-    fields = {"tokens": stored[field]} | ({"loss_mask": stored["loss_mask"]} if "loss_mask" in stored else {})
-    formats, offsets = [entry[0] for entry in fields.values()], [entry[1] for entry in fields.values()]
-    return np.dtype({"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
-
-
 class TokenView(StoredView):
     """A view whose samples are made from rows of `width` tokens: one more than its inputs, if labels are shifted."""
 
-    def __init__(self, decoder: Decoder, sequence_length: int, shifted: bool, *, positions: bool) -> None:
+    def __init__(
+        self, decoder: Decoder, sequence_length: int, shifted: bool, *, positions: bool, pad_id: int = 0
+    ) -> None:
         super().__init__(decoder)
         self.sequence_length, self.shift, self.positions = sequence_length, int(shifted), positions
         self.width = sequence_length + self.shift
-        self.token_dtype = _token_dtype(self.path, self.dtype)
+        self._layout = objects([layout_of(self.dtype, token_field(self.path, self.dtype), pad_id)])
         self.has_loss_mask = "loss_mask" in (self.dtype.names or ())
         if positions:
             self.require_boundaries()
@@ -69,40 +61,41 @@ class TokenView(StoredView):
         lazy_group_size = fitting(4 * MIB, samples.stored_size, most_at_once)
         self.describe(description, samples, fitting(8 * MIB, samples.size), lazy_group_size)
 
+    def token_batch(self, rows: Buffers, documents: Documents | None) -> LazyBatch:
+        """Make a sample of each buffer, padded to `width`."""
+        return TokenBatch(rows, self._layout.repeat(len(rows)), documents, self.sequence_length, self.shift)
 
-def laid_out(lengths: Ints, width: int) -> DocumentSegments:
-    """Lay parts of documents end to end in rows of `width`. None is empty, or crosses the end of a row."""
-    starts = lengths.cumsum() - lengths
-    rows = starts // width
-    return DocumentSegments(rows, (starts - rows * width).astype(np.min_scalar_type(width)), lengths)
+
+class Documents(NamedTuple):
+    """The parts of documents that fill some samples: sample i has those from `edges[i]` to `edges[i + 1]`."""
+
+    lengths: Ints
+    edges: Ints
 
 
 class TokenBatch(LazyBatch):
-    """Next-token samples. A batch of `rows` has "tokens", and may have a "loss_mask"."""
+    """Next-token samples, one for each buffer of rows. Each has its layout, since the sources of a mix may differ."""
 
-    kind = "tokens"
-
-    def __init__(self, rows: LazyBatch, documents: DocumentSegments | None, shift: int) -> None:
-        self.count, self._rows, self._documents, self._shift = rows.count, rows, documents, shift
+    def __init__(self, rows: Buffers, layouts: Objects, documents: Documents | None, length: int, shift: int) -> None:
+        self.count, self.kind = len(rows), (length, shift, documents is None)
+        self._rows, self._layouts, self._documents, self._length, self._shift = rows, layouts, documents, length, shift
+        self._counts = rows.edges[1:] - rows.edges[:-1]
 
     def batch(self, start: int, stop: int) -> dict[str, Ints]:
-        columns, documents = self._rows.batch(start, stop), self._documents
-        if documents is not None:
-            own = slice(*documents.rows.searchsorted((start, stop)).tolist())
-            documents = DocumentSegments(documents.rows[own] - start, documents.columns[own], documents.lengths[own])
-        return next_token_batch(columns["tokens"], columns.get("loss_mask"), documents, self._shift)
+        own, lengths = slice(start, stop), None
+        if documents := self._documents:
+            lengths = documents.lengths[documents.edges[start] : documents.edges[stop]]
+        rows = TokenRows(self._rows.pieces_of(start, stop), self._counts[own], self._layouts[own], lengths)
+        return next_token_batch(rows, self._length, self._shift)
 
     def items(self, start: int, stop: int) -> list[Any]:
         return unstacked(self.batch(start, stop))
 
     @staticmethod
     def merge(parts: Sequence[TokenBatch], order: Ints) -> LazyBatch:
-        owners = running_total([part.count for part in parts])[1:].searchsorted(order, "right")
-        rows, documents = interleave([part._rows for part in parts], owners), None
-        if found := [part._documents for part in parts if part._documents is not None]:
-            _, columns, lengths = map(np.concatenate, zip(*found, strict=True))
-            firsts = np.flatnonzero(columns == 0)
-            counts = np.diff(firsts, append=len(columns))[order]
-            picked = ranges(firsts[order], counts)
-            documents = DocumentSegments(np.arange(len(order)).repeat(counts), columns[picked], lengths[picked])
-        return TokenBatch(rows, documents, parts[0]._shift)
+        rows, documents = Buffers.interleave([part._rows for part in parts], order), None
+        if found := [part._documents for part in parts if part._documents]:
+            picked, edges = pick_groups([each.edges for each in found], order)
+            documents = Documents(np.concatenate([each.lengths for each in found])[picked], edges)
+        layouts = np.concatenate([part._layouts for part in parts])[order]
+        return TokenBatch(rows, layouts, documents, parts[0]._length, parts[0]._shift)

@@ -3,13 +3,15 @@
 from typing import TYPE_CHECKING
 
 from guideloom._util import lazy_names
-from guideloom.io._buffers import Blocks, Buffers
+from guideloom.io._buffers import Buffers, JoinedBuffers
+from guideloom.io._checksums import UNCHECKED, Checksums
 from guideloom.io._coalescing import coalesced, jointly
 from guideloom.io._files import REPAIR, DeniedError, Files, HiddenError, describe_file, open_files, scan_file
 from guideloom.io._fsspec import FsspecIO, backend_for
+from guideloom.io._local import Descriptor, descriptor_budget
 from guideloom.io._mmap import MmapIO
 from guideloom.io._plan import Plan, Ranges, ReadAhead, both, ready, run, run_async, together
-from guideloom.io._positional import Descriptor, PosixPreadIO, SeekIO, descriptor_budget
+from guideloom.io._positional import PosixPreadIO, SeekIO
 from guideloom.io._url import Url, is_url
 from guideloom.io._versions import VersionedPaths, version_in
 

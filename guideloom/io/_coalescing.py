@@ -8,11 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from guideloom._util import running_total
-from guideloom.errors import ReadError
-from guideloom.io._buffers import Blocks, Buffers
-from guideloom.io._files import EMPTY, Files, as_reply
-from guideloom.io._memory import address_of
+from guideloom._util import Ints, running_total
+from guideloom.io._buffers import Buffers
+from guideloom.io._files import EMPTY, Files
 from guideloom.io._plan import Plan, Ranges, StartedPlan, Wait
 
 T = TypeVar("T")
@@ -30,6 +28,16 @@ def coalesced(request: Ranges) -> Ranges:
     return Ranges(files, ids[heads], starts[heads], np.add.reduceat(ends - starts, heads))
 
 
+def runs_of(request: Ranges) -> tuple[Ranges, Ints]:
+    """Merge each range that begins within the one before it, or at its end. Return also the run that holds each."""
+    files, ids, starts, sizes = request
+    ends, begins = starts + sizes, np.ones(len(ids), bool)
+    begins[1:] = (ids[1:] != ids[:-1]) | (starts[1:] < starts[:-1]) | (starts[1:] > ends[:-1])
+    heads = begins.nonzero()[0]
+    runs = Ranges(files, ids[heads], starts[heads], np.maximum.reduceat(ends, heads) - starts[heads])
+    return runs, begins.cumsum() - 1
+
+
 class CoalescedRead:
     """Covers some requests to the same files, in any order and across small gaps.
 
@@ -37,11 +45,10 @@ class CoalescedRead:
     """
 
     def __init__(self, requests: Sequence[Ranges]) -> None:
-        self._requests = requests
         self._edges = running_total([len(request.ids) for request in requests])
         ids = np.concatenate([request.ids for request in requests])
         starts = np.concatenate([request.starts for request in requests])
-        self._sizes = np.concatenate([np.broadcast_to(request.sizes, len(request.ids)) for request in requests])
+        self._sizes = np.concatenate([request.each_size() for request in requests])
         order = np.lexsort((starts, ids))
         order = order[self._sizes[order] > 0]
         # All files are laid end to end, with a gap between them that is never bridged.
@@ -60,25 +67,14 @@ class CoalescedRead:
         self._covers[order] = covers = begins.cumsum() - 1
         self._offsets[order] = first - first[heads][covers]
 
-    def receive(self, cover: list[memoryview]) -> None:
+    def receive(self, cover: Buffers) -> None:
         """Take the reply to `request`."""
-        if not np.array_equal([view.nbytes for view in cover], self.request.sizes):  # `Blocks` checks no bounds.
-            raise ReadError("A store's replies do not have the sizes that were asked for.")
-        self._cover = cover
-        self._addresses = np.array([address_of(np.frombuffer(view, np.uint8)) for view in cover], np.int64)
+        self._cover = cover.stable() if len(cover) else Buffers.of([EMPTY])
 
     def reply(self, number: int) -> Buffers:
         """Cut out the reply to one of the requests."""
-        request, own = self._requests[number], slice(*self._edges[number : number + 2])
-        covers, offsets, sizes = self._covers[own], self._offsets[own], self._sizes[own]
-        if isinstance(request.sizes, int) and sizes.any():
-            return Blocks(self._addresses[covers] + offsets, request.sizes, self._cover)
-        return as_reply(request, list(map(self._view, covers.tolist(), offsets.tolist(), sizes.tolist())))
-
-    def _view(self, cover: int, offset: int, size: int) -> memoryview:
-        """Copy, since a small sample that the user keeps must not keep a large buffer alive."""
-        whole = self._cover[cover] if size else EMPTY
-        return whole if size == len(whole) else memoryview(whole[offset : offset + size].tobytes())
+        own = slice(*self._edges[number : number + 2])
+        return self._cover.parts(self._covers[own], self._offsets[own], self._sizes[own])
 
 
 class _Round:
@@ -97,7 +93,7 @@ class _Round:
         self._reads = {files: CoalescedRead(requests) for files, requests in self._requests.items()}
         covers = yield [read.request for read in self._reads.values()]
         for read, cover in zip(self._reads.values(), covers, strict=True):
-            read.receive(cover.views())
+            read.receive(cover)
 
 
 def jointly(plans: Iterable[Plan[T]]) -> Plan[list[Callable[[], T]]]:

@@ -1,18 +1,23 @@
 """A numbered set of files of known sizes, open for reading through one backend."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from guideloom._util import Ints
 from guideloom.errors import ClosedError, ReadError, ShardCorruptError
-from guideloom.io._buffers import Blocks, Buffers
+from guideloom.io._buffers import Buffers
 from guideloom.io._plan import Ranges, ReadAhead, Wait
 from guideloom.io._versions import VersionedPaths
 from guideloom.types import Backend, Buffer
+
+if TYPE_CHECKING:
+    from guideloom.io._checksums import Checksums
 
 REPAIR = "Copy the shard again, or write it anew (in GuideLoom's own format, with sync_writer(overwrite=True))."
 EMPTY = memoryview(b"")
@@ -30,15 +35,7 @@ class HiddenError(DeniedError):
 
 def each_range(request: Ranges) -> Iterator[tuple[int, int, int]]:
     """Iterate over (file, start, size) as Python ints."""
-    sizes = [request.sizes] * len(request.ids) if isinstance(request.sizes, int) else request.sizes.tolist()
-    return zip(request.ids.tolist(), request.starts.tolist(), sizes, strict=True)
-
-
-def as_reply(request: Ranges, views: list[memoryview]) -> Buffers:
-    """Make the reply to a request. For ranges of one size, the views need only hold the right bytes in order."""
-    if isinstance(request.sizes, int):
-        return Blocks.of(Buffers(views).joined().reshape(len(request.ids), request.sizes))
-    return Buffers(views)
+    return zip(request.ids.tolist(), request.starts.tolist(), request.each_size().tolist(), strict=True)
 
 
 class Files(ABC):
@@ -64,6 +61,12 @@ class Files(ABC):
         import asyncio
 
         return await asyncio.to_thread(self._read_now, request)
+
+    def checked(self, stored: Checksums) -> Files:
+        """Return these files in a form that checks all that it reads. Only that may be used afterwards."""
+        from guideloom.io._checksums import CheckedFiles
+
+        return CheckedFiles(self, stored)
 
     def close(self) -> None:
         self._closed = True
@@ -177,7 +180,7 @@ class _UserFiles(Files):
         if len(buffers) != len(ranges[0]):
             raise ReadError(f"{name}.read returned {len(buffers):,} buffers for {len(ranges[0]):,} ranges.")
         views = map(partial(_checked_view, name), buffers, *ranges)
-        return as_reply(request, [next(views) if size else EMPTY for _, _, size in each_range(request)])
+        return Buffers.of([next(views) if size else EMPTY for _, _, size in each_range(request)])
 
 
 def _checked_view(backend: str, buffer: Any, path: str, start: int, size: int) -> memoryview:

@@ -7,7 +7,7 @@ from copy import copy
 
 from guideloom._util import Ints, whole_number
 from guideloom.io._files import BuiltInBackend, Files
-from guideloom.io._positional import LocalBackend
+from guideloom.io._local import LocalBackend
 from guideloom.io._url import Url
 from guideloom.io._versions import VersionedPaths
 from guideloom.types import Backend
@@ -67,7 +67,8 @@ class FsspecIO(BuiltInBackend):
 
     def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
         from guideloom.io._remote.cache import Cache
-        from guideloom.io._remote.files import CachedFiles, RemoteFiles
+        from guideloom.io._remote.cached_files import CachedFiles
+        from guideloom.io._remote.files import RemoteFiles
         from guideloom.io._remote.store import Remote, Store
 
         def without_secrets(file: int) -> str:

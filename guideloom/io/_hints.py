@@ -13,12 +13,14 @@ from functools import cache
 
 import numpy as np
 
-from guideloom._util import Ints
+from guideloom._util import Ints, ranges
 from guideloom.io._memory import advise_together, libc
 from guideloom.io._plan import Ranges
 
 _AFTER_DISK = 2**15  # Ranges that are still hinted after the last sign of disk activity: several reads' worth.
 _NEAR = 128 * 1024  # A gap of up to this many bytes is cheaper to read through than to skip.
+_LONG = 64 * 2**20  # Beside a range of this size, what the kernel reads beyond its end does not count.
+_LONGEST_HINT = 128 * 1024  # Linux cuts a hint to the device's read-ahead size, which is usually at least this.
 _MAX_VECTORS = 1024  # That one system call takes.
 _WORTH_A_THREAD = 64  # Ranges. Submitting a read costs the processor more than using its page does.
 _MAX_THREADS = 4
@@ -30,7 +32,7 @@ class _DiskWatch:
         self._activity = -1
         self._hints_left = 0
 
-    def is_cold(self, ranges: int) -> bool:
+    def is_cold(self, count: int) -> bool:
         """Say whether this many ranges are worth hinting. A race between threads costs a few hints at most."""
         if sys.platform == "win32":
             return False
@@ -43,7 +45,7 @@ class _DiskWatch:
         if activity != self._activity:
             self._activity, self._hints_left = activity, _AFTER_DISK
         cold = self._hints_left > 0
-        self._hints_left -= ranges
+        self._hints_left -= count
         return cold
 
 
@@ -63,13 +65,20 @@ class ScanDetector:
         follows = (ids[1:] == ids[:-1]) & (starts[1:] >= starts[:-1]) & (starts[1:] <= ends[:-1] + _NEAR)
         continues = ids[0] == self._file and self._start <= starts[0] <= self._end + _NEAR
         self._file, self._start, self._end = int(ids[-1]), int(starts[-1]), int(ends[-1])
-        return bool(2 * (np.count_nonzero(follows) + continues) > len(ids) or np.min(sizes) > _NEAR)
+        return bool(2 * (np.count_nonzero(follows) + continues) > len(ids) or np.min(sizes) > _LONG)
 
 
-def will_need(addresses: Ints, sizes: Ints | int) -> None:
+def in_parts(starts: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
+    """Cut ranges into parts that one hint can cover. Return the range, the start and the size of each."""
+    counts = -(-sizes // _LONGEST_HINT)
+    numbers, skipped = np.arange(len(sizes)).repeat(counts), _LONGEST_HINT * ranges(np.zeros_like(counts), counts)
+    return numbers, starts[numbers] + skipped, np.minimum(sizes[numbers] - skipped, _LONGEST_HINT)
+
+
+def will_need(addresses: Ints, sizes: Ints) -> None:
     """Have the kernel start to read parts of mapped files. A hint at memory that has been unmapped does no harm."""
     pages = addresses & -mmap.PAGESIZE
-    vectors = np.stack([pages, addresses - pages + sizes], axis=1)
+    vectors = np.stack(in_parts(pages, addresses - pages + sizes)[1:], axis=1)
     if not _can_advise_together():
         for page, size in vectors.tolist():
             libc().madvise(page, size, mmap.MADV_WILLNEED)

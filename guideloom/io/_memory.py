@@ -1,4 +1,4 @@
-"""All that uses ctypes: memory maps through libc, hints to the kernel, and copies from raw addresses.
+"""All that uses ctypes: memory maps through libc, and hints to the kernel.
 
 Python's own `mmap` objects keep a descriptor each before 3.13, which would limit a process to a few hundred shards.
 """
@@ -6,20 +6,14 @@ Python's own `mmap` objects keep a descriptor each before 3.13, which would limi
 import ctypes
 import mmap
 import os
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from functools import cache
+from typing import Any
 
 from guideloom._util import Ints
 
-Copier: TypeAlias = Callable[[Ints], NDArray[np.uint8]]
-
 _MAX_MAPPINGS = 32_000  # For the process: half of what Linux allows by default.
+_MAX_MAPPED_BYTES = 64 * 2**30  # Shuffled reads soon need page tables for all that is mapped: 128 MiB for this much.
 _FAILED = ctypes.c_void_p(-1).value
-_mapped: set[int] = set()
 
 
 @cache
@@ -32,34 +26,31 @@ def libc() -> Any:
     return library
 
 
-class _Memory:
-    """Read-only memory, as NumPy wants to be shown it. Arrays made from this object keep it alive."""
+def mapping_budget() -> int:
+    """Return how many bytes this process may have mapped. Under `ulimit -v`, most is left to the user."""
+    import resource
 
-    def __init__(self, address: int, shape: tuple[int, ...]) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, True),
-            "typestr": "|u1",
-            "shape": shape,
-            "strides": (1,) * len(shape),
-        }
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return _MAX_MAPPED_BYTES if limit == resource.RLIM_INFINITY else min(_MAX_MAPPED_BYTES, limit // 8)
 
 
-class Mapping(_Memory):
-    """A whole file in memory, until the last view of it is gone. It needs no open descriptor."""
+class Mapping:
+    """A whole file in memory, until the last array that was made from this is gone. It needs no open descriptor."""
 
+    count = total_size = 0  # Of all in this process.
     address = 0
 
     def __init__(self, descriptor: int, size: int) -> None:
-        if len(_mapped) >= _MAX_MAPPINGS:
-            raise OSError("too many mappings")
+        if Mapping.count >= _MAX_MAPPINGS or Mapping.total_size + size > mapping_budget():
+            raise OSError("too much is mapped")
         address = libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address == _FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        super().__init__(address, (size,))
         self._unmap = libc().munmap
         self.address, self.size, self._scan = address, size, False
-        _mapped.add(address)
+        self.__array_interface__ = {"version": 3, "data": (address, True), "typestr": "|u1", "shape": (size,)}
+        Mapping.count += 1
+        Mapping.total_size += size
         libc().madvise(address, size, mmap.MADV_RANDOM)
 
     def expect(self, *, scan: bool) -> None:
@@ -70,45 +61,12 @@ class Mapping(_Memory):
                 if hasattr(mmap, name):  # With huge pages, Linux reads ahead and maps 2 MiB at a time.
                     libc().madvise(self.address, self.size, getattr(mmap, name))
 
-    def __del__(self, forget: Callable[[int], None] = _mapped.discard) -> None:
+    def __del__(self) -> None:
         if self.address:
-            forget(self.address)
+            mappings = type(self)  # At exit, the module's names may be gone.
+            mappings.count -= 1
+            mappings.total_size -= self.size
             self._unmap(self.address, self.size)
-
-
-def address_of(array: NDArray[Any]) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
-
-
-def copier(highest_address: int, size: int, *, prefetch: bool) -> Copier:
-    """Return a function that copies `size` bytes from each address into the rows of a new array.
-
-    It checks nothing: the caller keeps the memory alive, and knows that each range lies within it. `prefetch` loads the
-    first byte of every row first. Those loads overlap, where a copy waits for each in turn, but they hold the GIL.
-    """
-    if not 0 < highest_address * size < 2**63:  # NumPy could not describe the array below.
-        return partial(_copy_each, size)
-    # These arrays have a row at every address from 1 on, mapped or not, so that one index copies from any number of
-    # files. They must never get a name that a debugger or a traceback could print.
-    rows_at = np.asarray(_Memory(1, (highest_address, size))).__getitem__
-    bytes_at = np.asarray(_Memory(1, (highest_address,))).__getitem__ if prefetch else None
-
-    def copy(addresses: Ints) -> NDArray[np.uint8]:
-        indices = addresses - 1
-        if bytes_at:
-            bytes_at(indices)
-        return rows_at(indices)
-
-    return copy
-
-
-def _copy_each(size: int, addresses: Ints) -> NDArray[np.uint8]:
-    rows = np.empty((len(addresses), size), np.uint8)
-    first = address_of(rows)
-    for row, address in enumerate(addresses.tolist()):
-        ctypes.memmove(first + row * size, address, size)
-    return rows
 
 
 def advise_together(vectors: Ints) -> bool:
@@ -121,7 +79,7 @@ def advise_together(vectors: Ints) -> bool:
     if process < 0:
         return False
     try:
-        count = ctypes.c_size_t(len(vectors))
-        return bool(advise(process, ctypes.c_void_p(address_of(vectors)), count, mmap.MADV_WILLNEED, 0) != -1)
+        address, count = ctypes.c_void_p(vectors.ctypes.data), ctypes.c_size_t(len(vectors))
+        return bool(advise(process, address, count, mmap.MADV_WILLNEED, 0) != -1)
     finally:
         os.close(process)

@@ -1,4 +1,6 @@
-"""The default local backend: files are mapped, so a range is a view and a batch is one gather."""
+"""The default local backend: files are mapped, so a range is a view, and the kernels read batches in place."""
+
+from __future__ import annotations
 
 import os
 import sys
@@ -9,47 +11,56 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._kernels import BLOCK, Memory, Pieces, check
 from guideloom._util import Ints
-from guideloom.io._buffers import Blocks, Buffers
-from guideloom.io._files import EMPTY, Files, as_reply
-from guideloom.io._hints import is_cold, wait_for_hints, will_need
-from guideloom.io._memory import Mapping
+from guideloom.io._buffers import Buffers, JoinedBuffers
+from guideloom.io._checksums import UNCHECKED, Checksums, mismatch
+from guideloom.io._files import EMPTY, Files
+from guideloom.io._hints import ScanDetector, is_cold, wait_for_hints, will_need
+from guideloom.io._local import LocalBackend, LocalFiles
+from guideloom.io._memory import Mapping, mapping_budget
 from guideloom.io._plan import Ranges, Wait
-from guideloom.io._positional import LocalBackend, PreadFiles
+from guideloom.io._positional import PreadFiles
 
 _UNOPENED, _REFUSED = 0, -1
 _EMPTY_FILE = 1  # Stands in for the address of a file that has nothing to map.
 
-_Places: TypeAlias = tuple[dict[int, NDArray[Any]], list[int], list[int]]
+_Places: TypeAlias = tuple[list[NDArray[Any]], list[int], list[int]]
 
 
 class _Maps:
-    """What a reader has mapped. Entries are set once, so whoever holds this object may use its addresses."""
+    """What a reader has mapped. A file's address is set last, so its other entries are there once that is."""
 
     def __init__(self, count: int) -> None:
         self.addresses = np.full(count, _UNOPENED, np.int64)
+        self.memories = np.empty(count, object)
         self.mappings: dict[int, Mapping] = {}
-        self.views: dict[int, memoryview] = {}
         self.arrays: dict[np.dtype[Any], dict[int, NDArray[Any]]] = {}
-
-    def add(self, file: int, mapping: Mapping) -> None:
-        mapping = self.mappings.setdefault(file, mapping)  # Of two threads, the first one counts.
-        self.views[file] = np.asarray(mapping).data
-        self.addresses[file] = mapping.address
 
 
 class _MappedBuffers(Buffers):
-    """Ranges of mapped files. Their views are made only as they are asked for, a step's few at a time."""
+    """Ranges of mapped files. Views of them cost no memory, so they are not copies."""
+
+    check_unchanged: Callable[[], None] | None = None  # Raises if another tool has changed the files.
 
     def __init__(self, maps: _Maps, request: Ranges) -> None:
-        self._maps, self._starts = maps, request.starts
-        self._ids, self._ends = request.ids.tolist(), request.starts + request.sizes
+        super().__init__(Pieces(maps.memories[request.ids], request.starts, request.each_size()))
+        self._maps, self._ids = maps, request.ids
         self._places: dict[np.dtype[Any], _Places | None] = {}
 
+    def stable(self) -> Buffers:
+        return JoinedBuffers(self.joined(), self.pieces.sizes) if self.check_unchanged else self
+
+    def joined(self, dtype: Any = np.uint8, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        copied = super().joined(dtype, start, stop)
+        if self.check_unchanged:
+            self.check_unchanged()
+        return copied
+
     def views(self, start: int = 0, stop: int | None = None) -> list[memoryview]:
-        views, own = self._maps.views, slice(start, stop)
-        places = zip(self._ids[own], self._starts[own].tolist(), self._ends[own].tolist(), strict=True)
-        return [views[file][first:last] for file, first, last in places]
+        pieces = self.pieces.at(slice(start, stop))
+        check(pieces)
+        return pieces.views()
 
     def arrays(self, dtype: np.dtype[Any], start: int, stop: int) -> list[NDArray[Any]]:
         """Slice arrays of whole files: memoryviews are slower to turn into arrays, and burden the collector."""
@@ -57,76 +68,123 @@ class _MappedBuffers(Buffers):
             self._places[dtype] = self._find(dtype)
         if (found := self._places[dtype]) is None:
             return super().arrays(dtype, start, stop)
+        own = slice(start, stop)
+        check(self.pieces.at(own))
         arrays, firsts, lasts = found
-        places = zip(self._ids[start:stop], firsts[start:stop], lasts[start:stop], strict=True)
-        return [arrays[file][first:last] for file, first, last in places]
+        return [array[first:last] for array, first, last in zip(arrays[own], firsts[own], lasts[own], strict=True)]
 
     def _find(self, dtype: np.dtype[Any]) -> _Places | None:
-        """Return each file as an array, and where the ranges begin and end in those, if they are aligned."""
-        size, views, arrays = dtype.itemsize, self._maps.views, self._maps.arrays.setdefault(dtype, {})
-        if (self._starts % size).any():
+        """Return each range's file as an array, and where the range begins and ends in that, if all are aligned."""
+        size, arrays, ids = dtype.itemsize, self._maps.arrays.setdefault(dtype, {}), self._ids.tolist()
+        _, starts, sizes = self.pieces
+        if (starts % size).any():
             return None
-        for file in set(self._ids).difference(arrays):
-            arrays[file] = np.frombuffer(views[file], dtype, len(views[file]) // size)
-        return arrays, (self._starts // size).tolist(), (self._ends // size).tolist()
+        for file in set(ids).difference(arrays):
+            data = self._maps.memories[file].data
+            arrays[file] = np.frombuffer(data, dtype, len(data) // size)
+        return [arrays[file] for file in ids], (starts // size).tolist(), ((starts + sizes) // size).tolist()
 
 
-class _MappedFiles(PreadFiles):
-    """Files that cannot be mapped, or that come past the limit on mappings, are served by `pread`."""
+class _MappedFiles(LocalFiles):
+    """A request for any file that cannot be mapped, or that comes past the limits on mappings, is served by `pread`."""
 
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         super().__init__(path, sizes)
-        self._maps = _Maps(len(sizes))
+        self._maps, self._scans = _Maps(len(sizes)), ScanDetector()
+        self._unmapped: Files = PreadFiles(path, sizes)
+        self._stored: Checksums | None = None
+
+    def checked(self, stored: Checksums) -> Files:
+        """Give each mapped file its checksums, so that the kernels check it as they use it."""
+        if not isinstance(stored.files, _MappedFiles):
+            return super().checked(stored)
+        self._stored, self._unmapped = stored, self._unmapped.checked(stored)
+        return self
 
     def close(self) -> None:
         super().close()
+        self._unmapped.close()
         wait_for_hints()
         self._maps = _Maps(len(self.sizes))
 
+    def _mapped(self, file: int) -> memoryview | None:
+        """Return a whole file, if it can be mapped."""
+        maps = self._maps
+        if maps.addresses[file] == _UNOPENED:
+            self._map(maps, file)
+        return None if maps.addresses[file] == _REFUSED else maps.memories[file].data
+
     def _map(self, maps: _Maps, file: int) -> None:
-        descriptor = self._open(file)
-        if not self.sizes[file]:
-            maps.views[file], maps.addresses[file] = EMPTY, _EMPTY_FILE
+        descriptor, size = self._open(file), int(self.sizes[file])
+        if not size:
+            maps.memories[file], maps.addresses[file] = Memory(EMPTY), _EMPTY_FILE
             return
         try:
-            maps.add(file, Mapping(descriptor.number, int(self.sizes[file])))
+            mapping = maps.mappings.setdefault(file, Mapping(descriptor.number, size))  # Of two threads, one counts.
         except OSError:
             maps.addresses[file] = _REFUSED
+            return
+        maps.memories[file] = memory = self._with_checksums(file, np.asarray(mapping).data)
+        maps.addresses[file] = mapping.address if memory else _REFUSED
+
+    def _with_checksums(self, file: int, data: memoryview) -> Memory | None:
+        """Return None if the file has checksums that cannot be mapped."""
+        if self._stored is None or self._stored.starts[file] == UNCHECKED:
+            return Memory(data)
+        files, start = self._stored.files, int(self._stored.starts[file])
+        assert isinstance(files, _MappedFiles)
+        if (whole := files._mapped(file)) is None:
+            return None
+        own = whole[start : start + 4 * -(-len(data) // BLOCK)]
+        return Memory(data, own, partial(mismatch, self.path(file), files.path(file)))
 
     def _start(self, request: Ranges) -> Wait:
-        maps, (_, ids, starts, sizes) = self._maps, request
+        maps, ids = self._maps, request.ids
         if not len(ids):
-            return partial(as_reply, request, [])
-        bases = maps.addresses[ids]
-        if bases.min() <= _UNOPENED:
-            for file in set(ids[bases == _UNOPENED].tolist()):
+            return partial(Buffers.of, [])
+        if maps.addresses[ids].min() <= _UNOPENED:
+            for file in set(ids[maps.addresses[ids] == _UNOPENED].tolist()):
                 self._map(maps, file)
-            bases = maps.addresses[ids]
-            if bases.min() == _REFUSED:
-                return super()._start(request)
-        addresses = bases + starts
-        if cold := is_cold(len(ids)):
-            scan = self._scans.is_scan(request)
-            for file in maps.mappings.keys() & set(ids.tolist()):
-                maps.mappings[file].expect(scan=scan)
-            if not scan:
-                will_need(addresses, sizes)
-        if isinstance(sizes, int):
-            return partial(Blocks, addresses, sizes, maps, cached=not cold)
+            if maps.addresses[ids].min() == _REFUSED:
+                return self._unmapped.start(request)
+        if is_cold(len(ids)):
+            self._hint(request)
         return partial(_MappedBuffers, maps, request)
+
+    def _hint(self, request: Ranges) -> None:
+        maps, ids, starts, sizes = self._maps, request.ids, request.starts, request.each_size()
+        scan = self._scans.is_scan(request)
+        for file in maps.mappings.keys() & set(ids.tolist()):
+            maps.mappings[file].expect(scan=scan)
+        addresses = maps.addresses[ids] + starts
+        if scan:
+            addresses, sizes = addresses[:0], sizes[:0]
+        if self._stored is not None:
+            assert isinstance(self._stored.files, _MappedFiles)
+            own = self._stored.starts[ids] != UNCHECKED
+            stored = self._stored.of(ids[own], starts[own], request.each_size()[own])
+            addresses = np.concatenate([self._stored.files._maps.addresses[stored.ids] + stored.starts, addresses])
+            sizes = np.concatenate([stored.sizes, sizes])
+        will_need(addresses, sizes)
+
+    def _guarded(self, reply: Buffers, check_unchanged: Callable[[], None]) -> Buffers:
+        """Check again after a copy. The first check stays: copying from a map of a file that was cut is a bus error."""
+        if isinstance(reply, _MappedBuffers):
+            reply.check_unchanged = check_unchanged
+        return super()._guarded(reply, check_unchanged)
 
     def _read_now(self, request: Ranges) -> Buffers:
         """Touch every page: page faults belong in this thread, not in the event loop's."""
         reply = super()._read_now(request)
-        if isinstance(reply, Blocks):
-            return Blocks.of(reply.stacked())
+        if isinstance(request.sizes, int):
+            return JoinedBuffers(reply.joined(), reply.pieces.sizes)
         for view in reply.views():
             view[::4096].tobytes()
         return reply
 
 
 class MmapIO(LocalBackend):
-    """Maps files into memory. A read within one shard is a view, with no copy."""
+    """Maps files into memory, up to 64 GiB for a process. A read within one mapped shard is a view, with no copy."""
 
     @classmethod
     def is_supported(cls) -> bool:
@@ -134,4 +192,4 @@ class MmapIO(LocalBackend):
         return os.name == "posix" and sys.maxsize > 2**32
 
     def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
-        return _MappedFiles(path, sizes)
+        return _MappedFiles(path, sizes) if sizes.sum() <= mapping_budget() else PreadFiles(path, sizes)

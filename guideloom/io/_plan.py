@@ -11,6 +11,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 from guideloom._util import Ints
 from guideloom.io._buffers import Buffers
 
@@ -22,12 +24,15 @@ U = TypeVar("U")
 
 
 class Ranges(NamedTuple):
-    """A request for byte ranges of numbered files. If `sizes` is one number for all, the reply is `Blocks`."""
+    """A request for byte ranges of numbered files. If `sizes` is one number, all ranges have that size."""
 
     files: Files
     ids: Ints
     starts: Ints
     sizes: Ints | int
+
+    def each_size(self) -> Ints:
+        return np.full(len(self.ids), self.sizes, np.int64) if isinstance(self.sizes, int) else self.sizes
 
     def read(self) -> Plan[Buffers]:
         """Make the plan that reads just this."""

@@ -13,10 +13,9 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from guideloom._util import Ints, cut
-from guideloom.io import Blocks
+from guideloom.io import Buffers
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
 
@@ -75,18 +74,18 @@ def unstacked(batch: Any) -> list[Any]:
 
 
 class ArrayBatch(LazyBatch):
-    """Samples of equal length, as blocks of rows with a dtype. A batch has the fields of all the `tables`."""
+    """Samples of `width` rows with a dtype, one in each buffer."""
 
-    def __init__(self, *tables: tuple[Blocks, np.dtype[Any]]) -> None:
-        self._tables, self.count = tables, len(tables[0][0])
-        self.kind = tuple((blocks.size, dtype) for blocks, dtype in tables)
-        self._at_once = _COPIED_AT_ONCE // max(1, tables[0][0].size)
+    def __init__(self, rows: Buffers, width: int, dtype: np.dtype[Any]) -> None:
+        self.count, self.kind = len(rows), (width, dtype)
+        self._rows, self._width, self._dtype = rows, width, dtype
+        self._at_once = _COPIED_AT_ONCE // (width * dtype.itemsize)
         self._copied: tuple[int, int, Any] = (0, -1, None)  # The samples that were copied last, and their range.
 
     def batch(self, start: int, stop: int) -> Any:
         first, last, columns = self._copied
         if start < first or stop > last:
-            first, last = start, max(stop, start + self._at_once)
+            first, last = start, max(stop, min(self.count, start + self._at_once))
             columns = self._columns(first, last)
             self._copied = first, last, columns
         own = slice(start - first, stop - first)
@@ -96,22 +95,12 @@ class ArrayBatch(LazyBatch):
         return unstacked(read_only(self._columns(start, stop)))
 
     def _columns(self, start: int, stop: int) -> Any:
-        columns: dict[str, NDArray[Any]] = {}
-        for blocks, dtype in self._tables:
-            rows = blocks.stacked(start, stop).view(dtype)
-            if not dtype.names:
-                return rows
-            for name in dtype.names:
-                columns[name] = np.ascontiguousarray(rows[name])
-        return columns
+        rows = self._rows.joined(self._dtype, start, stop).reshape(stop - start, self._width)
+        return {name: np.ascontiguousarray(rows[name]) for name in self._dtype.names} if self._dtype.names else rows
 
     @staticmethod
     def merge(parts: Sequence[ArrayBatch], order: Ints) -> LazyBatch:
-        merged = [
-            (Blocks.interleave([part._tables[number][0] for part in parts], order), dtype)
-            for number, (_, dtype) in enumerate(parts[0]._tables)
-        ]
-        return ArrayBatch(*merged)
+        return ArrayBatch(Buffers.interleave([part._rows for part in parts], order), parts[0]._width, parts[0]._dtype)
 
 
 def read_only(batch: Any) -> Any:

@@ -76,9 +76,9 @@ class StreamDecoder(Decoder):
 
     def read(self, reads: Reads) -> Plan[LazyBatch]:
         extents, width = reads.extents, reads.width if self.has_array_batches else None
-        rows = yield from self.shards.rows.read(extents, width)
+        rows = yield from self.shards.rows.read(extents, to_copy=bool(width))
         if width:
-            return ArrayBatch((rows.blocks(width * self.dtype.itemsize), self.dtype))
+            return ArrayBatch(rows, width, self.dtype)
         if self.has_array_batches:
             return SampleBatch(extents.num_reads, partial(self._fields, rows, only_field(self.dtype)), reads.collate)
         arrays, edges = rows.arrays(self.dtype, 0, extents.num_reads), extents.edges()
@@ -93,11 +93,12 @@ class StreamDecoder(Decoder):
 class SpanDecoder(Decoder):
     def read(self, reads: Reads) -> Plan[LazyBatch]:
         extents, width = reads.extents, reads.width if type(self.format).unpack is StreamSpanFormat.unpack else None
-        rows, (spans, request) = yield from both(self.shards.rows.read(extents, width), self.shards.spans_in(extents))
+        reading = self.shards.rows.read(extents, to_copy=bool(width))
+        rows, (spans, request) = yield from both(reading, self.shards.spans_in(extents))
         edges = spans.reads.searchsorted(np.arange(extents.num_reads + 1))  # Each read's first span.
         if width:
             payloads = (yield from coalesced(request).read()).joined().tobytes()
-            fields = ArrayBatch((rows.blocks(width * self.dtype.itemsize), self.dtype))
+            fields = ArrayBatch(rows, width, self.dtype)
             return _SpanBatch(fields, width, spans, edges, payloads, running_total(request.sizes))
         views = (yield from request.read()).views()
         arrays, shards = rows.arrays(self.dtype, 0, extents.num_reads), _grouped(spans.shards, edges)

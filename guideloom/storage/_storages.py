@@ -56,6 +56,7 @@ class Storage(ABC, Generic[In, Out]):
         read_interface: Backend | None = None,
         *,
         storage_options: Mapping[str, Any] | None = None,
+        check: bool = True,
     ) -> None:
         if not isinstance(storage_format, self._format_base):
             raise TypeError(
@@ -64,6 +65,7 @@ class Storage(ABC, Generic[In, Out]):
             )
         self._location = storage_dir if isinstance(storage_dir, Location) else Location(storage_dir, storage_options)
         self.storage_format, self.read_interface = storage_format, _checked_backend(read_interface)
+        self._check = flag("check", check)
         self._dtype = stored_dtype(np.dtype("u1" if self._kind == "documents" else storage_format.stream_dtype))
 
     @property
@@ -106,7 +108,7 @@ class Storage(ABC, Generic[In, Out]):
         if self._foreign is not None:
             return open_at(self._location, *self._foreign, self.read_interface)
         try:
-            return self._location.open(self.read_interface)
+            return self._location.open(self.read_interface, check=self._check)
         except DatasetNotFoundError as error:
             absent = error
         from guideloom._layouts import open_guideloom1
@@ -196,6 +198,7 @@ def open_storage(
     allow_pickle: bool = False,
     read_interface: Backend | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    check: bool = True,
 ) -> Any:
     """Return the storage that fits the data at `path`, with its built-in format.
 
@@ -203,6 +206,9 @@ def open_storage(
     in place and never written to. Their `layout` is recognised, or is one of "megatron", "llm.c", "litdata",
     "litgpt", "datatrove", "npy", "dolma", "raw" and "guideloom1". Files that do not declare a `dtype` need one;
     otherwise it must be the stored one. Pickled documents run code when read, so they need `allow_pickle`.
+
+    With `check`, every read is compared with its blocks' checksums, and damage is a `ShardCorruptError`. Other tools'
+    files have none, and neither has data of format version 1 until `upgrade` adds them.
     """
     location = Location(path, storage_options)
     shards = open_at(location, layout, dtype, _checked_backend(read_interface))
@@ -213,7 +219,7 @@ def open_storage(
             f"{location.path} holds pickles, and reading them runs code. If you trust it, pass allow_pickle=True."
         )
     storage_class, storage_format = _built_in(location, schema)
-    storage = storage_class(path, storage_format, read_interface, storage_options=storage_options)
+    storage = storage_class(path, storage_format, read_interface, storage_options=storage_options, check=check)
     if shards.table.layout != "guideloom":
         storage._foreign = layout, dtype
     return storage

@@ -1,8 +1,8 @@
 """Chunks of remote files on a local disk, shared by any number of processes.
 
-A chunk's name is a hash of all that determines its bytes, so it is never out of date. It appears by a rename and ends
-in a checksum, so readers need no lock and a power cut leaves nothing that would be served. Writers take turns, and
-keep the total size in the lock's own file.
+A chunk's name is a hash of all that determines its bytes, so it is never out of date. It appears by a rename, and ends
+in a checksum for each block, which every read compares. So readers need no lock, and neither a power cut nor a bad disk
+leaves anything that would be served. Writers take turns, and keep the total size in the lock's own file.
 
 A reader evicts only chunks that nobody has used since it was opened. Epochs come round in cycles, so evicting the
 others would give up one certain hit for another, and download a whole chunk for every sample.
@@ -17,7 +17,8 @@ from contextlib import contextmanager, suppress
 
 import xxhash
 
-_CHECKSUM = 8
+from guideloom._kernels import BLOCK, block_checksums
+
 _OURS = re.compile(r"[0-9a-f]{32}\.chunk")
 
 
@@ -25,33 +26,37 @@ class Cache:
     def __init__(self, folder: str, limit: int) -> None:
         self._folder, self._limit = os.path.join(folder, "guideloom-cache"), limit
         self._opened = time.time_ns()
-        self._checked: set[str] = set()
+        self._used: set[str] = set()
         self.has_room = True
 
     @staticmethod
     def key(identity: str, chunk: int) -> str:
-        return xxhash.xxh3_128_hexdigest(f"{chunk} {identity}".encode(errors="surrogatepass"))
+        return xxhash.xxh3_128_hexdigest(f"blocks {chunk} {identity}".encode(errors="surrogatepass"))
 
     def _path(self, key: str) -> str:
         return f"{self._folder}/{key}.chunk"
 
     def get(self, key: str, start: int, size: int) -> bytes | None:
         """Return part of a chunk, if it is here and sound."""
+        first, last = start // BLOCK, -(-(start + size) // BLOCK)
         try:
             with open(self._path(key), "rb", buffering=0) as file:
-                if key in self._checked:
-                    data = os.pread(file.fileno(), size, start)
-                    return data if len(data) == size else None
-                content = memoryview(file.read())
+                total = os.fstat(file.fileno()).st_size
+                end = max(0, total - 4 * -(-total // (BLOCK + 4)))  # Of the data, and so the start of its checksums.
+                if start + size > end:
+                    return None
+                data = os.pread(file.fileno(), min(end, last * BLOCK) - first * BLOCK, first * BLOCK)
+                stored = os.pread(file.fileno(), 4 * (last - first), end + 4 * first)
         except OSError:
             return None
-        if xxhash.xxh3_64_digest(content[:-_CHECKSUM]) != content[-_CHECKSUM:]:
+        if len(stored) < 4 * (last - first) or block_checksums(data) != stored:
             return None
-        self._use(key)
-        return bytes(content[start : start + size])
+        if key not in self._used:
+            self._use(key)
+        return data[start % BLOCK : start % BLOCK + size]
 
     def _use(self, key: str) -> None:
-        self._checked.add(key)
+        self._used.add(key)
         with suppress(OSError):
             os.utime(self._path(key), ns=(time.time_ns(),) * 2)
 
@@ -66,9 +71,10 @@ class Cache:
                 warnings.warn(f"Nothing more will be cached in {self._folder}: {error}", stacklevel=1)
 
     def _put(self, ledger: int, key: str, data: bytes) -> None:
-        if not self.has_room or self.get(key, 0, 1) is not None:
+        if not self.has_room or self.get(key, 0, len(data)) == data:
             return
-        size, noted = len(data) + _CHECKSUM, os.pread(ledger, 20, 0)
+        checksums = block_checksums(data)
+        size, noted = len(data) + len(checksums), os.pread(ledger, 20, 0)
         used = int(noted) if noted.isdigit() else None
         if used is None or used + size > self._limit:
             used = self._evict(size)
@@ -79,7 +85,7 @@ class Cache:
             partial = f"{self._folder}/partial"
             try:
                 with open(partial, "wb") as file:
-                    file.writelines([data, xxhash.xxh3_64_digest(data)])
+                    file.writelines([data, checksums])
                 os.replace(partial, self._path(key))
             finally:
                 with suppress(FileNotFoundError):

@@ -13,6 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
@@ -96,6 +97,26 @@ async def all_of(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+class SharedWork:
+    """Lets all who need the same thing at the same time share one request for it."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[tuple[int, object], asyncio.Task[Any]] = {}
+
+    async def once(self, name: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        key = (os.getpid(), name)
+        if key not in self._tasks:
+            self._tasks[key] = asyncio.create_task(work())
+            self._tasks[key].add_done_callback(partial(self._forget, key))
+        result: T = await asyncio.shield(self._tasks[key])
+        return result
+
+    def _forget(self, key: tuple[int, object], task: asyncio.Task[Any]) -> None:
+        del self._tasks[key]
+        if not task.cancelled():
+            task.exception()  # If all who waited have gone, asyncio would log it.
 
 
 class Connection:

@@ -5,28 +5,27 @@ a read. A file with another version is refused, unless it is one of ours and sti
 """
 
 import asyncio
-import os
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from guideloom._kernels import BLOCK, block_checksums
 from guideloom._util import Ints
 from guideloom.io._buffers import Buffers
+from guideloom.io._checksums import TRIES, UNCHECKED, Checksums, mismatch
 from guideloom.io._coalescing import CoalescedRead
 from guideloom.io._files import Files, each_range
 from guideloom.io._plan import Ranges
-from guideloom.io._remote.cache import Cache
-from guideloom.io._remote.connections import LoopFuture, T, all_of
+from guideloom.io._remote.checksums import ChecksumPages
+from guideloom.io._remote.connections import LoopFuture, SharedWork, all_of
 from guideloom.io._remote.drivers import FileInfo
 from guideloom.io._remote.store import Remote
 from guideloom.io._versions import CheckBudget, checksum_in
 
-_CHUNK = 2**20  # What the cache holds in one file.
 _HASHED_AT_ONCE = 16 * 2**20
 _MOST_VERSIONS = 8  # A server that gives this many for one content says nothing by them.
 
@@ -38,7 +37,7 @@ class _StartedRead:
         self._read, self.replies, self.done = read, replies, replies.future.done
 
     def __call__(self) -> Buffers:
-        self._read.receive([memoryview(data) for data in self.replies()])
+        self._read.receive(Buffers.of([memoryview(data) for data in self.replies()]))
         return self._read.reply(0)
 
 
@@ -51,7 +50,18 @@ class RemoteFiles(Files):
         self._infos: dict[int, FileInfo] = {}
         self._verified: defaultdict[int, set[str | None]] = defaultdict(set)  # Versions with the right checksum.
         self._budget = CheckBudget()
-        self._shared: dict[tuple[int, object], asyncio.Task[Any]] = {}
+        self._shared = SharedWork()
+        self._stored: Checksums | None = None
+        self._pages = ChecksumPages(sizes)  # Used if these are the files of checksums.
+
+    def checked(self, stored: Checksums) -> Files:
+        """Check each reply as it arrives, so that a bad one is fetched again before anything keeps it."""
+        self._stored = stored
+        return self
+
+    def close(self) -> None:
+        super().close()
+        self._pages = ChecksumPages(self.sizes)
 
     def _start(self, request: Ranges) -> _StartedRead:
         read = CoalescedRead([request])
@@ -68,7 +78,32 @@ class RemoteFiles(Files):
         await self._check_again({file for file, _, _ in ranges})
         return [data for data, _ in replies]
 
+    def _is_checked(self, file: int) -> bool:
+        return self._stored is not None and self._stored.starts[file] != UNCHECKED
+
     async def _download(self, file: int, start: int, size: int) -> tuple[bytes, FileInfo]:
+        if not self._is_checked(file):
+            return await self._unchecked(file, start, size)
+        assert self._stored is not None and isinstance(self._stored.files, RemoteFiles)
+        checksums, first = self._stored.files, start // BLOCK
+        blocks = -(-(start + size) // BLOCK) - first
+        cover = file, first * BLOCK, min(blocks * BLOCK, int(self.sizes[file]) - first * BLOCK)
+        stored = file, int(self._stored.starts[file]) + 4 * first, 4 * blocks
+        for attempt in range(TRIES):
+            works: list[Coroutine[Any, Any, Any]] = [self._unchecked(*cover), checksums._kept(*stored, attempt > 0)]
+            (data, info), expected = await all_of(works)
+            if (found := block_checksums(data)) == expected:
+                return data[start % BLOCK : start % BLOCK + size], info
+        block = first + (np.frombuffer(found, "<u4") != np.frombuffer(expected, "<u4")).argmax()
+        raise mismatch(self.path(file), checksums.path(file), int(block) * BLOCK)
+
+    async def _kept(self, file: int, start: int, size: int, anew: bool) -> bytes:
+        async def download(file: int, start: int, size: int) -> bytes:
+            return (await self._unchecked(file, start, size))[0]
+
+        return await self._pages.read(download, file, start, size, anew=anew)
+
+    async def _unchecked(self, file: int, start: int, size: int) -> tuple[bytes, FileInfo]:
         if not await self._remote(file).describes_replies():
             await self._info(file)
         for _ in range(_MOST_VERSIONS + 1):
@@ -94,7 +129,7 @@ class RemoteFiles(Files):
 
     async def _info(self, file: int) -> FileInfo:
         if file not in self._infos:
-            self._infos[file] = await self._once(file, partial(self._ask, file))
+            self._infos[file] = await self._shared.once(file, partial(self._ask, file))
         return self._infos[file]
 
     async def _ask(self, file: int) -> FileInfo:
@@ -122,7 +157,7 @@ class RemoteFiles(Files):
     async def _verify(self, file: int) -> None:
         """Refuse a file that has a new version, unless it is one of ours and still has its checksum."""
         checksum = checksum_in(self.path(file))
-        if checksum is None or checksum != await self._once((file, "checksum"), partial(self._checksum, file)):
+        if checksum is None or checksum != await self._shared.once((file, "checksum"), partial(self._checksum, file)):
             raise self._replaced(file)
 
     async def _checksum(self, file: int) -> str:
@@ -134,75 +169,3 @@ class RemoteFiles(Files):
         if digest.hexdigest() == checksum_in(self.path(file)):
             self._verified[file] |= versions
         return digest.hexdigest()
-
-    async def _once(self, name: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Let all who need the same thing at the same time share one request for it."""
-        key = (os.getpid(), name)
-        if key not in self._shared:
-            self._shared[key] = asyncio.create_task(work())
-            self._shared[key].add_done_callback(partial(self._forget, key))
-        result: T = await asyncio.shield(self._shared[key])
-        return result
-
-    def _forget(self, key: tuple[int, object], task: asyncio.Task[Any]) -> None:
-        del self._shared[key]
-        if not task.cancelled():
-            task.exception()  # If all who waited have gone, asyncio would log it.
-
-
-class CachedFiles(RemoteFiles):
-    """Asks for each file's version once, and then reads whole chunks through the cache."""
-
-    def __init__(self, path: Callable[[int], str], sizes: Ints, remote: Callable[[int], Remote], disk: Cache) -> None:
-        super().__init__(path, sizes, remote)
-        self._cache = disk
-        self._identities: dict[int, str | None] = {}
-
-    async def _identify(self, file: int) -> None:
-        info, path = await self._info(file), self.path(file)
-        checksum, version = checksum_in(path), info.settled_version
-        # The version counts for our own files too: a damaged one is mended by uploading it again.
-        identity = f"{checksum or path} {self.sizes[file]} {version}"
-        self._identities[file] = identity if checksum or version else None
-        if self._identities[file] is None:
-            warnings.warn(f"{path} is not cached, since its store would not show a change to it.", stacklevel=1)
-
-    async def _read_all(self, ranges: list[tuple[int, int, int]]) -> list[bytes]:
-        await all_of(map(self._identify, {file for file, _, _ in ranges}.difference(self._identities)))
-        parts = [self._parts(*item) for item in ranges]
-        flat = [part for own in parts for part in own]
-        found = await asyncio.to_thread(lambda: [self._look_up(*part) for part in flat])
-        missed = [part for part, data in zip(flat, found, strict=True) if data is None]
-        filled = iter(await all_of(self._fill(*part) for part in missed))
-        await self._check_again({file for file, _, _ in missed})
-        pieces = (next(filled) if data is None else data for data in found)
-        return [b"".join([next(pieces) for _ in own]) for own in parts]
-
-    @staticmethod
-    def _parts(file: int, start: int, size: int) -> list[tuple[int, int, int]]:
-        edges = [start, *range(start - start % _CHUNK + _CHUNK, start + size, _CHUNK), start + size]
-        return [(file, first, last - first) for first, last in pairwise(edges)]
-
-    def _look_up(self, file: int, start: int, size: int) -> bytes | None:
-        identity = self._identities[file]
-        return self._cache.get(self._cache.key(identity, start // _CHUNK), start % _CHUNK, size) if identity else None
-
-    async def _fill(self, file: int, start: int, size: int) -> bytes:
-        chunk, offset = divmod(start, _CHUNK)
-        async with self._remote(file).connection.chunks:
-            identity = self._identities[file]
-            # It may have come while this read was waiting.
-            data = await asyncio.to_thread(self._look_up, file, start, size) if self._cache.has_room else None
-            if data is None and identity and self._cache.has_room:
-                whole = await self._once((file, chunk), partial(self._download_chunk, file, chunk, identity))
-                data = whole[offset : offset + size]
-        if data is None:
-            data, _ = await self._download(file, start, size)
-        return data
-
-    async def _download_chunk(self, file: int, chunk: int, identity: str) -> bytes:
-        data, info = await self._download(file, chunk * _CHUNK, min(_CHUNK, int(self.sizes[file]) - chunk * _CHUNK))
-        version = self._infos[file].settled_version
-        if version is None or version == (info.version or (await self._ask(file)).version):
-            await asyncio.to_thread(self._cache.put, self._cache.key(identity, chunk), data)
-        return data

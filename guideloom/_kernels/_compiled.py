@@ -1,0 +1,51 @@
+"""The kernels of `_numpy.py`, done by the C code in `c/`. That fills arrays which are made here."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom._kernels import _native
+from guideloom._kernels._arguments import BLOCK, Pieces, TokenRows
+from guideloom._util import Ints
+
+DESCRIPTION = f"C ({_native.VECTORS}, CRC32C by {_native.CHECKSUMS})"
+
+read_ranges = _native.read_ranges
+
+
+def _listed(pieces: Pieces) -> tuple[list[Any], Ints, Ints]:
+    return pieces.memories.tolist(), np.ascontiguousarray(pieces.starts), np.ascontiguousarray(pieces.sizes)
+
+
+def checksums(pieces: Pieces) -> NDArray[np.uint32]:
+    out = np.empty(((pieces.sizes + (BLOCK - 1)) // BLOCK).sum(), np.uint32)
+    _native.checksums(_listed(pieces), out)
+    return out
+
+
+def check(pieces: Pieces) -> None:
+    _native.gather(_listed(pieces))
+
+
+def gather(pieces: Pieces) -> NDArray[np.uint8]:
+    out = np.empty(pieces.sizes.sum(), np.uint8)
+    _native.gather(_listed(pieces), out)
+    return out
+
+
+def widen(values: NDArray[Any]) -> Ints:
+    if not values.flags.c_contiguous:
+        return values.astype(np.int64)
+    out, size = np.empty(values.shape, np.int64), values.itemsize
+    _native.widen(values, (size, 0, size, values.dtype.kind), out)
+    return out
+
+
+def next_token_batch(rows: TokenRows, length: int, shift: int) -> dict[str, Ints]:
+    pieces, counts, layouts, segments = rows
+    names = ("input_ids", "labels") if segments is None else ("input_ids", "labels", "position_ids")
+    batch = {name: np.empty((len(counts), length), np.int64) for name in names}
+    arrays = batch.values() if segments is None else (*batch.values(), segments)
+    _native.next_tokens(_listed(pieces), counts, tuple(layouts.tolist()), length, shift, *arrays)
+    return batch
