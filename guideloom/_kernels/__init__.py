@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING
 
 from guideloom._kernels._arguments import BLOCK, IGNORED, Memory, Objects, Pieces, TokenRows, layout_of, objects
 
-if (
-    TYPE_CHECKING
-    or os.environ.get("GUIDELOOM_NO_KERNELS", "0") not in ("", "0")
-    or not find_spec(f"{__name__}._native")
-):
+_TURNED_OFF = os.environ.get("GUIDELOOM_NO_KERNELS", "") not in ("", "0")
+
+if TYPE_CHECKING or _TURNED_OFF or not find_spec(f"{__name__}._native"):
     from guideloom._kernels import _numpy as _chosen
 else:
     from guideloom._kernels import _compiled as _chosen

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from guideloom import __version__
+from guideloom._kernels import KERNELS
 from guideloom.cli import _bench, _build, _inspect, _show
 from guideloom.cli._display import note
 from guideloom.cli._filesystem import convert, merge, verify
@@ -20,7 +21,7 @@ for _command in (_build.build, _inspect.inspect, _show.show, verify, merge, conv
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"guideloom {__version__}")
+        print(f"guideloom {__version__}\nKernels: {KERNELS}")
         raise typer.Exit
 
 

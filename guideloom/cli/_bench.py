@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from guideloom._kernels import KERNELS
 from guideloom.cli._display import progress_bar, say, say_json
 from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
 from guideloom.io import FsspecIO, MmapIO, PosixPreadIO, SeekIO
@@ -126,12 +127,13 @@ def bench(
             progress=progress,
         )
     if as_json:
-        say_json([{**trial._asdict(), "options": _arguments(trial)} for trial in trials])
+        say_json([{**trial._asdict(), "options": _arguments(trial), "kernels": KERNELS} for trial in trials])
         return
     say(f"{'samples/s':>12}  {'read_interface':<27}loader options")
     for trial in trials:
         say(f"{trial.samples_per_second:>12,.0f}  {trial.backend:<27}{_arguments(trial)}")
-    say(f"\nFastest: open_storage(..., read_interface={trials[0].backend}), and a loader with {_arguments(trials[0])}")
+    say(f"\nKernels: {KERNELS}")
+    say(f"Fastest: open_storage(..., read_interface={trials[0].backend}), and a loader with {_arguments(trials[0])}")
 
 
 def _arguments(trial: Trial) -> str:

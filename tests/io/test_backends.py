@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import pickle
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -167,7 +168,7 @@ def test_a_mapped_read_within_a_shard_is_a_view(tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda buffers: [buffers[0][:-1]], "3 bytes for 4"),
+        (lambda buffers: [buffers[0][:-1]], "19 bytes for 20"),
         (lambda buffers: [], "0 buffers for 1"),
         (lambda buffers: [TimeoutError("slow")], "slow"),
     ],
@@ -192,7 +193,8 @@ def test_the_number_of_reads_does_not_grow_with_the_batch(tmp_path):
         backend.reads.clear()
         reader.read_batch(range(0, 450, 2))
     parts = [{Path(path).suffix for path, _, _ in ranges} for ranges in backend.reads]
-    assert parts == [{".rows"}, {".spans"}, {".spans"}, {".payload_offsets"}, {".payloads"}]
+    assert parts[0::2] == [{".rows"}, {".spans"}, {".spans"}, {".payload_offsets"}, {".payloads"}]
+    assert parts[1::2] == [{".checksums"}] * 5
 
 
 def test_a_loader_hints_at_batches_before_they_are_due(tmp_path):
@@ -202,7 +204,8 @@ def test_a_loader_hints_at_batches_before_they_are_due(tmp_path):
         def hint(self, paths, starts, sizes):
             hinted.update(start // 2 for start in starts)
 
-    storage = counting_storage(tmp_path, [400], read_interface=Hinted())
+    counting_storage(tmp_path, [400])
+    storage = open_storage(tmp_path, read_interface=Hinted(), check=False)  # So that only the samples are asked for.
     batches = iter(BatchLoader.from_storage(storage, sequence_length=1, local_batch_size=4, shuffle=True))
     next(batches), next(batches)
     early = set(hinted)
@@ -279,9 +282,43 @@ def test_a_refused_mapping_falls_back_to_positional_reads(tmp_path):
         resource.setrlimit(resource.RLIMIT_AS, (room, room))
         with StreamDataset(open_storage(sys.argv[1]), 4).sync_reader() as reader:
             print(reader.read_batch([0, 2, -1])["tokens"].tolist())
-            print([line[-5:-1] for line in open("/proc/self/maps") if "0000001." in line])
+            print([line[-5:-1] for line in open("/proc/self/maps") if "0000001." in line and ".rows" in line])
     """
     assert python(code, tmp_path).stdout == "[[0, 1, 2, 3], [8, 9, 7, 7], [7, 7, 7, 7]]\n[]\n"
+
+
+@pytest.mark.parametrize(("limit", "readers", "mapped"), [(-1, 1, 2**33), (-1, 12, 2**36), (2**37, 12, 2**34)])
+def test_a_process_maps_no_more_than_64_gib_or_an_eighth_of_its_address_space(tmp_path, limit, readers, mapped):
+    sparse_dataset(tmp_path, 2**33, tail=[1, 2, 3])
+    code = """
+        import resource, sys
+        from guideloom import *
+        resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[2]),) * 2)
+        for _ in range(2):  # What was closed no longer counts.
+            readers = [open_storage(sys.argv[1]).sync_reader().open() for _ in range(int(sys.argv[3]))]
+            assert all(reader.read(2**33 - 3, 3).tolist() == [1, 2, 3] for reader in readers)
+            print(2**33 * sum(".rows" in line for line in open("/proc/self/maps")))
+            for reader in readers:
+                reader.close()
+    """
+    assert python(code, tmp_path, limit, readers).stdout.split() == [str(mapped)] * 2
+
+
+def test_kept_descriptors_leave_the_numbers_that_select_can_take(tmp_path):
+    code = """
+        import os, resource, sys
+        from guideloom import *
+        resource.setrlimit(resource.RLIMIT_NOFILE, (12_000, 12_000))
+        with StreamStorage(sys.argv[1], StreamNumpyFormat("i4")).sync_writer() as writer:
+            for shard in range(600):
+                writer.append(shard, [shard])
+        with open_storage(sys.argv[1], read_interface=PosixPreadIO()).sync_reader() as reader:
+            assert reader.read(0, 600).tolist() == list(range(600))
+            print(len(os.listdir("/proc/self/fd")) > 1200, os.open(os.devnull, os.O_RDONLY) < 600)
+    """
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 12_000:
+        pytest.skip("needs a higher limit on descriptors")
+    assert python(code, tmp_path).stdout == "True True\n"
 
 
 @pytest.mark.parametrize("kind", BUILT_IN)

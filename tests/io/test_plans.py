@@ -135,17 +135,14 @@ def test_coalescing_keeps_the_bytes_and_their_order_and_leaves_no_seam(request):
         assert (file, start + size) != following[:2]
 
 
-@pytest.mark.parametrize("size", [3, 70_000])  # Blocks of the larger size are copied one by one.
-@given(data=st.data())
-def test_blocks_from_anywhere_are_interleaved_and_replaced(size, data):
-    counts = data.draw(st.lists(st.integers(1, 3), min_size=1, max_size=3))
-    arrays = [
-        np.random.default_rng(seed).integers(256, size=(count, size), dtype="u1") for seed, count in enumerate(counts)
+@given(st.lists(st.lists(st.lists(st.binary(max_size=4), min_size=1, max_size=3), max_size=3), min_size=1), st.data())
+def test_buffers_from_anywhere_are_grouped_and_interleaved(replies, data):
+    parts = [
+        io.Buffers.of(list(map(memoryview, sum(groups, [])))).grouped(np.cumsum([0, *map(len, groups)]))
+        for groups in replies
     ]
-    order = np.array(data.draw(st.permutations(range(sum(counts)))))
-    whole = np.concatenate(arrays)[order]
-    blocks = io.Blocks.interleave([io.Blocks.of(array) for array in arrays], order)
-    blocks, whole[-1] = blocks.replaced(np.array([len(whole) - 1]), io.Blocks.of(np.ones((1, size), "u1"))), 1
-    del arrays  # The blocks keep their memory alive.
-    start = data.draw(st.integers(0, len(whole)))
-    assert np.array_equal(blocks.stacked(start), whole[start:])
+    whole = [b"".join(group) for groups in replies for group in groups]
+    order = data.draw(st.permutations(range(len(whole))))
+    buffers, start = io.Buffers.interleave(parts, np.array(order, int)), data.draw(st.integers(0, len(whole)))
+    assert list(map(bytes, buffers.views(start))) == [whole[number] for number in order[start:]]
+    assert buffers.joined(np.uint8, 0, start).tobytes() == b"".join(whole[number] for number in order[:start])

@@ -12,6 +12,8 @@ assert pathlib.Path(guideloom.__file__).is_relative_to(sys.prefix)
 assert (pathlib.Path(guideloom.__file__).parent / "py.typed").exists()
 loader = guideloom.BatchLoader.from_storage(guideloom.open_storage("data"), sequence_length=3)
 print([bytes(batch["tokens"][0, :2].tolist()) for batch in loader])
+view = guideloom.CausalLMDataset(guideloom.open_storage("data"), 5, document_masking=True)
+assert view[0]["labels"].tolist() == [98, 256, -100, 100, 256]
 print(list(guideloom.data.DataLoader([1, 2], batch_size=2))[0], len(guideloom.DataPipeline([[1, 2]])))
 try:
     guideloom.StatefulDataLoader
@@ -20,15 +22,17 @@ except ImportError as error:
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "no compiler"])
 def test_build_and_load_work_without_torch(tmp_path, source):
     checkout = tmp_path / "checkout"
-    shutil.copytree(ROOT / "guideloom", checkout / "guideloom", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    shutil.copytree(ROOT / "guideloom", checkout / "guideloom", ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("pyproject.toml", "setup.py", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, checkout)
     if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, checkout)
-        (requirement,) = tmp_path.glob("*-py3-none-any.whl")
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, checkout)  # It is built from the source archive.
+        (requirement,) = tmp_path.glob("*-cp311-abi3-*.whl")
+    elif source == "no compiler":
+        requirement = checkout
     else:
         git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Add everything"]):
@@ -36,7 +40,20 @@ def test_build_and_load_work_without_torch(tmp_path, source):
         requirement = f"git+{checkout.as_uri()}"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     programs, work = tmp_path / "venv" / "bin", tmp_path / "work"
-    run(sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-compile", requirement)
+    compiler = {} if source == "git" else {"CC": str(tmp_path / "absent")}
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        programs / "python",
+        "install",
+        "--no-compile",
+        requirement,
+        env=compiler,
+    )
+    version = run(programs / "guideloom", "--version", env={"GUIDELOOM_NO_KERNELS": ""}).stdout
+    assert ("Kernels: NumPy" if source == "no compiler" else "Kernels: C (") in version
     work.mkdir()
     (work / "corpus.jsonl").write_text('{"text": "ab"}\n{"text": "cd"}\n')
     run(programs / "guideloom", "build", "corpus.jsonl", "-o", "data", cwd=work)

@@ -173,6 +173,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reset()
         if fault == "gzip":
             headers["Content-Encoding"] = "gzip"
+        if fault == "flip":
+            middle = len(data) // 2
+            data = data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
         if fault == "short":
             data = data[:-1]
             headers = {name: value for name, value in headers.items() if name != "Content-Length"}
