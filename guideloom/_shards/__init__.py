@@ -1,8 +1,8 @@
-"""Our own format: its files, the commit, merging and verifying, and reading rows and records of any layout."""
+"""Our own format: its files, the commit, merging, verifying and upgrading, and reading the rows of any layout."""
 
 from typing import TYPE_CHECKING
 
-from guideloom._shards._catalog import MAX_SHARD, Kind, Schema, decode, describe_dtype
+from guideloom._shards._catalog import MAX_SHARD, Kind, Schema, as_version_1, decode, describe_dtype
 from guideloom._shards._claim import Claim, refuse_file, refuse_guideloom1
 from guideloom._shards._directory import INCOMPLETE, MANIFEST, SHARD_FILE, TEMPORARY, VALIDATION, Directory, record_name
 from guideloom._shards._disk import writing
@@ -14,6 +14,7 @@ from guideloom._shards._offsets import Offsets, Segments
 from guideloom._shards._records import AllRecords, RecordSource
 from guideloom._shards._rows import Extents, FileRows, RowReader
 from guideloom._shards._shards import BOUNDARIES, FileSet, Shards, ShardTable
+from guideloom._shards._upgrade import upgrade_dataset
 from guideloom._shards._verify import Problem, Progress, Verification, verify_dataset
 from guideloom._shards._writer import ShardWriter
 from guideloom._util import lazy_names

@@ -66,8 +66,11 @@ class BucketDirectory(Directory):
         found = dict(zip(wanted, self._store.read_many(map(self.file, wanted), MAX_CATALOG_BYTES + 1), strict=True))
         return [found.get(name) for name in names]
 
+    def is_read_only(self) -> bool:
+        return len(self._url.protocols) > 1 or self._url.protocols[0] not in _WRITABLE
+
     def _writable_store(self) -> Store:
-        if len(self._url.protocols) > 1 or self._url.protocols[0] not in _WRITABLE:
+        if self.is_read_only():
             raise ValueError(f"{self.path} can only be read, since its store has no atomic commit. {_REMEDY}")
         return self._store
 

@@ -7,6 +7,7 @@ follow from shard numbers and checksums.
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from itertools import takewhile
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
@@ -23,6 +24,7 @@ FORMAT_VERSION = 2
 INDEX_STRIDE = 2048  # Rows for each entry of the index that ends an offsets file.
 MAX_SHARD = 9_999_999
 MAX_BYTES = 2**62
+REMAKE = "Run `guideloom upgrade` on the dataset to make it anew."  # The remedy for a damaged checksums file.
 
 Kind: TypeAlias = Literal["stream", "stream_with_meta", "documents"]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
@@ -125,6 +127,11 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
     def names(self) -> set[str]:
         return set(map(self.name, self.files))
 
+    def without_checksums(self) -> Shard:
+        """Return the shard as version 1 lists it. An upgrade does not change that."""
+        files = {part: file for part, file in self.files.items() if part != "checksums"}
+        return msgspec.structs.replace(self, files=files)
+
     def checksums_start(self, name: str) -> int:
         """Return the byte of the part "checksums" at which those of another part begin."""
         earlier = takewhile(name.__ne__, PARTS)
@@ -148,6 +155,13 @@ class Catalog(msgspec.Struct, frozen=True):
     schema: Schema
     shards: list[Shard]
 
+    def without_checksums(self) -> Catalog:
+        return Catalog(self.schema, [shard.without_checksums() for shard in self.shards])
+
+    def has_same_data(self, other: Catalog) -> bool:
+        """Say whether the two are equal, apart from block checksums: an upgrade may have reached only one of them."""
+        return self == other or self.without_checksums() == other.without_checksums()
+
 
 class _Envelope(msgspec.Struct):
     guideloom: int
@@ -162,6 +176,13 @@ def encode(catalog: Catalog) -> bytes:
     return msgspec.json.encode(envelope) + b"\n"
 
 
+def as_version_1(record: bytes | None, shard: int) -> bytes | None:
+    """Return a commit record as version 1 encodes it. One that is missing or damaged is returned as it is."""
+    with suppress(ManifestError):
+        return encode(decode(record or b"", "", shard).without_checksums())
+    return record
+
+
 def invalid_catalog(path: str, reason: str) -> ManifestError:
     remedy = (
         "Copy it again, or delete it and call seal() to make it anew from the shards' commit records."
@@ -172,7 +193,7 @@ def invalid_catalog(path: str, reason: str) -> ManifestError:
 
 
 def checksum_mismatch(path: str) -> ShardCorruptError:
-    return ShardCorruptError(f"{path} does not match its checksum. {REPAIR}")
+    return ShardCorruptError(f"{path} does not match its checksum. {REMAKE if path.endswith('.checksums') else REPAIR}")
 
 
 def decode(data: bytes, path: str, shard: int | None = None) -> Catalog:

@@ -117,7 +117,7 @@ def _is_kept(source: ChunkSource, directory: Directory, names: set[str], shard: 
     for chunk in source.chunks(shard):
         expected.add(*chunk)
         expected.flush()
-    if record != Catalog(source.schema, [expected.finish(shard)]):
+    if not record.has_same_data(Catalog(source.schema, [expected.finish(shard)])):
         return False
     if progress:
         progress(sum(source.sizes[: shard + 1]), sum(source.sizes))

@@ -84,6 +84,10 @@ class Directory(ABC):
         return [self.read(name) for name in names]
 
     @abstractmethod
+    def is_read_only(self) -> bool:
+        """Say whether it is known, without trying, that nothing can be written here."""
+
+    @abstractmethod
     def publish(self, name: str, data: bytes, *, replace: bool) -> None:
         """Make a small file appear whole or not at all, after everything `put` so far. Raises `FileExistsError`."""
 
@@ -158,6 +162,9 @@ class LocalDirectory(Directory):
             return _disk.read(self.file(name), MAX_CATALOG_BYTES + 1)
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def is_read_only(self) -> bool:
+        return not os.access(self.path, os.W_OK)
 
     def publish(self, name: str, data: bytes, *, replace: bool) -> None:
         temporary = self.file(temporary_name(name))

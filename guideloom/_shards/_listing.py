@@ -7,6 +7,7 @@ with the checksum of the old record. The rewrite is unfinished for as long as th
 Release 0.1.0 left no note, so its markers are judged by their age and by the files that were staged under them.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import xxhash
@@ -90,6 +91,10 @@ class Listing:
     def leftovers(self) -> list[str]:
         """List the entries that interrupted writers left, other than markers and data files."""
         return list(filter(is_leftover, self.names))
+
+    def has_grown_to(self, names: Iterable[str]) -> bool:
+        """Say whether a later list of the entries shows a writer's work. New checksums alone are an upgrade's."""
+        return any(SHARD_FILE.fullmatch(name) and not name.endswith(".checksums") for name in set(names) - self.names)
 
     def gaps(self, at_least: int = 0) -> dict[str, Exception]:
         """Name each run of shards that should have a commit record and has none."""

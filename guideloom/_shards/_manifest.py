@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from guideloom._shards._catalog import Catalog, decode, encode, invalid_catalog
-from guideloom._shards._directory import INCOMPLETE, MANIFEST, SHARD_FILE, Directory, marker_name, record_name
+from guideloom._shards._catalog import Catalog, Shard, decode, encode, invalid_catalog
+from guideloom._shards._directory import INCOMPLETE, MANIFEST, Directory, marker_name, record_name
 from guideloom._shards._listing import Listing, Rewrite
 from guideloom.errors import DatasetNotFoundError, SchemaError, UnfinishedError
 
@@ -52,9 +52,10 @@ def mixed_schemas(path: str, found: Catalog, expected: Catalog) -> SchemaError:
     )
 
 
-def _read_records(listing: Listing, at_least: int = 0) -> Catalog:
+def read_records(listing: Listing, sealed: Catalog | None = None) -> Catalog:
+    """Return what the commit records add up to. Given the manifest, they must agree with it."""
     directory = listing.directory
-    if errors := listing.unfinished() | listing.gaps(at_least):
+    if errors := listing.unfinished() | listing.gaps(len(sealed.shards) if sealed else 0):
         raise next(iter(errors.values()))
     if not listing.committed:
         raise not_found(directory)
@@ -66,7 +67,10 @@ def _read_records(listing: Listing, at_least: int = 0) -> Catalog:
     for name, record in zip(names, records, strict=True):
         if record.schema != records[0].schema:
             raise mixed_schemas(directory.file(name), record, records[0])
-    return Catalog(records[0].schema, [record.shards[0] for record in records])
+    catalog = Catalog(records[0].schema, [record.shards[0] for record in records])
+    if sealed and not sealed.has_same_data(catalog):
+        raise invalid_catalog(directory.file(MANIFEST), "it differs from the shards' commit records")
+    return catalog
 
 
 def read_catalog(directory: Directory, *, to_copy: bool = False) -> Catalog:
@@ -79,7 +83,7 @@ def read_catalog(directory: Directory, *, to_copy: bool = False) -> Catalog:
     refuse_incomplete(directory)
     listing = Listing(directory)
     _report(listing.rewrites(), refuse=to_copy)
-    return _read_records(listing)
+    return read_records(listing)
 
 
 def _report(rewrites: list[Rewrite], *, refuse: bool) -> None:
@@ -105,27 +109,29 @@ def seal(directory: Directory, *, release: bool = False) -> None:
     listing, sealed = Listing(directory), read_manifest(directory)
     if not release:
         _report(listing.rewrites(), refuse=True)
-    catalog = _read_records(listing, len(sealed.shards) if sealed else 0)
-    if sealed and sealed != catalog:
-        raise invalid_catalog(directory.file(MANIFEST), "it differs from the shards' commit records")
+    catalog = read_records(listing, sealed)
     try:
         if not sealed:
             directory.publish(MANIFEST, encode(catalog), replace=True)
     except FileNotFoundError:  # Another process sealed it too, and cleared our temporary file away.
-        if read_manifest(directory) != catalog:
+        sealed = read_manifest(directory)
+        if not sealed or not sealed.has_same_data(catalog):
             raise
-    if any(map(SHARD_FILE.fullmatch, set(directory.names()) - listing.names)):
+    if listing.has_grown_to(directory.names()):
         directory.delete(MANIFEST)
         raise UnfinishedError(f"{directory.path} was written to while being sealed. Seal it when all writers are done.")
     for shard in listing.marked:
         directory.unmark(marker_name(shard))
     if release:
         directory.delete(INCOMPLETE)
-    _sweep(listing, catalog)
+    _sweep(listing, [*catalog.shards, *sealed.shards] if sealed and sealed != catalog else catalog.shards)
 
 
-def _sweep(listing: Listing, catalog: Catalog) -> None:
-    used = {name for shard in catalog.shards for name in shard.names()}
+def _sweep(listing: Listing, shards: list[Shard]) -> None:
+    used = {name for shard in shards for name in shard.names()}
+    # An upgrade may be about to list such a shard's checksums file, and in a bucket it holds no pin.
+    unchecked = {shard.number for shard in shards if "checksums" not in shard.files}
+    used.update(name for name, shard in listing.data.items() if shard in unchecked and name.endswith(".checksums"))
     unused = [name for name in listing.data if name not in used]
     for name in listing.leftovers():
         listing.directory.delete(name)

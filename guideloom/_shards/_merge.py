@@ -58,7 +58,7 @@ class _Merge:
         if len(self.shards) > MAX_SHARD + 1:
             raise ValueError(f"The inputs have {len(self.shards):,} shards, and a dataset can have {MAX_SHARD + 1:,}.")
         self.claim = Claim(output)
-        self.name = xxhash.xxh3_128_hexdigest(b"".join(map(encode, catalogs)))
+        self.name = xxhash.xxh3_128_hexdigest(b"".join(encode(catalog.without_checksums()) for catalog in catalogs))
         renumbered = [msgspec.structs.replace(shard, number=number) for number, (_, shard) in enumerate(self.shards)]
         self._result = Catalog(schema, renumbered)
 
@@ -70,10 +70,12 @@ class _Merge:
         listing, marker = Listing(target), read_incomplete_marker(target)
         if marker and marker.job == self.name:
             return False
-        has_files = all({record_name(shard.number), *shard.names()} <= listing.names for shard in self._result.shards)
         with suppress(ManifestError):
-            if not marker and not listing.marked and read_manifest(target) == self._result and has_files:
-                return True
+            sealed = None if marker or listing.marked else read_manifest(target)
+            if sealed and sealed.has_same_data(self._result):
+                needed = {name for shard in sealed.shards for name in (record_name(shard.number), *shard.names())}
+                if needed <= listing.names:
+                    return True
         reason = "already holds another dataset, or part of one"
         raise ShardExistsError(f"{target.path} {reason}. Merge into a new directory.")
 

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from guideloom._shards._catalog import PARTS, Catalog, Shard, checksum_mismatch
+from guideloom._shards._catalog import PARTS, REMAKE, Catalog, File, Shard, checksum_mismatch
 from guideloom._shards._directory import INCOMPLETE, MANIFEST, VALIDATION, Directory, record_name
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location
 from guideloom._shards._manifest import mixed_schemas, not_found, read_manifest, read_record, refuse_incomplete
-from guideloom._shards._staging import RowIndex
+from guideloom._shards._staging import BlockChecksums, RowIndex
 from guideloom.errors import FormatVersionError, GuideLoomError, ShardCorruptError
 from guideloom.io import REPAIR, scan_file
 from guideloom.types import Backend
@@ -73,9 +73,10 @@ def verify_dataset(location: Location, progress: Progress = None) -> list[Proble
     checks = []
     for directory, shards in datasets:
         for shard in shards:
-            for part, file in shard.files.items():
+            check = _ShardCheck(backend, shard)
+            for part in filter(shard.files.__contains__, PARTS):
                 path = directory.file(shard.name(part))
-                checks.append((path, file.size, _check_file(backend, path, shard, part)))
+                checks.append((path, shard.files[part].size, check.file(path, part)))
     verification.scan(checks, progress)
     return verification.problems
 
@@ -100,6 +101,8 @@ def _committed_shards(directory: Directory, verification: Verification) -> list[
             shards.setdefault(number, record.shards[0])
             first = first or record
             _compare(path, record, first, sealed)
+            if "checksums" not in shards[number].files:  # An upgrade that was stopped may have reached the record.
+                shards[number] = record.shards[0]
     if not shards and not problems:
         raise not_found(directory)
     return list(shards.values())
@@ -109,25 +112,60 @@ def _compare(path: str, record: Catalog, first: Catalog, sealed: dict[int, Shard
     shard = record.shards[0]
     if record.schema != first.schema:
         raise mixed_schemas(path, record, first)
-    if sealed and sealed.get(shard.number) != shard:
+    listed = sealed.get(shard.number)
+    if sealed and (listed is None or listed.without_checksums() != shard.without_checksums()):
         raise ShardCorruptError(
             f"{path} is not what {MANIFEST} lists. If the record is right, delete the manifest and call seal()."
         )
 
 
-def _check_file(backend: Backend, path: str, shard: Shard, part: str) -> Iterator[int]:
-    """Read one file, yielding the size of each chunk, and raise if it is wrong."""
-    file, checksum = shard.files[part], xxhash.xxh3_64()
-    offsets = _OffsetsCheck(shard, part) if PARTS[part].items else None
+def checked_chunks(backend: Backend, path: str, file: File) -> Iterator[memoryview]:
+    """Read a whole file, and raise at its end if it is not the one that was committed."""
+    checksum = xxhash.xxh3_64()
     for chunk in scan_file(backend, path, file.size):
         checksum.update(chunk)
-        if offsets:
-            offsets.add(np.frombuffer(chunk, "<i8"))
-        yield len(chunk)
+        yield chunk
     if checksum.hexdigest() != file.xxh3:
         raise checksum_mismatch(path)
-    if offsets and not offsets.is_sound():
-        raise ShardCorruptError(f"{path} holds offsets that do not fit its shard. {REPAIR}")
+
+
+class _ShardCheck:
+    """The checks of one shard's files. They must run in the order of `PARTS`, which ends with the block checksums."""
+
+    def __init__(self, backend: Backend, shard: Shard) -> None:
+        self._backend, self._shard = backend, shard
+        self._sound_files = 0
+        self._expected = xxhash.xxh3_64()  # Of the block checksums that those files give.
+
+    def file(self, path: str, part: str) -> Iterator[int]:
+        """Read one file, yielding the size of each chunk, and raise if it is wrong."""
+        return self._checksums(path) if part == "checksums" else self._data(path, part)
+
+    def _data(self, path: str, part: str) -> Iterator[int]:
+        shard, blocks = self._shard, BlockChecksums()
+        offsets = _OffsetsCheck(shard, part) if PARTS[part].items else None
+        for chunk in checked_chunks(self._backend, path, shard.files[part]):
+            if offsets:
+                offsets.add(np.frombuffer(chunk, "<i8"))
+            if "checksums" in shard.files:
+                blocks.add(chunk)
+            yield len(chunk)
+        if offsets and not offsets.is_sound():
+            raise ShardCorruptError(f"{path} holds offsets that do not fit its shard. {REPAIR}")
+        self._sound_files += 1
+        self._expected.update(blocks.stored())
+
+    def _checksums(self, path: str) -> Iterator[int]:
+        files = self._shard.files
+        try:
+            yield from map(len, checked_chunks(self._backend, path, files["checksums"]))
+        except ShardCorruptError as error:
+            raise ShardCorruptError(str(error).replace(REPAIR, REMAKE)) from None
+        if self._sound_files == len(files) - 1 and self._expected.hexdigest() != files["checksums"].xxh3:
+            raise ShardCorruptError(
+                f"{path} holds checksums that are not those of its shard, whose other files are sound. "
+                "Delete it, and run `guideloom upgrade` on the dataset to make it anew."
+            )
 
 
 class _OffsetsCheck:

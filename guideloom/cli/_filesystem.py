@@ -1,4 +1,4 @@
-"""`guideloom verify`, `merge` and `convert`: the functions of `guideloom.filesystem` as commands."""
+"""`guideloom verify`, `upgrade`, `merge` and `convert`: the functions of `guideloom.filesystem` as commands."""
 
 from contextlib import closing
 from dataclasses import asdict
@@ -38,6 +38,24 @@ def verify(dataset: Dataset, storage_options: StorageOptions = None, as_json: Js
         if not problems and not Location(dataset, options).holds_dataset():
             say("These files have no checksums, so a changed token would not show.")
     raise typer.Exit(1 if problems else 0)
+
+
+def upgrade(
+    dataset: Annotated[str, typer.Argument(callback=not_empty, help="A directory or URL.")],
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Add block checksums to a dataset in place, or repair them. Readers and checkpoints are not disturbed."""
+    options = storage_options_from(storage_options)
+    with progress_bar("Upgrading") as progress:
+        changed = filesystem.upgrade(dataset, storage_options=options, progress=progress)
+    path = Location(dataset, options).path
+    if as_json:
+        say_json({"path": path, "shards_changed": changed})
+    elif changed:
+        say(f"Upgraded {counted(changed, 'shard')} in {path}")
+    else:
+        say(f"Nothing to do: every shard in {path} has its block checksums.")
 
 
 def merge(

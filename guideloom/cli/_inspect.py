@@ -9,7 +9,7 @@ import numpy as np
 
 from guideloom._shards import MANIFEST, AllRecords, Location, Shards
 from guideloom._util import Ints
-from guideloom.cli._display import say, say_json
+from guideloom.cli._display import counted, say, say_json
 from guideloom.cli._options import Dataset, DType, Json, Layout, StorageOptions, dtype_from, storage_options_from
 from guideloom.errors import GuideLoomError
 from guideloom.filesystem import VALIDATION, open_at
@@ -42,7 +42,7 @@ def inspect(
 
 def _facts(shards: Shards) -> dict[str, Any]:
     table, dtype = shards.table, shards.dtype
-    attributes = dict(table.schema.attributes)
+    attributes, checksums = dict(table.schema.attributes), table.parts.get("checksums")
     fields = {name: str(dtype[name]) for name in dtype.names or ()}
     return {
         "layout": table.layout,
@@ -52,6 +52,7 @@ def _facts(shards: Shards) -> dict[str, Any]:
         "tokenizer": attributes.pop("tokenizer") if isinstance(attributes.get("tokenizer"), dict) else None,
         "attributes": attributes,
         "shards": len(table.rows),
+        "shards_with_checksums": int(np.count_nonzero(checksums.sizes)) if checksums else 0,
         "documents": shards.num_records if table.has_boundaries else None,
         "rows": shards.num_rows,
         "learned": _learned(shards) if "loss_mask" in fields and shards.num_rows else None,
@@ -103,6 +104,14 @@ def _lengths(shards: Shards) -> dict[str, Any]:
     }
 
 
+def _checksums_line(facts: dict[str, Any]) -> str:
+    if facts["layout"] != "guideloom":
+        return "none; `guideloom convert` makes a dataset that has them"
+    have, shards = facts["shards_with_checksums"], facts["shards"]
+    line = f"for each block, in {have:,} of {counted(shards, 'shard')}"
+    return line if have == shards else f"{line}; `guideloom upgrade` adds the rest"
+
+
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     tokenizer, dtype, lengths = facts["tokenizer"], facts["dtype"], facts["lengths"]
     unit = "bytes" if dtype is None else "tokens" if tokenizer or "tokens" in dtype else "rows"
@@ -123,6 +132,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         "validation": validation
         and f"{validation['documents']:,} more documents, of {validation['rows']:,} {unit}, in {validation['path']}",
         "on disk": f"{facts['bytes']:,} bytes",
+        "checksums": _checksums_line(facts),
         "provenance": facts["provenance"] and "file, line and id of each document",
         "lengths": lengths and f"{lengths['min']:,} to {lengths['max']:,} {unit}, {lengths['mean']:,.1f} on average",
     }

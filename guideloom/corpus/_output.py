@@ -12,7 +12,17 @@ from typing import Any
 
 import msgspec
 
-from guideloom._shards import INCOMPLETE, TEMPORARY, Claim, Directory, Location, decode, record_name, refuse_file
+from guideloom._shards import (
+    INCOMPLETE,
+    TEMPORARY,
+    Claim,
+    Directory,
+    Location,
+    as_version_1,
+    decode,
+    record_name,
+    refuse_file,
+)
 from guideloom._tokenizers import digest
 from guideloom.corpus._summary import BuildSummary, Tally, WarningCount
 from guideloom.errors import ManifestError, ShardExistsError
@@ -36,6 +46,11 @@ class Report(msgspec.Struct, omit_defaults=True):
 
 def _report_name(number: int) -> str:
     return f"shard-{number:07d}.json"
+
+
+def _commits_digest(number: int, records: list[bytes | None]) -> str:
+    """Hash a shard's commit records without their block checksums, so that its report outlives an upgrade."""
+    return digest([as_version_1(record, number) for record in records])
 
 
 def _parsed(data: bytes | None, kind: Any) -> Any:
@@ -111,7 +126,7 @@ class Output:
             claim.take(_ADVICE)
 
     def report(self, number: int, key: str, tally: Tally) -> None:
-        commits = digest([directory.read(record_name(number)) for directory in self._datasets()])
+        commits = _commits_digest(number, [directory.read(record_name(number)) for directory in self._datasets()])
         limits = self._limits if tally.summary.skipped else None
         report = Report(self._input(key), commits, limits, tally.summary, list(tally.warnings.values()), self._masks)
         self.write_note(_report_name(number), report)
@@ -126,7 +141,7 @@ class Output:
         for number, text, *commits in zip(numbers, texts, *records, strict=True):
             report = _parsed(text, Report)
             is_current = report and report.masks == self._masks and report.limits in (None, self._limits)
-            if is_current and report.commits == digest(commits):
+            if is_current and report.commits == _commits_digest(number, commits):
                 with suppress(ManifestError):
                     shards = [decode(commit or b"", "", number).shards[0] for commit in commits]
                     if all(shard.names() <= names for shard, names in zip(shards, listings, strict=True)):

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from guideloom._shards import Location, PathLike, Problem, merge_datasets, verify_dataset
+from guideloom._shards import Location, PathLike, Problem, merge_datasets, upgrade_dataset, verify_dataset
 from guideloom._util import whole_number
-from guideloom.errors import DatasetNotFoundError
+from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError, SchemaError
 from guideloom.io import DeniedError
 
 
@@ -34,6 +34,36 @@ def verify(
         if problems is None:
             raise
         return problems
+
+
+def upgrade(
+    path: PathLike,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> int:
+    """Add block checksums to the shards that have none, in place, and return how many shards changed.
+
+    A checksums file that is missing or damaged is made anew. Each file is checked as it is read, so damaged data is an
+    error. No data file and no fingerprint changes: readers may stay open, and checkpoints stay valid. Writers must be
+    done. If it is interrupted, the dataset is sound, and the same call finishes the work. A build's held-out data, in
+    `validation`, is upgraded too. `progress` is called with the bytes done and the total.
+    """
+    location = Location(path, storage_options)
+    try:
+        return upgrade_dataset(location, progress)
+    except FormatVersionError:
+        raise
+    except (DatasetNotFoundError, ManifestError, DeniedError):  # Other tools have files called manifest.json too.
+        from guideloom._layouts import search
+
+        _, found = search(location, None, thorough=True)
+        if found is None:
+            raise
+    raise SchemaError(
+        f"{location.path} is in the {found.layout} layout, which has no place for checksums. "
+        "`guideloom convert` makes a dataset that has them."
+    )
 
 
 def merge(
