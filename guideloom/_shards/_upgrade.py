@@ -16,13 +16,13 @@ import msgspec
 import xxhash
 
 from guideloom._shards._catalog import PARTS, Catalog, File, Shard, encode
-from guideloom._shards._directory import MANIFEST, VALIDATION, is_leftover, marker_name, published_as, record_name
+from guideloom._shards._directory import MANIFEST, SHARD_FILE, VALIDATION, marker_name, published_as, record_name
 from guideloom._shards._listing import Listing, unfinished_rewrite
 from guideloom._shards._location import Location
 from guideloom._shards._manifest import read_manifest, read_record, read_records, refuse_incomplete
 from guideloom._shards._staging import BlockChecksums
 from guideloom._shards._verify import Progress, checked_chunks
-from guideloom.errors import ShardCorruptError, UnfinishedError
+from guideloom.errors import ManifestError, ShardCorruptError, UnfinishedError
 from guideloom.io import DeniedError
 
 _TRIES = 5  # To publish one file. A seal that runs meanwhile clears temporary files away.
@@ -58,16 +58,20 @@ class _Upgrade:
         self._listing = Listing(self._directory)
         if rewrites := self._listing.rewrites():  # A newer record would hide them.
             raise rewrites[0].error()
-        self.found = read_records(self._listing, read_manifest(self._directory))
+        sealed = read_manifest(self._directory)
+        try:
+            self.found = read_records(self._listing, sealed)
+        except ManifestError:
+            if read_manifest(self._directory) != sealed:
+                raise self._disturbed() from None
+            raise
+        self._is_sealed = sealed is not None
         self._changed: set[int] = set()
 
     def run(self, advance: Callable[[int], None]) -> int:
         shards = [self._upgrade_shard(shard, advance) for shard in self.found.shards]
         self._finish(Catalog(self.found.schema, shards))
-        for name in self._listing.names:
-            if published_as(name) and is_leftover(name):  # The temporary files of an upgrade that was killed.
-                with suppress(PermissionError), self._writing():
-                    self._directory.delete(name)
+        self._tidy()
         return len(self._changed)
 
     def _upgrade_shard(self, old: Shard, advance: Callable[[int], None]) -> Shard:
@@ -120,6 +124,14 @@ class _Upgrade:
             self._directory.delete(MANIFEST)
             raise self._disturbed()
         self._changed.update(new.number for old, new in zip(sealed.shards, catalog.shards, strict=True) if old != new)
+
+    def _tidy(self) -> None:
+        """Delete the temporary files of an upgrade that was killed. Unsealed data's manifest can only be a seal's."""
+        for name in self._listing.names:
+            meant = published_as(name)
+            if SHARD_FILE.fullmatch(meant) or (meant == MANIFEST and self._is_sealed):
+                with suppress(PermissionError), self._writing():
+                    self._directory.delete(name)
 
     def _publish(self, name: str, data: bytes, is_outdated: Callable[[], bool]) -> None:
         for tries_left in reversed(range(_TRIES)):
