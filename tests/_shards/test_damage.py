@@ -69,7 +69,8 @@ def read_in_little_memory(folder):
 @given(data=st.data())
 def test_changed_bytes_of_a_manifest_record_or_offsets_file_are_refused(original, data):
     with copy_of(original) as folder:
-        names = sorted(path.name for path in folder.iterdir() if path.suffix not in (".rows", ".payloads"))
+        others = (".rows", ".payloads", ".checksums")
+        names = sorted(path.name for path in folder.iterdir() if path.suffix not in others)
         path = folder / data.draw(st.sampled_from(names))
         content = path.read_bytes().rstrip(b"\n")
         start = data.draw(st.integers(0, len(content) - 1))
@@ -122,6 +123,7 @@ def test_forged_offsets_with_a_good_checksum_do_no_harm(original, part, place, v
         for name in ("manifest.json", "0000000.json"):
             content = by_hand.load(folder / name)
             content["shards"][0]["files"][part]["xxh3"] = checksum
+            by_hand.renew_checksums(folder, content["shards"][0])
             by_hand.save(folder / name, content)
         read_in_little_memory(folder)
         if not 0 <= value <= 4500:
@@ -184,7 +186,7 @@ def test_verify_reports_every_problem_and_its_progress(tmp_path):
     token_storage(folder, [[[shard]] for shard in range(5)])
     progress = []
     assert verify(folder, progress=lambda *amounts: progress.append(amounts)) == []
-    assert progress == sorted(progress) and progress[-1] == (170, 170)
+    assert progress == sorted(progress) and progress[-1] == (210, 210)
     assert cli("verify", folder).stdout == "No problems found.\n"
 
     flipped, cut, lost = (next(folder.glob(f"000000{shard}.*.rows")) for shard in range(3))

@@ -36,7 +36,8 @@ def firsts(path):
 
 
 def leftovers(path):
-    return [entry.name for entry in path.iterdir() if entry.suffix not in (".json", ".rows", ".offsets")]
+    kept = (".json", ".rows", ".offsets", ".checksums")
+    return [entry.name for entry in path.iterdir() if entry.suffix not in kept]
 
 
 def in_child(work):

@@ -23,12 +23,24 @@ def each_entry(name):
     return pytest.mark.parametrize(("release", "key"), entries, ids=lambda value: getattr(value, "name", value))
 
 
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    """A copy of each release's folder, with its data in the newest format."""
+    copies = {release: shutil.copytree(release, tmp_path_factory.mktemp("upgraded") / "data") for release in RELEASES}
+    for folder in copies.values():
+        for name in (*runs.NAMES, "spans", "notes"):
+            gl.upgrade(folder / name)
+            assert len(list((folder / name).glob("*.checksums"))) == 2
+    return copies
+
+
 @each_entry("checkpoints")
-def test_a_checkpoint_resumes_with_the_batches_that_followed_it(release, key):
+@pytest.mark.parametrize("data", ["as stored", "upgraded"])
+def test_a_checkpoint_resumes_with_the_batches_that_followed_it(release, key, data, upgraded):
     if key.startswith("torch"):
         pytest.importorskip("torch")
     expected = frozen(release, "checkpoints")[key]
-    run = runs.Run(runs.runs(release)[key](), expected["state"])
+    run = runs.Run(runs.runs(upgraded[release] if data == "upgraded" else release)[key](), expected["state"])
     assert run.state() == expected["state"]
     assert run.take(len(expected["batches"])) == expected["batches"]
     assert run.state() == expected["last state"]
@@ -75,6 +87,18 @@ def test_a_build_goes_on_where_it_stopped(release, output, kept, tmp_path, monke
     assert gl.verify("built") == []
     for part in (".", "validation"):
         assert documents(Path("built", part)) == documents(release / "finished" / part)
+
+
+@for_each_release
+@pytest.mark.parametrize("output", ["interrupted", "finished"])
+def test_a_build_is_kept_after_an_upgrade(release, output, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(release / "corpus", "corpus")
+    shutil.copytree(release / output, "built")
+    runs.build()
+    gl.upgrade("built")
+    assert len(list(Path("built").rglob("*.checksums"))) == 14
+    assert (runs.build().shards_kept, gl.verify("built")) == (7, [])
 
 
 def accepts_every_call(now, then):

@@ -172,7 +172,7 @@ def test_an_overwrite_frees_the_old_files_when_nobody_reads(tmp_path):
     storage = token_storage(tmp_path, [[[1, 2]]])
     with storage.sync_writer(overwrite=True) as writer:
         writer.append(0, {"tokens": [3, 4]})
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".offsets", ".rows"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".checksums", ".json", ".offsets", ".rows"]
     assert records(storage) == [[3, 4]]
 
 
@@ -251,9 +251,9 @@ def test_another_dtype_or_class_shows_both(tmp_path, make, words):
 @pytest.mark.parametrize("name", ["manifest.json", "0000000.json"])
 def test_a_newer_format_version_shows_both(tmp_path, name):
     storage = token_storage(tmp_path, [[[1]]], seal=name == "manifest.json")
-    (tmp_path / name).write_text('{"guideloom": 2, "anything": []}')
+    (tmp_path / name).write_text('{"guideloom": 3, "anything": []}')
     for use in (lambda: open_storage(tmp_path), lambda: verify(tmp_path), storage.sync_writer(overwrite=True).open):
-        with pytest.raises(FormatVersionError, match="version 2.*version 1"):
+        with pytest.raises(FormatVersionError, match="version 3.*version 2"):
             use()
 
 
