@@ -66,7 +66,7 @@ def test_a_shard_replaced_under_the_same_name_and_size(site, tmp_path):
     (rows,) = (tmp_path / "data").glob("*.rows")
     for value in (7, 8):
         site.put(rows.name, np.full(5120, value, "u2").tobytes())
-        assert StreamDataset(site.open(cached(tmp_path)), 512)[3]["tokens"][0] == value
+        assert StreamDataset(site.open(cached(tmp_path), check=False), 512)[3]["tokens"][0] == value
 
 
 def test_another_tools_file_replaced_under_the_same_name_and_size(site, tmp_path):

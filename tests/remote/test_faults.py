@@ -56,7 +56,7 @@ def test_expired_credentials_are_looked_up_again(moto, tmp_path, monkeypatch):
         ("403", ReadError, "answered 403.*credentials", 3),
         ("404", ShardCorruptError, "is missing", 1),
         ("503", ReadError, "in 4 tries: the server answered 503", 4),
-        ("short", ReadError, "31 bytes came for the 32", 4),
+        ("short", ReadError, "1,023 bytes came for the 1,024", 4),
         ("cut", ReadError, "in 4 tries.*the network", 4),
     ],
 )

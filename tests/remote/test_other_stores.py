@@ -97,7 +97,7 @@ def far_apart(storage, front, count):
     """Read windows that cannot share a request, from a server that answers only once all have been asked for."""
     indices, meeting = list(range(0, 200 * count, 200)), threading.Barrier(count)
     with StreamDataset(storage, 512).sync_reader() as reader:
-        front.on_request = lambda seen: seen.size and meeting.wait(10)
+        front.on_request = lambda seen: seen.size and ".checksums" not in seen.path and meeting.wait(10)
         assert reader.read_batch(indices)["tokens"][:, 0].tolist() == indices
 
 

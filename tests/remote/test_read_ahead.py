@@ -18,7 +18,7 @@ HINTS_IN_A_LATER_EPOCH = """
     os.posix_fadvise = lambda *arguments: hints.append(arguments)
     usage = resource.struct_rusage([0.0, 0.0, 0, 0, 0, 0, int(sys.argv[2])] + [0] * 9)
     resource.getrusage = lambda who: usage
-    storage = open_storage(sys.argv[1], read_interface=PosixPreadIO())
+    storage = open_storage(sys.argv[1], read_interface=PosixPreadIO(), check=False)
     with BatchLoader.from_storage(storage, sequence_length=1, local_batch_size=1000, shuffle=True) as loader:
         list(loader)
         hints.clear()

@@ -98,6 +98,7 @@ def test_as_many_requests_as_allowed_are_in_flight(site, tmp_path, concurrency):
     numbered_windows(tmp_path / "data", 48, length=40_000, shards=2)
     site.upload(tmp_path / "data")
     with StreamDataset(site.open(FsspecIO(concurrency=concurrency, retries=0)), 512).sync_reader() as reader:
+        reader.read_batch([0, -1])  # This fetches the checksums.
         meeting, arrived = threading.Barrier(concurrency, lambda: arrived.append(len(site.front.seen))), []
         site.front.seen.clear()
         site.front.on_request = lambda seen: meeting.wait(20)
@@ -128,7 +129,7 @@ def test_future_batches_are_requested_while_the_caller_is_busy(web, tmp_path, pr
 def test_closing_a_loader_cancels_what_it_has_requested(web, tmp_path):
     numbered_windows(tmp_path / "data", 4000)
     web.upload(tmp_path / "data")
-    storage, release = web.open(FsspecIO(concurrency=1)), threading.Event()
+    storage, release = web.open(FsspecIO(concurrency=1), check=False), threading.Event()
     web.front.on_request = lambda seen: len(web.front.data_requests()) >= 2 and seen.size and release.wait(20)
     gc.disable()
     try:

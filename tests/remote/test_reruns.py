@@ -24,7 +24,7 @@ def test_half_an_overwrite_is_told_from_a_marker_that_outlived_its_commit(bucket
         bucket.put(name, data)
     assert verify(bucket.url, storage_options=bucket.options) == []
     storage.seal()
-    assert (records(storage), len(bucket.files())) == ([[2]], 4)
+    assert (records(storage), len(bucket.files())) == ([[2]], 5)
 
 
 def test_finished_jobs_succeed_again(bucket, tmp_path):

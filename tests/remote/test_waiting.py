@@ -96,7 +96,7 @@ def test_a_file_system_that_hangs_times_out(tmp_path, monkeypatch):
 
     numbered_windows(tmp_path, 10, shards=1)
     monkeypatch.setattr(LocalFileSystem, "cat_file", lambda *_, **__: time.sleep(3) or bytes(1024))
-    with pytest.raises(ReadError, match=r"\.rows.*less than 32 KiB"):
+    with pytest.raises(ReadError, match=r"\.(rows|checksums).*less than 32 KiB"):
         StreamDataset(open_storage(tmp_path, read_interface=FsspecIO(timeout=0.3, retries=0)), 512)[0]
 
 

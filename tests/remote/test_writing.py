@@ -74,7 +74,7 @@ def test_of_two_writers_that_commit_at_once_one_wins(bucket):
     assert isinstance(errors[1 - winner], ShardExistsError)
     assert records(bucket.open()) == [[winner] * 5]
     storage_at(bucket).seal()
-    assert len(bucket.files()) == 4
+    assert len(bucket.files()) == 5
 
 
 def test_a_second_run_is_refused(bucket):
@@ -113,7 +113,7 @@ def test_an_open_reader_outlasts_an_overwrite_and_the_seal_clears_up(bucket):
         assert reader.read(0, 2)["tokens"].tolist() == [1, 1]
     assert records(storage) == [[2, 2, 2]]
     storage.seal()
-    assert len(bucket.files()) == 4
+    assert len(bucket.files()) == 5
 
 
 def test_a_store_that_ignores_conditions_is_refused_before_anything_is_written(moto):

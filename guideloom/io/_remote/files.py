@@ -94,6 +94,7 @@ class RemoteFiles(Files):
             (data, info), expected = await all_of(works)
             if (found := block_checksums(data)) == expected:
                 return data[start % BLOCK : start % BLOCK + size], info
+        await self._check_again({file})
         block = first + (np.frombuffer(found, "<u4") != np.frombuffer(expected, "<u4")).argmax()
         raise mismatch(self.path(file), checksums.path(file), int(block) * BLOCK)
 
