@@ -1,7 +1,7 @@
 """Batches of 32 x 2048 from 1 GiB of uint16 in 32 shards, on a loopback server that adds 30 ms to each request.
 
 Measures the full and the block shuffle over HTTP and over S3, with default settings, and how well each order mixes.
-Arguments choose among the parts: http, s3 and mixing.
+Arguments choose among the parts: http, s3, mixing and checks.
 """
 
 import asyncio
@@ -145,9 +145,30 @@ def orders(store: Store) -> None:
     target("block shuffle, bytes for each used, worst rank", results[1][1], at_most=1.2)
 
 
+def checks(store: Store) -> None:
+    """Count what checking adds to one rank's requests."""
+    runs = {
+        "full shuffle, 100 batches": (100, True),
+        "block shuffle": (None, BlockShuffle()),
+        "in order": (None, False),
+    }
+    for name, (steps, shuffle) in runs.items():
+        requests = {}
+        for check in True, False:
+            store.storage = open_storage(store.url, storage_options=store.options, check=check)
+            store.counts()
+            store.load(steps, shuffle=shuffle)
+            requests[f"check={check}"] = store.counts()[0]
+        table(f"Requests: {name}", requests, "")
+        target("more with checks, in percent", 100 * (requests["check=True"] / requests["check=False"] - 1), at_most=10)
+
+
 if __name__ == "__main__":
     with scratch() as root, server(root) as host:
         write(root / "bucket/data")
-        for part in sys.argv[1:] or ["http", "s3", "mixing"]:
+        for part in sys.argv[1:] or ["http", "s3", "mixing", "checks"]:
             store = Store(host, "s3" if part == "s3" else "http", root / "bucket/data")
-            orders(store) if part == "mixing" else speed(store, f"Over {part.upper()}, in one process")
+            if part in ("http", "s3"):
+                speed(store, f"Over {part.upper()}, in one process")
+            else:
+                {"mixing": orders, "checks": checks}[part](store)

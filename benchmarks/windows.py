@@ -16,7 +16,16 @@ import numpy as np
 import torch
 from _harness import bytes_from_disk, evict, in_memory, interleaved, scratch, seconds, table, target
 
-from guideloom import BatchLoader, StatefulDataLoader, StreamNumpyFormat, StreamStorage, merge, open_storage
+from guideloom import (
+    BatchLoader,
+    CausalLMDataset,
+    StatefulDataLoader,
+    StreamDataset,
+    StreamNumpyFormat,
+    StreamStorage,
+    merge,
+    open_storage,
+)
 from guideloom.io import PosixPreadIO
 
 SHARDS, SHARD_TOKENS, BATCH, LENGTH = 64, 2**24, 32, 2048
@@ -28,13 +37,17 @@ def write(folder: Path) -> None:
     rng = np.random.default_rng(0)
     with storage.sync_writer() as writer:
         for shard in range(SHARDS):
-            writer.append(shard, {"tokens": rng.integers(50_257, size=SHARD_TOKENS, dtype=np.uint16)})
+            rows = rng.integers(50_257, size=SHARD_TOKENS, dtype=np.uint16).view([("tokens", "u2")])
+            ends = np.cumsum(rng.lognormal(5.7, 1, SHARD_TOKENS // 400).astype(int) + 2)  # About 500 tokens each.
+            writer.extend(shard, np.split(rows, ends[ends < SHARD_TOKENS]))
     storage.seal()
 
 
-def ours(folder: Path, **changes: object) -> Iterator[object]:
+def ours(folder: Path, masked: bool = False, **changes: object) -> Iterator[object]:
+    storage = open_storage(folder)
+    view = CausalLMDataset(storage, LENGTH, document_masking=True) if masked else StreamDataset(storage, LENGTH)
     options = {"local_batch_size": BATCH, "shuffle": True, "device": "cpu", **changes}
-    with StatefulDataLoader.from_storage(open_storage(folder), sequence_length=LENGTH, **options) as loader:
+    with StatefulDataLoader(view, **options) as loader:
         while True:
             yield from loader
 
@@ -104,21 +117,22 @@ def waiting(batches: Iterator[object]) -> float:
     return 100 * waited / (waited + 300 * 0.005)
 
 
-def workers(folder: Path) -> None:
+def workers(folder: Path, *, masked: bool) -> None:
     loaders = {
-        "inline": ours(folder),
-        "prefetch=32": ours(folder, prefetch=32),
-        "2 threads, prefetch=32": ours(folder, num_workers=2, prefetch=32),
-        "2 processes, prefetch=32": ours(folder, num_workers=2, prefetch=32, parallel_method="process"),
+        "inline": ours(folder, masked),
+        "prefetch=32": ours(folder, masked, prefetch=32),
+        "2 threads, prefetch=32": ours(folder, masked, num_workers=2, prefetch=32),
+        "2 processes, prefetch=32": ours(folder, masked, num_workers=2, prefetch=32, parallel_method="process"),
     }
     for batches in reversed(loaders.values()):  # Processes first, so that they are forked without threads.
-        rate(batches, WINDOWS // BATCH - 1)
-    rates = interleaved({name: lambda batches=batches: rate(batches, 4096) for name, batches in loaders.items()})
-    table("Warm, with workers", rates, "windows/s")
-    target("2 threads, as a share of inline", rates["2 threads, prefetch=32"] / rates["inline"], at_least=0.6)
+        rate(batches, WINDOWS // BATCH // (4 if masked else 1) - 1)
+    count, title = (1024, "Masked batches") if masked else (4096, "Windows")
+    rates = interleaved({name: lambda batches=batches: rate(batches, count) for name, batches in loaders.items()})
+    table(f"{title}, warm, with workers", rates, "windows/s")
+    target("2 threads, against inline", rates["2 threads, prefetch=32"] / rates["inline"], at_least=1.4)
     waits = interleaved({name: lambda batches=batches: waiting(batches) for name, batches in loaders.items()}, 3)
     table("Time that a 5 ms step waits for data", waits, "%")
-    target("with 2 threads", waits["2 threads, prefetch=32"], at_most=2)
+    target("with 2 threads", waits["2 threads, prefetch=32"], at_most=1)
 
 
 def scan(folder: Path) -> None:
@@ -188,5 +202,6 @@ if __name__ == "__main__":
         evict(root / "data")
         with in_memory(root / "data"):
             warm(root / "data")
-            workers(root / "data")
+            workers(root / "data", masked=False)
+            workers(root / "data", masked=True)
             start_and_memory(root / "data", root / "larger")

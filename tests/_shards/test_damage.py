@@ -67,10 +67,9 @@ def read_in_little_memory(folder):
 
 @settings(max_examples=150)
 @given(data=st.data())
-def test_changed_bytes_of_a_manifest_record_or_offsets_file_are_refused(original, data):
+def test_changed_bytes_of_any_file_are_refused(original, data):
     with copy_of(original) as folder:
-        others = (".rows", ".payloads", ".checksums")
-        names = sorted(path.name for path in folder.iterdir() if path.suffix not in others)
+        names = sorted(path.name for path in folder.iterdir())
         path = folder / data.draw(st.sampled_from(names))
         content = path.read_bytes().rstrip(b"\n")
         start = data.draw(st.integers(0, len(content) - 1))

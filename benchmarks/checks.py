@@ -1,0 +1,161 @@
+"""What checked reads and the C kernels give and cost. Arguments choose among the parts: kernels, overread and memory.
+
+`kernels` needs a git checkout, since it runs release 0.1.0 beside this code.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from _harness import bytes_from_disk, evict, in_memory, interleaved, scratch, table, target
+
+import guideloom as gl
+from guideloom._shards._catalog import Catalog, decode, encode
+
+RELEASE = "8c532b3"
+
+# Answers each name of a view with its samples a second.
+SPEEDS = """
+import json, sys, time, guideloom as gl
+storage = gl.open_storage(sys.argv[1], **json.loads(sys.argv[2]))
+views = {
+    "windows": (gl.StreamDataset(storage, 2048), 32),
+    "short windows": (gl.StreamDataset(storage, 512), 256),
+    "documents": (gl.DocumentDataset(storage), 32),
+    "masked": (gl.CausalLMDataset(storage, 2048, document_masking=True), 32),
+    "packs": (gl.PackedDataset(storage, 2048), 32),
+}
+def forever(view, size):
+    loader = gl.StatefulDataLoader(view, local_batch_size=size, shuffle=True, device="cpu")
+    while True:
+        yield from loader
+loaders = {name: forever(*view) for name, view in views.items()}
+for name in map(str.strip, sys.stdin):
+    steps, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < 0.3:
+        next(loaders[name])
+        steps += 1
+    print(steps * views[name][1] / elapsed, flush=True)
+"""
+VIEWS = ("windows", "short windows", "documents", "masked", "packs")
+
+
+def write(folder: Path, shards: int, tokens: int) -> None:
+    """Write uint16 documents of about 500 tokens."""
+    storage, rng = gl.StreamStorage(folder, gl.StreamNumpyFormat([("tokens", "u2")])), np.random.default_rng(0)
+    with storage.sync_writer() as writer:
+        for shard in range(shards):
+            ends = np.cumsum(rng.lognormal(5.7, 1, tokens // 400).astype(int) + 2)
+            rows = rng.integers(50_257, size=tokens, dtype="u2").view([("tokens", "u2")])
+            writer.extend(shard, (rows[start:end] for start, end in pairwise([0, *ends[ends < tokens], tokens])))
+    storage.seal()
+
+
+def catalog_of(folder: Path) -> Catalog:
+    return decode((folder / "manifest.json").read_bytes(), "manifest.json")
+
+
+@contextmanager
+def speeds(data: Path, options: str, **environment: str) -> Iterator[Callable[[str], float]]:
+    command = [sys.executable, "-P", "-c", SPEEDS, str(data), options]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=os.environ | environment, text=True, **pipes) as process:
+        os.sched_setaffinity(process.pid, {max(os.sched_getaffinity(0))})  # Cores of a virtual machine can differ.
+
+        def measure(view: str) -> float:
+            print(view, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield measure
+
+
+def kernels(root: Path) -> None:
+    """Compare warm, shuffled tensors from 960 MiB. The release reads the same files, under a manifest of version 1."""
+    data, old, code = root / "data", root / "old", root / "release"
+    write(data, 40, 12 * 2**20)
+    shutil.copytree(data, old, copy_function=os.link, ignore=shutil.ignore_patterns("*.json"))
+    (old / "manifest.json").write_bytes(encode(catalog_of(data).without_checksums()))
+    code.mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASE, "guideloom"], cwd=Path(__file__).parent.parent)
+    subprocess.run(["tar", "-x"], input=archive, cwd=code, check=True)
+    with in_memory(data), ExitStack() as running:
+        contenders = {
+            "release 0.1.0": speeds(old, "{}", PYTHONPATH=str(code)),
+            "C, checked": speeds(data, "{}"),
+            "C, check=False": speeds(data, '{"check": false}'),
+            "NumPy, checked": speeds(data, "{}", GUIDELOOM_NO_KERNELS="1"),
+            "NumPy, check=False": speeds(data, '{"check": false}', GUIDELOOM_NO_KERNELS="1"),
+        }
+        measures = {name: running.enter_context(contender) for name, contender in contenders.items()}
+        for view in VIEWS:
+            trials = {name: partial(measure, view) for name, measure in measures.items()}
+            interleaved(trials, 3)
+            rates = interleaved(trials, 7)
+            table(view.capitalize(), rates, "samples/s")
+            share = rates["NumPy, check=False"] / rates["release 0.1.0"]
+            target("NumPy with check=False, share of the release", share, at_least=0.7)
+
+
+def overread(root: Path) -> None:
+    """Read 5% of a shuffled epoch of 8 GiB from the disk, as rank 0 of 20. Windows of next tokens straddle pages."""
+    write(root, 32, 2**27)
+    for backend in gl.MmapIO(), gl.PosixPreadIO():
+        for name, kind in ("aligned", gl.StreamDataset), ("next tokens", gl.CausalLMDataset):
+            print(f"\nBytes from the disk for each one used: {backend}, {name}")
+            for size in 16, 64, 256, 1024:
+                view = kind(gl.open_storage(root, read_interface=backend), size * 512)
+                evict(root)
+                before = bytes_from_disk()
+                with gl.BatchLoader(view, local_batch_size=8, shuffle=True, rank=0, world_size=20) as loader:
+                    used = 8 * size * 1024 * sum(1 for _ in loader)
+                target(f"windows of {size} KiB", (bytes_from_disk() - before) / used, at_most=1.3)
+
+
+MEMORY = """
+import sys, time, guideloom as gl
+def megabytes(field):
+    return int(open("/proc/self/status").read().split(field + ":")[1].split()[0]) * 1024 / 1e6
+view = gl.CausalLMDataset(gl.open_storage(sys.argv[1]), 2048, document_masking=True)
+peak, start = (0, 0), time.perf_counter()
+for step, _ in zip(range(10**6 // 32), gl.BatchLoader(view, local_batch_size=32, shuffle=True)):
+    if step % 50 == 0:
+        peak = max(peak, (megabytes("VmPTE"), megabytes("RssAnon")), key=sum)
+print(*peak, 10**6 / (time.perf_counter() - start))
+"""
+
+
+def memory(root: Path) -> None:
+    """Take a million masked samples. The shards are hard links to one of 2 GiB, whose rows are a sparse file."""
+    storage, zeros = gl.StreamStorage(root / "one", gl.StreamNumpyFormat("u2")), np.zeros(2**12, "u2")
+    with storage.sync_writer() as writer:
+        writer.extend(0, [zeros] * 2**18)
+    storage.seal()
+    catalog = catalog_of(root / "one")
+    (shard,) = catalog.shards
+    for size in 0, shard.files["rows"].size:
+        os.truncate(root / "one" / shard.name("rows"), size)
+    for title, count in ("62 GiB, which is mapped", 31), ("15 trillion tokens", 14_000):
+        folder, shards = root / str(count), [msgspec.structs.replace(shard, number=number) for number in range(count)]
+        folder.mkdir()
+        for each in shards:
+            for part in shard.files:
+                os.link(root / "one" / shard.name(part), folder / each.name(part))
+        (folder / "manifest.json").write_bytes(encode(Catalog(catalog.schema, shards)))
+        tables, private, rate = map(float, subprocess.check_output([sys.executable, "-c", MEMORY, folder]).split())
+        table(f"{title}, at {rate:,.0f} samples/s", {"page tables": tables, "private memory": private}, "MB")
+        target("both", tables + private, at_most=300)
+
+
+if __name__ == "__main__":
+    parts = {"kernels": kernels, "overread": overread, "memory": memory}
+    for part in sys.argv[1:] or parts:
+        with scratch() as root:
+            parts[part](root)
