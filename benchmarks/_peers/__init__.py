@@ -3,3 +3,4 @@
 import warnings
 
 warnings.simplefilter("ignore", UserWarning)  # Peers speak of missing GPU libraries, and of more workers than cores.
+warnings.filterwarnings("ignore", "lancedb fork support")  # No process that has used it forks.

@@ -1,23 +1,61 @@
 """The chart in the README."""
 
+import json
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from _peers.rounds import MASKED
 
-def draw(panels: dict[str, dict[str, float]], path: Path) -> None:
-    figure = Figure(figsize=(11, 2.6 * -(-len(panels) // 2)), layout="constrained", facecolor="white")
-    for place, (title, rates) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(-(-len(panels) // 2), 2, place)
-        names = sorted(rates, key=rates.__getitem__)
-        colours = ["#1565c0" if n == "GuideLoom" else "#e0e0e0" if n.startswith("Limit") else "#90a4ae" for n in names]
-        bars = axes.barh(names, [rates[name] / 1000 for name in names], color=colours)
-        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set_title(title, loc="right", fontsize=10, fontweight="bold")
-        axes.set(xticks=[], xlim=(0, 1.12 * max(rates.values()) / 1000))
-        axes.tick_params(length=0)
-        axes.spines[:].set_visible(False)
-    figure.supxlabel(
-        "Thousands of samples a second. LitData shuffles within chunks; the others shuffle globally.", size=9
-    )
+PANELS = {
+    ("masked", "warm"): "Masked batches, warm",
+    ("packed", "warm"): "Packed batches, warm",
+    ("mix", "warm"): "A mix of ten sources, warm",
+    ("masked", "first pass"): "Masked batches, first pass",
+    ("masked", "cold"): "Masked batches, cold",
+}
+
+
+def draw(results: Path, path: Path) -> None:
+    """Draw the panels that the file of results has figures for."""
+    saved = json.loads(results.read_text())
+    panels = {
+        title: rates
+        for (name, column), title in PANELS.items()
+        if (rates := saved.get(name, {}).get("figures", {}).get(column))
+    }
+    rows = len(panels) // 2 + 1
+    figure = Figure(figsize=(10, 2.5 * rows), layout="constrained", facecolor="white")
+    places = list(figure.subplots(rows, 2).flat)
+    for axes, (title, rates) in zip(places, panels.items(), strict=False):
+        _draw_bars(axes, title, {name: rate / 1000 for name, rate in rates.items() if name != MASKED})
+    for axes in places[len(panels) :]:
+        axes.set_axis_off()
+    places[len(panels)].text(-0.45, 0.5, _legend(saved.get("masked", {})), size=10, va="center", in_layout=False)
     figure.savefig(path, dpi=110)
+
+
+def _draw_bars(axes: Axes, title: str, rates: dict[str, float]) -> None:
+    names = sorted(rates, key=rates.__getitem__)
+    colours = ["#1565c0" if name == "GuideLoom" else "#90a4ae" for name in names]
+    bars = axes.barh(names, [rates[name] for name in names], color=colours)
+    axes.bar_label(bars, fmt=lambda rate: f"{rate:,.{int(rate < 10)}f}", padding=3)
+    axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+    axes.set(xticks=[], xlim=(0, 1.12 * max(rates.values())))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def _legend(masked: dict) -> str:
+    lines = [
+        "Thousands of samples a second, in batches of 8 x 4096 from uint32.",
+        "Peers read packs that were made when writing.",
+        "LitData shuffles within chunks; the others shuffle globally.",
+        "First pass: cached files that the process has just opened.",
+    ]
+    if memory := masked.get("cold_memory"):
+        lines.append(f"Cold: {masked['mebibytes']:,} MiB of data in {memory / 2**20:,.0f} MiB of memory.")
+    elif "cold_memory" in masked:
+        lines.append("Cold: evicted files, with no limit on memory.")
+    return "\n\n".join(lines)

@@ -1,65 +1,16 @@
-"""Each measurement runs in a forked child: libraries are already imported, and nothing else carries over."""
+"""Speed and memory of the running process, and the disk's own speed."""
 
 import json
-import os
-import shutil
 import subprocess
 import time
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from itertools import islice
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from _peers.workloads import Workload, check
-
-
-@contextmanager
-def child(steps: Callable[[], Iterator[Any]]) -> Iterator[Callable[[], Any]]:
-    """Run a generator in a child process. The function that is given back advances it by one result."""
-    ours, theirs = Pipe()
-    if not (pid := os.fork()):
-        try:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            results = steps()
-            while theirs.recv():
-                theirs.send(next(results))
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-    theirs.close()
-
-    def advance() -> Any:
-        ours.send(True)
-        return ours.recv()
-
-    try:
-        yield advance
-    finally:
-        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        os.waitpid(pid, 0)
-        while any(_is_alive(process) for process in family[1:]):  # Their mappings would keep pages in the cache.
-            time.sleep(0.01)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def in_child(work: Callable[[], Any]) -> Any:
-    with child(lambda: iter([work()])) as advance:
-        return advance()
 
 
 def speed(batches: Iterator[Any], work: Workload, seconds: float, most: int | None = None) -> float:
@@ -85,20 +36,18 @@ def private_megabytes() -> float:
 def warm_rounds(open_batches: Callable[[], Iterator[Any]], work: Workload) -> Iterator[tuple[float, float]]:
     """Warm up, then yield a round's speed, with the most memory gained since before the data was opened."""
     before, batches = private_megabytes(), open_batches()
-    check(work, next(batches))
+    check(work, batches)
     peak = private_megabytes()
-    for _ in range(6):
+    for _ in range(5):
         speed(batches, work, 0.25)
         peak = max(peak, private_megabytes())
     while True:
-        speed(batches, work, 0.05)  # Use up what was prefetched while the others ran.
-        yield speed(batches, work, 0.4), (peak := max(peak, private_megabytes())) - before
+        speed(batches, work, 0.03)  # The others have emptied the processor's caches.
+        yield speed(batches, work, 0.25), (peak := max(peak, private_megabytes())) - before
 
 
-def fio_reads(folder: Path) -> float | None:
-    """Return the random 4 KiB reads a second that fio gets from these files at depth 64, if fio is installed."""
-    if not shutil.which("fio"):
-        return None
+def fio_reads(folder: Path) -> float:
+    """Return the random 4 KiB reads a second that fio gets from these files at depth 64."""
     files = ":".join(path.name for path in sorted(folder.glob("*.rows"))[:128])  # Its options hold 4,096 characters.
     options = "--rw=randread --bs=4k --iodepth=64 --ioengine=libaio --direct=1 --runtime=1 --time_based --readonly"
     report = subprocess.check_output(
