@@ -52,15 +52,14 @@ def from_rows(work: Workload, rows: np.ndarray) -> Any:
         return torch.from_numpy(rows.astype(np.int64))
     ends = rows[:, :-1] == work.eos
     labels = rows[:, 1:].astype(np.int64)
-    labels[ends | (rows[:, 1:] == PAD) if work.kind == "packed" else ends] = -100
+    labels.ravel()[np.flatnonzero(ends)] = -100
+    if work.kind == "packed":
+        labels[rows[:, 1:] == PAD] = -100
     ends[:, -1] = True
     edges = np.concatenate([[0], np.flatnonzero(ends) + 1])
-    positions = np.arange(ends.size) - np.repeat(edges[:-1], np.diff(edges))
-    arrays = {
-        "input_ids": rows[:, :-1].astype(np.int64),
-        "labels": labels,
-        "position_ids": positions.reshape(ends.shape),
-    }
+    starts = (edges[:-1] % work.length).astype(np.uint16).repeat(edges[1:] - edges[:-1]).reshape(ends.shape)
+    positions = np.arange(work.length, dtype=np.uint16) - starts  # In 16 bits, this is much faster than in 64.
+    arrays = {"input_ids": rows[:, :-1].astype(np.int64), "labels": labels, "position_ids": positions.astype(np.int64)}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
