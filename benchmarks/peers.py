@@ -2,9 +2,12 @@
 
 Warm: the files are in the page cache, and the process has been reading them. First pass: they are in the page cache,
 but the process has just opened them. Cold: they are evicted, and the process may use a quarter of their size in memory.
+The last four workloads run cold only with `--only cold`.
 """
 
 import argparse
+import gc
+import signal
 import time
 from pathlib import Path
 
@@ -36,7 +39,7 @@ def compare(root: Path, arguments: argparse.Namespace) -> None:
         print(f"\n{work.title}, {mebibytes:,} MiB of {work.dtype}", flush=True)
         write_missing(list(entries.values()))
         written = time.monotonic()
-        if arguments.only != "warm":
+        if arguments.only == "cold" or (work.cold and not arguments.only):
             measure_cold(entries, memory, results)
         if arguments.only != "cold":
             measure_warm(entries, results)
@@ -62,6 +65,9 @@ if __name__ == "__main__":
     if arguments.only == "chart" and not arguments.chart:
         parser.error("--only chart needs --chart")
     if arguments.only != "chart":
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # End the children, and remove what they used.
+        gc.collect()
+        gc.freeze()  # Or a child's first full collection copies the pages of every imported library.
         with scratch() as root:
             compare(root, arguments)
     if arguments.chart:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -47,7 +48,7 @@ def _draw_bars(axes: Axes, title: str, rates: dict[str, float]) -> None:
     axes.spines[:].set_visible(False)
 
 
-def _legend(masked: dict) -> str:
+def _legend(masked: dict[str, Any]) -> str:
     lines = [
         "Thousands of samples a second, in batches of 8 x 4096 from uint32.",
         "Peers read packs that were made when writing.",

@@ -1,6 +1,7 @@
 """Each measurement runs in a forked child: libraries are already imported, and nothing else carries over."""
 
 import os
+import signal
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ def child(steps: Callable[[], Iterator[Any]], timeout: float | None = None) -> I
     ours, theirs = Pipe()
     if not (pid := os.fork()):
         try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             theirs.recv()
             for result in steps():

@@ -50,7 +50,8 @@ def measure_cold(entries: dict[str, Entry], memory: int | None, results: Results
     loaders, settings = _loaders(entries), {}
     for name, entry in loaders.items():
         choices = entry.contender.settings
-        settings[name] = max(choices, key=partial(entry.cold, memory=memory, seconds=0.3)) if choices[1:] else {}
+        trial = partial(entry.cold, memory=memory, seconds=0.3)
+        settings[name] = max(choices, key=trial) if choices[1:] else choices[0]
     trials = {name: partial(entry.cold, settings[name], memory, 0.5) for name, entry in loaders.items()}
     if (ours := loaders.get(GuideLoom.name)) and ours.work.kind == "windows" and shutil.which("fio"):
         trials[FIO] = partial(fio_reads, source_folders(ours.folder({}), ours.work)[0])

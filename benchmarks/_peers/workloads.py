@@ -30,6 +30,7 @@ class Workload:
     batch: int
     length: int = 0
     lead: float | None = None  # The target, warm, as a multiple of the fastest peer.
+    cold: bool = True  # Whether a default run measures it cold.
 
     @property
     def has_labels(self) -> bool:
@@ -55,10 +56,10 @@ WORKLOADS = {
     "packed": Workload("Packed batches of 8 x 4096", "packed", "uint32", 8, 4096),
     "mix": Workload("A mix of ten sources, 8 x 4096", "mix", "uint32", 8, 4096),
     "windows": Workload("Windows of 32 x 2048", "windows", "uint16", 32, 2048, lead=3),
-    "short": Workload("Windows of 256 x 512", "windows", "uint16", 256, 512, lead=3),
-    "documents": Workload("Ragged documents, 32 a batch", "documents", "uint16", 32, lead=2),
-    "masked16": Workload("Masked batches of 32 x 2048", "masked", "uint16", 32, 2048, lead=3),
-    "spans": Workload("Windows of 32 x 2048 with spans", "spans", "uint16", 32, 2048),
+    "short": Workload("Windows of 256 x 512", "windows", "uint16", 256, 512, lead=3, cold=False),
+    "documents": Workload("Ragged documents, 32 a batch", "documents", "uint16", 32, lead=2, cold=False),
+    "masked16": Workload("Masked batches of 32 x 2048", "masked", "uint16", 32, 2048, lead=3, cold=False),
+    "spans": Workload("Windows of 32 x 2048 with spans", "spans", "uint16", 32, 2048, cold=False),
 }
 
 

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import lance  # noqa: F401 (Zephon would import it while being timed.)
 import litdata
 import zephon
 from litdata.streaming import Cache
@@ -72,7 +73,8 @@ class Zephon(Contender):
 
     def batches(self, folders: list[Path], work: Workload, setting: Setting, resume: bool) -> Iterator[Any]:
         is_lance = setting["files"] == "lance"
-        os.environ["ZEPHON_CATALOG_DIR"] = str(folders[0].parent / "catalog")  # It would stay in the temporary folder.
+        notes = str(folders[0].parents[1] / "zephon")  # By default, its own files stay behind after the run.
+        os.environ["ZEPHON_CATALOG_DIR"] = f"{notes}/catalog"
         sources = [Dataset.from_path(each.name, str(each / "data.lance" if is_lance else each)) for each in folders]
         source = StaticMixtureWorkSource(
             sources,
@@ -81,6 +83,6 @@ class Zephon(Contender):
             shuffle_block_size="global",
             exhausted_policy="repeat",
         )
-        pipeline = zephon.Pipeline(source).fetch(*setting["fetch"]).batch(work.batch).options(runner=setting["runner"])
-        for batch in pipeline:
+        pipeline = zephon.Pipeline(source).fetch(*setting["fetch"]).batch(work.batch)
+        for batch in pipeline.options(runner=setting["runner"], aggregate_dir=f"{notes}/{os.getpid()}"):
             yield from_samples(work, [each.payload["tokens"] if is_lance else each.payload for each in batch.records])
