@@ -33,7 +33,8 @@ def draw(results: Path, path: Path) -> None:
         _draw_bars(axes, title, {name: rate / 1000 for name, rate in rates.items() if name != MASKED})
     for axes in places[len(panels) :]:
         axes.set_axis_off()
-    places[len(panels)].text(-0.45, 0.5, _legend(saved.get("masked", {})), size=10, va="center", in_layout=False)
+    left = -0.45 if len(panels) % 2 else 0  # Beside the last panel, it starts where the names would.
+    places[len(panels)].text(left, 0.5, _legend(saved.get("masked", {})), va="center", linespacing=2, in_layout=False)
     figure.savefig(path, dpi=110)
 
 
@@ -41,7 +42,7 @@ def _draw_bars(axes: Axes, title: str, rates: dict[str, float]) -> None:
     names = sorted(rates, key=rates.__getitem__)
     colours = ["#1565c0" if name == "GuideLoom" else "#90a4ae" for name in names]
     bars = axes.barh(names, [rates[name] for name in names], color=colours)
-    axes.bar_label(bars, fmt=lambda rate: f"{rate:,.{int(rate < 10)}f}", padding=3)
+    axes.bar_label(bars, fmt=lambda rate: f"{rate:,.{int(rate < 9.95)}f}", padding=3)
     axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
     axes.set(xticks=[], xlim=(0, 1.12 * max(rates.values())))
     axes.tick_params(length=0)
@@ -50,7 +51,8 @@ def _draw_bars(axes: Axes, title: str, rates: dict[str, float]) -> None:
 
 def _legend(masked: dict[str, Any]) -> str:
     lines = [
-        "Thousands of samples a second, in batches of 8 x 4096 from uint32.",
+        "Thousands of samples a second.",
+        "Batches of 8 x 4096, from uint32 tokens.",
         "Peers read packs that were made when writing.",
         "LitData shuffles within chunks; the others shuffle globally.",
         "First pass: cached files that the process has just opened.",
@@ -59,4 +61,4 @@ def _legend(masked: dict[str, Any]) -> str:
         lines.append(f"Cold: {masked['mebibytes']:,} MiB of data in {memory / 2**20:,.0f} MiB of memory.")
     elif "cold_memory" in masked:
         lines.append("Cold: evicted files, with no limit on memory.")
-    return "\n\n".join(lines)
+    return "\n".join(lines)

@@ -2,10 +2,12 @@
 
 import shutil
 import statistics
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 from _harness import evict, in_memory, interleaved
 
 from _peers.children import ChildFailed, child, in_child
@@ -46,12 +48,22 @@ def _loaders(entries: dict[str, Entry]) -> dict[str, Entry]:
     return {name: e for name, e in entries.items() if name not in (RamGather.name, MASKED)}
 
 
+def _best(entry: Entry, trial: Callable[[Setting], tuple[float, ...]], count: int) -> list[Setting]:
+    """Return the best setting for each of a trial's `count` speeds. Close rivals are tried a second time."""
+    choices = entry.contender.settings
+    if len(choices) == 1:
+        return [choices[0]] * count
+    rates = np.array([trial(setting) for setting in choices])
+    rivals = np.flatnonzero((rates > 0.6 * rates.max(axis=0)).any(axis=1))
+    if len(rivals) > 1:
+        rates[rivals] = np.maximum(rates[rivals], [trial(choices[number]) for number in rivals])
+    return [choices[number] for number in rates.argmax(axis=0)]
+
+
 def measure_cold(entries: dict[str, Entry], memory: int | None, results: Results) -> None:
     loaders, settings = _loaders(entries), {}
     for name, entry in loaders.items():
-        choices = entry.contender.settings
-        trial = partial(entry.cold, memory=memory, seconds=0.3)
-        settings[name] = max(choices, key=trial) if choices[1:] else choices[0]
+        (settings[name],) = _best(entry, lambda setting, entry=entry: (entry.cold(setting, memory, 0.3),), 1)
     trials = {name: partial(entry.cold, settings[name], memory, 0.5) for name, entry in loaders.items()}
     if (ours := loaders.get(GuideLoom.name)) and ours.work.kind == "windows" and shutil.which("fio"):
         trials[FIO] = partial(fio_reads, source_folders(ours.folder({}), ours.work)[0])
@@ -71,9 +83,7 @@ def measure_warm(entries: dict[str, Entry], results: Results) -> None:
 def _choose(entries: dict[str, Entry], results: Results) -> None:
     fresh, warm = results.settings["first pass"], results.settings["warm"] = {}, {}
     for name, entry in entries.items():
-        choices = entry.contender.settings
-        early, late = zip(*(map(entry.audition, choices) if choices[1:] else [(0, 0)]), strict=True)
-        fresh[name], warm[name] = choices[early.index(max(early))], choices[late.index(max(late))]
+        fresh[name], warm[name] = _best(entry, entry.audition, 2)
 
 
 def _measure_starts(loaders: dict[str, Entry], results: Results) -> None:

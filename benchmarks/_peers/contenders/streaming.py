@@ -59,13 +59,14 @@ class Zephon(Contender):
     """Has no format of its own, and reads LitData's files or LanceDB's, with its global shuffle.
 
     It can pack while reading, but packs that were made when writing are faster. Its process runner is slower here.
+    Its queues are shortened, which is no slower warm, and leaves it room for the page cache when cold.
     """
 
     name, resumes = "Zephon", False
     settings = (
         {"files": "litdata", "runner": "inline", "fetch": (1, 1024)},  # Fetches at once, and the samples in each.
-        {"files": "litdata", "runner": "threads", "fetch": (4, 256)},
-        {"files": "lance", "runner": "threads", "fetch": (2, 256)},
+        {"files": "lance", "runner": "inline", "fetch": (1, 256)},
+        {"files": "lance", "runner": "threads", "fetch": (4, 128)},
     )
 
     def writer(self, setting: Setting) -> Contender:
@@ -84,5 +85,6 @@ class Zephon(Contender):
             exhausted_policy="repeat",
         )
         pipeline = zephon.Pipeline(source).fetch(*setting["fetch"]).batch(work.batch)
-        for batch in pipeline.options(runner=setting["runner"], aggregate_dir=f"{notes}/{os.getpid()}"):
+        queues = {"op_queue_capacity": 2, "prefetch_batches": 4, "default_stage_prefetch": 2}
+        for batch in pipeline.options(runner=setting["runner"], aggregate_dir=f"{notes}/{os.getpid()}", **queues):
             yield from_samples(work, [each.payload["tokens"] if is_lance else each.payload for each in batch.records])
