@@ -1,6 +1,6 @@
 """Serves a folder on loopback, to HTTP and S3 clients alike, and answers each request 30 ms late.
 
-It is as little as will do, so that the client is what gets measured. /counts gives the requests for rows, and their
+It is as little as will do, so that the client is what gets measured. /counts gives the requests for rows and checksums, and their
 bytes, since it was last asked.
 """
 
@@ -39,7 +39,7 @@ async def answer(request: str, writer: asyncio.StreamWriter) -> None:
         status = f"206 Partial Content\r\nContent-Range: bytes {start}-{start + size - 1}/{total}"
     writer.write(f"HTTP/1.1 {status}\r\nContent-Length: {size}\r\n\r\n".encode())
     if method == "GET":
-        if path.suffix == ".rows":
+        if path.suffix in (".rows", ".checksums"):
             counts[:] = counts[0] + 1, counts[1] + size
         with path.open("rb") as file:
             if size > 2**17:

@@ -40,11 +40,13 @@ class Task(NamedTuple):
 class BatchReader:
     """Opens the dataset once in each process, and makes sure that all of them see the same data.
 
-    With `ids_as`, batches gain the ids of their samples, converted by that function.
+    With `ids_as`, batches gain the ids of their samples, converted by that function. `widens` says that the
+    batches will become tensors, so that integers can be widened while they are copied.
     """
 
-    def __init__(self, dataset: Any, batch_size: int, collate_fn: Collate | None, ids_as: Finish) -> None:
+    def __init__(self, dataset: Any, batch_size: int, collate_fn: Collate | None, ids_as: Finish, widens: bool) -> None:
         self._dataset, self._batch_size, self._collate_fn, self._ids_as = dataset, batch_size, collate_fn, ids_as
+        self._widens = widens
         self._opened: PerProcess[OpenView] = PerProcess()
         self._info: Info | None = None
 
@@ -124,7 +126,7 @@ class BatchReader:
 
         def batch_of(start: int, stop: int) -> Any:
             if self._collate_fn is None:
-                batch = samples.batch(start, stop)
+                batch = samples.widened_batch(start, stop) if self._widens else samples.batch(start, stop)
             else:
                 batch = self._collate(list(samples.items(start, stop)), task.indices[start:stop])
             if ids:

@@ -15,7 +15,7 @@ else:
 
 KERNELS = _chosen.DESCRIPTION
 check, checksums, gather = _chosen.check, _chosen.checksums, _chosen.gather
-next_token_batch, read_ranges, widen = _chosen.next_token_batch, _chosen.read_ranges, _chosen.widen
+gather_widened, next_token_batch, read_ranges = _chosen.gather_widened, _chosen.next_token_batch, _chosen.read_ranges
 
 
 def block_checksums(data: bytes | memoryview) -> bytes:

@@ -34,11 +34,9 @@ def gather(pieces: Pieces) -> NDArray[np.uint8]:
     return out
 
 
-def widen(values: NDArray[Any]) -> Ints:
-    if not values.flags.c_contiguous:
-        return values.astype(np.int64)
-    out, size = np.empty(values.shape, np.int64), values.itemsize
-    _native.widen(values, (size, 0, size, values.dtype.kind), out)
+def gather_widened(pieces: Pieces, dtype: np.dtype[Any], count: int) -> Ints:
+    out, size = np.empty(count, np.int64), dtype.itemsize
+    _native.gather_widened(_listed(pieces), (size, 0, size, dtype.kind), out)
     return out
 
 

@@ -42,9 +42,9 @@ def gather(pieces: Pieces) -> NDArray[np.uint8]:
     return np.frombuffer(bytearray().join(pieces.views()), np.uint8)
 
 
-def widen(values: NDArray[Any]) -> Ints:
-    """Convert integers to int64."""
-    return values.astype(np.int64)
+def gather_widened(pieces: Pieces, dtype: np.dtype[Any], count: int) -> Ints:
+    """Check pieces that hold `count` integers in all, and join those as int64."""
+    return np.frombuffer(gather(pieces), dtype, count).astype(np.int64)
 
 
 def read_ranges(ranges: Ints, out: memoryview) -> int:
@@ -83,7 +83,8 @@ def next_token_batch(rows: TokenRows, length: int, shift: int) -> dict[str, Ints
     labels[samples[targets], columns[targets] - shift] = IGNORED
     narrow = np.min_scalar_type(length + shift)
     starts = columns.astype(narrow).repeat(segments).reshape(-1, length + shift)[:, :length]
-    return {"input_ids": inputs, "labels": labels, "position_ids": widen(np.arange(length, dtype=narrow) - starts)}
+    positions = np.arange(length, dtype=narrow) - starts
+    return {"input_ids": inputs, "labels": labels, "position_ids": positions.astype(np.int64)}
 
 
 def _inputs_and_labels(pieces: Pieces, counts: Ints, layout: Layout, length: int, shift: int) -> tuple[Ints, Ints]:
@@ -101,7 +102,7 @@ def _inputs_and_labels(pieces: Pieces, counts: Ints, layout: Layout, length: int
         return np.ndarray((len(counts), width), dtype, data, field.offset, (width * stride, stride))
 
     tokens = column(layout.tokens)
-    inputs, labels = widen(tokens[:, :length]), widen(tokens[:, shift:])
+    inputs, labels = tokens[:, :length].astype(np.int64), tokens[:, shift:].astype(np.int64)
     if layout.loss_mask:
         np.copyto(labels, IGNORED, where=np.logical_not(column(layout.loss_mask)[:, shift:]))
     for sample, used in short:

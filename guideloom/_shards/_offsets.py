@@ -12,7 +12,7 @@ import xxhash
 
 from guideloom._shards._catalog import INDEX_STRIDE, checksum_mismatch
 from guideloom._shards._rows import Extents
-from guideloom._util import Ints, ranges, running_total
+from guideloom._util import Ints, running_total
 from guideloom.errors import ShardCorruptError
 from guideloom.io import REPAIR, Buffers, Files, Plan, Ranges
 
@@ -94,20 +94,15 @@ class StoredOffsets(Offsets):
         self._unchecked = unchecked & (files.sizes <= max(4096, _CHECKED_BYTES // len(counts)))
 
     def entries(self, shards: Ints, first: Ints, count: Ints | int) -> Plan[Ints]:
-        if not isinstance(count, int) and len(count) > 1:
-            width, stored = int(count.max()), self.files.sizes[shards] // 8
-            if width <= min(128, stored.min()):  # One copy of equal blocks beats slicing out each short run.
-                starts = np.minimum(first, stored - width)
-                entries = yield from self.entries(shards, starts, width)
-                return entries[ranges(width * np.arange(len(count)) + first - starts, count)]
         return (yield from self._read(Ranges(self.files, shards, 8 * first, 8 * count))).joined("<i8")
 
     def bracket(self, extents: Extents) -> Plan[tuple[Ints, Ints]]:
         _, shards, starts, lengths = extents
         counts = self.counts[shards]
-        slots = np.concatenate([starts // INDEX_STRIDE, -(-(starts + lengths) // INDEX_STRIDE)])
-        found = yield from self.entries(np.tile(shards, 2), np.tile(counts + 1, 2) + slots, 1)
-        first, last = found[: len(shards)], found[len(shards) :]
+        slots = starts // INDEX_STRIDE
+        widths = -(-(starts + lengths) // INDEX_STRIDE) - slots + 1
+        found, edges = (yield from self.entries(shards, counts + 1 + slots, widths)), running_total(widths)
+        first, last = found[edges[:-1]], found[edges[1:] - 1]
         self.refuse(shards, (first < 0) | (last < first) | (last > counts))
         return first, np.minimum(last + 1, counts) - first + 1
 

@@ -129,6 +129,8 @@ class Shards:
             if part.checksum_starts is not None:
                 self._files[name] = self._files[name].checked(Checksums(self._files["checksums"], part.checksum_starts))
         self.is_remote = self._files["rows"].is_remote
+        # Other tools' rows are mapped too, but are copied as they are read.
+        self.reads_in_place = self._files["rows"].is_mapped and table.layout == "guideloom"
         self.rows = table.row_reader(table, self._files)
         # Every layout has record offsets, even one that has no file for them.
         tables = {"offsets", *(name for name, part in PARTS.items() if part.items and name in self._files)}

@@ -73,12 +73,12 @@ class JoinedView(OpenView):
         self._first = self._sources[infos.index(filled[0])]
         tokenizer = next((info.samples.tokenizer for info in infos if info.samples.tokenizer), None)
         samples = replace(_common_type([info.samples for info in filled]), tokenizer=tokenizer)
-        wanted = 128 * len(infos)
+        wanted, lazily = 128 * len(infos), max(128, filled[0].lazy_group_size // 2) * len(infos)
         self.info = Info(
             description=description,
             samples=samples,
             group_size=max(filled[0].group_size, fitting(_MAX_GROUP_BYTES, samples.size, wanted)),
-            lazy_group_size=max(filled[0].lazy_group_size, fitting(_MAX_GROUP_BYTES, samples.stored_size, wanted)),
+            lazy_group_size=max(filled[0].lazy_group_size, fitting(_MAX_GROUP_BYTES, samples.stored_size, lazily)),
             is_remote=any(info.is_remote for info in filled),
             endless=endless,
             staged=staged or any(info.staged for info in filled),

@@ -36,7 +36,7 @@ class _OpenWindows(StoredView):
         length = self.source.num_rows // width
         description = Windows(path=self.path, data=self.source.fingerprint, length=length, sequence_length=width)
         samples = _sample_type(self, f"windows of {width:,} rows", width, stack, size)
-        self.describe(description, samples, fitting(2 * MIB, size), fitting(4 * MIB, size, 8192))
+        self.describe(description, samples, fitting(2 * MIB, size), self.lazy_group_size(size))
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents = yield from self.source.extents(indices * self._width, self._width)

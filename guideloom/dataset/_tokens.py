@@ -47,7 +47,7 @@ class TokenView(StoredView):
         if positions:
             self.require_boundaries()
 
-    def describe_tokens(self, description: Description, most_at_once: int = 2048) -> None:
+    def describe_tokens(self, description: Description) -> None:
         labels = "shifted labels" if self.shift else "unshifted labels"
         samples = SampleType(
             form=f"{self.sequence_length:,} input_ids with {labels}{' and position_ids' if self.positions else ''}",
@@ -58,7 +58,7 @@ class TokenView(StoredView):
             size=8 * self.sequence_length * (3 if self.positions else 2),
             stored_size=self.width * self.dtype.itemsize,
         )
-        lazy_group_size = fitting(4 * MIB, samples.stored_size, most_at_once)
+        lazy_group_size = self.lazy_group_size(samples.stored_size)
         self.describe(description, samples, fitting(8 * MIB, samples.size), lazy_group_size)
 
     def token_batch(self, rows: Buffers, documents: Documents | None) -> LazyBatch:

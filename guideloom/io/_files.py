@@ -45,6 +45,7 @@ class Files(ABC):
     """
 
     is_remote = False  # Tells loaders to read far ahead.
+    is_mapped = False  # Whether a reply is expected to take no memory, however large it is.
 
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         self.path = path

@@ -88,6 +88,8 @@ class _MappedBuffers(Buffers):
 class _MappedFiles(LocalFiles):
     """A request for any file that cannot be mapped, or that comes past the limits on mappings, is served by `pread`."""
 
+    is_mapped = True
+
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         super().__init__(path, sizes)
         self._maps, self._scans = _Maps(len(sizes)), ScanDetector()

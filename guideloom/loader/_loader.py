@@ -42,6 +42,7 @@ class BatchLoader(Loader):
 
     _ids_as: Callable[[Any], Any] = staticmethod(np.asarray)
     _seeds_caller = False
+    _makes_tensors = False
 
     def __init__(
         self,
@@ -83,7 +84,8 @@ class BatchLoader(Loader):
         workers = whole_number("num_workers", num_workers)
         self._workers = Workers(workers, parallel_method, whole_number("prefetch", prefetch), self._seeds_caller)
         ids_as = self._ids_as if flag("with_ids", with_ids) else None
-        self._reader, self._meter = BatchReader(source, self._batch_size, collate_fn, ids_as), Meter()
+        widens = self._makes_tensors and not self._workers.are_processes  # Narrow arrays cross a pipe sooner.
+        self._reader, self._meter = BatchReader(source, self._batch_size, collate_fn, ids_as, widens), Meter()
         self._last: tuple[int, Steps, int] | None = None  # The epoch, the steps and the step that was delivered last.
 
     @classmethod

@@ -33,6 +33,7 @@ class StatefulDataLoader(BatchLoader):
 
     batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
     _ids_as = staticmethod(to_tensors)
+    _makes_tensors = True
 
     def __init__(
         self,

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from guideloom._engine import marking_last
-from guideloom._kernels import widen
 from guideloom._util import map_leaves, rebuild
+from guideloom.storage import WIDENED
 
-_WIDENED = frozenset(map(np.dtype, ("i2", "u2", "i4", "u4")))
+_INT64 = np.dtype(np.int64)
 _SEQUENCES = (tuple, list, deque, UserList)
 
 
@@ -29,8 +29,10 @@ def to_tensors(batch: Any) -> Any:
     if not isinstance(batch, np.ndarray):
         return map_leaves(to_tensors, batch) if isinstance(batch, tuple) else batch
     dtype = batch.dtype
-    if dtype in _WIDENED:  # Embeddings and losses take int64, and torch has few kernels for unsigned types.
-        return torch.from_numpy(widen(batch))
+    if dtype is _INT64:
+        return torch.from_numpy(batch)
+    if dtype in WIDENED:  # Embeddings and losses take int64, and torch has few kernels for unsigned types.
+        return torch.from_numpy(batch.astype(np.int64))
     if dtype.names:
         return {name: to_tensors(batch[name].copy()) for name in dtype.names}
     if dtype.kind not in "biufc":

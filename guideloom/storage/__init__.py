@@ -1,6 +1,6 @@
 """A storage joins a format to shard files. It is a small description; its readers and writers hold the resources."""
 
-from guideloom.storage._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, unstacked
+from guideloom.storage._batches import WIDENED, ArrayBatch, Collate, LazyBatch, SampleBatch, unstacked
 from guideloom.storage._bulk import JoinedRecords
 from guideloom.storage._decoders import Decoder, Reads
 from guideloom.storage._metadata import BUILD_FOLDER, TOKENIZER_FILE, Origin

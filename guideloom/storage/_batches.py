@@ -14,11 +14,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from guideloom._kernels import gather_widened
 from guideloom._util import Ints, cut
 from guideloom.io import Buffers
+from guideloom.storage_format import only_field
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
 
+WIDENED = frozenset(map(np.dtype, ("i2", "u2", "i4", "u4")))  # The types that become int64 in tensors.
 _COPIED_AT_ONCE = 2**19  # Bytes: enough to hide the cost of a call, few enough to stay in the processor's cache.
 
 
@@ -31,6 +34,10 @@ class LazyBatch(ABC):
     @abstractmethod
     def batch(self, start: int, stop: int) -> Any:
         """Make some samples into a batch: writable arrays, or a list if they are ragged."""
+
+    def widened_batch(self, start: int, stop: int) -> Any:
+        """Make a batch for a caller that will turn the `WIDENED` types into int64. Any of them may be that already."""
+        return self.batch(start, stop)
 
     @abstractmethod
     def items(self, start: int, stop: int) -> Iterable[Any]:
@@ -79,6 +86,8 @@ class ArrayBatch(LazyBatch):
     def __init__(self, rows: Buffers, width: int, dtype: np.dtype[Any]) -> None:
         self.count, self.kind = len(rows), (width, dtype)
         self._rows, self._width, self._dtype = rows, width, dtype
+        self._field = only_field(dtype)
+        self._values = dtype if self._field is None else dtype[self._field]
         self._at_once = _COPIED_AT_ONCE // (width * dtype.itemsize)
         self._copied: tuple[int, int, Any] = (0, -1, None)  # The samples that were copied last, and their range.
 
@@ -90,6 +99,13 @@ class ArrayBatch(LazyBatch):
             self._copied = first, last, columns
         own = slice(start - first, stop - first)
         return {name: column[own] for name, column in columns.items()} if type(columns) is dict else columns[own]
+
+    def widened_batch(self, start: int, stop: int) -> Any:
+        if self._values not in WIDENED:
+            return self.batch(start, stop)
+        shape = stop - start, self._width
+        values = gather_widened(self._rows.pieces_of(start, stop), self._values, shape[0] * shape[1]).reshape(shape)
+        return values if self._field is None else {self._field: values}
 
     def items(self, start: int, stop: int) -> list[Any]:
         return unstacked(read_only(self._columns(start, stop)))

@@ -81,11 +81,12 @@ def check():
     return native.gather, [listed(pieces)], [], lambda: oracle.check(pieces) or []
 
 
-def widen():
+def gather_widened():
     dtype = np.dtype(dice.choice("iu") + dice.choice("1248"))
-    values = np.frombuffer(rng.bytes(dice.randint(0, 200) * dtype.itemsize), dtype).copy()
-    out, size = np.empty(len(values), np.int64), dtype.itemsize
-    return native.widen, [values, Field(size, 0, size, dtype.kind), out], [out], lambda: [oracle.widen(values)]
+    counts = [dice.choice([0, 1, 7, 512, 3001]) for _ in range(dice.randint(0, 4))]
+    pieces, out = pieces_of([count * dtype.itemsize for count in counts]), np.empty(sum(counts), np.int64)
+    arguments = [listed(pieces), Field(dtype.itemsize, 0, dtype.itemsize, dtype.kind), out]
+    return native.gather_widened, arguments, [out], lambda: [oracle.gather_widened(pieces, dtype, len(out))]
 
 
 def next_tokens():
@@ -152,7 +153,7 @@ with tempfile.TemporaryFile() as file:
     file.flush()
     DESCRIPTOR, seen = file.fileno(), Counter()
     for _ in range(int(sys.argv[2])):
-        case = dice.choice([checksums, gather, check, widen, read_ranges, next_tokens, next_tokens, next_tokens])
+        case = dice.choice([checksums, gather, check, gather_widened, read_ranges, *[next_tokens] * 3])
         function, arguments, outs, expected = case()
         result = outcome(lambda: function(*arguments) or outs)  # noqa: B023
         assert result == outcome(expected), case.__name__

@@ -37,7 +37,7 @@ static int hold_piece(Piece *piece, PyObject *memory, int64_t start, int64_t siz
     if (PyObject_GetBuffer(checksums, &piece->checksums, PyBUF_SIMPLE) < 0) {
         return -1;
     }
-    if (!piece->checksums.obj || (size_t)piece->checksums.len != ((size_t)piece->data.len + BLOCK - 1) / BLOCK * 4) {
+    if (!piece->checksums.obj || (size_t)piece->checksums.len != 4 * blocks_in((size_t)piece->data.len)) {
         return refuse("A memory must have one checksum for each block.");
     }
     return 0;

@@ -25,6 +25,8 @@ typedef struct {
     size_t size; /* Of them all, in bytes. */
 } Pieces;
 
+INLINE const uint8_t *bytes_of(const Piece *piece) { return (const uint8_t *)piece->data.buf + piece->start; }
+
 /* Raise a ValueError. */
 int refuse(const char *message);
 
