@@ -8,16 +8,13 @@
 #include <nmmintrin.h>
 #define WITH_CRC __attribute__((target("sse4.2")))
 #define ADD_WORD(crc, word) _mm_crc32_u64(crc, word)
-#define ADD_BYTE(crc, byte) _mm_crc32_u8(crc, byte)
 #elif defined(ARM64) && defined(__clang__)
 #define WITH_CRC __attribute__((target("crc")))
 #define ADD_WORD(crc, word) __builtin_arm_crc32cd((uint32_t)(crc), word)
-#define ADD_BYTE(crc, byte) __builtin_arm_crc32cb(crc, byte)
 #elif defined(ARM64)
 #include <arm_acle.h>
 #define WITH_CRC __attribute__((target("+crc")))
 #define ADD_WORD(crc, word) __crc32cd((uint32_t)(crc), word)
-#define ADD_BYTE(crc, byte) __crc32cb(crc, byte)
 #endif
 
 #if defined(ARM64) && defined(__linux__)
@@ -62,46 +59,51 @@ static uint32_t by_tables(const uint8_t *data, size_t size) {
 
 #ifdef WITH_CRC
 
+enum { QUARTER = BLOCK / 4 };
+
 static int has_instruction;
 
-/* Each instruction waits three cycles for the one before it, so several blocks take turns. */
-WITH_CRC INLINE size_t side_by_side(uint32_t *out, const uint8_t *data, size_t blocks) {
-    uint64_t crcs[5] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
-#pragma GCC unroll 4
-    for (size_t place = 0; place < BLOCK; place += 8) {
-        for (size_t block = 0; block < blocks; block++) {
-            crcs[block] = ADD_WORD(crcs[block], word_at(data + block * BLOCK + place));
+/* skips[n][value] is what byte n of a CRC becomes after a quarter of a block of zeros. */
+static uint32_t skips[4][256];
+
+static void fill_skips(void) {
+    for (int byte = 0; byte < 4; byte++) {
+        for (uint32_t value = 0; value < 256; value++) {
+            uint32_t crc = value << 8 * byte;
+            for (int zero = 0; zero < QUARTER; zero++) {
+                crc = (crc >> 8) ^ tables[0][crc & 255];
+            }
+            skips[byte][value] = crc;
         }
     }
-    for (size_t block = 0; block < blocks; block++) {
-        out[block] = ~(uint32_t)crcs[block];
+}
+
+INLINE uint32_t skip_quarter(uint32_t crc) {
+    return skips[0][crc & 255] ^ skips[1][crc >> 8 & 255] ^ skips[2][crc >> 16 & 255] ^ skips[3][crc >> 24];
+}
+
+/* Each instruction waits three cycles for the one before it, so the quarters take turns, and are joined afterwards. */
+WITH_CRC INLINE uint32_t of_whole_block(const uint8_t *data) {
+    uint64_t crcs[4] = {UINT32_MAX, 0, 0, 0};
+#pragma GCC unroll 8
+    for (size_t place = 0; place < QUARTER; place += 8) {
+        for (size_t quarter = 0; quarter < 4; quarter++) {
+            crcs[quarter] = ADD_WORD(crcs[quarter], word_at(data + quarter * QUARTER + place));
+        }
     }
-    return blocks;
+    uint32_t crc = (uint32_t)crcs[0];
+    for (size_t quarter = 1; quarter < 4; quarter++) {
+        crc = skip_quarter(crc) ^ (uint32_t)crcs[quarter];
+    }
+    return ~crc;
 }
 
 WITH_CRC static void by_instruction(uint32_t *out, const uint8_t *data, size_t size) {
-    while (size >= BLOCK) {
-        size_t done;
-        switch (size / BLOCK) {
-        case 1: done = side_by_side(out, data, 1); break;
-        case 2: done = side_by_side(out, data, 2); break;
-        case 3: done = side_by_side(out, data, 3); break;
-        case 5: done = side_by_side(out, data, 5); break;
-        default: done = side_by_side(out, data, 4);
-        }
-        out += done;
-        data += done * BLOCK;
-        size -= done * BLOCK;
+    for (; size >= BLOCK; data += BLOCK, size -= BLOCK) {
+        *out++ = of_whole_block(data);
     }
     if (size) {
-        uint32_t crc = UINT32_MAX;
-        for (; size >= 8; data += 8, size -= 8) {
-            crc = (uint32_t)ADD_WORD(crc, word_at(data));
-        }
-        for (; size; data++, size--) {
-            crc = ADD_BYTE(crc, *data);
-        }
-        *out = ~crc;
+        *out = by_tables(data, size);
     }
 }
 
@@ -109,6 +111,9 @@ WITH_CRC static void by_instruction(uint32_t *out, const uint8_t *data, size_t s
 
 const char *choose_checksums(void) {
     fill_tables();
+#ifdef WITH_CRC
+    fill_skips();
+#endif
 #if defined(X86_64)
     has_instruction = __builtin_cpu_supports("sse4.2");
     return has_instruction ? "SSE4.2" : "tables";
