@@ -7,8 +7,9 @@ in the caller's thread or on a worker. The only choice is who reads: this proces
 import io
 import pickle
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
+from contextlib import closing
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,7 +18,7 @@ from guideloom._engine._checkpoint import identity
 from guideloom._engine._positions import order_for
 from guideloom._engine._read_groups import block_groups, read_in_groups, scattered_groups
 from guideloom._util import Ints, PerProcess, cut
-from guideloom._workers import Workers, seeded
+from guideloom._workers import Workers, in_background, seeded
 from guideloom.dataset import Info, OpenView, open_source, read_pass, source_ids
 from guideloom.errors import ShardCorruptError
 from guideloom.io import Plan, ReadAhead, run
@@ -35,6 +36,7 @@ class Task(NamedTuple):
     epoch: int
     seed: int | None  # For the global generators, if the user's code has them to itself.
     samples: LazyBatch | bytes | None = None  # What was read for it, pickled if it goes to a worker process.
+    first: int = 0  # The number of its first sample among those, which several tasks may share.
 
 
 class BatchReader:
@@ -89,31 +91,53 @@ class BatchReader:
         size = self._steps_in_a_task(workers, has_user_code)
         worker_seed = seed if workers.are_seeded and has_user_code else None
 
-        def tasks_of(some: Steps) -> Iterator[Task]:
+        # Threads gain from a few long copies, since each one hands the GIL over.
+        at_once = workers.in_background and not has_user_code and info.samples.rows is not None
+
+        def tasks_of(some: Steps, size: int = size) -> Iterator[Task]:
             return (Task(indices, starts, epoch, worker_seed) for indices, starts in some.groups(permutation, size))
 
-        def plans_of(some: Steps) -> Iterator[Plan[Task]]:
-            return map(self._read, tasks_of(some))
+        def plans_of(some: Steps, size: int = size) -> Iterator[Plan[Task]]:
+            return map(self._read, tasks_of(some, size))
 
         if isinstance(order, BlockShuffle) and by_blocks:
             tasks = read_in_groups(map(plans_of, block_groups(steps, info, order)), depth=1)
         elif info.is_remote and not workers.are_processes:
             tasks = read_in_groups(map(plans_of, scattered_groups(steps, info)), depth=2)
+        elif at_once and info.reads_in_place and not workers.are_processes:
+            return self._from_shared_reads(plans_of(steps, self._steps_in_a_read()), workers, size, finish)
         else:
             tasks = tasks_of(steps) if workers.in_background else ReadAhead(plans_of(steps))
         if workers.are_processes:
             return workers.run(self._make, map(self._pickled, tasks), size, finish)
-        # Threads gain from a few long copies, since each one hands the GIL over.
-        at_once = workers.in_background and not has_user_code and info.samples.rows is not None
         return workers.run(partial(self._make, finish=finish, at_once=at_once), tasks, size)
+
+    def _steps_in_a_read(self) -> int:
+        return max(1, self.info.lazy_group_size // self._batch_size)
 
     def _steps_in_a_task(self, workers: Workers, has_user_code: bool) -> int:
         if not workers.in_background:
-            return max(1, self.info.lazy_group_size // self._batch_size)
+            return self._steps_in_a_read()
         steps = self.info.group_size // self._batch_size
         if has_user_code:  # It may be slow, so run no further ahead than was asked.
             steps = min(steps, workers.prefetch // (2 * (workers.number or 1)))
         return max(1, steps)
+
+    def _from_shared_reads(
+        self, plans: Iterator[Plan[Task]], workers: Workers, size: int, finish: Finish
+    ) -> Generator[Any, None, None]:
+        """Have one more thread run a few large plans, since those hold the GIL, and the workers copy `size` steps each."""
+
+        def parts_of(task: Task) -> Iterator[Task]:
+            for step in range(0, len(task.starts), size):
+                first, last = step * self._batch_size, (step + size) * self._batch_size
+                yield task._replace(
+                    indices=task.indices[first:last], starts=task.starts[step : step + size], first=first
+                )
+
+        with closing(in_background(ReadAhead(plans), 1)) as tasks:
+            parts = chain.from_iterable(map(parts_of, tasks))
+            yield from workers.run(partial(self._make, finish=finish, at_once=True), parts, size)
 
     def _read(self, task: Task) -> Plan[Task]:
         return task._replace(samples=(yield from read_pass(self.view, task.indices, task.epoch)))
@@ -125,10 +149,11 @@ class BatchReader:
         ids, count = self._ids(task.indices), len(task.indices)
 
         def batch_of(start: int, stop: int) -> Any:
+            own = task.first + start, task.first + stop
             if self._collate_fn is None:
-                batch = samples.widened_batch(start, stop) if self._widens else samples.batch(start, stop)
+                batch = samples.widened_batch(*own) if self._widens else samples.batch(*own)
             else:
-                batch = self._collate(list(samples.items(start, stop)), task.indices[start:stop])
+                batch = self._collate(list(samples.items(*own)), task.indices[start:stop])
             if ids:
                 batch = _with_ids(batch, cut(ids, start, stop))
             return batch if finish is None else finish(batch)

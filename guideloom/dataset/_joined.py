@@ -80,6 +80,7 @@ class JoinedView(OpenView):
             group_size=max(filled[0].group_size, fitting(_MAX_GROUP_BYTES, samples.size, wanted)),
             lazy_group_size=max(filled[0].lazy_group_size, fitting(_MAX_GROUP_BYTES, samples.stored_size, lazily)),
             is_remote=any(info.is_remote for info in filled),
+            reads_in_place=all(info.reads_in_place for info in filled),
             endless=endless,
             staged=staged or any(info.staged for info in filled),
         )

@@ -55,6 +55,7 @@ class Info(Struct, frozen=True, kw_only=True):
     group_size: int  # Samples to read with one plan: enough to hide its cost, few enough to stay in cache.
     lazy_group_size: int  # The same where only one step's samples are made at a time.
     is_remote: bool = False
+    reads_in_place: bool = False  # Whether reading only finds the rows, and making a batch does the rest.
     endless: bool = False  # Whether the view is its own order: epoch e is then the indices from e * length on.
     staged: bool = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
 

@@ -43,6 +43,7 @@ class StoredView(OpenView):
             group_size=group_size,
             lazy_group_size=lazy_group_size,
             is_remote=self.source.shards.is_remote,
+            reads_in_place=self.source.shards.reads_in_place,
         )
 
     def lazy_group_size(self, stored_size: int) -> int:

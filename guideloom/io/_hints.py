@@ -18,6 +18,7 @@ from guideloom.io._memory import advise_together, libc
 from guideloom.io._plan import Ranges
 
 _AFTER_DISK = 2**15  # Ranges that are still hinted after the last sign of disk activity: several reads' worth.
+_AT_FIRST = 2**11  # Ranges that are hinted before anything is known.
 _NEAR = 128 * 1024  # A gap of up to this many bytes is cheaper to read through than to skip.
 _LONG = 64 * 2**20  # Beside a range of this size, what the kernel reads beyond its end does not count.
 _LONGEST_HINT = 128 * 1024  # Linux cuts a hint to the device's read-ahead size, which is usually at least this.
@@ -29,8 +30,8 @@ _THREAD_NAME = "guideloom-hints"
 
 class _DiskWatch:
     def __init__(self) -> None:
-        self._activity = -1
-        self._hints_left = 0
+        self._activity: int | None = None
+        self._hints_left = _AT_FIRST
 
     def is_cold(self, count: int) -> bool:
         """Say whether this many ranges are worth hinting. A race between threads costs a few hints at most."""
@@ -42,8 +43,9 @@ class _DiskWatch:
         if not usage.ru_minflt:  # No process gets this far without a page fault, so they are not being counted.
             return True
         activity = usage.ru_majflt + usage.ru_inblock
-        if activity != self._activity:
-            self._activity, self._hints_left = activity, _AFTER_DISK
+        if self._activity not in (None, activity):
+            self._hints_left = _AFTER_DISK
+        self._activity = activity
         cold = self._hints_left > 0
         self._hints_left -= count
         return cold
