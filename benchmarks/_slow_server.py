@@ -1,7 +1,7 @@
 """Serves a folder on loopback, to HTTP and S3 clients alike, and answers each request 30 ms late.
 
-It is as little as will do, so that the client is what gets measured. /counts gives the requests for rows and checksums, and their
-bytes, since it was last asked.
+It is as little as will do, so that the client is what gets measured. /counts gives the requests for rows and
+checksums, and their bytes, since it was last asked.
 """
 
 import asyncio

@@ -130,6 +130,7 @@ def workers(folder: Path, *, masked: bool) -> None:
     rates = interleaved({name: lambda batches=batches: rate(batches, count) for name, batches in loaders.items()})
     table(f"{title}, warm, with workers", rates, "windows/s")
     target("2 threads, against inline", rates["2 threads, prefetch=32"] / rates["inline"], at_least=1.4)
+    loaders["limit: a list of ready tensors"] = iter([{"tokens": row} for row in torch.zeros(1000, 1)].pop, None)
     waits = interleaved({name: lambda batches=batches: waiting(batches) for name, batches in loaders.items()}, 3)
     table("Time that a 5 ms step waits for data", waits, "%")
     target("with 2 threads", waits["2 threads, prefetch=32"], at_most=1)

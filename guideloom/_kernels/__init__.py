@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from guideloom._kernels._arguments import BLOCK, IGNORED, Memory, Objects, Pieces, TokenRows, layout_of, objects
 
 _TURNED_OFF = os.environ.get("GUIDELOOM_NO_KERNELS", "") not in ("", "0")
+WERE_NOT_BUILT = not _TURNED_OFF and not find_spec(f"{__name__}._native")
 
-if TYPE_CHECKING or _TURNED_OFF or not find_spec(f"{__name__}._native"):
+if TYPE_CHECKING or _TURNED_OFF or WERE_NOT_BUILT:
     from guideloom._kernels import _numpy as _chosen
 else:
     from guideloom._kernels import _compiled as _chosen

@@ -1,6 +1,7 @@
 """The kernels in NumPy. They define what the compiled ones must do, and run where those were not built."""
 
 import os
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ def checksums(pieces: Pieces) -> NDArray[np.uint32]:
 def check(pieces: Pieces) -> None:
     """Raise a memory's error for the first block that a piece touches and that does not match its checksum."""
     memories = pieces.memories.tolist()
-    if not any(memory[1] for memory in memories):
+    if not any(map(attrgetter("checksums"), memories)):
         return
     blocks, stored, places = [], [], []
     for memory, start, size in zip(memories, pieces.starts.tolist(), pieces.sizes.tolist(), strict=True):

@@ -91,6 +91,14 @@ def will_need(addresses: Ints, sizes: Ints) -> None:
             advise_together(some)
 
 
+def will_need_once(addresses: Ints, sizes: Ints) -> None:
+    """Do the same for small ranges that share their pages, with one hint for each run of pages."""
+    firsts, lasts = addresses // mmap.PAGESIZE, (addresses + sizes - 1) // mmap.PAGESIZE
+    pages = np.unique(ranges(firsts, lasts - firsts + 1))
+    heads = np.flatnonzero(np.diff(pages, prepend=-2) > 1)
+    will_need(pages[heads] * mmap.PAGESIZE, np.diff(heads, append=len(pages)) * mmap.PAGESIZE)
+
+
 def wait_for_hints() -> None:
     for thread in _threads():
         with suppress(RuntimeError):  # It is still being started, or is the caller itself.

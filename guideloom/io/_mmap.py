@@ -16,7 +16,7 @@ from guideloom._util import Ints
 from guideloom.io._buffers import Buffers, JoinedBuffers
 from guideloom.io._checksums import UNCHECKED, Checksums, mismatch
 from guideloom.io._files import EMPTY, Files
-from guideloom.io._hints import ScanDetector, is_cold, wait_for_hints, will_need
+from guideloom.io._hints import ScanDetector, is_cold, wait_for_hints, will_need, will_need_once
 from guideloom.io._local import LocalBackend, LocalFiles
 from guideloom.io._memory import Mapping, mapping_budget
 from guideloom.io._plan import Ranges, Wait
@@ -43,9 +43,9 @@ class _MappedBuffers(Buffers):
 
     check_unchanged: Callable[[], None] | None = None  # Raises if another tool has changed the files.
 
-    def __init__(self, maps: _Maps, request: Ranges) -> None:
+    def __init__(self, maps: _Maps, request: Ranges, is_checked: bool) -> None:
         super().__init__(Pieces(maps.memories[request.ids], request.starts, request.each_size()))
-        self._maps, self._ids = maps, request.ids
+        self._maps, self._ids, self._is_checked = maps, request.ids, is_checked
         self._places: dict[np.dtype[Any], _Places | None] = {}
 
     def stable(self) -> Buffers:
@@ -69,7 +69,8 @@ class _MappedBuffers(Buffers):
         if (found := self._places[dtype]) is None:
             return super().arrays(dtype, start, stop)
         own = slice(start, stop)
-        check(self.pieces.at(own))
+        if self._is_checked:
+            check(self.pieces.at(own))
         arrays, firsts, lasts = found
         return [array[first:last] for array, first, last in zip(arrays[own], firsts[own], lasts[own], strict=True)]
 
@@ -150,24 +151,21 @@ class _MappedFiles(LocalFiles):
             if maps.addresses[ids].min() == _REFUSED:
                 return self._unmapped.start(request)
         if is_cold(len(ids)):
-            self._hint(request)
-        return partial(_MappedBuffers, maps, request)
+            self._hint(maps, request)
+        return partial(_MappedBuffers, maps, request, self._stored is not None)
 
-    def _hint(self, request: Ranges) -> None:
-        maps, ids, starts, sizes = self._maps, request.ids, request.starts, request.each_size()
+    def _hint(self, maps: _Maps, request: Ranges) -> None:
+        ids, starts, sizes = request.ids, request.starts, request.each_size()
+        if self._stored is not None:
+            own = self._stored.starts[ids] != UNCHECKED
+            stored = self._stored.of(ids[own], starts[own], sizes[own])
+            assert isinstance(stored.files, _MappedFiles)
+            will_need_once(stored.files._maps.addresses[stored.ids] + stored.starts, stored.each_size())
         scan = self._scans.is_scan(request)
         for file in maps.mappings.keys() & set(ids.tolist()):
             maps.mappings[file].expect(scan=scan)
-        addresses = maps.addresses[ids] + starts
-        if scan:
-            addresses, sizes = addresses[:0], sizes[:0]
-        if self._stored is not None:
-            assert isinstance(self._stored.files, _MappedFiles)
-            own = self._stored.starts[ids] != UNCHECKED
-            stored = self._stored.of(ids[own], starts[own], request.each_size()[own])
-            addresses = np.concatenate([self._stored.files._maps.addresses[stored.ids] + stored.starts, addresses])
-            sizes = np.concatenate([stored.sizes, sizes])
-        will_need(addresses, sizes)
+        if not scan:
+            will_need(maps.addresses[ids] + starts, sizes)
 
     def _guarded(self, reply: Buffers, check_unchanged: Callable[[], None]) -> Buffers:
         """Check again after a copy. The first check stays: copying from a map of a file that was cut is a bus error."""

@@ -1,6 +1,7 @@
 """The three storages, and `open_storage`, which chooses one by what the data says of itself."""
 
 import operator
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from guideloom import storage_format as formats
+from guideloom._kernels import WERE_NOT_BUILT
 from guideloom._shards import AllRecords, Kind, Location, PathLike, Schema, Shards, describe_dtype, seal
 from guideloom._util import flag
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError, UnsafeDataError
@@ -125,6 +127,12 @@ class Storage(ABC, Generic[In, Out]):
             raise SchemaError(
                 f"{self.storage_dir} holds {shards.table.schema}, but this {type(self).__name__} reads "
                 f"{self._schema()}. Use the class and dtype that wrote it, or let open_storage(path) choose them."
+            )
+        if WERE_NOT_BUILT and shards.table.parts["rows"].checksum_starts is not None:
+            warnings.warn(
+                "GuideLoom was installed without its C kernels, so checked reads are about ten times slower. Install "
+                "GCC or Clang and Python's headers, and then GuideLoom again. GUIDELOOM_NO_KERNELS=1 hides this.",
+                stacklevel=1,
             )
         return self._decoder(self.storage_dir, AllRecords(shards), self.storage_format)
 

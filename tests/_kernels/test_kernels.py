@@ -19,12 +19,12 @@ needs_gcc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"
 @pytest.mark.parametrize("options", [[], ["-DPORTABLE"]], ids=["this processor", "portable"])
 @pytest.mark.parametrize("sanitized", [True, False], ids=["sanitized", "optimized"])
 def test_seeded_arguments_give_numpys_results_or_are_refused(tmp_path, options, sanitized):
-    module, environment = tmp_path / "_native.so", {}
+    module, environment = tmp_path / "_native.so", {"GUIDELOOM_NO_KERNELS": "1"}
     options = [*options, *STRICT, *([*SANITIZED, "-O1"] if sanitized else ["-O3"])]
     run("gcc", *options, "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", *SOURCES, "-o", module)
     if sanitized:
         library = run("gcc", "-print-file-name=libasan.so").stdout.strip()
-        environment = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+        environment |= {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     result = run(sys.executable, Path(__file__).with_name("fuzz.py"), module, 1500, env=environment)
     _, checksums, equal, mismatches, refused = result.stdout.split(";")
     assert checksums == "tables" or "-DPORTABLE" not in options

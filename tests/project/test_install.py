@@ -58,7 +58,9 @@ def test_build_and_load_work_without_torch(tmp_path, source):
     (work / "corpus.jsonl").write_text('{"text": "ab"}\n{"text": "cd"}\n')
     run(programs / "guideloom", "build", "corpus.jsonl", "-o", "data", cwd=work)
     run(programs / "guideloom", "inspect", "data", cwd=work)
-    batches, others, advice = run(programs / "python", "-c", USE, cwd=work).stdout.splitlines()
+    result = run(programs / "python", "-c", USE, cwd=work, env={"GUIDELOOM_NO_KERNELS": ""})
+    assert ("without its C kernels" in result.stderr) == (source == "no compiler")
+    batches, others, advice = result.stdout.splitlines()
     assert (batches, others) == ("[b'ab', b'cd']", "[1 2] 1")
     assert "pip install '.[torch]'" in advice
 
