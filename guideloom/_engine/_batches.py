@@ -126,7 +126,7 @@ class BatchReader:
     def _from_shared_reads(
         self, plans: Iterator[Plan[Task]], workers: Workers, size: int, finish: Finish
     ) -> Generator[Any, None, None]:
-        """Have one more thread run a few large plans, since those hold the GIL, and the workers copy `size` steps each."""
+        """Run a few large plans on one more thread, since plans hold the GIL. Each worker then copies `size` steps."""
 
         def parts_of(task: Task) -> Iterator[Task]:
             for step in range(0, len(task.starts), size):

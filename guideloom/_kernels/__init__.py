@@ -15,8 +15,9 @@ else:
     from guideloom._kernels import _compiled as _chosen
 
 KERNELS = _chosen.DESCRIPTION
-check, checksums, gather = _chosen.check, _chosen.checksums, _chosen.gather
-gather_widened, next_token_batch, read_ranges = _chosen.gather_widened, _chosen.next_token_batch, _chosen.read_ranges
+check, checksums = _chosen.check, _chosen.checksums
+gather, gather_widened, next_token_batch = _chosen.gather, _chosen.gather_widened, _chosen.next_token_batch
+advise_ranges, read_ranges = _chosen.advise_ranges, _chosen.read_ranges
 
 
 def block_checksums(data: bytes | memoryview) -> bytes:

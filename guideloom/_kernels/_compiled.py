@@ -11,7 +11,7 @@ from guideloom._util import Ints
 
 DESCRIPTION = f"C ({_native.VECTORS}, CRC32C by {_native.CHECKSUMS})"
 
-read_ranges = _native.read_ranges
+advise_ranges, read_ranges = _native.advise_ranges, _native.read_ranges
 
 
 def _listed(pieces: Pieces) -> tuple[list[Any], Ints, Ints]:

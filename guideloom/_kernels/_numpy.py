@@ -1,6 +1,7 @@
 """The kernels in NumPy. They define what the compiled ones must do, and run where those were not built."""
 
 import os
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -59,6 +60,13 @@ def read_ranges(ranges: Ints, out: memoryview) -> int:
             return number
         done += size
     return len(ranges)
+
+
+def advise_ranges(ranges: Ints) -> None:
+    """Tell the kernel that each row of (descriptor, start, size) will be read. If that fails, so will the read."""
+    for descriptor, start, size in ranges.tolist():
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
 
 def next_token_batch(rows: TokenRows, length: int, shift: int) -> dict[str, Ints]:

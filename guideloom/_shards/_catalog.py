@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from itertools import takewhile
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
@@ -132,17 +131,12 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
         files = {part: file for part, file in self.files.items() if part != "checksums"}
         return msgspec.structs.replace(self, files=files)
 
-    def checksums_start(self, name: str) -> int:
-        """Return the byte of the part "checksums" at which those of another part begin."""
-        earlier = takewhile(name.__ne__, PARTS)
-        return 4 * sum(-(-self.files[part].size // BLOCK) for part in earlier if part in self.files)
-
     def expected_size(self, name: str, row_size: int) -> int:
         """Return the size that the counts imply for a part's file or, where they imply none, the listed one."""
         if name == "rows":
             return self.rows * row_size
         if name == "checksums":
-            return self.checksums_start(name)
+            return 4 * sum(-(-file.size // BLOCK) for part, file in self.files.items() if part != name)
         part = PARTS[name]
         if not part.items:
             return self.files[name].size

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._util import Ints
+from guideloom._util import Ints, stack
 from guideloom.storage import LazyBatch
 
 
@@ -50,18 +50,7 @@ class _Interleaved(LazyBatch):
         return [places.searchsorted((start, stop)).tolist() for places in self._places]
 
     def batch(self, start: int, stop: int) -> Any:
-        """Scatter the parts' arrays. Only a loss mask can be missing from some, and it is 1 there."""
-        shares = self._shares(start, stop)
-        batches = [part.batch(*share) for part, share in zip(self._parts, shares, strict=True)]
-        places = [own[first:last] - start for own, (first, last) in zip(self._places, shares, strict=True)]
-        result = {}
-        for name in dict.fromkeys(name for batch in batches for name in batch):
-            found = [(own, batch[name]) for own, batch in zip(places, batches, strict=True) if name in batch]
-            dtype = np.result_type(*(values for _, values in found))
-            result[name] = np.ones((stop - start, *found[0][1].shape[1:]), dtype)
-            for own, values in found:
-                result[name][own] = values
-        return result
+        return stack(list(self.items(start, stop)))
 
     def items(self, start: int, stop: int) -> Iterator[Any]:
         shares = zip(self._parts, self._shares(start, stop), strict=True)

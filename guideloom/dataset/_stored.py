@@ -47,7 +47,7 @@ class StoredView(OpenView):
         )
 
     def lazy_group_size(self, stored_size: int) -> int:
-        """Count the samples for one plan. Rows that are copied as they are read should stay in the processor's cache."""
+        """Count the samples for one plan. Rows that reading copies should stay in the processor's cache."""
         return fitting((16 if self.source.shards.reads_in_place else 4) * MIB, stored_size, 8192)
 
     def close(self) -> None:

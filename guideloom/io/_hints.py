@@ -1,4 +1,4 @@
-"""Telling the kernel about reads in advance: when that pays, and how it is done for mapped files.
+"""Telling the kernel about reads in advance: when that pays, and how it is done.
 
 A hint costs as much as a whole read from the page cache, so hints are given only while this process is seen to go to
 disk. `mincore` cannot tell that: for files that the user may not write, it reports every page as present.
@@ -8,11 +8,13 @@ Where the system counts nothing, as under gVisor, hints are always given: a cold
 import mmap
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
+from guideloom._kernels import advise_ranges
 from guideloom._util import Ints, ranges
 from guideloom.io._memory import advise_together, libc
 from guideloom.io._plan import Ranges
@@ -87,8 +89,7 @@ def will_need(addresses: Ints, sizes: Ints) -> None:
         return
     for first in range(0, len(vectors), _MAX_VECTORS):
         some = vectors[first : first + _MAX_VECTORS]
-        if len(some) < _WORTH_A_THREAD or not _advise_in_background(some):
-            advise_together(some)
+        _advise(partial(advise_together, some), len(some))
 
 
 def will_need_once(addresses: Ints, sizes: Ints) -> None:
@@ -97,6 +98,11 @@ def will_need_once(addresses: Ints, sizes: Ints) -> None:
     pages = np.unique(ranges(firsts, lasts - firsts + 1))
     heads = np.flatnonzero(np.diff(pages, prepend=-2) > 1)
     will_need(pages[heads] * mmap.PAGESIZE, np.diff(heads, append=len(pages)) * mmap.PAGESIZE)
+
+
+def will_read(ranges: Ints, descriptors: object) -> None:
+    """Do the same for rows of (descriptor, start, size). `descriptors` keeps those open for as long as it is held."""
+    _advise(lambda: (advise_ranges(ranges), descriptors), len(ranges))
 
 
 def wait_for_hints() -> None:
@@ -109,16 +115,13 @@ def _threads() -> list[threading.Thread]:
     return [thread for thread in threading.enumerate() if thread.name == _THREAD_NAME]
 
 
-def _advise_in_background(vectors: Ints) -> bool:
-    """Start a thread that makes one call and ends: between two calls, it could wait long for the GIL."""
+def _advise(call: Callable[[], object], count: int) -> None:
+    """Give many hints on a thread that makes one call and ends: between two calls, it could wait long for the GIL."""
     is_worker = threading.current_thread() is not threading.main_thread()
-    if is_worker or len(_threads()) >= _MAX_THREADS:
-        return False
-    try:
-        threading.Thread(target=advise_together, args=(vectors,), name=_THREAD_NAME, daemon=True).start()
-    except RuntimeError:  # The system has no more threads, or Python is shutting down.
-        return False
-    return True
+    if count >= _WORTH_A_THREAD and not is_worker and len(_threads()) < _MAX_THREADS:
+        with suppress(RuntimeError):  # The system has no more threads, or Python is shutting down.
+            return threading.Thread(target=call, name=_THREAD_NAME, daemon=True).start()
+    call()
 
 
 @cache

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -15,7 +15,7 @@ from guideloom._util import Ints, running_total
 from guideloom.io._buffers import Buffers, JoinedBuffers
 from guideloom.io._coalescing import runs_of
 from guideloom.io._files import EMPTY, Files, each_range
-from guideloom.io._hints import ScanDetector, in_parts, is_cold
+from guideloom.io._hints import ScanDetector, in_parts, is_cold, wait_for_hints, will_read
 from guideloom.io._local import Descriptor, LocalBackend, LocalFiles, descriptor_budget
 from guideloom.io._plan import Ranges, Wait
 
@@ -35,6 +35,7 @@ class PreadFiles(LocalFiles):
 
     def close(self) -> None:
         super().close()
+        wait_for_hints()
         for key in list(_descriptors):
             if key[0] is self._owner:
                 _descriptors.pop(key, None)
@@ -52,10 +53,8 @@ class PreadFiles(LocalFiles):
         count = len(request.ids)
         if count > 1 and hasattr(os, "posix_fadvise") and is_cold(count) and not self._scans.is_scan(request):
             numbers, starts, sizes = in_parts(request.starts, request.each_size())
-            for file, start, size in each_range(Ranges(self, request.ids[numbers], starts, sizes)):
-                descriptor = self._descriptor(file)
-                with suppress(OSError):  # If it matters, the read will report it.
-                    os.posix_fadvise(descriptor.number, start, size, os.POSIX_FADV_WILLNEED)
+            for ranges, held in self._with_descriptors(request.ids[numbers], starts, sizes):
+                will_read(ranges, held)
         return partial(self._read, request)
 
     def _read(self, request: Ranges) -> Buffers:
@@ -67,16 +66,23 @@ class PreadFiles(LocalFiles):
             return JoinedBuffers(data, request.each_size())
         return JoinedBuffers(data, runs.each_size()).parts(owners, request.starts - runs.starts[owners], request.sizes)
 
+    def _with_descriptors(self, ids: Ints, starts: Ints, sizes: Ints) -> Iterator[tuple[Ints, list[Descriptor]]]:
+        """Yield rows of (descriptor, start, size) with what keeps those open, in groups that fit the budget."""
+        step = len(ids) if len(set(ids.tolist())) <= self._most_descriptors else self._most_descriptors
+        for first in range(0, len(ids), max(1, step)):
+            own = slice(first, first + step)
+            files, places = np.unique(ids[own], return_inverse=True)
+            held = list(map(self._descriptor, files.tolist()))
+            numbers = np.array([descriptor.number for descriptor in held])[places]
+            yield np.stack([numbers, starts[own], sizes[own]], axis=1), held
+
     def _read_joined(self, ids: Ints, starts: Ints, sizes: Ints) -> NDArray[np.uint8]:
-        """Read ranges into one array, as many at a time as there may be descriptors."""
-        edges, ranges = running_total(sizes), np.stack([ids, starts, sizes], axis=1)
-        data, done = np.empty(edges[-1], np.uint8), 0
-        while done < len(ids):
-            held = list(map(self._descriptor, ids[done : done + self._most_descriptors].tolist()))
-            end = done + len(held)
-            ranges[done:end, 0] = [descriptor.number for descriptor in held]
-            done += read_ranges(ranges[done:end], data.data[edges[done] :])
-            if done < end:  # The slow way goes on after a short read, and otherwise says what is wrong.
+        edges, done = running_total(sizes), 0
+        data = np.empty(edges[-1], np.uint8)
+        for ranges, _held in self._with_descriptors(ids, starts, sizes):
+            first, last = done, done + len(ranges)
+            while (done := done + read_ranges(ranges[done - first :], data.data[edges[done] :])) < last:
+                # The slow way goes on after a short read, and otherwise says what is wrong.
                 data[edges[done] : edges[done + 1]] = self._pread(int(ids[done]), int(starts[done]), int(sizes[done]))
                 done += 1
         return data

@@ -117,6 +117,7 @@ def read_ranges():
             ranges.flat[::3] = DESCRIPTOR
         elif not isinstance(ranges, int | float | str | None):
             return
+        native.advise_ranges(ranges)
         native.read_ranges(ranges, out)
 
     return read, [ints(ranges), out], [out], lambda: [expected]

@@ -30,7 +30,7 @@ HINTS_IN_A_LATER_EPOCH = """
 @pytest.mark.parametrize(("page_faults", "hints"), [(0, 40_000), (1000, 0)], ids=["never counted", "warm"])
 def test_hints_go_on_where_the_system_counts_nothing(tmp_path, page_faults, hints):
     counting_storage(tmp_path, [4000] * 10)
-    assert int(python(HINTS_IN_A_LATER_EPOCH, str(tmp_path), str(page_faults)).stdout) == hints
+    assert int(python(HINTS_IN_A_LATER_EPOCH, tmp_path, page_faults, env={"GUIDELOOM_NO_KERNELS": "1"}).stdout) == hints
 
 
 def can_advise_together():

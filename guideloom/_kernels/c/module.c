@@ -5,6 +5,7 @@
 
 #include "walk.h"
 
+#include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -105,12 +106,33 @@ static PyObject *read_ranges(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyErr_Occurred() ? NULL : PyLong_FromSize_t(number);
 }
 
+static PyObject *advise_ranges(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer ranges;
+    if (!PyArg_ParseTuple(arguments, "y*", &ranges)) {
+        return NULL;
+    }
+    size_t count = (size_t)ranges.len / 24;
+    if (check_array(&ranges, 3 * count, 8) == 0) {
+#ifdef POSIX_FADV_WILLNEED
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t number = 0; number < count; number++) {
+            const int64_t *range = (const int64_t *)ranges.buf + 3 * number;
+            posix_fadvise((int)range[0], (off_t)range[1], (off_t)range[2], POSIX_FADV_WILLNEED);
+        }
+        Py_END_ALLOW_THREADS
+#endif
+    }
+    PyBuffer_Release(&ranges);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyMethodDef functions[] = {
     {"checksums", checksums, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"gather_widened", gather_widened, METH_VARARGS, NULL},
     {"next_tokens", next_tokens, METH_VARARGS, NULL},
     {"read_ranges", read_ranges, METH_VARARGS, NULL},
+    {"advise_ranges", advise_ranges, METH_VARARGS, NULL},
     {0},
 };
 
