@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -24,7 +25,9 @@ RELEASE = "8c532b3"
 
 # Answers each name of a view with its samples a second.
 SPEEDS = """
-import json, sys, time, guideloom as gl
+import json, os, sys, time, guideloom as gl
+if "MAPPED_BYTES" in os.environ:
+    gl.io._memory._MAX_MAPPED_BYTES = int(os.environ["MAPPED_BYTES"])
 storage = gl.open_storage(sys.argv[1], **json.loads(sys.argv[2]))
 views = {
     "windows": (gl.StreamDataset(storage, 2048), 32),
@@ -91,6 +94,7 @@ def kernels(root: Path) -> None:
             "release 0.1.0": speeds(old, "{}", PYTHONPATH=str(code)),
             "C, checked": speeds(data, "{}"),
             "C, check=False": speeds(data, '{"check": false}'),
+            "C, checked, as if too large to map": speeds(data, "{}", MAPPED_BYTES=str(2**27)),
             "NumPy, checked": speeds(data, "{}", GUIDELOOM_NO_KERNELS="1"),
             "NumPy, check=False": speeds(data, '{"check": false}', GUIDELOOM_NO_KERNELS="1"),
         }
@@ -113,10 +117,13 @@ def overread(root: Path) -> None:
             for size in 16, 64, 256, 1024:
                 view = kind(gl.open_storage(root, read_interface=backend), size * 512)
                 evict(root)
-                before = bytes_from_disk()
+                before, start = bytes_from_disk(), time.perf_counter()
                 with gl.BatchLoader(view, local_batch_size=8, shuffle=True, rank=0, world_size=20) as loader:
                     used = 8 * size * 1024 * sum(1 for _ in loader)
-                target(f"windows of {size} KiB", (bytes_from_disk() - before) / used, at_most=1.3)
+                speed = used / 2**20 / (time.perf_counter() - start)
+                target(
+                    f"windows of {size} KiB, at {speed:,.0f} MiB/s", (bytes_from_disk() - before) / used, at_most=1.3
+                )
 
 
 MEMORY = """

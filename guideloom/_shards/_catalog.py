@@ -17,13 +17,12 @@ import xxhash
 from guideloom._kernels import BLOCK
 from guideloom._shards._directory import MANIFEST, MAX_CATALOG_BYTES
 from guideloom.errors import FormatVersionError, ManifestError, ShardCorruptError
-from guideloom.io import REPAIR
+from guideloom.io import repair_for
 
 FORMAT_VERSION = 2
 INDEX_STRIDE = 2048  # Rows for each entry of the index that ends an offsets file.
 MAX_SHARD = 9_999_999
 MAX_BYTES = 2**62
-REMAKE = "Run `guideloom upgrade` on the dataset to make it anew."  # The remedy for a damaged checksums file.
 
 Kind: TypeAlias = Literal["stream", "stream_with_meta", "documents"]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
@@ -187,7 +186,7 @@ def invalid_catalog(path: str, reason: str) -> ManifestError:
 
 
 def checksum_mismatch(path: str) -> ShardCorruptError:
-    return ShardCorruptError(f"{path} does not match its checksum. {REMAKE if path.endswith('.checksums') else REPAIR}")
+    return ShardCorruptError(f"{path} does not match its checksum. {repair_for(path)}")
 
 
 def decode(data: bytes, path: str, shard: int | None = None) -> Catalog:

@@ -1,6 +1,7 @@
 """A dataset as a whole: reading its catalog, sealing it, and the marker that makes readers refuse an incomplete one."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -8,7 +9,8 @@ import msgspec
 from guideloom._shards._catalog import Catalog, Shard, decode, encode, invalid_catalog
 from guideloom._shards._directory import INCOMPLETE, MANIFEST, Directory, marker_name, record_name
 from guideloom._shards._listing import Listing, Rewrite
-from guideloom.errors import DatasetNotFoundError, SchemaError, UnfinishedError
+from guideloom.errors import DatasetNotFoundError, ManifestError, SchemaError, UnfinishedError
+from guideloom.io import TRIES
 
 
 class IncompleteMarker(msgspec.Struct):
@@ -31,14 +33,23 @@ def refuse_incomplete(directory: Directory) -> None:
         raise UnfinishedError(f"{directory.path} is incomplete, as {INCOMPLETE} there shows. {marker.advice[:1000]}")
 
 
+def _decoded(directory: Directory, name: str, data: bytes | None, shard: int | None = None) -> Catalog:
+    """Decode what was read of a file. If it is damaged, that may have happened on the way, so it is read again."""
+    for _ in range(TRIES - 1):
+        with suppress(ManifestError):
+            return decode(data or b"", directory.file(name), shard)
+        data = directory.read(name) or data
+    return decode(data or b"", directory.file(name), shard)
+
+
 def read_manifest(directory: Directory) -> Catalog | None:
     data = directory.read(MANIFEST)
-    return None if data is None else decode(data, directory.file(MANIFEST))
+    return None if data is None else _decoded(directory, MANIFEST, data)
 
 
 def read_record(directory: Directory, shard: int) -> Catalog | None:
     data = directory.read(record_name(shard))
-    return None if data is None else decode(data, directory.file(record_name(shard)), shard)
+    return None if data is None else _decoded(directory, record_name(shard), data, shard)
 
 
 def not_found(directory: Directory) -> DatasetNotFoundError:
@@ -61,7 +72,7 @@ def read_records(listing: Listing, sealed: Catalog | None = None) -> Catalog:
         raise not_found(directory)
     names = [record_name(shard) for shard in range(len(listing.committed))]
     records = [
-        decode(data or b"", directory.file(name), shard)
+        _decoded(directory, name, data, shard)
         for shard, (name, data) in enumerate(zip(names, directory.read_many(names), strict=True))
     ]
     for name, record in zip(names, records, strict=True):

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from guideloom._shards._catalog import PARTS, REMAKE, Catalog, File, Shard, checksum_mismatch
+from guideloom._shards._catalog import PARTS, Catalog, File, Shard, checksum_mismatch
 from guideloom._shards._directory import INCOMPLETE, MANIFEST, VALIDATION, Directory, record_name
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location
@@ -157,10 +157,7 @@ class _ShardCheck:
 
     def _checksums(self, path: str) -> Iterator[int]:
         files = self._shard.files
-        try:
-            yield from map(len, checked_chunks(self._backend, path, files["checksums"]))
-        except ShardCorruptError as error:
-            raise ShardCorruptError(str(error).replace(REPAIR, REMAKE)) from None
+        yield from map(len, checked_chunks(self._backend, path, files["checksums"]))
         if self._sound_files == len(files) - 1 and self._expected.hexdigest() != files["checksums"].xxh3:
             raise ShardCorruptError(
                 f"{path} holds checksums that are not those of its shard, whose other files are sound. "

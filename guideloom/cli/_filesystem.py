@@ -53,9 +53,9 @@ def upgrade(
     if as_json:
         say_json({"path": path, "shards_changed": changed})
     elif changed:
-        say(f"Upgraded {counted(changed, 'shard')} in {path}")
+        say(f"Upgraded {counted(changed, 'shard')} in {path}. Running jobs use the checksums once they open it again.")
     else:
-        say(f"Nothing to do: every shard in {path} has its block checksums.")
+        say(f"Nothing to do: every shard in {path} has its block checksums. `guideloom verify` checks the data.")
 
 
 def merge(

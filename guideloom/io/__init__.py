@@ -4,9 +4,18 @@ from typing import TYPE_CHECKING
 
 from guideloom._util import lazy_names
 from guideloom.io._buffers import Buffers, JoinedBuffers
-from guideloom.io._checksums import UNCHECKED, Checksums
+from guideloom.io._checksums import TRIES, UNCHECKED, Checksums
 from guideloom.io._coalescing import coalesced, jointly
-from guideloom.io._files import REPAIR, DeniedError, Files, HiddenError, describe_file, open_files, scan_file
+from guideloom.io._files import (
+    REPAIR,
+    DeniedError,
+    Files,
+    HiddenError,
+    describe_file,
+    open_files,
+    repair_for,
+    scan_file,
+)
 from guideloom.io._fsspec import FsspecIO, backend_for
 from guideloom.io._local import Descriptor, descriptor_budget
 from guideloom.io._mmap import MmapIO

@@ -34,7 +34,7 @@ def mismatch(path: str, checksums_path: str, offset: int) -> ShardCorruptError:
     return ShardCorruptError(
         f"The block at byte {offset:,} of {path} does not match its checksum in {checksums_path}. `guideloom verify` "
         f"tells which of the two is damaged. If it is the checksums, `guideloom upgrade` makes them anew. Otherwise: "
-        f"{REPAIR}"
+        f"{REPAIR} Then open the dataset again."
     )
 
 

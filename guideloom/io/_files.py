@@ -19,7 +19,10 @@ from guideloom.types import Backend, Buffer
 if TYPE_CHECKING:
     from guideloom.io._checksums import Checksums
 
-REPAIR = "Copy the shard again, or write it anew (in GuideLoom's own format, with sync_writer(overwrite=True))."
+REPAIR = (
+    "Copy the shard again, or write it anew: in GuideLoom's own format, with sync_writer(overwrite=True), or by "
+    "deleting the file and running its build again with --overwrite."
+)
 EMPTY = memoryview(b"")
 
 _Arguments = tuple[list[str], list[int], list[int]]  # Of `Backend.read`: paths, starts and sizes.
@@ -31,6 +34,11 @@ class DeniedError(ReadError):
 
 class HiddenError(DeniedError):
     """The store answered 403, as it does for a file that is known not to exist."""
+
+
+def repair_for(path: str) -> str:
+    """Say what to do about a damaged file."""
+    return "Run `guideloom upgrade` on the dataset to make it anew." if path.endswith(".checksums") else REPAIR
 
 
 def each_range(request: Ranges) -> Iterator[tuple[int, int, int]]:
@@ -89,9 +97,8 @@ class Files(ABC):
 
     def _check_size(self, file: int, size: int) -> None:
         if size != self.sizes[file]:
-            raise ShardCorruptError(
-                f"{self.path(file)} has {size:,} bytes, but {self.sizes[file]:,} were committed. {REPAIR}"
-            )
+            path, committed = self.path(file), self.sizes[file]
+            raise ShardCorruptError(f"{path} has {size:,} bytes, but {committed:,} were committed. {repair_for(path)}")
 
     def _check_present(self, file: int, backend: Backend) -> None:
         try:
@@ -100,7 +107,7 @@ class Files(ABC):
             raise self._missing(file) from None
 
     def _cut_short(self, file: int) -> ShardCorruptError:
-        return ShardCorruptError(f"{self.path(file)} was cut short while it was open. {REPAIR}")
+        return ShardCorruptError(f"{self.path(file)} was cut short while it was open. {repair_for(self.path(file))}")
 
     def _replaced(self, file: int) -> ShardCorruptError:
         return ShardCorruptError(
@@ -110,7 +117,7 @@ class Files(ABC):
     def _missing(self, file: int) -> ShardCorruptError:
         return ShardCorruptError(
             f"{self.path(file)} is missing. If its shard was replaced meanwhile, open the dataset again. "
-            f"Otherwise: {REPAIR}"
+            f"Otherwise: {repair_for(self.path(file))}"
         )
 
 

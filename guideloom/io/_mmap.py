@@ -127,8 +127,10 @@ class _MappedFiles(LocalFiles):
         except OSError:
             maps.addresses[file] = _REFUSED
             return
-        maps.memories[file] = memory = self._with_checksums(file, np.asarray(mapping).data)
-        maps.addresses[file] = mapping.address if memory else _REFUSED
+        if (memory := self._with_checksums(file, np.asarray(mapping).data)) is None:
+            maps.addresses[file] = _REFUSED
+        else:
+            maps.memories[file], maps.addresses[file] = memory, mapping.address
 
     def _with_checksums(self, file: int, data: memoryview) -> Memory | None:
         """Return None if the file has checksums that cannot be mapped."""

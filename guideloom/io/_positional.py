@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -68,7 +69,9 @@ class PreadFiles(LocalFiles):
 
     def _with_descriptors(self, ids: Ints, starts: Ints, sizes: Ints) -> Iterator[tuple[Ints, list[Descriptor]]]:
         """Yield rows of (descriptor, start, size) with what keeps those open, in groups that fit the budget."""
-        step = len(ids) if len(set(ids.tolist())) <= self._most_descriptors else self._most_descriptors
+        # All threads together may hold a few times the budget, beyond what the cache does.
+        most = max(1, min(self._most_descriptors, 4 * self._most_descriptors // threading.active_count()))
+        step = len(ids) if len(set(ids.tolist())) <= most else most
         for first in range(0, len(ids), max(1, step)):
             own = slice(first, first + step)
             files, places = np.unique(ids[own], return_inverse=True)

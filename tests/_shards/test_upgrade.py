@@ -382,7 +382,7 @@ def test_the_commands(tmp_path):
     write(version_1(tmp_path), 2, [9])
     assert "in 1 of 3 shards; `guideloom upgrade` adds the rest" in cli("inspect", tmp_path).stdout
     before = json.loads(cli("inspect", tmp_path, "--json").stdout)
-    assert cli("upgrade", tmp_path).stdout == f"Upgraded 2 shards in {tmp_path}\n"
+    assert cli("upgrade", tmp_path).stdout.startswith(f"Upgraded 2 shards in {tmp_path}. ")
     assert json.loads(cli("upgrade", tmp_path, "--json").stdout) == {"path": str(tmp_path), "shards_changed": 0}
     after = json.loads(cli("inspect", tmp_path, "--json").stdout)
     assert (before["shards_with_checksums"], after["shards_with_checksums"]) == (1, 3)

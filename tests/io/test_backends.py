@@ -271,6 +271,19 @@ def test_many_readers_under_a_low_descriptor_limit(tmp_path):
     assert python(code, tmp_path).stdout == "9000\n"
 
 
+def test_many_threads_under_a_low_descriptor_limit(tmp_path):
+    counting_storage(tmp_path, [1500] * 40)
+    code = """
+        import resource, sys
+        from guideloom import *
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+        view = StreamDataset(open_storage(sys.argv[1], read_interface=PosixPreadIO()), 2)
+        loader = BatchLoader(view, local_batch_size=100, shuffle=True, num_workers=12)
+        print(sum(int(batch["tokens"].sum()) for batch in loader) == sum(range(60_000)))
+    """
+    assert python(code, tmp_path).stdout == "True\n"
+
+
 def test_a_refused_mapping_falls_back_to_positional_reads(tmp_path):
     storage = counting_storage(tmp_path, [10])
     with storage.sync_writer() as writer:

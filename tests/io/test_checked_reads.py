@@ -192,7 +192,7 @@ def test_without_check_the_checksums_are_not_read(tmp_path, backend):
     with flipped(next(tmp_path.glob("*.rows")), 0, bit=3):
         for storage in (made, gl.open_storage(tmp_path, read_interface=backend(), check=False)):
             assert gl.StreamDataset(storage, 4)[0]["tokens"].tolist() == [8, 1, 2, 3]
-    with pytest.raises(gl.ShardCorruptError, match=r"\.checksums is missing"):
+    with pytest.raises(gl.ShardCorruptError, match=r"\.checksums is missing.*guideloom upgrade"):
         gl.StreamDataset(gl.open_storage(tmp_path, read_interface=backend()), 4)[0]
 
 

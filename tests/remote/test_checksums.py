@@ -16,7 +16,7 @@ def cached(tmp_path):
     return FsspecIO(cache_dir=tmp_path / "cache", cache_size="1GB")
 
 
-@pytest.mark.parametrize("part", ["rows", "checksums"])
+@pytest.mark.parametrize("part", ["rows", "checksums", "json"])
 @pytest.mark.parametrize("with_cache", [False, True])
 def test_a_bad_reply_is_fetched_again(site, tmp_path, expected, part, with_cache):
     site.upload(tmp_path / "data")
@@ -57,6 +57,14 @@ def test_a_bit_that_flips_in_the_cache_is_mended_even_under_an_open_reader(web, 
             chunk.write_bytes(damaged)
             assert reader.read_batch(range(64))["tokens"].ravel().tolist() == windows
             assert chunk.read_bytes() == sound
+
+
+def test_one_chunk_cannot_pass_for_another(web, tmp_path, expected):
+    web.upload(tmp_path / "data")
+    epoch(StreamDataset(web.open(cached(tmp_path)), 512))
+    first, second = tmp_path.glob("cache/*/*.chunk")
+    second.write_bytes(first.read_bytes())
+    assert epoch(StreamDataset(web.open(cached(tmp_path)), 512)) == expected
 
 
 def test_a_shards_checksums_take_one_request_and_none_once_its_data_is_cached(web, tmp_path, expected):

@@ -78,8 +78,9 @@ def test_a_shuffled_epoch_gives_each_window_its_own_spans(tmp_path, options):
 
 def test_damaged_metadata_in_a_batch_names_its_shard(spans, tmp_path):
     next(tmp_path.glob("0000001.*.payloads")).write_bytes(b"\x92")  # The start of a list of two.
+    unchecked = StreamWithMetaStorage(tmp_path, spans.storage_format, check=False)
     with pytest.raises(RecordError, match="shard 1"):
-        list(BatchLoader.from_storage(spans, sequence_length=2, local_batch_size=4))
+        list(BatchLoader.from_storage(unchecked, sequence_length=2, local_batch_size=4))
 
 
 def test_spans_cost_nothing_per_token(tmp_path):

@@ -24,7 +24,8 @@ static int parse_layout(Sample *sample, PyObject *layout) {
     return mask == Py_None || sample->mask.stride == sample->tokens.stride ? 0 : refuse("Fields must share a stride.");
 }
 
-static int parse_samples(Sample *samples, PyObject *layouts, const int64_t *counts, const Pieces *pieces, size_t width) {
+static int parse_samples(Sample *samples, PyObject *layouts, const int64_t *counts, const Pieces *pieces,
+                         size_t width) {
     Sample sample = {0};
     PyObject *parsed = NULL;
     for (Py_ssize_t number = 0; number < PyTuple_Size(layouts); number++) {
@@ -54,7 +55,7 @@ static int parse_samples(Sample *samples, PyObject *layouts, const int64_t *coun
 typedef struct {
     size_t length, shift; /* A sample is made of `length + shift` tokens. */
     int64_t *inputs, *labels, *positions;
-    const int64_t *segments; /* The lengths of the parts of documents that fill the samples. */
+    const volatile uint64_t *segments; /* The lengths of the parts of documents that fill the samples. */
     size_t segments_left;
 } Batch;
 
@@ -101,7 +102,7 @@ static int put_tokens(const Batch *batch, const Sample *sample, Walk *walk) {
 static int put_documents(Batch *batch) {
     size_t width = batch->length + batch->shift;
     for (size_t column = 0; column < width; batch->segments++, batch->segments_left--) {
-        uint64_t count = batch->segments_left ? (uint64_t) * (const volatile int64_t *)batch->segments : 0;
+        uint64_t count = batch->segments_left ? *batch->segments : 0;
         if (!count || count > width - column) {
             return 0;
         }
@@ -137,7 +138,8 @@ PyObject *next_tokens(PyObject *Py_UNUSED(module), PyObject *arguments) {
         return NULL;
     }
     size_t count = (size_t)PyTuple_Size(layouts), slots;
-    Batch batch = {(size_t)length, (size_t)shift, inputs.buf, labels.buf, positions.buf, segments.buf, (size_t)segments.len / 8};
+    Batch batch = {(size_t)length, (size_t)shift, inputs.buf, labels.buf, positions.buf,
+                   segments.buf, (size_t)segments.len / 8};
     Sample *samples = PyMem_Calloc(count, sizeof(Sample));
     Walk walk = {.pieces = &pieces};
     if (!samples) {

@@ -30,7 +30,8 @@ static void check_more(Walk *walk) {
     }
 }
 
-/* Finding a page takes several reads of main memory. The processor overlaps those if it is asked for many at once. */
+/* Finding a page takes several reads of main memory. The processor overlaps those if it is asked for many at once.
+ * This must be inlined: GCC drops calls to a function that does nothing but prefetch. */
 INLINE void prefetch_pages(const Piece *pieces, size_t count) {
     for (const Piece *piece = pieces; piece < pieces + count; piece++) {
         if (piece->size) {
@@ -71,7 +72,8 @@ Rows next_rows(Walk *walk, size_t stride) {
     if (left < stride) {
         return (Rows){0};
     }
-    Rows rows = {.at = bytes_of(piece) + walk->done, .count = (left <= LONGEST_STEP ? left : STEP + stride - 1) / stride};
+    size_t size = left <= LONGEST_STEP ? left : STEP + stride - 1; /* A short rest joins the last step. */
+    Rows rows = {.at = bytes_of(piece) + walk->done, .count = smaller(size, left) / stride};
     walk->done += rows.count * stride;
     while (walk->checked < piece->start + walk->done && !walk->is_damaged) {
         check_more(walk);

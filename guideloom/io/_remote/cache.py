@@ -15,11 +15,17 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import xxhash
 
 from guideloom._kernels import BLOCK, block_checksums
 
 _OURS = re.compile(r"[0-9a-f]{32}\.chunk")
+
+
+def _checksums(key: str, data: bytes) -> bytes:
+    """Mix the chunk's name into its checksums, so that no other chunk can pass for it."""
+    return bytes(np.frombuffer(block_checksums(data), np.uint32) ^ np.uint32(int(key[:8], 16)))
 
 
 class Cache:
@@ -49,7 +55,7 @@ class Cache:
                 stored = os.pread(file.fileno(), 4 * (last - first), end + 4 * first)
         except OSError:
             return None
-        if len(stored) < 4 * (last - first) or block_checksums(data) != stored:
+        if len(stored) < 4 * (last - first) or _checksums(key, data) != stored:
             return None
         if key not in self._used:
             self._use(key)
@@ -73,7 +79,7 @@ class Cache:
     def _put(self, ledger: int, key: str, data: bytes) -> None:
         if not self.has_room or self.get(key, 0, len(data)) == data:
             return
-        checksums = block_checksums(data)
+        checksums = _checksums(key, data)
         size, noted = len(data) + len(checksums), os.pread(ledger, 20, 0)
         used = int(noted) if noted.isdigit() else None
         if used is None or used + size > self._limit:

@@ -27,7 +27,8 @@ class Watched(MmapIO):
 
 
 def numbered(backend=None):
-    return CausalLMDataset(open_storage("numbered", read_interface=backend), 2, shift_labels=False)
+    storage = open_storage("numbered", read_interface=backend, check=backend is None)  # Checks read whole blocks.
+    return CausalLMDataset(storage, 2, shift_labels=False)
 
 
 def unbroken(epochs, global_batch, **options):
