@@ -15,11 +15,6 @@ else:
     from guideloom._kernels import _compiled as _chosen
 
 KERNELS = _chosen.DESCRIPTION
-check, checksums = _chosen.check, _chosen.checksums
+block_checksums, check, checksums = _chosen.block_checksums, _chosen.check, _chosen.checksums
 gather, gather_widened, next_token_batch = _chosen.gather, _chosen.gather_widened, _chosen.next_token_batch
 advise_ranges, read_ranges = _chosen.advise_ranges, _chosen.read_ranges
-
-
-def block_checksums(data: bytes | memoryview) -> bytes:
-    """Return the CRC32C of each block of one buffer, as they are stored."""
-    return checksums(Pieces.of([memoryview(data)])).tobytes()

@@ -1,12 +1,13 @@
 """The kernels of `_numpy.py`, done by the C code in `c/`. That fills arrays which are made here."""
 
+from array import array
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._kernels import _native
-from guideloom._kernels._arguments import BLOCK, Pieces, TokenRows
+from guideloom._kernels._arguments import BLOCK, Memory, Pieces, TokenRows
 from guideloom._util import Ints
 
 DESCRIPTION = f"C ({_native.VECTORS}, CRC32C by {_native.CHECKSUMS})"
@@ -16,6 +17,12 @@ advise_ranges, read_ranges = _native.advise_ranges, _native.read_ranges
 
 def _listed(pieces: Pieces) -> tuple[list[Any], Ints, Ints]:
     return pieces.memories.tolist(), np.ascontiguousarray(pieces.starts), np.ascontiguousarray(pieces.sizes)
+
+
+def block_checksums(data: bytes | memoryview) -> bytes:
+    out = bytearray(4 * -(-len(data) // BLOCK))
+    _native.checksums(([Memory(memoryview(data))], array("q", [0]), array("q", [len(data)])), out)
+    return bytes(out)
 
 
 def checksums(pieces: Pieces) -> NDArray[np.uint32]:

@@ -15,6 +15,11 @@ from guideloom._util import Ints, ranges, running_total
 DESCRIPTION = "NumPy"
 
 
+def block_checksums(data: bytes | memoryview) -> bytes:
+    """Return the CRC32C of each block of one buffer, as they are stored."""
+    return crc32c([memoryview(data)]).tobytes()
+
+
 def checksums(pieces: Pieces) -> NDArray[np.uint32]:
     """Return the CRC32C of each block of each piece, counting blocks from the piece's start."""
     return crc32c(pieces.views())
