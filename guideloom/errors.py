@@ -37,6 +37,14 @@ class RecordError(GuideLoomError, ValueError):
     """A record cannot be stored, or decoded, without loss."""
 
 
+class ColumnError(GuideLoomError, ValueError):
+    """A column is unknown, is stale or cannot be written, or a condition over columns cannot be evaluated."""
+
+
+class SelectionError(GuideLoomError, ValueError):
+    """A selection is empty, or its dataset is not the one that it was made from."""
+
+
 class UnsafeDataError(GuideLoomError, ValueError):
     """Reading the data would run code, and the caller has not allowed that."""
 

@@ -68,9 +68,9 @@ def describe_dtype(dtype: np.dtype[Any]) -> str | tuple[Field, ...]:
     return tuple(Field(name, describe_dtype(dtype[name].base), dtype[name].shape) for name in dtype.names)
 
 
-def _parse_dtype(row: str | tuple[Field, ...]) -> np.dtype[Any]:
+def parse_dtype(row: str | tuple[Field, ...]) -> np.dtype[Any]:
     if not isinstance(row, str):
-        return np.dtype([(field.name, _parse_dtype(field.type), field.shape) for field in row])
+        return np.dtype([(field.name, parse_dtype(field.type), field.shape) for field in row])
     if not _SCALAR.fullmatch(row):
         raise ValueError(f"{row[:40]!r} is not a stored type")
     return np.dtype(row)
@@ -86,7 +86,7 @@ class Schema(msgspec.Struct, frozen=True):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return _parse_dtype(self.row)
+        return parse_dtype(self.row)
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -129,6 +129,11 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
         """Return the shard as version 1 lists it. An upgrade does not change that."""
         files = {part: file for part, file in self.files.items() if part != "checksums"}
         return msgspec.structs.replace(self, files=files)
+
+    def identity(self) -> str:
+        """Hash what its records are made of. Columns store this, so never change it."""
+        parts = filter(self.files.__contains__, parts_in("core", "metadata"))
+        return xxhash.xxh3_64_hexdigest(" ".join(self.files[part].xxh3 for part in parts).encode())
 
     def expected_size(self, name: str, row_size: int) -> int:
         """Return the size that the counts imply for a part's file or, where they imply none, the listed one."""

@@ -1,4 +1,4 @@
-"""Making a dataset of ours from data that comes in chunks, shard for shard. `convert` ends here.
+"""Making a dataset of ours from data that comes in chunks, shard for shard. `convert` and a selection's copy end here.
 
 A second run keeps a committed shard only if the source still gives exactly that shard. Other tools' files have no
 checksums, and can be edited in place, so it reads them again to find that out.
@@ -22,8 +22,6 @@ from guideloom._shards._verify import Progress
 from guideloom._shards._writer import ShardWriter
 from guideloom.errors import ManifestError, ShardExistsError
 
-_REMEDY = "Convert into a new or empty directory."
-
 
 class Chunk(NamedTuple):
     """More of a shard. Rows, records and spans each go on where they stopped, and need add up only at its end."""
@@ -32,6 +30,7 @@ class Chunk(NamedTuple):
     lengths: Sequence[int] = ()
     spans: Sequence[int] = ()
     payloads: Sequence[memoryview] = ()
+    origins: Sequence[bytes] | None = None
 
 
 class ChunkSource(NamedTuple):
@@ -44,6 +43,8 @@ class ChunkSource(NamedTuple):
     chunks: Callable[[int], Iterator[Chunk]]
     column: str | None = None  # The field that the user chose to export. Without one, none may be dropped.
     options: Any = None  # What else the user asked for that decides the chunks, as JSON can hold it.
+    verb: str = "convert"  # What messages call the job.
+    finish: Callable[[], None] = lambda: None  # Adds what lies beside the shards, before readers are let in.
 
     def read(self, shard: int, progress: Progress) -> Iterator[Chunk]:
         """Yield a shard's chunks, and report the progress."""
@@ -61,14 +62,16 @@ def write_guideloom(source: ChunkSource, target: Location, progress: Progress) -
     claim = Claim(target)
     directory, job = claim.directory, _job(source)
     names, marker = directory.names_if_any(), read_incomplete_marker(directory)
+    remedy = f"{source.verb.capitalize()} into a new or empty directory."
     if marker and not _is_same_job(marker, job):
-        raise ShardExistsError(f"{directory.path} holds another job's unfinished work. {_REMEDY}")
+        raise ShardExistsError(f"{directory.path} holds another job's unfinished work. {remedy}")
     if marker or all(name.startswith(".") for name in names):
-        claim.take("Run the same convert again to finish it.", job)
+        claim.take(f"Run the same {source.verb} again to finish it.", job)
         claim.delete_shards(len(source.sizes))  # Those of files that the source no longer has.
         _write_shards(source, directory, names, progress)
+        source.finish()
     elif not _is_finished(source, directory, names, progress):
-        raise ShardExistsError(f"{directory.path} is not empty, and is not what {source.path} gives. {_REMEDY}")
+        raise ShardExistsError(f"{directory.path} is not empty, and is not what {source.path} gives. {remedy}")
     claim.release()
 
 
@@ -98,8 +101,8 @@ def _write_shards(source: ChunkSource, directory: Directory, names: set[str], pr
     try:
         for shard in range(len(source.sizes)):
             if not _is_kept(source, directory, names, shard, progress):
-                for rows, lengths, spans, payloads in source.read(shard, progress):
-                    writer.add(shard, rows, lengths, spans=spans, payloads=payloads)
+                for rows, lengths, spans, payloads, origins in source.read(shard, progress):
+                    writer.add(shard, rows, lengths, spans=spans, payloads=payloads, origins=origins)
                 writer.commit(shard)
     finally:
         writer.abandon()

@@ -95,6 +95,9 @@ class Directory(ABC):
     def delete(self, name: str) -> None:
         """Remove a file, if it is there."""
 
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """Remove this directory if nothing is in it, where the store has directories."""
+
     @abstractmethod
     def mark(self, marker: str) -> str:
         """Leave a durable marker that a shard is being written, and return a local folder to stage its files in."""
@@ -205,6 +208,10 @@ class LocalDirectory(Directory):
     def delete(self, name: str) -> None:
         with _disk.writing(self.path), suppress(FileNotFoundError):
             os.unlink(self.file(name))
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
 
     def mark(self, marker: str) -> str:
         path = self.file(marker)

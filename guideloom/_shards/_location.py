@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from guideloom._shards._directory import MANIFEST, Directory, LocalDirectory, record_name
-from guideloom._shards._manifest import read_catalog
+from guideloom._shards._listing import Listing
+from guideloom._shards._manifest import read_catalog, read_records
 from guideloom._shards._shards import Shards, ShardTable, table_of
 from guideloom.errors import ReadError, SchemaError
 from guideloom.io import MmapIO, PosixPreadIO, SeekIO, Url, backend_for, is_url
@@ -42,6 +43,10 @@ class Location:
     @property
     def is_url(self) -> bool:
         return self._url is not None
+
+    @property
+    def is_web(self) -> bool:
+        return self._url is not None and self._url.is_web
 
     def child(self, name: str) -> Location:
         return self._moved(self._url.at(self._url.join(name))) if self._url else Location(os.path.join(self.path, name))
@@ -84,6 +89,11 @@ class Location:
     def table(self, backend: Backend | None = None, *, check: bool = True) -> ShardTable:
         directory = self.directory(backend)
         return table_of(directory, read_catalog(directory), check=check)
+
+    def claimed_table(self) -> ShardTable:
+        """Describe the committed shards, for the job that has claimed this directory. Readers cannot, as yet."""
+        directory = self.directory()
+        return table_of(directory, read_records(Listing(directory)))
 
     def open(self, backend: Backend | None = None, dtype: DTypeLike | None = None, *, check: bool = True) -> Shards:
         """Open a dataset in our own format. A `dtype` must be that of its rows, or of their only field."""

@@ -1,8 +1,9 @@
 """Joining datasets by renumbering their shards."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -15,19 +16,26 @@ from guideloom._shards._directory import VALIDATION, marker_name, record_name
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location
 from guideloom._shards._manifest import read_catalog, read_incomplete_marker, read_manifest
+from guideloom._shards._saved_list import refuse_selection
+from guideloom._shards._shards import ShardTable, table_of
 from guideloom._shards._staging import StagedFile
 from guideloom._shards._verify import Progress
 from guideloom.errors import ManifestError, SchemaError, ShardExistsError
 from guideloom.io import scan_file
 
+# Checks that what lies beside the sources' shards can go to an output, which will have the shards of this table.
+# Returns the function that puts it there.
+Carry: TypeAlias = Callable[[Sequence[Location], Location, ShardTable], Callable[[], None]]
 
-def merge_datasets(sources: Sequence[Location], output: Location, progress: Progress) -> None:
+
+def merge_datasets(sources: Sequence[Location], output: Location, carry: Carry, progress: Progress) -> None:
     """Merge the sources, and their held-out data. Nothing is written until both are known to be possible."""
     jobs = [_Merge(sources, output)]
     children = [source.child(VALIDATION) for source in sources]
     if held_out := [child for child in children if child.holds_dataset()]:
         jobs.insert(0, _Merge(held_out, output.child(VALIDATION)))  # First, so that a readable output is complete.
     unfinished = [job for job in reversed(jobs) if not job.is_finished()]
+    carriers = {job: carry(job.sources, job.output, job.table) for job in unfinished}
     for job in unfinished:
         job.claim.take("Run the same merge again to finish it.", job.name)
     done, total = 0, sum(len(job.shards) for job in jobs)
@@ -38,6 +46,8 @@ def merge_datasets(sources: Sequence[Location], output: Location, progress: Prog
             done += 1
             if progress:
                 progress(done, total)
+        if job in unfinished:
+            carriers[job]()
         job.claim.release()
 
 
@@ -45,10 +55,12 @@ class _Merge:
     """The making of one directory: the output, or its held-out data."""
 
     def __init__(self, sources: Sequence[Location], output: Location) -> None:
+        self.sources, self.output = sources, output
         catalogs = [read_catalog(source.directory(), to_copy=True) for source in sources]
         schema = catalogs[0].schema
         self.shards: list[tuple[Location, Shard]] = []
         for source, catalog in zip(sources, catalogs, strict=True):
+            refuse_selection(catalog.schema, source.path)
             if _identity(catalog.schema) != _identity(schema):
                 raise SchemaError(
                     f"{source.path} holds {catalog.schema}, but {sources[0].path} holds {schema}. "
@@ -61,6 +73,7 @@ class _Merge:
         self.name = xxhash.xxh3_128_hexdigest(b"".join(encode(catalog.without_checksums()) for catalog in catalogs))
         renumbered = [msgspec.structs.replace(shard, number=number) for number, (_, shard) in enumerate(self.shards)]
         self._result = Catalog(schema, renumbered)
+        self.table = table_of(self.claim.directory, self._result)
 
     def is_finished(self) -> bool:
         """Say whether an earlier run has made the result. Raises if the directory holds anything else."""

@@ -20,6 +20,11 @@ class RecordSource(ABC):
     num_records: int
     num_rows: int
     fingerprint: str  # Equal for copies of the same records, wherever they lie. Checkpoints store it.
+    uniform: bool  # Whether all records are known to be equally long.
+    has_repeats: bool  # Whether a stored record comes more than once.
+    is_remote: bool
+    rows_by_shard: Ints  # As readers report them. A selection counts as one shard.
+    records_by_shard: Ints
 
     @abstractmethod
     def extents(self, starts: Ints, lengths: Ints | int) -> Plan[Extents]:
@@ -30,12 +35,29 @@ class RecordSource(ABC):
         """Find whole records, one read for each."""
 
     @abstractmethod
-    def boundaries(self, extents: Extents) -> Plan[Segments]:
-        """Cut extents where one record ends and the next begins."""
+    def pieces(self, extents: Extents) -> Plan[Extents | Segments]:
+        """Cut this source's extents where one record ends and the next begins, for their `reads` and `lengths`."""
+
+    @abstractmethod
+    def numbers(self, indices: Ints) -> Plan[Ints]:
+        """Return the numbers that some of these records have among all those of the shards."""
+
+    @abstractmethod
+    def chosen(self) -> Plan[Ints | None]:
+        """Return that number for every record, or None if they are all of the shards' records, in order."""
 
     @abstractmethod
     def record_starts(self) -> Plan[Ints]:
         """Read the first row of every record, followed by `num_rows`."""
+
+    def boundaries(self, extents: Extents) -> Plan[Segments]:
+        """Cut any extents where one record ends and the next begins, and say which records those are."""
+        offsets = self.shards.offsets["offsets"]
+        first, count = yield from offsets.bracket(extents)
+        return offsets.segments(extents, first, count, (yield from offsets.entries(extents.shards, first, count)))
+
+    def close(self) -> None:
+        self.shards.close()
 
 
 class AllRecords(RecordSource):
@@ -44,6 +66,8 @@ class AllRecords(RecordSource):
     def __init__(self, shards: Shards) -> None:
         self.shards, self.fingerprint = shards, shards.table.fingerprint
         self.num_records, self.num_rows = shards.num_records, shards.num_rows
+        self.uniform, self.has_repeats, self.is_remote = shards.table.uniform, False, shards.is_remote
+        self.rows_by_shard, self.records_by_shard = shards.table.rows, shards.table.records
 
     def extents(self, starts: Ints, lengths: Ints | int) -> Plan[Extents]:
         shards, firsts = self.shards.find_rows(starts)
@@ -70,10 +94,14 @@ class AllRecords(RecordSource):
         starts, lengths = yield from self.shards.offsets["offsets"].bounds(shards, within)
         return Extents(np.arange(len(numbers)), shards, starts, lengths)
 
-    def boundaries(self, extents: Extents) -> Plan[Segments]:
-        offsets = self.shards.offsets["offsets"]
-        first, count = yield from offsets.bracket(extents)
-        return offsets.segments(extents, first, count, (yield from offsets.entries(extents.shards, first, count)))
+    def pieces(self, extents: Extents) -> Plan[Extents | Segments]:
+        return self.boundaries(extents)
+
+    def numbers(self, indices: Ints) -> Plan[Ints]:
+        return ready(indices)
+
+    def chosen(self) -> Plan[Ints | None]:
+        return ready(None)
 
     def record_starts(self) -> Plan[Ints]:
         shards, starts = self.shards, np.full(self.num_records + 1, self.num_rows)

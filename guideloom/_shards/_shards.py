@@ -1,21 +1,22 @@
 """Open shards. A `ShardTable` describes a dataset, whichever tool laid it out, and `Shards` reads what it describes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from guideloom._kernels import BLOCK
-from guideloom._shards._catalog import PARTS, Catalog, Schema, parts_in
+from guideloom._shards._catalog import PARTS, Catalog, Schema, Shard, parts_in
 from guideloom._shards._directory import Directory
 from guideloom._shards._offsets import Offsets, Segments, StoredOffsets
 from guideloom._shards._rows import Extents, FileRows, RowReader
 from guideloom._util import Ints, running_total
 from guideloom.errors import ShardCorruptError
-from guideloom.io import REPAIR, UNCHECKED, Checksums, Files, Plan, Ranges, open_files, together
+from guideloom.io import REPAIR, UNCHECKED, Checksums, Files, Plan, Ranges, both, open_files, together
 from guideloom.types import Backend
 
 BOUNDARIES = "document_boundaries"  # An attribute, False for data that was converted from files that have none.
@@ -47,6 +48,13 @@ class ShardTable(NamedTuple):
     has_boundaries: bool = True  # False if the layout does not say where documents end: each shard is then one record.
     layout: str = "guideloom"
     row_reader: Callable[["ShardTable", Mapping[str, Files]], RowReader] = plain_rows  # Makes it from the opened parts.
+    listed: Sequence[Shard] = ()  # The catalog's entries, in our own format.
+
+    def identities(self) -> list[str]:
+        """Name each shard's content. Another tool's files have no checksums, so the fingerprint stands in."""
+        if self.listed:
+            return [shard.identity() for shard in self.listed]
+        return [f"{self.fingerprint}.{shard}" for shard in range(len(self.rows))]
 
 
 def _fingerprint(catalog: Catalog) -> str:
@@ -91,7 +99,8 @@ def table_of(directory: Directory, catalog: Catalog, *, check: bool = True) -> S
         parts = _with_checksums(parts)
     uniform = int(longest.max()) * int(records.sum()) == int(rows.sum())
     bounded = schema.attributes.get(BOUNDARIES) is not False
-    return ShardTable(schema, rows, records, parts, offsets, _fingerprint(catalog), uniform, has_boundaries=bounded)
+    table = ShardTable(schema, rows, records, parts, offsets, _fingerprint(catalog), uniform, has_boundaries=bounded)
+    return table._replace(listed=shards)
 
 
 class _ShardFinder:
@@ -150,18 +159,39 @@ class Shards:
 
     def origins(self, records: Ints) -> Plan[list[dict[str, Any]]]:
         """Read where each record came from: an empty dict where that was not stored."""
-        found: list[dict[str, Any]] = [{} for _ in records]
+        found = []
+        for record, stored in zip(records.tolist(), (yield from self.stored_origins(records)), strict=True):
+            try:
+                found.append(msgspec.json.decode(stored or b"{}", type=dict[str, Any]))
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                raise self.damaged_origins(int(self.find_records(np.array([record]))[0][0])) from None
+        return found
+
+    def stored_origins(self, records: Ints) -> Plan[list[bytes]]:
+        """Read each record's origin as JSON, which has no bytes where there is none."""
+        found = [b""] * len(records)
         if "origins" in self._files:
             files, (shards, numbers) = self._files["origins"], self.find_records(records)
             places = files.sizes[shards].nonzero()[0]
             starts, sizes = yield from self.offsets["origin_offsets"].bounds(shards[places], numbers[places])
             views = (yield from Ranges(files, shards[places], starts, sizes).read()).views()
             for place, view in zip(places.tolist(), views, strict=True):
-                try:
-                    found[place] = msgspec.json.decode(view or b"{}", type=dict[str, Any])
-                except (msgspec.DecodeError, UnicodeError, RecursionError):
-                    raise ShardCorruptError(f"{files.path(int(shards[place]))} is damaged. {REPAIR}") from None
+                found[place] = view.tobytes()
         return found
+
+    def shard_origins(self, shard: int) -> Plan[tuple[NDArray[np.uint8], Ints]]:
+        """Read all of a shard's origins: their JSON end to end, and where each begins and the last one ends."""
+        count, files = int(self.table.records[shard]), self._files.get("origins")
+        if files is None or not files.sizes[shard]:
+            return np.empty(0, np.uint8), np.zeros(count + 1, np.int64)
+        offsets, one = self.offsets["origin_offsets"], np.array([shard])
+        whole = Ranges(files, one, np.zeros_like(one), files.sizes[one]).read()
+        data, edges = yield from both(whole, offsets.entries(one, np.zeros_like(one), count + 1))
+        offsets.checked_bounds(np.broadcast_to(shard, count), edges[:-1], edges[1:])
+        return data.joined(), edges
+
+    def damaged_origins(self, shard: int) -> ShardCorruptError:
+        return ShardCorruptError(f"{self._files['origins'].path(shard)} is damaged. {REPAIR}")
 
     def spans_in(self, extents: Extents) -> Plan[tuple[Segments, Ranges]]:
         """Find the spans that the extents run through, and where their payloads lie."""

@@ -101,7 +101,8 @@ class ByteTokenizer(Tokenizer):
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(b"<|endoftext|>" if id == 256 else bytes([id]) for id in ids).decode(errors="replace")
+        characters = np.asarray(ids, "<u2").tobytes().decode("utf-16-le")  # One for each id.
+        return characters.replace(chr(256), "<|endoftext|>").encode("latin-1").decode(errors="replace")
 
 
 class IdsOnly(Tokenizer):

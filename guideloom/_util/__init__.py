@@ -3,5 +3,5 @@
 from guideloom._util._checks import checked_indices, flag, whole_number
 from guideloom._util._collate import cut, is_arrays, is_tensor, map_leaves, pad, rebuild, stack, stack_leaves
 from guideloom._util._imports import lazy_names, require
-from guideloom._util._indices import Ints, groups, pick_groups, ranges, running_total
+from guideloom._util._indices import Ints, cut_evenly, groups, pick_groups, ranges, running_total
 from guideloom._util._process import PerProcess

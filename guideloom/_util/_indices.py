@@ -18,6 +18,12 @@ def running_total(counts: Any) -> Ints:
     return offsets.cumsum(out=offsets)
 
 
+def cut_evenly(offsets: Ints, size: int) -> Ints:
+    """Cut the items between these offsets into runs of about `size`. Return the runs' edges."""
+    cuts = offsets.searchsorted(np.arange(offsets[0] + size, offsets[-1], size))
+    return np.unique(np.concatenate([[0], cuts, [len(offsets) - 1]]))
+
+
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """Join `arange(start, start + count)` for all pairs."""
     joined: Ints = np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)

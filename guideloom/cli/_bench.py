@@ -17,7 +17,7 @@ from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, St
 from guideloom.io import FsspecIO, MmapIO, PosixPreadIO, SeekIO
 from guideloom.loader import BatchLoader
 from guideloom.shuffle import BlockShuffle
-from guideloom.storage import DocumentStorage, Storage
+from guideloom.storage import Storage
 
 _ROUNDS = 3
 _WORKERS: list[dict[str, Any]] = [
@@ -119,7 +119,7 @@ def bench(
     with progress_bar("Trying settings", in_bytes=False) as progress:
         trials = _try_settings(
             storage,
-            sequence_length=None if isinstance(storage, DocumentStorage) else sequence_length or None,
+            sequence_length=None if storage._kind == "documents" else sequence_length or None,
             batch_size=batch_size,
             seconds=(15 if storage._location.is_url else 1.5) if seconds is None else seconds,
             step_seconds=step_ms / 1000,

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from guideloom.cli._display import progress_bar, say, say_json
-from guideloom.cli._options import Json, StorageOptions, not_empty, output_option, storage_options_from
+from guideloom.cli._options import Json, StorageOptions, field_names, not_empty, output_option, storage_options_from
 
 _LISTED = 20
 
@@ -41,6 +41,9 @@ def build(
         str | None, _option("KEY", "Where the text, ids or messages are, with dots if nested.  [default: text]")
     ] = None,
     id_field: Annotated[str, typer.Option(metavar="KEY", help="Where a record's id is.")] = "id",
+    keep: Annotated[
+        list[str] | None, _option("KEY,...", "Fields to store as columns, such as score,meta.language.")
+    ] = None,
     format: Annotated[
         str | None, _option("NAME", "jsonl, json, parquet, csv, tsv, tsv-unquoted or text.  [default: by file]")
     ] = None,
@@ -74,12 +77,13 @@ def build(
     """Tokenize a corpus into a dataset. Run again, it goes on where it stopped."""
     from guideloom import corpus
 
-    # Each option but --json is the argument of `corpus.build` with the same name. Three of them must be parsed first.
+    # Each option but --json is the argument of `corpus.build` with the same name. Four of them must be parsed first.
     options = {name: value for name, value in context.params.items() if name != "as_json" and value is not None}
     if eos_token and eos_token.isdecimal():
         options["eos_token"] = int(eos_token)
     if template_kwargs is not None:
         options["template_kwargs"] = _variables(template_kwargs)
+    options["keep"] = field_names(keep)
     options["storage_options"] = storage_options_from(storage_options)
     start = time.perf_counter()
     with progress_bar("Building") as progress:

@@ -30,7 +30,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def say_json(result: Any) -> None:
-    print(json.dumps(result, indent=2))
+    print(json.dumps(result, indent=2, default=str))
 
 
 @contextmanager

@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._shards import Location
+from guideloom._shards import AllRecords, Location
 from guideloom.cli._display import note
-from guideloom.dataset import Trace, token_field
+from guideloom.dataset import Trace
 from guideloom.errors import SchemaError
-from guideloom.filesystem import VALIDATION
 from guideloom.io import run
-from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE, Decoder, Reads
+from guideloom.storage import Decoder, Reads, stored_tokenizer
+from guideloom.storage_format import token_field
 
 
 class Excerpts:
     def __init__(self, location: Location, decoder: Decoder, tokenizer: str | None, limit: int) -> None:
         self._decoder, self._limit = decoder, limit
-        self._tokenizer = _tokenizer(location, decoder.shards.table.schema.attributes.get("tokenizer"), tokenizer)
+        self._tokenizer = _tokenizer(location, decoder.shards.table.schema.attributes, tokenizer)
 
     def of(self, trace: Trace) -> dict[str, Any]:
         """Return where a part of a record came from, and up to `limit` rows or characters of it."""
         shards, excerpt = self._decoder.shards, asdict(trace)
-        extents = run(self._decoder.source.records(np.array([trace.record])))
+        extents = run(AllRecords(shards).records(np.array([trace.record])))
         if shards.table.schema.kind == "documents":
             (value,) = run(self._decoder.read(Reads(extents))).items(0, 1)
             text = value if isinstance(value, str) else pprint.pformat(value, width=116, sort_dicts=False)
@@ -89,28 +89,11 @@ def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
         yield f"  ... and {excerpt['cut']:,} more. See --limit."
 
 
-def _tokenizer(location: Location, stored: Any, given: str | None) -> Any:
-    """Take the user's word; or else the copy in the dataset, or the stored name, if the fingerprint agrees."""
-    from guideloom._tokenizers import HuggingFace, load_tokenizer
-
-    fingerprint = stored.get("fingerprint") if isinstance(stored, dict) else None
-    if given is not None:
-        tokenizer = load_tokenizer(given)
-        if fingerprint not in (None, tokenizer.fingerprint):
-            note(f"{given} is not the tokenizer that made this data, so the text may be wrong.")
-        return tokenizer
-    if fingerprint is None:
-        return None
-    parent, folder = location.split()
-    name = str(stored.get("name"))
+def _tokenizer(location: Location, attributes: dict[str, Any], given: str | None) -> Any:
     try:
-        copy = (parent if folder == VALIDATION else location).child(BUILD_FOLDER).directory().read(TOKENIZER_FILE)
-        if copy and (tokenizer := HuggingFace(name, copy, lambda _: None)).fingerprint == fingerprint:
-            return tokenizer
-        if (tokenizer := load_tokenizer(name)).fingerprint == fingerprint:  # The copy may be that of overwritten data.
-            return tokenizer
-        reason = f"{name[:200]} is no longer the tokenizer that made this data."
+        return stored_tokenizer(location, attributes, given)
     except (OSError, ValueError, ImportError) as error:
-        reason = str(error)
-    note(f"Showing ids. For text, name the tokenizer with --tokenizer. {reason}")
+        if given is not None:
+            raise
+        note(f"Showing ids. For text, name the tokenizer with --tokenizer. {error}")
     return None

@@ -11,6 +11,7 @@ from guideloom import filesystem
 from guideloom._shards import Location
 from guideloom.cli._display import counted, progress_bar, say, say_json
 from guideloom.cli._options import (
+    ColumnsDir,
     Dataset,
     DType,
     Json,
@@ -24,11 +25,13 @@ from guideloom.cli._options import (
 from guideloom.filesystem import open_at
 
 
-def verify(dataset: Dataset, storage_options: StorageOptions = None, as_json: Json = False) -> None:
+def verify(
+    dataset: Dataset, columns_dir: ColumnsDir = None, storage_options: StorageOptions = None, as_json: Json = False
+) -> None:
     """Check every byte of a dataset, and list each problem. The status is 1 if there is one."""
     options = storage_options_from(storage_options)
     with progress_bar("Verifying") as progress:
-        problems = filesystem.verify(dataset, storage_options=options, progress=progress)
+        problems = filesystem.verify(dataset, columns_dir=columns_dir, storage_options=options, progress=progress)
     if as_json:
         say_json({"ok": not problems, "problems": [asdict(problem) for problem in problems]})
     else:

@@ -3,17 +3,30 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from guideloom._shards import MANIFEST, AllRecords, Location, Shards
+from guideloom._columns import ColumnStore
+from guideloom._shards import MANIFEST, AllRecords, Location, RecordSource
 from guideloom._util import Ints
+from guideloom.cli._column_facts import column_facts, column_lines
 from guideloom.cli._display import counted, say, say_json
-from guideloom.cli._options import Dataset, DType, Json, Layout, StorageOptions, dtype_from, storage_options_from
+from guideloom.cli._options import (
+    ColumnsDir,
+    Dataset,
+    DType,
+    Json,
+    Layout,
+    StorageOptions,
+    storage_options_from,
+    undecoded_storage,
+)
 from guideloom.errors import GuideLoomError
 from guideloom.filesystem import VALIDATION, open_at
 from guideloom.io import run
+from guideloom.storage import Selection
 
 _MEASURED = 2**24  # Past this many records, the histogram is of evenly spaced runs of them.
 _RUN = 2**16
@@ -23,25 +36,33 @@ _POWERS = 2 ** np.arange(63)
 
 def inspect(
     dataset: Dataset,
+    columns_dir: ColumnsDir = None,
     layout: Layout = None,
     dtype: DType = None,
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
-    """Describe a dataset: its schema, tokenizer, sizes and the lengths of its documents. Nothing is decoded."""
+    """Describe a dataset: its schema, tokenizer, sizes, columns and the lengths of its documents."""
     location = Location(dataset, storage_options_from(storage_options))
-    with closing(open_at(location, layout, dtype_from(dtype))) as shards:
-        facts = {"path": location.path, **_facts(shards)}
+    storage = undecoded_storage(dataset, layout, dtype, storage_options, columns_dir)
+    with closing(storage._open_records()) as source:
+        facts = {"path": location.path, **_facts(source), "selection": None}
+        facts["columns"] = column_facts(
+            source, ColumnStore.of(storage._location, source.shards.table, storage._columns_dir)
+        )
+        if isinstance(storage, Selection):
+            whole = {"documents": source.shards.num_records, "rows": source.shards.num_rows}
+            facts["selection"] = {"dataset": storage.storage_dir, **whole, "made_by": storage._made_by}
     facts["validation"] = _validation(location.child(VALIDATION)) if facts["layout"] == "guideloom" else None
     if as_json:
         say_json(facts)
     else:
-        for line in _lines(facts):
+        for line in chain(_lines(facts), column_lines(facts["columns"])):
             say(line.replace("\n", "\\n"))
 
 
-def _facts(shards: Shards) -> dict[str, Any]:
-    table, dtype = shards.table, shards.dtype
+def _facts(source: RecordSource) -> dict[str, Any]:
+    table, dtype = source.shards.table, source.shards.dtype
     attributes, checksums = dict(table.schema.attributes), table.parts.get("checksums")
     fields = {name: str(dtype[name]) for name in dtype.names or ()}
     return {
@@ -53,13 +74,13 @@ def _facts(shards: Shards) -> dict[str, Any]:
         "attributes": attributes,
         "shards": len(table.rows),
         "shards_with_checksums": int(np.count_nonzero(checksums.sizes)) if checksums else 0,
-        "documents": shards.num_records if table.has_boundaries else None,
-        "rows": shards.num_rows,
-        "learned": _learned(shards) if "loss_mask" in fields and shards.num_rows else None,
+        "documents": source.num_records if table.has_boundaries else None,
+        "rows": source.num_rows,
+        "learned": _learned(source) if "loss_mask" in fields and source.num_rows else None,
         "bytes": sum(int(part.sizes.sum()) for part in table.parts.values()),
         "provenance": "origins" in table.parts,
-        "fingerprint": table.fingerprint,
-        "lengths": _lengths(shards) if table.has_boundaries and shards.num_records else None,
+        "fingerprint": source.fingerprint,
+        "lengths": _lengths(source) if table.has_boundaries and source.num_records else None,
     }
 
 
@@ -72,33 +93,38 @@ def _validation(location: Location) -> dict[str, Any] | None:
     return None
 
 
-def _learned(shards: Shards) -> dict[str, Any]:
-    starts, measured, learned = range(0, shards.num_rows, _MASK_RUN), 0, 0
+def _learned(source: RecordSource) -> dict[str, Any]:
+    starts, measured, learned = range(0, source.num_rows, _MASK_RUN), 0, 0
     for start in starts[:: -(-len(starts) // _MASK_RUNS)]:
-        length = min(_MASK_RUN, shards.num_rows - start)
-        extents = run(AllRecords(shards).extents(np.array([start]), length))
-        mask = run(shards.rows.read(extents)).joined(shards.dtype)["loss_mask"]
+        length = min(_MASK_RUN, source.num_rows - start)
+        extents = run(source.extents(np.array([start]), length))
+        mask = run(source.shards.rows.read(extents)).joined(source.shards.dtype)["loss_mask"]
         measured, learned = measured + length, learned + int(np.count_nonzero(mask.reshape(length, -1).any(axis=1)))
-    return {"tokens": learned * shards.num_rows // measured, "share": learned / measured, "measured": measured}
+    return {"tokens": learned * source.num_rows // measured, "share": learned / measured, "measured": measured}
 
 
-def _sampled_lengths(shards: Shards) -> Iterator[Ints]:
+def _sampled_lengths(source: RecordSource) -> Iterator[Ints]:
+    shards, stride = source.shards, -(-source.num_records // _MEASURED)
+    if not isinstance(source, AllRecords):
+        for first in range(0, source.num_records, _RUN * stride):
+            yield run(source.records(np.arange(first, min(first + _RUN, source.num_records)))).lengths
+        return
     records = shards.table.records.tolist()
     runs = [(shard, first) for shard, count in enumerate(records) for first in range(0, count, _RUN)]
-    for shard, first in runs[:: -(-shards.num_records // _MEASURED)]:
+    for shard, first in runs[::stride]:
         yield np.diff(run(shards.record_offsets(shard, first, min(_RUN, records[shard] - first))))
 
 
-def _lengths(shards: Shards) -> dict[str, Any]:
+def _lengths(source: RecordSource) -> dict[str, Any]:
     counts, extremes = np.zeros(64, np.int64), []
-    for lengths in _sampled_lengths(shards):
+    for lengths in _sampled_lengths(source):
         counts += np.bincount(_POWERS.searchsorted(lengths, "right"), minlength=64)
         extremes += [int(lengths.min()), int(lengths.max())]
     buckets = range(min(extremes).bit_length(), max(extremes).bit_length() + 1)
     return {
         "measured": int(counts.sum()),
         "min": min(extremes),
-        "mean": shards.num_rows / shards.num_records,
+        "mean": source.num_rows / source.num_records,
         "max": max(extremes),
         "histogram": [{"from": 2**bits // 2, "to": 2**bits - 1, "documents": int(counts[bits])} for bits in buckets],
     }
@@ -115,10 +141,12 @@ def _checksums_line(facts: dict[str, Any]) -> str:
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     tokenizer, dtype, lengths = facts["tokenizer"], facts["dtype"], facts["lengths"]
     unit = "bytes" if dtype is None else "tokens" if tokenizer or "tokens" in dtype else "rows"
-    learned, validation = facts["learned"], facts["validation"]
+    learned, validation, selection = facts["learned"], facts["validation"], facts["selection"]
     about = "about " if learned and learned["measured"] < facts["rows"] else ""
     rows = {
         "path": facts["path"],
+        "selection": selection and f"from the {selection['documents']:,} documents of {selection['dataset']}",
+        "chosen by": selection and selection["made_by"][:1000],
         "layout": facts["layout"],
         "kind": f"{facts['kind'].replace('_', ' ')}, in the {facts['format']} format",
         "fields": ", ".join(map(" ".join, dtype.items())) if isinstance(dtype, dict) else dtype,

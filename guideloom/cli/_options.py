@@ -9,7 +9,7 @@ import typer
 
 from guideloom._shards import Location
 from guideloom.errors import UnsafeDataError
-from guideloom.storage import open_storage
+from guideloom.storage import open_storage, open_undecoded
 
 
 def not_empty(paths: Any) -> Any:
@@ -29,10 +29,19 @@ Dataset: TypeAlias = Annotated[
 Layout: TypeAlias = Annotated[str | None, typer.Option(help="For another tool's files: their layout, if not detected.")]
 DType: TypeAlias = Annotated[str | None, typer.Option(help="For another tool's files: their type, if not stored.")]
 AllowPickle: TypeAlias = Annotated[bool, typer.Option("--allow-pickle", help="Unpickle, which runs the data's code.")]
+ColumnsDir: TypeAlias = Annotated[
+    str | None,
+    typer.Option(callback=not_empty, help="The folder of the columns, for another tool's or read-only data."),
+]
 Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 StorageOptions: TypeAlias = Annotated[
     str | None, typer.Option("--storage-options", metavar="JSON", help="Options for fsspec, for URLs.")
 ]
+
+
+def field_names(given: list[str] | None) -> list[str]:
+    """Read an option that may be given several times, or with commas."""
+    return [name.strip() for names in given or () for name in names.split(",")]
 
 
 def dtype_from(text: str | None) -> np.dtype[Any] | None:
@@ -66,3 +75,16 @@ def storage_from(
         raise UnsafeDataError(
             f"{Location(dataset).path} holds pickles, and reading them runs code. If you trust it, give --allow-pickle."
         ) from None
+
+
+def undecoded_storage(
+    dataset: str, layout: str | None, dtype: str | None, storage_options: str | None, columns_dir: str | None
+) -> Any:
+    """Open data of any format, for a command that decodes nothing."""
+    return open_undecoded(
+        dataset,
+        dtype=dtype_from(dtype),
+        layout=layout,
+        storage_options=storage_options_from(storage_options),
+        columns_dir=columns_dir,
+    )

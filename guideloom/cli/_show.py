@@ -4,15 +4,21 @@ from contextlib import closing
 from enum import StrEnum
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from guideloom import dataset as views
+from guideloom._columns import records_with_id
 from guideloom._util import whole_number
-from guideloom.cli._display import say, say_json
+from guideloom.cli._display import note, say, say_json
 from guideloom.cli._excerpts import Excerpts, lines_of
 from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
+from guideloom.io import run
 from guideloom.loader import BatchLoader
 from guideloom.shuffle import BlockShuffle
+from guideloom.storage import Decoder
+
+_MOST_SHOWN = 100
 
 
 class View(StrEnum):
@@ -25,6 +31,7 @@ class View(StrEnum):
 def show(
     dataset: Dataset,
     index: Annotated[int | None, typer.Argument(help="A document's number, or a sample's in --view.")] = None,
+    id: Annotated[str | None, typer.Option("--id", help="Show the documents that have this id.")] = None,
     step: Annotated[int | None, typer.Option(help="Show this step's batch, counting from 0 across epochs.")] = None,
     view: Annotated[
         View | None, typer.Option(help="DocumentDataset, StreamDataset, CausalLMDataset or PackedDataset.")
@@ -53,12 +60,16 @@ def show(
     """Print a document, or the batch that a loader gives at a step, as text with its sources."""
     if step is not None and index is not None:
         raise ValueError("Give a document's number or --step, not both.")
+    if id is not None and (step, index, view, sequence_length) != (None, None, None, None):
+        raise ValueError("--id finds whole documents. It does not go with a number, --step or a view.")
     if seed is not None and not (shuffle or block_shuffle):
         raise ValueError("A seed has no effect without --shuffle. Give that too if the loader shuffled.")
     storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
     samples = _view(storage, view, sequence_length, shift_labels, overflow)
     result: dict[str, Any] = {"samples": [{"index": index or 0}]}
     with samples.sync_reader() as reader, closing(storage._open()) as decoder:
+        if id is not None:
+            result = {"samples": [{"index": index} for index in _with_id(decoder, id)]}
         if step is not None:
             order = BlockShuffle(*_block_sizes(block_shuffle)) if block_shuffle else shuffle
             settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed or 0}
@@ -90,6 +101,18 @@ def _view(storage: Any, view: View | None, length: int | None, shift_labels: boo
     if view is View.causal:
         return views.CausalLMDataset(storage, length, shift_labels=shift_labels)
     return views.PackedDataset(storage, length, shift_labels=shift_labels, overflow=overflow)
+
+
+def _with_id(decoder: Decoder, id: str) -> list[int]:
+    records, chosen = records_with_id(decoder.shards, id), run(decoder.source.chosen())
+    found = records if chosen is None else np.isin(chosen, records).nonzero()[0]
+    if not len(records):
+        raise ValueError(f"No document of {decoder.path} has the id {id!r}. Ids are stored by build, from --id-field.")
+    if not len(found):
+        raise ValueError(f"The id {id!r} is that of document {records[0]} of {decoder.path}, which is not selected.")
+    if len(found) > _MOST_SHOWN:
+        note(f"{len(found):,} documents have this id. These are the first {_MOST_SHOWN}.")
+    return list(found[:_MOST_SHOWN].tolist())
 
 
 def _block_sizes(text: str) -> list[int]:

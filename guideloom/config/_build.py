@@ -16,7 +16,7 @@ from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDatas
 from guideloom.config._loaders import Delivery, IndexedLoader, StreamingLoader
 from guideloom.dataset import CausalLMDataset, MixedDataset, View, as_records, is_indexable
 from guideloom.errors import UnsafeDataError
-from guideloom.storage import AnyStreamStorage, open_storage
+from guideloom.storage import Storage, open_storage
 
 BLOCK_SIZE, VOCAB_SIZE, PREFETCH_FACTOR = 128, 512, 2
 
@@ -103,7 +103,7 @@ def _mix(config: DataConfig, shards: Mapping[Any, float]) -> View[Any]:
 
 
 def _given_source(config: DataConfig, dataset: Any) -> Any:
-    if isinstance(dataset, AnyStreamStorage):
+    if isinstance(dataset, Storage) and dataset._kind != "documents":
         return CausalLMDataset(dataset, config.block_size or BLOCK_SIZE)
     dataset = as_records(dataset)
     if isinstance(dataset, str | bytes | Mapping) or not (is_indexable(dataset) or isinstance(dataset, Iterable)):

@@ -15,7 +15,7 @@ import fsspec
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from guideloom.corpus import guess_encoding, is_clutter
+from guideloom._inputs import guess_encoding, is_clutter
 from guideloom.errors import RecordError
 from guideloom.io import COMPRESSED, WEB_ARCHIVE, Url, WebFile, chunks_of, open_text, stream_of
 

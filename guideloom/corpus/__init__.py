@@ -1,8 +1,9 @@
-"""From raw text to a sealed dataset of tokens."""
+"""Jobs over a whole corpus: from raw text to a sealed dataset of tokens, and marking its duplicates and overlaps."""
 
 from guideloom.corpus._build import build
-from guideloom.corpus._guess import encoding as guess_encoding
-from guideloom.corpus._guess import is_clutter
+from guideloom.corpus._dedup import dedup
+from guideloom.corpus._marking import MarkExample, MarkReport, Place
+from guideloom.corpus._overlap import overlap
 from guideloom.corpus._summary import BadRecord, BuildSummary
 
-__all__ = ["BadRecord", "BuildSummary", "build"]
+__all__ = ["BadRecord", "BuildSummary", "MarkExample", "MarkReport", "Place", "build", "dedup", "overlap"]

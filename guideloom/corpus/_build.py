@@ -1,6 +1,5 @@
 """`build`: its arguments, checked and put together."""
 
-import codecs
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,24 +10,29 @@ from typing import Any, Literal, get_args
 
 import xxhash
 
+from guideloom._columns import checked_name, named_paths
+from guideloom._inputs import (
+    MAX_DEPTH,
+    MAX_RECORD_BYTES,
+    Format,
+    ReadOptions,
+    SplitText,
+    checked_encoding,
+    find_files,
+    warn_of_suspect_files,
+)
 from guideloom._shards import Location
 from guideloom._tokenizers import KEYS, MASKS_VERSION, Chat, SchemaName, Tokenizer, TrainOn, load_tokenizer
-from guideloom._util import flag, whole_number
+from guideloom._util import flag, require, whole_number
 from guideloom.corpus import _splits
-from guideloom.corpus._cpus import default_workers
 from guideloom.corpus._driver import Build
-from guideloom.corpus._files import find_files
-from guideloom.corpus._guess import warn_of_suspect_files
 from guideloom.corpus._job import Job
 from guideloom.corpus._output import Output
-from guideloom.corpus._records import MAX_DEPTH, MAX_RECORD_BYTES, Format, ReadOptions, SplitText
-from guideloom.corpus._runners import Progress, Runner, executor_for
+from guideloom.corpus._runners import Progress, runner_for
 from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import BuildSummary
 from guideloom.corpus._tokenize import TokenEncoder, look_for_masks
 from guideloom.errors import UnfinishedError
-
-_IN_FLIGHT = 512  # Shards of files that an executor is given at once, unless `workers` says otherwise.
 
 
 def build(
@@ -39,6 +43,7 @@ def build(
     eos_token: str | int | None = None,
     text_field: str | None = None,
     id_field: str = "id",
+    keep: str | Iterable[str] = (),
     format: Format | None = None,
     encoding: str | None = None,
     split_text: SplitText = "file",
@@ -75,6 +80,8 @@ def build(
         eos_token: The token that ends each document, as text or id, if not the tokenizer's own.
         text_field: The key of a record's text, ids or messages, with dots for nested keys. "text", or the schema's.
         id_field: The key of a record's id, which is kept with its file and line.
+        keep: Fields to store as columns, such as ["score", "meta.language"]. Each is named by its last part, or as in
+            "language=meta.lang". This needs the extra `select`.
         format: The format of all files, if their names and content should not decide.
         encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
         split_text: What counts as one document in plain text.
@@ -113,24 +120,25 @@ def build(
         raise ValueError("A chat template is for conversations. Give --chat too.")
     if (_choice("train_on", train_on, get_args(TrainOn)) != "all" or template_kwargs is not None) and not chat:
         raise ValueError("--train-on and --template-kwargs are for conversations. Give --chat or --schema too.")
-    if executor is not None and (scheduler is not None or not hasattr(executor, "submit")):
-        raise ValueError("Give either a concurrent.futures.Executor as executor, or an address as scheduler.")
     if not isinstance(output, str | os.PathLike) or not os.fspath(output):
         raise TypeError(f"output must be a path or a URL, not {output!r}.")
-    count = default_workers() if workers is None else whole_number("workers", workers, 1)
     shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes, 1)
     skip, overwrite = _choice("on_error", on_error, ("stop", "skip")) == "skip", flag("overwrite", overwrite)
+    kept = {checked_name(name): path for name, path in named_paths("keep", keep).items()}
+    if kept:
+        require("pyarrow", "select")
     options = ReadOptions(
         _key("text_field", (KEYS[schema][0] if chat else "text") if text_field is None else text_field),
         _key("id_field", id_field),
         bool(chat),
         _choice("format", format, (None, *get_args(Format))),
-        None if encoding is None else _encoding(encoding),
+        checked_encoding(encoding),
         _choice("split_text", split_text, get_args(SplitText)),
         whole_number("max_record_bytes", max_record_bytes, 1, 2**40),
         whole_number("max_depth", max_depth, 1, 300),
         split_on=None if split_on is None else _separator(split_on),
         schema=schema,
+        keep=tuple(kept.values()),
     )
     output = os.fspath(output)
     location = Location(output, storage_options)
@@ -152,14 +160,10 @@ def build(
         shards = _splits.shards_of_items(items, options, shard_bytes or _splits.ITEMS_SHARD_BYTES)
     masked, shards = look_for_masks(shards, options) if options.reads_masks else (options.chat, shards)
     encoder = TokenEncoder(options, tokenizer, renderer, masked)
-    directory = Output(location, _settings(encoder, float(validation)), limits, MASKS_VERSION if chat else 0)
+    directory = Output(location, _settings(encoder, float(validation), kept), limits, MASKS_VERSION if chat else 0)
     older_masks = not overwrite and directory.keep_older_masks()
-    with executor_for(executor, scheduler) as pool:
-        if pool:
-            count = _IN_FLIGHT if workers is None and items is None else 2 * count
-        elif output.startswith("memory:"):  # What a process writes to its own memory:// is lost with it.
-            count = 1
-        runner, job = Runner(count, pool), Job(directory, options, encoder, float(validation), skip)
+    with runner_for(workers, executor, scheduler, [output], light=items is None) as runner:
+        job = Job(directory, options, encoder, float(validation), skip)
         this_build = Build(directory, tokenizer.definition, task, tasks, overwrite)
         runner.run(job, this_build.plan(shards, runner), progress)
     files_now = find_files(paths, location.path, storage_options or {})
@@ -215,7 +219,7 @@ def _tokenizer(given: Any, eos_token: str | int | None) -> Tokenizer:
     return tokenizer
 
 
-def _settings(encoder: TokenEncoder, validation: float) -> dict[str, Any]:
+def _settings(encoder: TokenEncoder, validation: float, kept: dict[str, str]) -> dict[str, Any]:
     """Return what a rerun must agree on. Builds store these names and values."""
     tokenizer, chat = encoder.tokenizer, encoder.chat
     own_masks = {"the records' own loss mask": True} if encoder.masked else {}
@@ -226,6 +230,7 @@ def _settings(encoder: TokenEncoder, validation: float) -> dict[str, Any]:
         "the chat template's hash": None,
         "validation": validation,
         **encoder.options.settings(),
+        **({"keep": [f"{name}={path}" for name, path in kept.items()]} if kept else {}),
         **(chat.settings() if chat else own_masks),
     }
 
@@ -270,11 +275,3 @@ def _separator(text: Any) -> str:
     if not text or text.encode(errors="replace").decode() != text:
         raise ValueError(f"split_on must be valid Unicode of at least one character, not {text!r}.")
     return text
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError(f"encoding must name a text encoding, such as 'cp1252', not {name!r}.") from None
-    return codecs.lookup(name).name

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
+from guideloom._inputs import NO_SEPARATOR
 from guideloom._shards import MAX_SHARD
 from guideloom.corpus._line_numbers import with_line_numbers
-from guideloom.corpus._lines import NO_SEPARATOR
 from guideloom.corpus._output import Output
 from guideloom.corpus._runners import Runner
 from guideloom.corpus._splits import FileSplit, ShardInput

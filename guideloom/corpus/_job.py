@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from guideloom._inputs import MISSING, InputWarning, ReadOptions, field, kept_value, not_unicode
 from guideloom.corpus._cpus import usable_cpus
+from guideloom.corpus._kept import write_note
 from guideloom.corpus._output import Output
-from guideloom.corpus._records import MISSING, InputWarning, ReadOptions, field, not_unicode
 from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import Tally
 from guideloom.corpus._tokenize import TokenEncoder
@@ -23,6 +24,12 @@ from guideloom.errors import RecordError
 from guideloom.storage import Origin, Writer
 
 _PER_RECORD = 128  # What a record counts for beyond its size, so that a batch of tiny ones is bounded too.
+
+
+class _Batch(NamedTuple):
+    values: list[Any]  # As the encoder prepared them.
+    origins: list[Origin]
+    kept: list[Any]  # Each record's values for the columns, if there are any.
 
 
 @dataclass(frozen=True)
@@ -40,24 +47,25 @@ class Job:
         if threads:
             self.encoder.use_threads(threads)
         tally = Tally(self.skip, self.encoder.masked)
+        kept: list[list[Sequence[Any]]] = [[] for _ in self.output.locations]
         with ExitStack() as stack:
             writers = [stack.enter_context(self.encoder.writer(location)) for location in self.output.locations]
-            for values, origins in self._batches(shard, tally, advance, threads or usable_cpus()):
-                self._write(writers, shard.number, values, origins, tally)
+            for batch in self._batches(shard, tally, advance, threads or usable_cpus()):
+                self._write(writers, kept, shard.number, batch, tally)
             for writer in writers:
                 writer.commit(shard.number)
+        for part, rows in enumerate(kept if self.output.keep else ()):
+            write_note(self.output.kept_values, shard.number, part, list(self.output.keep), rows)
         self.output.report(shard.number, shard.key, tally)
 
     def _batches(
         self, shard: ShardInput, tally: Tally, advance: Callable[[int], None], threads: int
-    ) -> Iterator[tuple[list[Any], list[Origin]]]:
-        """Read and check the records. Yield the values that the encoder prepared of them, and their origins."""
+    ) -> Iterator[_Batch]:
+        """Read and check the records."""
         # One thread is fastest on a batch that fits its cache. Several need enough records to share.
         batch_bytes = 2**17 if threads == 1 else min(2**23, threads * 2**19)
-        prepare, id_field = self.encoder.prepare, self.options.id_field
-        values: list[Any] = []
-        origins: list[Origin] = []
-        filled = 0
+        prepare, id_field, keep = self.encoder.prepare, self.options.id_field, self.options.keep
+        batch, filled = _Batch([], [], []), 0
         for split in shard.splits:
             file = split.file
             for line, record in split.records(self.options, advance):
@@ -71,27 +79,33 @@ class Job:
                         continue
                     elif isinstance(record, RecordError):
                         raise record
+                    fields = keep and [
+                        kept_value(field(record, path)) if type(record) is dict else None for path in keep
+                    ]
                     value, size = prepare(record, origin, tally)
                 except (RecordError, UnicodeError) as error:
-                    yield values, origins  # One of these may be bad too, and comes first.
-                    values, origins, filled = [], [], 0
+                    yield batch  # One of these may be bad too, and comes first.
+                    batch, filled = _Batch([], [], []), 0
                     tally.reject(origin, not_unicode(error) if isinstance(error, UnicodeError) else error)
                     continue
                 if not size:
                     tally.summary.empty += 1
                     continue
-                values.append(value)
-                origins.append(origin)
+                batch.values.append(value)
+                batch.origins.append(origin)
+                if fields:
+                    batch.kept.append(fields)
                 filled += size + _PER_RECORD
                 if filled >= batch_bytes:
-                    yield values, origins
-                    values, origins, filled = [], [], 0
-        yield values, origins
+                    yield batch
+                    batch, filled = _Batch([], [], []), 0
+        yield batch
 
     def _write(
-        self, writers: Sequence[Writer[Any]], shard: int, values: list[Any], origins: list[Origin], tally: Tally
+        self, writers: Sequence[Writer[Any]], kept: list[list[Sequence[Any]]], shard: int, batch: _Batch, tally: Tally
     ) -> None:
         """Encode a batch, and share it out between the writers of the training set and of any validation set."""
+        values, origins, fields = batch
         if not values:
             return
         try:
@@ -102,8 +116,8 @@ class Job:
             if len(values) == 1:
                 tally.reject(origins[0], f"it cannot be tokenized ({error})")
             else:
-                for value, origin in zip(values, origins, strict=True):
-                    self._write(writers, shard, [value], [origin], tally)
+                for at in range(len(values)):
+                    self._write(writers, kept, shard, _Batch(*(each[at : at + 1] for each in batch)), tally)
             return
         tally.summary.empty += int((records.lengths == 0).sum())
         held_out = np.array(list(map(self._is_held_out, values))) if self.validation else np.zeros(len(values), bool)
@@ -111,6 +125,7 @@ class Job:
             chosen = (held_out == is_validation) & (records.lengths > 0)
             if own := records.where(chosen):
                 writer.extend(shard, own, origins=list(compress(origins, chosen.tolist())))  # type: ignore[arg-type]
+                kept[is_validation].extend(compress(fields, chosen.tolist()))
                 tally.count(own, is_validation)
 
     def _is_held_out(self, value: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from guideloom._columns import named_paths
 from guideloom._shards import (
     INCOMPLETE,
     TEMPORARY,
@@ -24,14 +25,19 @@ from guideloom._shards import (
     refuse_file,
 )
 from guideloom._tokenizers import digest
+from guideloom.corpus._kept import write_columns
+from guideloom.corpus._notes import Notes
 from guideloom.corpus._summary import BuildSummary, Tally, WarningCount
 from guideloom.errors import ManifestError, ShardExistsError
 from guideloom.filesystem import VALIDATION
 from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE
 
 _SETTINGS = "settings.json"
-_SCRATCH = re.compile(rf"lines-\w{{32}}\.json|\..+\.json\.\w+{TEMPORARY}")  # Line counts, and notes half written.
+_SCRATCH = re.compile(
+    rf"lines-\w{{32}}\.json|\.(.+\.json|kept-.+)\.\w+{TEMPORARY}"
+)  # Line counts, and notes half written.
 _REPORT = re.compile(r"shard-([0-9]{7})\.json")
+_KEPT = re.compile(r"kept-([0-9]{7})-[01]")
 _ADVICE = "Run the same `guideloom build` again to finish it, or wait for its other tasks."
 
 
@@ -66,6 +72,7 @@ class Output:
     """
 
     def __init__(self, location: Location, settings: dict[str, Any], limits: list[int] | None, masks: int) -> None:
+        self.keep, self.kept_values = named_paths("keep", settings.get("keep", ())), Notes(location.child(BUILD_FOLDER))
         self.location, self._settings, self._limits, self._masks = location, settings, limits, masks
         self._validation, self._notes = location.child(VALIDATION), location.child(BUILD_FOLDER)
         self.locations = [location, self._validation] if settings["validation"] else [location]
@@ -158,14 +165,19 @@ class Output:
         return any(directory.shard_entries(count) for directory in self._datasets())
 
     def seal(self, count: int) -> None:
-        """Remove what is not part of the first `count` shards, and let readers in."""
+        """Remove what is not part of the first `count` shards, make the columns, and let readers in."""
         notes = self._notes.directory()
         for name in notes.names_if_any():
-            report = _REPORT.fullmatch(name)
-            if (report and int(report[1]) >= count) or _SCRATCH.fullmatch(name):
+            kept = _KEPT.fullmatch(name)
+            of_shard = kept or _REPORT.fullmatch(name)
+            if (of_shard and int(of_shard[1]) >= count) or (kept and not self.keep) or _SCRATCH.fullmatch(name):
                 notes.delete(name)
-        for claim in map(Claim, reversed(self.locations)):
+        claims = list(map(Claim, reversed(self.locations)))
+        for claim in claims:
             claim.delete_shards(count)
+        if self.location.directory().read(INCOMPLETE) is not None:
+            write_columns(self.kept_values, self.locations, self.keep, count)
+        for claim in claims:
             claim.release()
 
     def _input(self, key: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from guideloom._util import require
+from guideloom._util import require, whole_number
 from guideloom._workers import in_parallel
 from guideloom.corpus._cpus import default_workers
 from guideloom.errors import GuideLoomError
@@ -19,6 +19,8 @@ Progress: TypeAlias = Callable[[int, int | None], None]
 # Does one shard, which is anything with a `number` and a `size` in bytes. It is also given a function to call with the
 # bytes that it gets through and, in a process that was started for it, the number of threads that it may use.
 Work: TypeAlias = Callable[[Any, Callable[[int], None], int | None], None]
+
+_IN_FLIGHT = 512  # Shards that an executor is given at once, unless `workers` says otherwise.
 
 
 class _BytesDone:
@@ -131,11 +133,22 @@ def _on_executor(executor: Executor, function: Callable[[Any], Any], items: Iter
 
 
 @contextmanager
-def executor_for(given: Any, address: str | None) -> Iterator[Executor | None]:
-    """Give what the user chose to run on, if anything."""
-    chosen = (
-        nullcontext(given) if address is None else require("distributed", "dask").Client(address, set_as_default=False)
-    )
-    with chosen as pool:
-        # A Dask client has a `submit` too, but futures of another kind.
-        yield pool.get_executor(pure=False) if hasattr(pool, "get_executor") else pool
+def runner_for(
+    workers: int | None, executor: Any, scheduler: str | None, outputs: Sequence[str], *, light: bool = True
+) -> Iterator[Runner]:
+    """Give a runner on what the user chose. If its shards are `light` to hold, an executor gets many at once."""
+    if executor is not None and (scheduler is not None or not hasattr(executor, "submit")):
+        raise ValueError("Give either a concurrent.futures.Executor as executor, or an address as scheduler.")
+    count = default_workers() if workers is None else whole_number("workers", workers, 1)
+    if scheduler is not None:
+        with require("distributed", "dask").Client(scheduler, set_as_default=False) as client:
+            yield _on_cluster(client, _IN_FLIGHT if workers is None and light else 2 * count)
+    elif executor is not None:
+        yield _on_cluster(executor, _IN_FLIGHT if workers is None and light else 2 * count)
+    else:  # What a process writes to its own memory:// is lost with it.
+        yield Runner(1 if any(output.startswith("memory:") for output in outputs) else count, None)
+
+
+def _on_cluster(pool: Any, in_flight: int) -> Runner:
+    # A Dask client has a `submit` too, but futures of another kind.
+    return Runner(in_flight, pool.get_executor(pure=False) if hasattr(pool, "get_executor") else pool)

@@ -11,18 +11,22 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import xxhash
 
+from guideloom._inputs import (
+    MISSING,
+    InputFile,
+    ReadOptions,
+    Records,
+    field,
+    no_field,
+    not_unicode,
+    open_content,
+    open_parquet,
+    read_records,
+)
 from guideloom._tokenizers import digest
-from guideloom.corpus import _lines
-from guideloom.corpus._content import Content, open_content
-from guideloom.corpus._files import InputFile
-from guideloom.corpus._parquet import open_parquet, parquet_rows
-from guideloom.corpus._records import MISSING, InputWarning, ReadOptions, Records, field, no_field, not_unicode
-from guideloom.corpus._tables import Delimited
 from guideloom.errors import RecordError
-from guideloom.io import COMPRESSED
 
 ITEMS_SHARD_BYTES = 16 * 2**20  # For an iterable, whose size is not known, and whose shards pass through memory.
-_NO_BYTES = InputWarning("it has no bytes, so its download or copy may have failed (if so, fetch it again)")
 
 
 class FileSplit(NamedTuple):
@@ -44,39 +48,7 @@ class FileSplit(NamedTuple):
         return digest([self.source.name, self.source.size, self.source.version, self.start, self.end])
 
     def records(self, options: ReadOptions, advance: Callable[[int], None]) -> Records:
-        with open_content(self.source, options, advance, seekable=self.end is not None) as content:
-            stream, format = content.stream, content.format
-            lines = _lines.lines_of(stream, options.max_record_bytes, self.start, self.end, self.lines_before)
-            if not self.start:
-                yield from _unused_options(content, options)
-            if not stream.peek():
-                if self.source.size == 0 and not self.source.is_marker and _is_never_empty(self.file):
-                    yield 1, _NO_BYTES
-                yield 1, ""
-            elif format == "text":
-                yield from _lines.plain_text(stream, lines, options)
-            elif format == "jsonl":
-                yield from _lines.json_lines(lines, options)
-            elif format == "json":
-                yield from _lines.JsonValues(stream, options, self.file)
-            elif format == "parquet":
-                with open_parquet(self.source, advance) as table:
-                    yield from parquet_rows(table, options, self.file, self.start, self.end)
-            else:
-                yield from Delimited(stream, format, options, self.file)
-
-
-def _is_never_empty(name: str) -> bool:
-    """Compressed and Parquet files have a header, even if they hold nothing."""
-    return bool(COMPRESSED.search(name)) or name.lower().endswith(".parquet")
-
-
-def _unused_options(content: Content, options: ReadOptions) -> Records:
-    given, used = options.encoding, content.encoding
-    if given and used and not used.startswith(given.removesuffix("-sig")):
-        yield 1, InputWarning(f"its byte-order mark says {used}, so it is read as that, and not as --encoding {given}")
-    if options.split_on and (content.format != "text" or not content.stream.peek()):
-        yield 1, _lines.NO_SEPARATOR
+        return read_records(self.source, options, advance, self.start, self.end, self.lines_before)
 
 
 class ItemSplit(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._inputs import MASK_KEYS, MISSING, ReadOptions, field, no_field
 from guideloom._kernels import IGNORED
 from guideloom._shards import Location
 from guideloom._tokenizers import Chat, Ids, Rendered, Tokenizer
-from guideloom.corpus._records import MASK_KEYS, MISSING, ReadOptions, field, no_field
 from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import Tally
 from guideloom.errors import RecordError

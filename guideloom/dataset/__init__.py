@@ -19,7 +19,6 @@ from guideloom.dataset._sequences import (
 )
 from guideloom.dataset._split import train_validation_split
 from guideloom.dataset._subset import ConcatDataset, Subset
-from guideloom.dataset._tokens import token_field
 from guideloom.dataset._view import AsyncViewReader, View, ViewReader
 
 __all__ = [

@@ -15,7 +15,7 @@ from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
 from guideloom.dataset._view import View
 from guideloom.errors import GuideLoomError
 from guideloom.io import Plan, both, run
-from guideloom.storage import AnyStreamStorage, Decoder, LazyBatch
+from guideloom.storage import Decoder, LazyBatch, Storage
 
 _PROBES = 128
 
@@ -34,7 +34,7 @@ class CausalLMDataset(View[dict[str, Ints]]):
 
     def __init__(
         self,
-        storage: AnyStreamStorage[Any, Any],
+        storage: Storage[Any, Any] | View[Any],
         sequence_length: int,
         *,
         shift_labels: bool = True,
@@ -76,9 +76,9 @@ class _OpenNextTokens(TokenView):
         reading = self.source.shards.rows.read(extents, to_copy=True)
         if not self.positions:
             return self.token_batch((yield from reading), None)
-        rows, segments = yield from both(reading, self.source.boundaries(extents))
-        edges = segments.reads.searchsorted(np.arange(len(indices) + 1))
-        return self.token_batch(rows, Documents(segments.lengths, edges))
+        rows, pieces = yield from both(reading, self.source.pieces(extents))
+        edges = pieces.reads.searchsorted(np.arange(len(indices) + 1))
+        return self.token_batch(rows, Documents(pieces.lengths, edges))
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         return self.trace_rows(self.source.extents(np.array([index * self.sequence_length]), self.width))

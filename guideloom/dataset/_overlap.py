@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from guideloom._shards import RecordSource
 from guideloom._util import Ints
 from guideloom.dataset._descriptions import Derived, ListSubset, Mapped, Mix
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._sequences import OpenSequence
+from guideloom.dataset._stored import StoredView
+from guideloom.io import run
 
 _CHUNK = 2**16
 
@@ -114,10 +117,24 @@ def repeated_source(view: OpenView) -> str | None:
     return None
 
 
+def repeating_selection(view: OpenView) -> str | None:
+    """Name a source that reads a selection with repeats, if there is one."""
+    return next((repr(path) for path, leaf in _stored(view).items() if leaf.source.has_repeats), None)
+
+
 def differently_cut_sources(view: OpenView) -> str | None:
-    """Name two sources that are different views of the same stored data, if there are any."""
-    stored = {path: leaf.info.description for path, leaf in _leaves(view) if not isinstance(leaf, OpenSequence)}
-    for (path, one), (other_path, other) in combinations(stored.items(), 2):
-        if one.fingerprint == other.fingerprint and one.text != other.text:
+    """Name two sources that are different views of the same stored records, or of some of them, if there are any."""
+    for (path, one), (other_path, other) in combinations(_stored(view).items(), 2):
+        same_data = one.table.fingerprint == other.table.fingerprint
+        if same_data and _identity(one) != _identity(other) and _share_records(one.source, other.source):
             return f"{path!r} and {other_path!r}"
     return None
+
+
+def _stored(view: OpenView) -> dict[str, StoredView]:
+    return {path: leaf for path, leaf in _leaves(view) if isinstance(leaf, StoredView)}
+
+
+def _share_records(one: RecordSource, other: RecordSource) -> bool:
+    ones, others = run(one.chosen()), run(other.chosen())
+    return ones is None or others is None or bool(np.isin(ones, others).any())

@@ -17,7 +17,7 @@ from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
 from guideloom.dataset._view import View
 from guideloom.errors import RecordError
 from guideloom.io import Plan, run
-from guideloom.storage import AnyStreamStorage, Decoder, LazyBatch
+from guideloom.storage import Decoder, LazyBatch, Storage
 
 MAX_PIECES = 500_000_000  # Planning takes about 75 bytes for each.
 
@@ -49,7 +49,7 @@ class PackedDataset(View[dict[str, Ints]]):
 
     def __init__(
         self,
-        storage: AnyStreamStorage[Any, Any],
+        storage: Storage[Any, Any] | View[Any],
         sequence_length: int,
         *,
         shift_labels: bool = True,

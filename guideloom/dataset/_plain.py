@@ -9,8 +9,8 @@ from guideloom.dataset._descriptions import Documents, Windows
 from guideloom.dataset._open_view import OpenView, SampleType, Trace
 from guideloom.dataset._stored import MIB, StoredView, checked_stream, fitting
 from guideloom.dataset._view import View
-from guideloom.io import Plan
-from guideloom.storage import AnyStreamStorage, Collate, Decoder, LazyBatch, Reads, Storage
+from guideloom.io import Plan, both
+from guideloom.storage import Collate, Decoder, LazyBatch, Reads, Storage
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 class StreamDataset(View[T]):
     """A stream's complete, non-overlapping windows of `sequence_length` rows, across records and shards."""
 
-    def __init__(self, storage: AnyStreamStorage[Any, T], sequence_length: int) -> None:
+    def __init__(self, storage: Storage[Any, T] | View[T], sequence_length: int) -> None:
         self.storage = checked_stream(storage, "StreamDataset")
         self.sequence_length = whole_number("sequence_length", sequence_length, 1, 2**40)
 
@@ -60,6 +60,9 @@ class DocumentDataset(View[T]):
     def _open(self) -> OpenView:
         return _OpenDocuments(self.storage._open())
 
+    def _of_records(self) -> Storage[Any, T] | None:
+        return self.storage
+
     def __repr__(self) -> str:
         return f"DocumentDataset({self.storage!r})"
 
@@ -70,7 +73,7 @@ class _OpenDocuments(StoredView):
         self.require_boundaries()
         length, rows = self.source.num_records, self.source.num_rows
         # The whole dataset decides. Otherwise ragged data would change type whenever a batch happened to be even.
-        self._width = rows // length if self.table.uniform and length else None
+        self._width = rows // length if self.source.uniform and length else None
         self._collate: Collate = list if self._width is None else _stack_arrays
         size = rows * self.dtype.itemsize // max(1, length)
         group_size = fitting(4 * MIB, size, 4096) if decoder.has_array_batches else fitting(2 * MIB, size)
@@ -83,8 +86,8 @@ class _OpenDocuments(StoredView):
         return (yield from self.decoder.read(Reads(extents, self._width, self._collate, indices)))
 
     def trace(self, index: int) -> Plan[list[Trace]]:
-        records = np.array([index])
-        extents = yield from self.source.records(records)
+        indices = np.array([index])
+        extents, records = yield from both(self.source.records(indices), self.source.numbers(indices))
         return (yield from self.trace_records(extents.shards, records, np.zeros_like(records), extents.lengths))
 
 

@@ -13,11 +13,12 @@ import xxhash
 from guideloom._util import Ints, flag, whole_number
 from guideloom.dataset._descriptions import Mix, Shuffled, hash_of
 from guideloom.dataset._open_view import OpenView
-from guideloom.dataset._overlap import differently_cut_sources, repeated_source, used_children
+from guideloom.dataset._overlap import differently_cut_sources, repeated_source, repeating_selection, used_children
 from guideloom.dataset._sequences import checked_source, fingerprint_of
 from guideloom.dataset._subset import OpenSubset, Subset
 from guideloom.dataset._view import View
 from guideloom.shuffle import FeistelShuffler, derive_key
+from guideloom.storage import Storage
 
 T = TypeVar("T")
 
@@ -36,7 +37,8 @@ def train_validation_split(source: Any, validation_size: float, *, shuffle: bool
     """Return `(train, validation)`, which share no sample and copy none. A view gives views, in constant memory.
 
     Args:
-        source: A view, a storage (for its records), or anything with `len` and integer indexing.
+        source: A view, a storage, or anything with `len` and integer indexing. A storage is split by record, and
+            the views of streams take its parts in the place of a storage.
         validation_size: A count, or a fraction between 0 and 1. Neither part may be empty.
         shuffle: Whether to choose at random. If not, validation is the first samples and train is the rest.
         seed: Decides the choice.
@@ -78,12 +80,14 @@ def _check_can_be_split(view: OpenView, shuffle: bool) -> None:
     if shuffle and view.info.staged:
         raise ValueError(f"A shuffled split would undo the stages of this mix. {_WAY_OUT}")
     _check_passes(view)
+    if name := repeating_selection(view):
+        raise ValueError(f"The selection under {name} repeats records, so both parts could have them. Split it first.")
     if names := repeated_source(view):
         raise ValueError(f"Some samples of {names} come twice, so both parts could have the same ones. {_WAY_OUT}")
     if names := differently_cut_sources(view):
         warnings.warn(
-            f"{names} are views of the same data, so both parts of the split may have the same tokens. Hold documents "
-            "out with `build --validation`.",
+            f"{names} are views of the same data, so both parts of the split may have the same tokens. Split the "
+            "storage instead, or hold documents out with `build --validation`.",
             stacklevel=3,
         )
 
@@ -104,6 +108,9 @@ class _Shuffled(View[T]):
         shuffler = FeistelShuffler.from_seed(self._length, derive_key("split", self._seed))
         description = Shuffled(source=source.info.description, length=self._length, seed=self._seed)
         return OpenSubset(source, description, shuffler.shuffle)
+
+    def _of_records(self) -> Storage[Any, T] | None:
+        return self.view._of_records()
 
     def __repr__(self) -> str:
         return f"{self.view!r} shuffled by seed {self._seed}"

@@ -1,6 +1,9 @@
 """What the views share that read straight from one storage."""
 
+from contextlib import closing
 from typing import Any
+
+import numpy as np
 
 from guideloom._shards import Extents
 from guideloom._util import Ints
@@ -9,18 +12,29 @@ from guideloom.dataset._open_view import Info, OpenView, SampleType, Trace
 from guideloom.dataset._view import View
 from guideloom.errors import SchemaError
 from guideloom.io import Plan
-from guideloom.storage import AnyStreamStorage, Decoder, Storage
+from guideloom.storage import Decoder, Storage
 
 MIB = 2**20
 
 
-def checked_stream(storage: Any, view: str) -> AnyStreamStorage[Any, Any]:
-    if not isinstance(storage, AnyStreamStorage):
+def checked_stream(storage: Any, view: str) -> Storage[Any, Any]:
+    """Return a storage of rows. Some of its records, as `train_validation_split` gives them, become a selection."""
+    if isinstance(storage, View) and (whole := storage._of_records()) and whole._kind != "documents":
+        return _selection(storage, whole)
+    if not isinstance(storage, Storage) or storage._kind == "documents":
         way_out = "Use DocumentDataset for it." if isinstance(storage, Storage) else "Try open_storage(path)."
         if isinstance(storage, View):
-            way_out = "Split or mix the views that you make of it, or hold documents out with `build --validation`."
+            way_out = "Give it a storage, a selection, or a part from train_validation_split(storage, ...)."
         raise TypeError(f"{view} needs a StreamStorage or StreamWithMetaStorage, not {storage!r}. {way_out}")
     return storage
+
+
+def _selection(view: View[Any], storage: Storage[Any, Any]) -> Storage[Any, Any]:
+    with closing(view._open()) as opened:
+        records, inner = np.arange(opened.info.length), opened
+        while inner.children:
+            records, inner = inner.locate(records)[1], inner.children[""]
+    return storage.take(records)
 
 
 def fitting(budget: int, size: int, most: int = 2048) -> int:
@@ -42,7 +56,7 @@ class StoredView(OpenView):
             samples=samples,
             group_size=group_size,
             lazy_group_size=lazy_group_size,
-            is_remote=self.source.shards.is_remote,
+            is_remote=self.source.is_remote,
             reads_in_place=self.source.shards.reads_in_place,
         )
 

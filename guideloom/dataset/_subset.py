@@ -14,7 +14,7 @@ from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._overlap import warn_of_twin_draws
 from guideloom.dataset._view import View
 from guideloom.io import Plan
-from guideloom.storage import LazyBatch
+from guideloom.storage import LazyBatch, Storage
 
 T = TypeVar("T")
 
@@ -38,6 +38,9 @@ class Subset(View[T]):
         except BaseException:
             source.close()
             raise
+
+    def _of_records(self) -> Storage[Any, T] | None:
+        return self.view._of_records()
 
     def _chosen(self, source: Description) -> tuple[Description, Callable[[Ints], Ints]]:
         chosen = range(source.length)[self.indices] if isinstance(self.indices, slice) else self.indices

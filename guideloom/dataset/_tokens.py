@@ -12,25 +12,11 @@ from guideloom._util import Ints, pick_groups
 from guideloom.dataset._descriptions import Description
 from guideloom.dataset._open_view import SampleType
 from guideloom.dataset._stored import MIB, StoredView, fitting
-from guideloom.errors import SchemaError
 from guideloom.io import Buffers
 from guideloom.storage import Decoder, LazyBatch, unstacked
+from guideloom.storage_format import token_field
 
 MAX_SEQUENCE_LENGTH = 2**30
-
-
-def token_field(path: str, dtype: np.dtype[Any]) -> str | None:
-    """Name the field that holds the tokens, or return None if the rows are plain integers."""
-    names = [name for name in dtype.names or () if name != "loss_mask"]
-    field = "tokens" if "tokens" in names else names[0] if len(names) == 1 else None
-    if (dtype if field is None else dtype[field]).kind not in "iu":
-        raise SchemaError(
-            f"{path} has rows of {dtype}, but tokens must be one integer a row, in a field named 'tokens' or in the "
-            "only one. For other data, use StreamDataset."
-        )
-    if "loss_mask" in (dtype.names or ()) and dtype["loss_mask"].kind not in "biuf":
-        raise SchemaError(f"{path} has a loss_mask of {dtype['loss_mask']}, but it must be one number a row.")
-    return field
 
 
 class TokenView(StoredView):

@@ -14,7 +14,7 @@ from guideloom.dataset._mapped import OpenMap
 from guideloom.dataset._open_view import OpenView, Trace, read_pass
 from guideloom.io import Plan, ReadAhead, run, run_async
 from guideloom.shuffle import MAX_LENGTH
-from guideloom.storage import AsyncResource, Resource, SyncResource
+from guideloom.storage import AsyncResource, Resource, Storage, SyncResource
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -118,6 +118,10 @@ class View(ABC, Generic[T]):
 
     @abstractmethod
     def _open(self) -> OpenView: ...
+
+    def _of_records(self) -> Storage[Any, T] | None:
+        """Return the storage, if this view's samples are nothing but some of its records."""
+        return None
 
     def map(self, function: Callable[[T], U], *, name: str | None = None) -> View[U]:
         """Return a view of `function(sample)`, with this one's order, stages and `trace`.

@@ -1,8 +1,9 @@
 """What is done to whole datasets: opening them, `verify`, `upgrade`, `merge` and `convert`."""
 
 from guideloom._shards import VALIDATION, Problem, Shards, refuse_guideloom1
-from guideloom.filesystem._commands import convert, merge, upgrade, verify
-from guideloom.filesystem._open import open_at
+from guideloom.filesystem._commands import convert, merge, upgrade
+from guideloom.filesystem._open import find_parent, open_at
+from guideloom.filesystem._verify import verify
 
 __all__ = ["Problem", "convert", "merge", "upgrade", "verify"]
 

@@ -1,39 +1,16 @@
 """The public operations on whole datasets. They check their arguments, and `_shards` or `_layouts` does the work."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from guideloom._shards import Location, PathLike, Problem, merge_datasets, upgrade_dataset, verify_dataset
+from guideloom import _columns
+from guideloom._shards import Location, PathLike, ShardTable, merge_datasets, upgrade_dataset
 from guideloom._util import whole_number
 from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError, SchemaError
 from guideloom.io import DeniedError
-
-
-def verify(
-    path: PathLike,
-    *,
-    storage_options: Mapping[str, Any] | None = None,
-    progress: Callable[[int, int], None] | None = None,
-) -> list[Problem]:
-    """Check a dataset's records, sizes, checksums and offsets, and return every problem: none if it is sound.
-
-    Nothing is decoded, so this is safe on any data. Other tools' files have no checksums, so only their headers, sizes
-    and indexes are checked. A build's held-out data, in `validation`, is checked too. `progress` is called with the
-    bytes done and the total.
-    """
-    location = Location(path, storage_options)
-    try:
-        return verify_dataset(location, progress)
-    except (DatasetNotFoundError, DeniedError):  # Some stores answer 403 for a manifest that is missing.
-        from guideloom._layouts import verify_foreign
-
-        problems = verify_foreign(location, progress)
-        if problems is None:
-            raise
-        return problems
 
 
 def upgrade(
@@ -75,16 +52,24 @@ def merge(
 ) -> None:
     """Make one sealed dataset of the inputs' shards, in order. They must share a schema, and stay as they are.
 
-    Nothing is decoded. Files are hard-linked where the system allows, and copied otherwise. The inputs' held-out data,
-    in `validation`, is merged into the output's. If it is interrupted, readers refuse the output until the same call is
-    run again; once it has finished, that call changes nothing. `progress` is called with the shards done and the total.
+    Nothing is decoded. Files are hard-linked where the system allows, and copied otherwise. Columns come along, and the
+    inputs' held-out data, in `validation`, is merged into the output's. If it is interrupted, readers refuse the output
+    until the same call is run again; once it has finished, that call changes nothing. `progress` is called with the
+    shards done and the total.
     """
     if isinstance(inputs, str | os.PathLike):
         raise TypeError(f"inputs must be a list of datasets, such as [{os.fspath(inputs)!r}].")
     sources = [Location(path, storage_options) for path in inputs]
     if not sources:
         raise ValueError("inputs is empty. Name at least one dataset.")
-    merge_datasets(sources, Location(output, storage_options), progress)
+    merge_datasets(sources, Location(output, storage_options), _carry_columns, progress)
+
+
+def _carry_columns(sources: Sequence[Location], output: Location, merged: ShardTable) -> Callable[[], None]:
+    """Only datasets that have columns need the extra."""
+    if any(_columns.has_columns(source) for source in sources):
+        return _columns.carry_columns(sources, output, merged)
+    return lambda: None
 
 
 def convert(

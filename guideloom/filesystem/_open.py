@@ -1,9 +1,13 @@
 """Opening whatever lies at a path: our own format if it is that, and otherwise another tool's files."""
 
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
 from numpy.typing import DTypeLike
 
-from guideloom._shards import Location, Shards
-from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError
+from guideloom._shards import Header, Location, Shards, parse_dtype
+from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError, SelectionError
 from guideloom.io import DeniedError
 from guideloom.types import Backend
 
@@ -26,3 +30,35 @@ def open_at(location: Location, layout: str | None, dtype: DTypeLike | None, bac
         assert absent is not None  # With a layout, finding nothing is an error already.
         raise absent
     return shards
+
+
+class Parent(NamedTuple):
+    """The dataset that a saved selection chooses from, and the arguments that open it."""
+
+    location: Location
+    layout: str | None
+    dtype: DTypeLike | None
+    columns: Location | None
+
+
+def find_parent(
+    selection: Location, header: Header, storage_options: Mapping[str, Any] | None, backend: Backend | None = None
+) -> Parent:
+    """Look for the dataset beside the selection, as it lay when that was saved, and then at its old path."""
+    dtype, reasons = None if header.dtype is None else parse_dtype(header.dtype), []
+    for place in header.dataset.places(selection, storage_options):
+        try:
+            with closing(
+                open_at(place, header.layout, dtype, backend if place.is_url == selection.is_url else None)
+            ) as shards:
+                if shards.table.fingerprint == header.facts.dataset:
+                    folders = header.columns.places(selection, storage_options) if header.columns else []
+                    used = [folder for folder in folders if folder.is_web or folder.directory().names_if_any()]
+                    return Parent(place, header.layout, dtype, next(iter(used or folders), None))
+            reasons.append(f"{place.path} now holds other data.")
+        except (DatasetNotFoundError, DeniedError) as error:
+            reasons.append(str(error))
+    raise SelectionError(
+        f"The dataset that {selection.path} chooses from is gone or has changed. Put it back, or select the records "
+        f"again. {' '.join(reasons)}"
+    )

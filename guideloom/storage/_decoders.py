@@ -34,7 +34,7 @@ class Decoder(ABC):
         self.shards, self.dtype = source.shards, source.shards.dtype
 
     def close(self) -> None:
-        self.shards.close()
+        self.source.close()
 
     @abstractmethod
     def read(self, reads: Reads) -> Plan[LazyBatch]:

@@ -15,7 +15,7 @@ Out = TypeVar("Out")
 class _Reader(Resource[Decoder]):
     @property
     def num_shards(self) -> int:
-        """The number of shards, empty ones included."""
+        """The number of shards, empty ones included. A selection counts as one."""
         return len(self._lengths)
 
     @property
@@ -26,7 +26,7 @@ class _Reader(Resource[Decoder]):
     @property
     def num_records(self) -> int:
         """The number of records that were appended."""
-        return self._opened.shards.num_records
+        return self._opened.source.num_records
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -39,8 +39,8 @@ class _Reader(Resource[Decoder]):
 
     @property
     def _lengths(self) -> Ints:
-        table = self._opened.shards.table
-        return table.records if table.schema.kind == "documents" else table.rows
+        source = self._opened.source
+        return source.records_by_shard if source.shards.table.schema.kind == "documents" else source.rows_by_shard
 
     def _rows(self, start: int, length: int) -> Plan[Any]:
         decoder = self._opened

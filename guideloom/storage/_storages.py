@@ -1,8 +1,8 @@
-"""The three storages, and `open_storage`, which chooses one by what the data says of itself."""
+"""The three storages."""
 
 import operator
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,11 +11,23 @@ from numpy.typing import DTypeLike
 
 from guideloom import storage_format as formats
 from guideloom._kernels import WERE_NOT_BUILT
-from guideloom._shards import AllRecords, Kind, Location, PathLike, Schema, Shards, describe_dtype, seal
+from guideloom._shards import (
+    AllRecords,
+    Kind,
+    Location,
+    PathLike,
+    RecordSource,
+    Schema,
+    Shards,
+    describe_dtype,
+    refuse_selection,
+    seal,
+)
 from guideloom._util import flag
-from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError, UnsafeDataError
+from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
 from guideloom.filesystem import open_at, refuse_guideloom1
 from guideloom.storage._bulk import Encoded
+from guideloom.storage._choosing import Choosing
 from guideloom.storage._decoders import Decoder, DocumentDecoder, SpanDecoder, StreamDecoder
 from guideloom.storage._metadata import checked_attributes
 from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
@@ -27,7 +39,7 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 # The names under which formats are stored. Any other class, a subclass too, is stored as "custom".
-_FORMAT_NAMES: dict[type, str] = {
+FORMAT_NAMES: dict[type, str] = {
     formats.StreamNumpyFormat: "numpy",
     formats.StreamSpanFormat: "spans",
     formats.DocumentPickleFormat: "pickle",
@@ -37,18 +49,18 @@ _FORMAT_NAMES: dict[type, str] = {
 }
 
 
-def _checked_backend(read_interface: Backend | None) -> Backend | None:
+def checked_backend(read_interface: Backend | None) -> Backend | None:
     if read_interface is not None and (isinstance(read_interface, type) or not isinstance(read_interface, Backend)):
         raise TypeError(f"read_interface must be a backend, such as PosixPreadIO(), not {read_interface!r}.")
     return read_interface
 
 
-class Storage(ABC, Generic[In, Out]):
-    """The base of the three storages, for type annotations and `isinstance`. Subclassing it is not supported."""
+class Storage(Choosing[Out], Generic[In, Out]):
+    """The base of the three storages and of `Selection`. Subclassing it is not supported."""
 
-    _kind: ClassVar[Kind]
+    _kind: Kind
     _format_base: ClassVar[type[Any]]
-    _decoder: ClassVar[type[Decoder]]
+    _decoder: type[Decoder]
     _foreign: tuple[str | None, DTypeLike | None] | None = None  # For other tools' files, the layout and dtype given.
 
     def __init__(
@@ -66,7 +78,7 @@ class Storage(ABC, Generic[In, Out]):
                 f"not {storage_format!r}."
             )
         self._location = storage_dir if isinstance(storage_dir, Location) else Location(storage_dir, storage_options)
-        self.storage_format, self.read_interface = storage_format, _checked_backend(read_interface)
+        self.storage_format, self.read_interface = storage_format, checked_backend(read_interface)
         self._check = flag("check", check)
         self._dtype = stored_dtype(np.dtype("u1" if self._kind == "documents" else storage_format.stream_dtype))
 
@@ -103,7 +115,7 @@ class Storage(ABC, Generic[In, Out]):
         """Encode one record, and check it in full."""
 
     def _schema(self, attributes: dict[str, Any] | None = None) -> Schema:
-        format_name = _FORMAT_NAMES.get(type(self.storage_format), "custom")
+        format_name = FORMAT_NAMES.get(type(self.storage_format), "custom")
         return Schema(self._kind, describe_dtype(self._dtype), format_name, attributes or {})
 
     def _open_shards(self) -> Shards:
@@ -120,10 +132,16 @@ class Storage(ABC, Generic[In, Out]):
             return shards
         raise absent
 
-    def _open(self) -> Decoder:
+    def _open_records(self) -> RecordSource:
         shards = self._open_shards()
+        refuse_selection(shards.table.schema, self.storage_dir)
+        return AllRecords(shards)
+
+    def _open(self) -> Decoder:
+        source = self._open_records()
+        shards = source.shards
         if not shards.table.schema.accepts(self._schema()):
-            shards.close()
+            source.close()
             raise SchemaError(
                 f"{self.storage_dir} holds {shards.table.schema}, but this {type(self).__name__} reads "
                 f"{self._schema()}. Use the class and dtype that wrote it, or let open_storage(path) choose them."
@@ -134,7 +152,7 @@ class Storage(ABC, Generic[In, Out]):
                 "GCC or Clang and Python's headers, and then GuideLoom again. GUIDELOOM_NO_KERNELS=1 hides this.",
                 stacklevel=1,
             )
-        return self._decoder(self.storage_dir, AllRecords(shards), self.storage_format)
+        return self._decoder(self.storage_dir, source, self.storage_format)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.storage_dir!r}, {type(self.storage_format).__name__})"
@@ -196,52 +214,3 @@ class DocumentStorage(Storage[In, Out]):
     def _encode(self, data: In) -> Encoded:
         encoded = as_bytes(self.storage_format.pack(data), "What pack returns")
         return encoded, (len(encoded),), (), ()
-
-
-def open_storage(
-    path: PathLike,
-    *,
-    dtype: DTypeLike | None = None,
-    layout: str | None = None,
-    allow_pickle: bool = False,
-    read_interface: Backend | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    check: bool = True,
-) -> Any:
-    """Return the storage that fits the data at `path`, with its built-in format.
-
-    `path` is a dataset of ours, or other tools' token files: a file, a prefix, a glob or a directory. Those are read
-    in place and never written to. Their `layout` is recognised, or is one of "megatron", "llm.c", "litdata",
-    "litgpt", "datatrove", "npy", "dolma", "raw" and "guideloom1". Files that do not declare a `dtype` need one;
-    otherwise it must be the stored one. Pickled documents run code when read, so they need `allow_pickle`.
-
-    With `check`, every read is compared with its blocks' checksums, and damage is a `ShardCorruptError`. Other tools'
-    files have none, and neither has data of format version 1 until `upgrade` adds them.
-    """
-    location = Location(path, storage_options)
-    shards = open_at(location, layout, dtype, _checked_backend(read_interface))
-    shards.close()
-    schema = shards.table.schema
-    if schema.format == "pickle" and not flag("allow_pickle", allow_pickle):
-        raise UnsafeDataError(
-            f"{location.path} holds pickles, and reading them runs code. If you trust it, pass allow_pickle=True."
-        )
-    storage_class, storage_format = _built_in(location, schema)
-    storage = storage_class(path, storage_format, read_interface, storage_options=storage_options, check=check)
-    if shards.table.layout != "guideloom":
-        storage._foreign = layout, dtype
-    return storage
-
-
-def _built_in(location: Location, schema: Schema) -> tuple[Any, Any]:
-    if schema.kind == "stream":  # Rows describe themselves, whichever format made them.
-        return StreamStorage, formats.StreamNumpyFormat(schema.dtype)
-    if schema.kind == "stream_with_meta" and schema.format == "spans":
-        return StreamWithMetaStorage, formats.StreamSpanFormat(schema.dtype)
-    for kind, name in _FORMAT_NAMES.items():
-        if (schema.kind, schema.format) == ("documents", name) and issubclass(kind, DocumentStorageFormat):
-            return DocumentStorage, kind()
-    storage = DocumentStorage if schema.kind == "documents" else StreamWithMetaStorage
-    raise SchemaError(
-        f"{location.path} holds {schema}, which is not built in. Open it as {storage.__name__}(path, your_format)."
-    )

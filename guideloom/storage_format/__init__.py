@@ -2,7 +2,16 @@
 
 from guideloom.storage_format._arrays import DocumentNumpyFormat
 from guideloom.storage_format._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
-from guideloom.storage_format._rows import as_bytes, as_rows, cast, join_fields, only_field, split_fields, stored_dtype
+from guideloom.storage_format._rows import (
+    as_bytes,
+    as_rows,
+    cast,
+    join_fields,
+    only_field,
+    split_fields,
+    stored_dtype,
+    token_field,
+)
 from guideloom.storage_format._streams import StreamNumpyFormat, StreamSpanFormat
 
 __all__ = [

@@ -14,7 +14,15 @@ from guideloom._layouts._conversion._streams import Delimiter, delimited_source,
 from guideloom._layouts._find import Found
 from guideloom._layouts._open import checked_dtype, describe, search
 from guideloom._layouts._probe import Probe
-from guideloom._shards import ChunkSource, Location, Shards, ShardTable, describe_dtype, verify_dataset
+from guideloom._shards import (
+    ChunkSource,
+    Location,
+    Shards,
+    ShardTable,
+    describe_dtype,
+    refuse_selection,
+    verify_dataset,
+)
 from guideloom.errors import SchemaError, ShardCorruptError
 
 
@@ -54,6 +62,7 @@ def open_source(
                 shards = use(_foreign_table(probe, found, given))
             else:
                 shards = stack.enter_context(closing(location.open(probe.backend, dtype)))
+                refuse_selection(shards.table.schema, path)
                 if not export:
                     raise SchemaError(f"{path} is in GuideLoom's format already. To copy it, use merge.")
                 if problems := verify_dataset(location):  # The export will have no checksums.

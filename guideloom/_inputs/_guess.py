@@ -15,7 +15,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
-from guideloom.corpus._records import Format, ReadOptions, listed, other_schema
+from guideloom._inputs._records import Format, ReadOptions, listed, other_schema
 from guideloom.errors import RecordError
 from guideloom.io import COMPRESSED
 
@@ -179,11 +179,11 @@ class Dialect(NamedTuple):
         return []
 
 
-def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple[list[str], Dialect] | None:
+def header(lines: Iterator[str], format: Format, options: ReadOptions, name: str) -> tuple[list[str], Dialect] | None:
     """Read up to the first line with a cell that names the text field. A blank file has no header."""
     delimiters = ",;\t|" if format == "csv" else "\t,;|"
     widest, above = list[str](), list[str]()
-    hint = ""
+    field, hint = options.text_field, ""
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         dialects = [Dialect(delimiter, format != "tsv-unquoted", f"{delimiter} " in line) for delimiter in delimiters]
         attempts = [(dialect.cells(line), dialect) for dialect in dialects]
@@ -193,13 +193,13 @@ def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple
                     raise RecordError(f"{name}, line {number}: two columns are named {field!r}. Rename one.")
                 padded = len(cells) > 1 and line.count(f"{dialect.delimiter} ") == len(cells) - 1
                 dialect = dialect._replace(padded=padded)
-                _refuse_row_as_header(above, len(cells), dialect, field, name)
+                _refuse_row_as_header(above, len(cells), dialect, options, name)
                 return cells, dialect
         above.append(line)
         widest = max([widest, *(cells for cells, _ in attempts if line.strip())], key=len)
         hint = hint or other_schema(max((cells for cells, _ in attempts), key=len), field)
     if widest:
-        remedy = f"Give {hint}" if hint else "Name the column with --text-field"
+        remedy = f"Give {hint}" if hint else f"Name the column with {options.text_option}"
         raise RecordError(
             f"{name} has no header with a column {field!r} in its first {_TITLE_LINES} lines. The widest of them has "
             f"{listed(widest)}. {remedy}."
@@ -207,7 +207,7 @@ def header(lines: Iterator[str], format: Format, field: str, name: str) -> tuple
     return None
 
 
-def _refuse_row_as_header(above: list[str], width: int, dialect: Dialect, field: str, name: str) -> None:
+def _refuse_row_as_header(above: list[str], width: int, dialect: Dialect, options: ReadOptions, name: str) -> None:
     """A cell of data can say "text" too. Then the real header is among the lines that were taken for a title."""
     for number, line in enumerate(above, 1):
         cells = dialect.cells(line)
@@ -217,9 +217,9 @@ def _refuse_row_as_header(above: list[str], width: int, dialect: Dialect, field:
             is_rival = len(line.split()) == 1 and not line.startswith("sep=")
         if is_rival:
             raise RecordError(
-                f"{name}, line {number}: this seems to be the header, but {listed(cells)} has no column {field!r}. "
-                f"Name the column with --text-field or, if this line is a title and line {len(above) + 1} the header, "
-                "delete it."
+                f"{name}, line {number}: this seems to be the header, but {listed(cells)} has no column "
+                f"{options.text_field!r}. Name the column with {options.text_option} or, if this line is a title and "
+                f"line {len(above) + 1} the header, delete it."
             )
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any, NamedTuple
 
-from guideloom.corpus._guess import is_clutter, without_metadata_files
+from guideloom._inputs._guess import is_clutter, without_metadata_files
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io import Url, is_url, version_in
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from guideloom.corpus import _guess
-from guideloom.corpus._files import InputFile
-from guideloom.corpus._records import Format, ReadOptions
+from guideloom._inputs import _guess
+from guideloom._inputs._files import InputFile
+from guideloom._inputs._records import Format, ReadOptions
 from guideloom.errors import RecordError
 from guideloom.io import CHUNK, PARQUET, WEB_ARCHIVE, chunks_of, open_text, stream_of
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from guideloom.corpus._records import InputWarning, ReadOptions, Records, decoded, not_unicode
+from guideloom._inputs._records import InputWarning, ReadOptions, Records, decoded, not_unicode
 from guideloom.errors import RecordError
 from guideloom.io import CHUNK
 

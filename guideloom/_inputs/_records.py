@@ -1,5 +1,6 @@
 """What the readers of all formats share: their options, the records that they yield, and how a field is found."""
 
+import codecs
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -32,6 +33,10 @@ class InputWarning:
     reason: str
 
 
+class Cell(str):
+    """A kept value of a table, which has no types: it may be text, or may spell a number."""
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """How files turn into records. Builds store these names, so never rename one, and give each new one a default."""
@@ -46,6 +51,16 @@ class ReadOptions:
     max_depth: int
     split_on: str | None = None
     schema: SchemaName = "messages"  # Only for `chat`.
+    keep: tuple[str, ...] | None = ()  # Further fields to read, or None for all of a table's.
+    text_option: str = "--text-field"  # How messages tell the user to name `text_field`.
+
+    @staticmethod
+    def of_fields(first: str, others: tuple[str, ...] | None, option: str, encoding: str | None) -> "ReadOptions":
+        """Make options for reading some fields as they are. `first` is the one by which a table's header is found."""
+        options = ReadOptions(
+            first, first, False, None, checked_encoding(encoding), "file", MAX_RECORD_BYTES, MAX_DEPTH
+        )
+        return dataclasses.replace(options, keep=others, text_option=option)
 
     def settings(self) -> dict[str, Any]:
         """Return what a rerun must agree on.
@@ -65,6 +80,10 @@ class ReadOptions:
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
+        return (*self.main_fields, *(self.keep or ()))
+
+    @cached_property
+    def main_fields(self) -> tuple[str, ...]:
         others = KEYS[self.schema][1:] if self.chat else MASK_KEYS if self.reads_masks else ()
         if self.chat and self.schema == "preference":  # Its text field may name the prompt.
             others = KEYS[self.schema]
@@ -86,6 +105,16 @@ class ReadOptions:
         return True
 
 
+def checked_encoding(name: str | None) -> str | None:
+    if name is None:
+        return None
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"encoding must name a text encoding, such as 'cp1252', not {name!r}.") from None
+    return codecs.lookup(name).name
+
+
 def field(record: Any, name: str) -> Any:
     """Look up a key or, failing that, a path of keys and list positions with dots between them."""
     if name in record:
@@ -98,6 +127,13 @@ def field(record: Any, name: str) -> Any:
         else:
             return MISSING
     return record
+
+
+def kept_value(value: Any) -> Any:
+    """Return what `field` found as a column's value. Raises `UnicodeError` for text that no column can hold."""
+    if isinstance(value, str) and not value.isascii():
+        value.encode()
+    return None if value is MISSING else value
 
 
 def no_field(record: Any, name: str) -> RecordError:

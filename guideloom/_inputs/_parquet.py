@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from guideloom._inputs._content import CountingFile
+from guideloom._inputs._files import InputFile
+from guideloom._inputs._records import ReadOptions, Records, listed, not_unicode, other_schema
 from guideloom._util import require
-from guideloom.corpus._content import CountingFile
-from guideloom.corpus._files import InputFile
-from guideloom.corpus._records import ReadOptions, Records, listed, not_unicode, other_schema
 from guideloom.errors import GuideLoomError, RecordError
 
 _BATCH_BYTES = 2**20
@@ -35,7 +35,7 @@ def parquet_rows(file: Any, options: ReadOptions, name: str, start: int, end: in
     names, metadata = file.schema_arrow.names, file.metadata
     columns = [field if field in names else field.partition(".")[0] for field in options.fields]
     if columns[0] not in names:
-        remedy = f"Give {hint}" if (hint := other_schema(names, columns[0])) else "Name one with --text-field"
+        remedy = f"Give {hint}" if (hint := other_schema(names, columns[0])) else f"Name one with {options.text_option}"
         raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. {remedy}.")
     if names.count(columns[0]) > 1:
         raise RecordError(f"{name} has two columns that are named {columns[0]!r}. Rename one.")

@@ -4,8 +4,8 @@ import csv
 import io
 import re
 
-from guideloom.corpus import _guess
-from guideloom.corpus._records import Format, InputWarning, ReadOptions, Records
+from guideloom._inputs import _guess
+from guideloom._inputs._records import Cell, Format, InputWarning, ReadOptions, Records
 from guideloom.errors import RecordError
 
 _UNQUOTED = "if quotes are ordinary characters here, give --format tsv-unquoted"
@@ -26,11 +26,14 @@ class Delimited:
         csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes + 2, 2**31 - 1)))
 
     def __iter__(self) -> Records:
-        found = _guess.header(iter(self._single_line, ""), self._format, self._options.text_field, self._name)
+        found = _guess.header(iter(self._single_line, ""), self._format, self._options, self._name)
         if not found:
             return
         header, dialect = found
         columns = {name: at for name in self._options.fields if (at := _guess.column(header, name)) is not None}
+        kept = {name: at for name, at in columns.items() if name not in self._options.main_fields}
+        if self._options.keep is None:
+            kept = self._other_columns(header, columns[self._options.text_field])
         width = max(at for at, cell in enumerate(header) if cell.strip()) + 1
         ids_at = columns[self._options.text_field] if self._options.reads_masks else None
         rows = dialect.rows(iter(self._next_line, ""))
@@ -55,7 +58,17 @@ class Delimited:
             else:
                 if ids_at is not None and _ID_LIST.fullmatch(row[ids_at]):
                     yield first, _SPELLED_IDS
-                yield first, {name: row[at] for name, at in columns.items()}
+                record = {name: row[at] for name, at in columns.items()}
+                yield first, record | {name: Cell(row[at]) for name, at in kept.items()} if kept else record
+
+    def _other_columns(self, header: list[str], known: int) -> dict[str, int]:
+        """Find every column that has a name, apart from one."""
+        named = [(cell.strip(), at) for at, cell in enumerate(header) if cell.strip() and at != known]
+        columns = dict(named)
+        for name, at in named:
+            if columns[name] != at:
+                raise RecordError(f"{self._name} has two columns that are named {name!r}. Rename one.")
+        return columns
 
     def _single_line(self) -> str:
         self._size, self._row_lines = 0, []

@@ -1,0 +1,140 @@
+"""The user's side of a join, from files or from memory, as Arrow tables of some rows each."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from guideloom._columns._arrow import pa
+from guideloom._columns._names import add_name
+from guideloom._columns._values import table_of
+from guideloom._inputs import (
+    MISSING,
+    InputFile,
+    ReadOptions,
+    field,
+    find_files,
+    kept_value,
+    listed,
+    not_unicode,
+    open_content,
+    open_parquet,
+    sound_records,
+)
+from guideloom._util import groups
+from guideloom.errors import ColumnError, RecordError
+
+_ROWS = 2**14
+
+
+class GivenTable:
+    """`keys` and `keep` give the path of each column's field. Without `keep`, every other field is a column."""
+
+    def __init__(
+        self,
+        table: Any,
+        keys: dict[str, str],
+        keep: dict[str, str] | None,
+        encoding: str | None,
+        storage_options: Mapping[str, Any] | None,
+    ) -> None:
+        self._table, self._keys, self._keeps_all, self._storage_options = table, keys, keep is None, storage_options
+        self._paths = dict(keys)
+        for name, path in (keep or {}).items():
+            add_name(self._paths, name, path)
+        first, *others = self._paths.values()
+        self._options = ReadOptions.of_fields(first, None if keep is None else tuple(others), "--on", encoding)
+        self._found: set[str] = set()
+        self._fields: list[str] = []  # Of the first row, for errors.
+        self.name = "the table"
+
+    def pieces(self) -> Iterator[Any]:
+        table = [self._table] if isinstance(self._table, str | os.PathLike) else self._table
+        if isinstance(table, list | tuple) and table and all(isinstance(each, str | os.PathLike) for each in table):
+            files = find_files(table, os.devnull, self._storage_options or {})
+            self.name = files[0].name + (f" and {len(files) - 1:,} more files" if len(files) > 1 else "")
+            for source in files:
+                yield from self._of_file(source)
+        else:
+            yield from map(self._of_batch, _in_memory(table).to_batches(16 * _ROWS))
+        if not self._fields:
+            raise ColumnError(f"There are no rows in {self.name}.")
+        for name, path in self._paths.items():
+            if name not in self._found:
+                raise self._no_field(self.name, name, path)
+
+    def _no_field(self, place: str, name: str, path: str) -> ColumnError:
+        advice = f"If the key has another name there, give --on {name}=NAME." if name in self._keys else "See --keep."
+        return ColumnError(f"There is no field {path!r} in {place}, but {listed(self._fields)}. {advice}")
+
+    def _of_file(self, source: InputFile) -> Iterator[Any]:
+        with open_content(source, self._options) as content:
+            is_parquet = content.format == "parquet"
+        if is_parquet:
+            with open_parquet(source) as file:
+                names = file.schema_arrow.names
+                self._fields = self._fields or names
+                wanted = {part for path in self._paths.values() for part in (path, path.partition(".")[0])}
+                columns = None if self._keeps_all else [name for name in names if name in wanted]
+                yield from map(self._of_batch, file.iter_batches(4 * _ROWS, columns=columns))
+            return
+        rows = (self._row(source, line, record) for line, record in sound_records(source, self._options))
+        for some in groups(rows, _ROWS):
+            yield table_of({name: [row.get(name) for row in some] for name in self._paths})
+
+    def _row(self, source: InputFile, line: int, record: Any) -> dict[str, Any]:
+        if not isinstance(record, dict):
+            raise RecordError(f"{source.name}, line {line} has no fields. Give a file of Parquet, JSON or CSV.")
+        self._fields = self._fields or list(record)
+        try:
+            paths = self._keys if self._keeps_all else self._paths
+            row = {name: value for name, path in paths.items() if (value := field(record, path)) is not MISSING}
+            if self._keeps_all:
+                self._flatten(record, "", row)
+            self._found.update(row)
+            return {name: kept_value(value) for name, value in row.items()}
+        except UnicodeError as error:
+            raise RecordError(f"{source.name}, line {line}: {not_unicode(error)}.") from None
+
+    def _flatten(self, record: dict[str, Any], prefix: str, row: dict[str, Any]) -> None:
+        for name, value in record.items():
+            if isinstance(value, dict):
+                self._flatten(value, f"{prefix}{name}.", row)
+            elif (value is not None or not prefix) and prefix + name not in self._keys.values():
+                add_name(self._paths, name, prefix + name)
+                row[name] = value
+
+    def _of_batch(self, batch: Any) -> Any:
+        self._fields = self._fields or batch.schema.names
+        if len(set(batch.schema.names)) < batch.num_columns:
+            raise ColumnError(f"Two columns of {self.name} have one name: {listed(batch.schema.names)}. Rename one.")
+        arrays = {}
+        for path, name, array in _arrays(batch.schema, batch.columns, ""):
+            arrays[path] = array
+            if self._keeps_all and not pa.types.is_struct(array.type) and path not in self._keys.values():
+                add_name(self._paths, name, path)
+        columns = {name: arrays[path] for name, path in self._paths.items() if path in arrays}
+        for name, path in self._keys.items():
+            if name not in columns:
+                raise self._no_field(self.name, name, path)
+        self._found.update(columns)
+        return table_of(columns)
+
+
+def _arrays(fields: Any, arrays: list[Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
+    """Yield the path, name and values of each column, and of each field within one."""
+    for each, array in zip(fields, arrays, strict=True):
+        yield prefix + each.name, each.name, array
+        if pa.types.is_struct(each.type):
+            yield from _arrays(each.type, array.flatten(), f"{prefix}{each.name}.")
+
+
+def _in_memory(table: Any) -> Any:
+    if isinstance(table, Mapping):
+        return table_of(table)
+    if hasattr(table, "iloc"):  # A pandas index is a column only if it has a name.
+        return pa.Table.from_pandas(table, preserve_index=any(table.index.names))
+    if hasattr(table, "__arrow_c_stream__"):
+        return pa.table(table)
+    raise TypeError(
+        f"table must be a path or a list of them, an Arrow table, a DataFrame or a dict of columns, not {type(table)}."
+    )

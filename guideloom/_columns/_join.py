@@ -1,0 +1,143 @@
+"""Columns from a table of the user's, matched to the records by a key."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from guideloom._columns._arrow import pa
+from guideloom._columns._database import Database
+from guideloom._columns._documents import Documents
+from guideloom._columns._given import GivenTable
+from guideloom._columns._names import POSITION, named_paths
+from guideloom._columns._reports import JoinReport
+from guideloom._columns._values import common_schema, conformed, from_parquet, to_parquet
+from guideloom.errors import ColumnError
+
+_EXAMPLES = 3
+
+
+def join(
+    documents: Documents,
+    table: Any,
+    on: str | Iterable[str],
+    keep: str | Iterable[str] | None,
+    mark: str | None,
+    overwrite: bool,
+    encoding: str | None,
+    storage_options: Mapping[str, Any] | None,
+) -> JoinReport:
+    """Do what `Storage.join_columns` describes."""
+    keys = named_paths("on", on)
+    if not keys:
+        raise ValueError("on must name at least one column to match by, such as 'id'.")
+    kept = None if keep is None and mark is None else named_paths("keep", keep or ())
+    marks, our_keys = [] if mark is None else [mark], list(map(documents.field, keys))
+    documents.check_writable([*(kept or ()), *marks], overwrite)
+    given = GivenTable(table, keys, kept, encoding, storage_options)
+    with Database() as database:
+        spool = _Spool(database.scratch, given.pieces())
+        schema = common_schema(spool)
+        values = [field for field in schema if field.name not in keys]
+        written = pa.schema([*values, *((name, pa.bool_()) for name in marks)])
+        if not written.names:
+            raise ColumnError(f"{given.name} has only the key. To store which records it lists, give --mark NAME.")
+        if mark is not None and mark.lower() in (field.name.lower() for field in values):
+            raise ColumnError(f"{mark!r} is the name of the mark and of a kept field. Give one of them another.")
+        documents.check_writable(written.names, overwrite)
+        match = _Match(database, documents, our_keys, spool, list(map(schema.field, keys)), values)
+        match.refuse_repeats(given.name, documents.store.path)
+        report = match.report(tuple(written.names))
+        if not report.matched_records:
+            raise ColumnError(
+                f"No row of {given.name} matches a record of {documents.store.path} by {' and '.join(keys)}. The rows "
+                f"have keys such as {list(report.unmatched_row_keys)}, and the records "
+                f"{list(report.unmatched_record_keys)}. See --on, and build's --id-field."
+            )
+        tables = match.tables([len(part.positions) for part in documents.parts()])
+        documents.write(written, (each.select(range(len(written))).rename_columns(written.names) for each in tables))
+    return report
+
+
+class _Spool:
+    """Tables on disk, to go through more than once."""
+
+    def __init__(self, folder: str, tables: Iterable[Any]) -> None:
+        self._files: list[Path] = []
+        for table in tables:
+            self._files.append(Path(folder, f"{len(self._files)}.parquet"))
+            self._files[-1].write_bytes(to_parquet(table))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (from_parquet(file.read_bytes()) for file in self._files)
+
+
+class _Match:
+    """Both sides as the tables `ours` and `theirs`, with the keys k0, k1... and their values v0, v1..."""
+
+    def __init__(
+        self,
+        database: Database,
+        documents: Documents,
+        our_keys: list[Any],
+        spool: _Spool,
+        their_keys: list[Any],
+        values: list[Any],
+    ) -> None:
+        self._database, self._is_by_id = database, [key.name for key in our_keys] == ["id"]
+        self._values = [f"v{number}" for number in range(len(values))]
+        names = [f"k{number}" for number in range(len(our_keys))]
+        self._keys = ", ".join(names)
+        # An id that is a number on one side is often text on the other.
+        keys = ", ".join(
+            name if _are_comparable(ours.type, theirs.type) else f"{name}::TEXT AS {name}"
+            for name, ours, theirs in zip(names, our_keys, their_keys, strict=True)
+        )
+        ours, theirs = [documents.field("record"), *our_keys], pa.schema([*their_keys, *values])
+        ours_renamed = _renamed([*ours, pa.field(POSITION, pa.int64())], ["record", *names, POSITION])
+        database.register("our_rows", ours_renamed, lambda: documents.tables(ours))
+        their_fields = _renamed(theirs, [*names, *self._values])
+        database.register("their_rows", their_fields, lambda: (conformed(table, theirs) for table in spool))
+        database.rows(f"CREATE TEMP TABLE ours AS SELECT record, {keys} FROM our_rows")
+        columns = ", ".join([keys, *self._values, "true AS is_listed"])
+        database.rows(f"CREATE TEMP TABLE theirs AS SELECT {'' if values else 'DISTINCT'} {columns} FROM their_rows")
+
+    def refuse_repeats(self, table: str, dataset: str) -> None:
+        if found := self._repeated("theirs WHERE COLUMNS('^k[0-9]+$') IS NOT NULL"):
+            raise ColumnError(f"{table} has {found[1]:,} rows with the key {found[0]!r}. Keep one row for each key.")
+        if self._is_by_id and (found := self._repeated(f"ours SEMI JOIN theirs USING ({self._keys})")):
+            raise ColumnError(
+                f"{dataset} has {found[1]:,} records with the id {found[0]!r}, so it is unclear which one is meant. "
+                "Match by more, as in --on id --on file, or annotate a selection in which the ids differ."
+            )
+
+    def _repeated(self, rows: str) -> tuple[Any, int] | None:
+        query = f"SELECT {self._keys}, count(*) FROM {rows} GROUP BY ALL HAVING count(*) > 1 ORDER BY ALL LIMIT 1"
+        return next(((_key(row[:-1]), row[-1]) for row in self._database.rows(query)), None)
+
+    def report(self, columns: tuple[str, ...]) -> JoinReport:
+        counts, examples = [], []
+        for one, other in (("ours", "theirs"), ("theirs", "ours")):
+            unmatched = f"{one} ANTI JOIN {other} USING ({self._keys})"
+            counts.append(self._database.rows(f"SELECT count(*) FROM {unmatched}")[0][0])
+            query = f"SELECT {self._keys} FROM {unmatched} ORDER BY ALL LIMIT {_EXAMPLES}"
+            examples.append(tuple(map(_key, self._database.rows(query))) if counts[-1] else ())
+        records = self._database.rows("SELECT count(*) FROM ours")[0][0]
+        return JoinReport(columns, records - counts[0], counts[0], counts[1], examples[0], examples[1])
+
+    def tables(self, sizes: list[int]) -> Iterator[Any]:
+        """Yield the values, and then whether a row matched, in the order in which the records are stored."""
+        columns = ", ".join([*self._values, "is_listed IS NOT NULL"])
+        query = f"SELECT {columns} FROM ours LEFT JOIN theirs USING ({self._keys}) ORDER BY record"
+        return self._database.tables(query, sizes)
+
+
+def _renamed(fields: Iterable[Any], names: list[str]) -> list[Any]:
+    return [field.with_name(name) for field, name in zip(fields, names, strict=True)]
+
+
+def _are_comparable(*kinds: Any) -> bool:
+    return kinds[0] == kinds[1] or all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
+
+
+def _key(row: tuple[Any, ...]) -> Any:
+    return row[0] if len(row) == 1 else row

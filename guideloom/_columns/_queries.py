@@ -1,0 +1,150 @@
+"""Questions about columns: which records meet a condition, how they group, and what a column holds.
+
+A condition is the only text of the user's that goes into SQL. Everywhere else, columns go by names of our own.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from guideloom._columns._arrow import TEXT, pa, pc
+from guideloom._columns._database import Database, QueryError, duckdb
+from guideloom._columns._documents import Documents
+from guideloom._columns._names import POSITION
+from guideloom._util import Ints
+from guideloom.errors import ColumnError
+
+MAX_GROUPS = 100_000
+_MAX_CONDITION = 2**20
+_POSITION = pa.field(POSITION, pa.int64())
+# With one of these, every rank that evaluates a condition would choose other records.
+_CLOCKS = {
+    "current_date",
+    "current_time",
+    "current_timestamp",
+    "localtime",
+    "localtimestamp",
+}  # These need no brackets.
+_UNREPEATABLE = {
+    *_CLOCKS,
+    *("random", "uuid", "uuidv4", "uuidv7", "gen_random_uuid", "now", "today", "transaction_timestamp"),
+    *("get_current_time", "get_current_timestamp", "current_localtime", "current_localtimestamp"),
+}
+
+
+def where(documents: Documents, condition: str) -> tuple[Ints, int]:
+    """Return the positions of the records that meet a condition, and for how many others it is unknown."""
+    if not isinstance(condition, str):
+        raise TypeError(f"condition must be SQL text, not {type(condition).__name__}. For numbers or a mask, use take.")
+    if not condition.strip() or len(condition) > _MAX_CONDITION:
+        raise ColumnError(
+            f"A condition must have 1 to {_MAX_CONDITION:,} characters, as in score > 0.7. For a long list of values, "
+            "use `annotate --mark`."
+        )
+    query, shown = f"SELECT {POSITION}, (\n{condition}\n) FROM documents", repr(condition[:300])
+    with Database() as database:
+        mentioned = _mentioned(database, condition, query)
+        fields = [documents.field(name) for name in documents.names if {name.lower(), "*"} & mentioned.keys()]
+        database.register("documents", [*fields, _POSITION], lambda: documents.tables(fields))
+        try:
+            kinds = [row[1] for row in database.rows(f"DESCRIBE {query}")][1:]
+            if kinds != ["BOOLEAN"]:
+                raise ColumnError(
+                    f"The condition {shown} gives {' and '.join(kinds)}, but it must be true or false. Compare it with "
+                    "something, as in score > 0.7."
+                )
+            is_kept, unknown = np.zeros(documents.source.num_records, bool), 0
+            for positions, answers in (batch.columns for batch in database.batches(query)):
+                is_kept[pc.filter(positions, answers).to_numpy()] = True
+                unknown += answers.null_count
+        except QueryError as error:
+            known = {name.lower() for name in [*documents.names, POSITION]}
+            for lower, name in mentioned.items():
+                if lower not in known and f'"{lower}"' in str(error).lower():
+                    raise documents.unknown(name, "Text goes in single quotes, as in language = 'en'.") from None
+            types = ", ".join(f"{field.name} is {'text' if field.type == TEXT else field.type}" for field in fields)
+            if "GROUP BY" in str(error):
+                raise ColumnError(
+                    f"The condition {shown} has an aggregate. Put that in a subquery, as in "
+                    "score > (SELECT median(score) FROM documents)."
+                ) from None
+            raise ColumnError(f"The condition {shown} fails{types and f' ({types})'}. {error}") from None
+    return is_kept.nonzero()[0], unknown
+
+
+def _mentioned(database: Database, condition: str, query: str) -> dict[str, str]:
+    """Check a condition's syntax. Return the names in it, by their lower case, with "*" if it may use any column."""
+    shown = repr(condition[:300])
+    try:
+        duckdb.SQLExpression(condition)  # One expression, and so it cannot close the brackets that the query has.
+        tree = json.loads(database.rows("SELECT json_serialize_sql(?::VARCHAR)", query)[0][0])
+        if tree["error"]:
+            raise QueryError(tree["error_message"])
+    except (duckdb.Error, QueryError, RecursionError, TypeError, UnicodeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ColumnError(
+            f"{shown} is not one SQL condition, such as score > 0.7 AND language = 'en'. {reason}"
+        ) from None
+    names: dict[str, str] = {}
+    for node in _nodes(tree):
+        function = str(node.get("function_name")).lower()
+        names |= {name.lower(): name for name in node.get("column_names", ())}
+        if node.get("class") == "STAR" or node.get("using_columns") or node.get("ref_type") == "NATURAL":
+            names["*"] = "*"
+        if function in _UNREPEATABLE or node.get("sample") or _CLOCKS & names.keys():
+            raise ColumnError(
+                f"The condition {shown} would choose other records each time. For a repeatable sample, use a hash, as "
+                "in md5_number(record::TEXT) % 10 = 0."
+            )
+        if function in ("unnest", "unlist"):
+            raise ColumnError(f"The condition {shown} must give one answer for each record. Try list_contains.")
+    return names
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    waiting = [tree]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict):
+            yield node
+            waiting += node.values()
+        elif isinstance(node, list):
+            waiting += node
+
+
+def _register(database: Database, documents: Documents, name: str) -> Any:
+    field = documents.field(name)
+    database.register("documents", [field.with_name("value"), _POSITION], lambda: documents.tables([field]))
+    return field
+
+
+def group(documents: Documents, name: str) -> Iterator[tuple[Any, Ints]]:
+    """Yield each value of a column, with None last, and the positions of the records that have it."""
+    with Database() as database:
+        if pa.types.is_nested(_register(database, documents, name).type):
+            raise ColumnError(f"{name!r} holds lists, which make no groups. Try where with list_contains.")
+        counts = database.rows("SELECT value, count(*) FROM documents GROUP BY 1 ORDER BY 1 LIMIT ?", MAX_GROUPS + 1)
+        if len(counts) > MAX_GROUPS:
+            raise ColumnError(f"{name!r} has more than {MAX_GROUPS:,} different values. Group by a coarser column.")
+        query = f"SELECT {POSITION} FROM documents ORDER BY value, {POSITION}"
+        for (value, _), table in zip(counts, database.tables(query, [count for _, count in counts]), strict=True):
+            yield value, table.column(0).to_numpy()
+
+
+def summarize(documents: Documents, name: str) -> dict[str, Any]:
+    """Count a column's missing values. Give the range and mean of numbers, and the commonest of other values."""
+    with Database() as database:
+        kind = _register(database, documents, name).type
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+            query = "SELECT count(*) - count(value), min(value), avg(value), max(value) FROM documents"
+            return dict(zip(("missing", "min", "mean", "max"), database.rows(query)[0], strict=True))
+        database.rows(
+            "CREATE TEMP TABLE counts AS SELECT value::TEXT AS value, count(*) AS n FROM documents GROUP BY 1"
+        )
+        ((missing, distinct),) = database.rows(
+            "SELECT (sum(n) FILTER (value IS NULL))::BIGINT, count(value) FROM counts"
+        )
+        commonest = database.rows("SELECT value, n FROM counts WHERE value IS NOT NULL ORDER BY n DESC, value LIMIT 5")
+        return {"missing": missing or 0, "distinct": distinct, "commonest": dict(commonest)}

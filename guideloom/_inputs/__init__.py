@@ -1,0 +1,27 @@
+"""Users' files as records: finding the files, and reading JSON, Parquet, tables and plain text."""
+
+from guideloom._inputs._content import open_content
+from guideloom._inputs._files import InputFile, find_files
+from guideloom._inputs._guess import encoding as guess_encoding
+from guideloom._inputs._guess import is_clutter, warn_of_suspect_files
+from guideloom._inputs._lines import NO_SEPARATOR
+from guideloom._inputs._parquet import open_parquet
+from guideloom._inputs._read import read_records, sound_records
+from guideloom._inputs._records import (
+    MASK_KEYS,
+    MAX_DEPTH,
+    MAX_RECORD_BYTES,
+    MISSING,
+    Cell,
+    Format,
+    InputWarning,
+    ReadOptions,
+    Records,
+    SplitText,
+    checked_encoding,
+    field,
+    kept_value,
+    listed,
+    no_field,
+    not_unicode,
+)

@@ -1,0 +1,73 @@
+"""Reading a file, or part of one, with the reader of its format."""
+
+import warnings
+from collections.abc import Callable
+
+from guideloom._inputs import _lines
+from guideloom._inputs._content import Content, open_content
+from guideloom._inputs._files import InputFile
+from guideloom._inputs._parquet import open_parquet, parquet_rows
+from guideloom._inputs._records import InputWarning, ReadOptions, Records
+from guideloom._inputs._tables import Delimited
+from guideloom.errors import RecordError
+from guideloom.io import COMPRESSED
+
+_NO_BYTES = InputWarning("it has no bytes, so its download or copy may have failed (if so, fetch it again)")
+
+
+def read_records(
+    source: InputFile,
+    options: ReadOptions,
+    advance: Callable[[int], None] = lambda _: None,
+    start: int = 0,
+    end: int | None = None,
+    lines_before: int = 0,
+) -> Records:
+    """Read a file, or the lines between two of its bytes, or some of its row groups."""
+    with open_content(source, options, advance, seekable=end is not None) as content:
+        stream, format = content.stream, content.format
+        lines = _lines.lines_of(stream, options.max_record_bytes, start, end, lines_before)
+        if not start:
+            yield from _unused_options(content, options)
+        if not stream.peek():
+            if source.size == 0 and not source.is_marker and _is_never_empty(source.name):
+                yield 1, _NO_BYTES
+            yield 1, ""
+        elif format == "text":
+            yield from _lines.plain_text(stream, lines, options)
+        elif format == "jsonl":
+            yield from _lines.json_lines(lines, options)
+        elif format == "json":
+            yield from _lines.JsonValues(stream, options, source.name)
+        elif format == "parquet":
+            with open_parquet(source, advance) as table:
+                yield from parquet_rows(table, options, source.name, start, end)
+        else:
+            yield from Delimited(stream, format, options, source.name)
+
+
+def sound_records(source: InputFile, options: ReadOptions) -> Records:
+    """Read a file's dicts and texts. A bad record is an error, and each reason to warn is given once."""
+    reasons = set()
+    for line, record in read_records(source, options):
+        if isinstance(record, RecordError):
+            raise RecordError(f"{source.name}, line {line}: {record}. Correct the file.")
+        if type(record) is not InputWarning:
+            if record != "":
+                yield line, record
+        elif record.reason not in reasons:
+            reasons.add(record.reason)
+            warnings.warn(f"{source.name}, line {line}: {record.reason}.", stacklevel=1)
+
+
+def _is_never_empty(name: str) -> bool:
+    """Compressed and Parquet files have a header, even if they hold nothing."""
+    return bool(COMPRESSED.search(name)) or name.lower().endswith(".parquet")
+
+
+def _unused_options(content: Content, options: ReadOptions) -> Records:
+    given, used = options.encoding, content.encoding
+    if given and used and not used.startswith(given.removesuffix("-sig")):
+        yield 1, InputWarning(f"its byte-order mark says {used}, so it is read as that, and not as --encoding {given}")
+    if options.split_on and (content.format != "text" or not content.stream.peek()):
+        yield 1, _lines.NO_SEPARATOR

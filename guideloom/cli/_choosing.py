@@ -1,0 +1,201 @@
+"""`guideloom annotate`, `dedup`, `overlap` and `select`: writing columns, and choosing documents by them."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+from guideloom._shards import Location
+from guideloom.cli._display import counted, progress_bar, say, say_json
+from guideloom.cli._options import (
+    ColumnsDir,
+    Dataset,
+    DType,
+    Json,
+    Layout,
+    StorageOptions,
+    field_names,
+    not_empty,
+    output_option,
+    storage_options_from,
+    undecoded_storage,
+)
+from guideloom.storage import Selection
+
+Overwrite: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace a column of the same name.")]
+Encoding: TypeAlias = Annotated[str | None, typer.Option(help="For files not in UTF-8, -16 or -32, such as cp1252.")]
+Workers: TypeAlias = Annotated[int | None, typer.Option(help="Local processes.  [default: by the usable CPUs]")]
+Scheduler: TypeAlias = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler.")]
+
+
+def annotate(
+    dataset: Dataset,
+    files: Annotated[list[str], typer.Argument(callback=not_empty, help="Parquet, JSON or CSV: files or folders.")],
+    on: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN[=KEY],...", help="What to match by.  [default: id]")
+    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="KEY,...", help="Store only these fields.")] = None,
+    mark: Annotated[str | None, typer.Option(metavar="NAME", help="Store whether the files list a document.")] = None,
+    encoding: Encoding = None,
+    overwrite: Overwrite = False,
+    columns_dir: ColumnsDir = None,
+    layout: Layout = None,
+    dtype: DType = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Add the fields of a table as columns, matched to the documents by a key."""
+    report = undecoded_storage(dataset, layout, dtype, storage_options, columns_dir).join_columns(
+        files,
+        on=field_names(on) or "id",
+        keep=field_names(keep) or None,
+        mark=mark,
+        overwrite=overwrite,
+        encoding=encoding,
+        storage_options=storage_options_from(storage_options),
+    )
+    if as_json:
+        say_json(asdict(report))
+        return
+    say(f"Wrote {counted(len(report.columns), 'column')}: {', '.join(report.columns)}")
+    say(f"  matched     {counted(report.matched_records, 'document')}")
+    say(f"  unmatched   {counted(report.unmatched_records, 'document')} and {counted(report.unmatched_rows, 'row')}")
+
+
+def dedup(
+    datasets: Annotated[
+        list[str], typer.Argument(callback=not_empty, help="In order: the earliest copy is the first.")
+    ],
+    column: Annotated[str, typer.Option(metavar="NAME", help="The column to write.")] = "duplicate",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    overwrite: Overwrite = False,
+    columns_dir: Annotated[
+        list[str] | None, typer.Option(callback=not_empty, help="For another tool's data: once for each dataset.")
+    ] = None,
+    layout: Layout = None,
+    dtype: DType = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Mark every exact copy of a document but the first. Run again, it goes on where it stopped."""
+    from guideloom import corpus
+
+    folders: Sequence[str | None] = columns_dir or [None for _ in datasets]
+    if len(folders) != len(datasets):
+        raise ValueError(f"Give --columns-dir once for each of the {len(datasets):,} datasets, in their order.")
+    pairs = zip(datasets, folders, strict=True)
+    storages = [undecoded_storage(dataset, layout, dtype, storage_options, folder) for dataset, folder in pairs]
+    with progress_bar("Finding copies") as progress:
+        reports = corpus.dedup(
+            storages, column=column, overwrite=overwrite, workers=workers, scheduler=scheduler, progress=progress
+        )
+    if as_json:
+        say_json(list(map(asdict, reports)))
+        return
+    for report in reports:
+        _say_marks(report, "repeats")
+
+
+def overlap(
+    dataset: Dataset,
+    texts: Annotated[
+        list[str], typer.Option("--with", metavar="FILE", callback=not_empty, help="The texts. Repeat it for more.")
+    ],
+    column: Annotated[str, typer.Option(metavar="NAME", help="The column to write.")],
+    words: Annotated[int, typer.Option(help="How many words in a row must be shared.")] = 13,
+    text_field: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY,...", help="Where the text is. Several are joined.  [default: text]"),
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Decode with this one, not the dataset's own.")] = None,
+    encoding: Encoding = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    overwrite: Overwrite = False,
+    columns_dir: ColumnsDir = None,
+    layout: Layout = None,
+    dtype: DType = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Mark the documents that share a run of words with a benchmark. Run again, it goes on where it stopped."""
+    from guideloom import corpus
+
+    with progress_bar("Searching") as progress:
+        report = corpus.overlap(
+            undecoded_storage(dataset, layout, dtype, storage_options, columns_dir),
+            texts,
+            column=column,
+            words=words,
+            text_field=field_names(text_field) or "text",
+            tokenizer=tokenizer,
+            encoding=encoding,
+            overwrite=overwrite,
+            workers=workers,
+            scheduler=scheduler,
+            storage_options=storage_options_from(storage_options),
+            progress=progress,
+        )
+    if as_json:
+        say_json(asdict(report))
+    else:
+        _say_marks(report, "matches")
+
+
+def _say_marks(report: Any, verb: str) -> None:
+    say(f"Marked as {report.column!r} in {report.path}")
+    say(f"  documents   {_share(report.marked_documents, report.documents)}")
+    say(f"  tokens      {_share(report.marked_tokens, report.tokens)}")
+    for example in report.examples:
+        lines = [f"  {example.document}", f"    {verb} {example.match}"]
+        for line in [*lines, f"    in: {example.words}"] if example.words else lines:
+            say(line.replace("\n", "\\n"))
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part:,} of {whole:,} ({part / max(1, whole):.1%})"
+
+
+def select(
+    dataset: Dataset,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="SQL", help="A condition on columns. If repeated, all must hold.")
+    ] = None,
+    output: Annotated[str | None, output_option("A new directory. Without it, only count.")] = None,
+    copy: Annotated[bool, typer.Option("--copy", help="Write the documents themselves.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another selection.")] = False,
+    columns_dir: ColumnsDir = None,
+    layout: Layout = None,
+    dtype: DType = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Choose documents by a condition, and save the choice as a small dataset that refers to this one."""
+    if copy and output is None:
+        raise ValueError("--copy needs a directory to write to. Give it with -o.")
+    selection = undecoded_storage(dataset, layout, dtype, storage_options, columns_dir)
+    if not where and not isinstance(selection, Selection):
+        raise ValueError("""Give a condition, as in --where "score > 0.7". Only a selection can go without one.""")
+    with closing(selection._open_records()) as source:
+        result: dict[str, Any] = {"of_documents": source.num_records, "of_tokens": source.num_rows, "missing": 0}
+    for condition in where or ():
+        selection = selection.where(condition)
+        result["missing"] += selection.missing
+    result = {"path": None, "documents": selection.num_records, "tokens": selection.num_rows, **result}
+    if output is not None:
+        options = storage_options_from(storage_options)
+        with progress_bar("Saving") as progress:
+            selection.save(output, copy=copy, overwrite=overwrite, storage_options=options, progress=progress)
+        result["path"] = Location(output, options).path
+    if as_json:
+        say_json(result)
+        return
+    say(f"{'Copied' if copy else 'Selected'} into {result['path']}" if output else "Selected, but not saved: see -o")
+    say(f"  documents   {_share(result['documents'], result['of_documents'])}")
+    unit = "bytes" if selection._kind == "documents" else "tokens"
+    say(f"  {unit:<12}{_share(result['tokens'], result['of_tokens'])}")
+    if result["missing"]:
+        say(f"  missing     {counted(result['missing'], 'document')} left out for lack of a value")

@@ -1,0 +1,152 @@
+"""`dedup`: marking exact copies.
+
+Workers hash every record. DuckDB pairs each record with the first that has its hash. Workers then compare each pair
+byte for byte, so a hash alone never marks anything. Pairs number the records through all the datasets.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from guideloom import _columns
+from guideloom._shards import RecordSource
+from guideloom._util import Ints, cut_evenly, require, running_total
+from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Part, Place, read_part, storage_to_mark
+from guideloom.corpus._runners import Progress
+from guideloom.errors import SchemaError
+from guideloom.io import run
+
+_COMPARED_BYTES = 2**22
+
+
+def dedup(
+    datasets: Any,
+    *,
+    column: str = "duplicate",
+    overwrite: bool = False,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> list[MarkReport]:
+    """Write a column that is true for every exact copy of a record but the first. Return a report for each dataset.
+
+    Run again after an interruption, it goes on where it stopped. This needs the extra `select`.
+
+    Args:
+        datasets: A path or a storage, or a list of them with one tokenizer. The earliest copy counts as the first.
+        column: The column's name.
+        overwrite: Whether a column that other work made may be replaced.
+        workers: As for `build`.
+        executor: As for `build`.
+        scheduler: As for `build`.
+        storage_options: Passed to fsspec, for datasets that are given as URLs.
+        progress: Is called with the bytes done and their total: as they are hashed, and again as copies are compared.
+    """
+    is_one = isinstance(datasets, str | os.PathLike) or not isinstance(datasets, Iterable)
+    storages = [storage_to_mark(dataset, storage_options) for dataset in ([datasets] if is_one else datasets)]
+    require("duckdb", "select")
+    marking = Marking(storages, column, "dedup", overwrite)
+    _check_comparable(marking)
+    parts = marking.parts()
+    with marking.runner(workers, executor, scheduler) as runner:
+        runner.run(partial(_hash, marking), marking.waiting("hashes", parts), progress)
+        if marking.waiting("pairs", parts):
+            _pair(marking, parts)
+        runner.run(partial(_confirm, marking), marking.waiting("marks", parts), progress)
+
+    def example(document: Place, first: Ints) -> MarkExample:
+        dataset = int(marking.first_record.searchsorted(first[0], "right")) - 1
+        return MarkExample(document, marking.place(dataset, int(first[0] - marking.first_record[dataset])))
+
+    return marking.finish(parts, 3, example)
+
+
+def _check_comparable(marking: Marking) -> None:
+    stores, homes, tokenizers = marking.stores(), set(), {}
+    if not stores:
+        raise ValueError("datasets is empty. Name at least one.")
+    for store in stores:
+        home = store.home.path if store.home.is_url else os.path.realpath(store.home.path)
+        if home in homes:
+            raise ValueError(f"{store.path} is given twice, or shares its columns' folder. Name each dataset once.")
+        homes.add(home)
+        schema, first = store.table.schema, stores[0].table.schema
+        if isinstance(tokenizer := schema.attributes.get("tokenizer"), dict):
+            tokenizers[tokenizer.get("fingerprint"), tokenizer.get("eos_id")] = store.path
+        if len(tokenizers) > 1 or _plain(schema.dtype) != _plain(first.dtype):
+            raise SchemaError(
+                f"{store.path} holds {schema}, but {stores[0].path} holds {first}. Copies can be found only among "
+                "data of one dtype and one tokenizer."
+            )
+
+
+def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """A lone field has the same bytes, whatever its name."""
+    return dtype[0] if len(dtype.names or ()) == 1 else dtype
+
+
+def _hash(marking: Marking, part: Part, advance: Callable[[int], None], threads: int | None) -> None:
+    hashes = []
+    with marking.open(part.dataset) as source:
+        for _, rows, edges in read_part(source, part, advance):
+            data, bounds = rows.view(np.uint8).data, (edges * rows.itemsize).tolist()
+            hashes.append(b"".join([xxh3_128_digest(data[start:stop]) for start, stop in pairwise(bounds)]))
+    marking.save("hashes", part, np.frombuffer(b"".join(hashes), "<i8"))
+
+
+def _pair(marking: Marking, parts: Sequence[Part]) -> None:
+    """Note, for each part, the records whose hash came before, each with the first record that had it."""
+    starts = np.array([marking.first_record[part.dataset] + part.first for part in parts])
+
+    def table(part: Part) -> Any:
+        high, low = marking.load("hashes", part, 2).T
+        records, number = starts[part.number] + np.arange(len(high)), np.full_like(high, part.number)
+        return _columns.table_of({"high": high, "low": low, "record": records, "part": number})
+
+    with _columns.Database() as database:
+        database.register("hashes", table(parts[0]).schema, lambda: map(table, parts))
+        database.rows("""
+            CREATE TEMP TABLE pairs AS
+            SELECT part, record, first FROM hashes JOIN (
+                SELECT high, low, min(record) AS first FROM hashes GROUP BY ALL HAVING count(*) > 1
+            ) USING (high, low) WHERE record > first
+        """)
+        counts = dict(database.rows("SELECT part, count(*) FROM pairs GROUP BY part"))
+        sizes = [counts.get(part.number, 0) for part in parts]
+        found = database.tables("SELECT record, first FROM pairs ORDER BY record", sizes)
+        for part, pairs in zip(parts, found, strict=True):
+            marking.save("pairs", part, np.stack([column.to_numpy() for column in pairs.columns], axis=1))
+
+
+def _confirm(marking: Marking, part: Part, advance: Callable[[int], None], threads: int | None) -> None:
+    records, firsts = marking.load("pairs", part, 2).T
+    records, datasets = (
+        records - marking.first_record[part.dataset],
+        marking.first_record.searchsorted(firsts, "right") - 1,
+    )
+    lengths, is_equal = np.zeros_like(records), np.zeros(len(records), bool)
+    for dataset in np.unique(datasets).tolist():
+        own = (datasets == dataset).nonzero()[0]
+        with marking.open(part.dataset) as source, marking.open(dataset) as other:
+            lengths[own] = run(source.records(records[own])).lengths
+            sizes = running_total(lengths[own] * source.shards.dtype.itemsize)
+            for start, stop in pairwise(cut_evenly(sizes, _COMPARED_BYTES).tolist()):
+                some = own[start:stop]
+                originals = _contents(other, firsts[some] - marking.first_record[dataset])
+                is_equal[some] = list(map(bytes.__eq__, _contents(source, records[some]), originals))
+    marking.save("marks", part, np.stack([records, lengths, firsts], axis=1)[is_equal])
+
+
+def _contents(source: RecordSource, records: Ints) -> list[bytes]:
+    extents = run(source.records(records))
+    data = run(source.shards.rows.read_runs(extents)).joined().tobytes()
+    edges = running_total(extents.lengths * source.shards.dtype.itemsize).tolist()
+    return [data[start:stop] for start, stop in pairwise(edges)]

@@ -1,0 +1,68 @@
+"""`verify`: a dataset of any layout, its columns and, for a selection, the dataset that it chooses from."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import Any
+
+from guideloom._columns import ColumnStore
+from guideloom._shards import (
+    SELECTION,
+    VALIDATION,
+    Location,
+    PathLike,
+    Problem,
+    Progress,
+    Verification,
+    header_of,
+    verify_dataset,
+)
+from guideloom.errors import DatasetNotFoundError
+from guideloom.filesystem._open import Parent, find_parent, open_at
+from guideloom.io import DeniedError
+
+
+def verify(
+    path: PathLike,
+    *,
+    columns_dir: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[Problem]:
+    """Check a dataset's records, sizes, checksums and offsets, and return every problem: none if it is sound.
+
+    Nothing is decoded, so this is safe on any data. Other tools' files have no checksums, so only their headers, sizes
+    and indexes are checked. If the data is sound, its columns are checked, with any in `columns_dir`. So are a build's
+    held-out data, in `validation`, and the dataset that a selection chooses from. `progress` is called with the bytes
+    done and the total.
+    """
+    columns = None if columns_dir is None else Location(columns_dir, storage_options)
+    return _verify(Parent(Location(path, storage_options), None, None, columns), storage_options, progress)
+
+
+def _verify(dataset: Parent, storage_options: Mapping[str, Any] | None, progress: Progress) -> list[Problem]:
+    location, layout, dtype, columns = dataset
+    problems, is_ours = _verify_data(location, progress)
+    if problems or not (is_ours or columns):
+        return problems
+    verification = Verification()
+    with verification.checking(location.path), closing(open_at(location, layout, dtype)) as shards:
+        if shards.table.schema.format == SELECTION:
+            parent = find_parent(location, header_of(shards.table.schema, location.path), storage_options)
+            return _verify(parent._replace(columns=columns or parent.columns), storage_options, progress)
+        ColumnStore.of(location, shards.table, columns).verify(verification)
+        if is_ours and (held_out := location.child(VALIDATION)).holds_dataset():
+            ColumnStore.of(held_out, held_out.table()).verify(verification)
+    return verification.problems
+
+
+def _verify_data(location: Location, progress: Progress) -> tuple[list[Problem], bool]:
+    """Return the problems, and whether the data is in our own format."""
+    try:
+        return verify_dataset(location, progress), True
+    except (DatasetNotFoundError, DeniedError):  # Some stores answer 403 for a manifest that is missing.
+        from guideloom._layouts import verify_foreign
+
+        problems = verify_foreign(location, progress)
+        if problems is None:
+            raise
+        return problems, False

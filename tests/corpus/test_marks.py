@@ -1,0 +1,160 @@
+"""`dedup` and `overlap`."""
+
+import json
+import tempfile
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import token_storage
+
+import guideloom as gl
+
+QUESTION = "Natalia sold clips to 48 of her friends in April, and then she sold half as many clips in May."
+SHARDS = st.lists(st.lists(st.lists(st.integers(0, 1), max_size=3), max_size=6), min_size=1, max_size=3)
+
+
+def built(path, texts, **options):
+    records = ({"text": text, "id": f"d{at}"} for at, text in enumerate(texts))
+    gl.corpus.build(records, path, **{"shard_bytes": 300, "workers": 1, **options})
+    return gl.open_storage(path)
+
+
+def saved(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@given(st.lists(SHARDS, min_size=1, max_size=3))
+def test_every_copy_but_the_first_is_marked(datasets):
+    with tempfile.TemporaryDirectory() as folder:
+        storages = [token_storage(Path(folder, str(at)), shards) for at, shards in enumerate(datasets)]
+        seen = []
+        for storage, shards, report in zip(storages, datasets, gl.corpus.dedup(storages, workers=1), strict=True):
+            records = [record for shard in shards for record in shard]
+            expected = [record in seen + records[:at] for at, record in enumerate(records)]
+            seen += records
+            assert storage.column("duplicate").tolist() == expected
+            assert report.marked_tokens == sum(len(each) for each, copy in zip(records, expected, strict=True) if copy)
+
+
+def test_an_equal_hash_marks_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("guideloom.corpus._dedup.xxh3_128_digest", lambda data: bytes(16))
+    storage = built(tmp_path, ["one", "two", "one", "three"])
+    gl.corpus.dedup(storage, workers=1)
+    assert storage.column("duplicate").tolist() == [False, False, True, False]
+
+
+def test_dedup_reports_examples_and_refuses_what_it_cannot_compare(tmp_path):
+    first, second = built(tmp_path / "a", ["x" * 400, "y", "z"]), built(tmp_path / "b", ["w" * 400, "z"])
+    seen = []
+    _, report = gl.corpus.dedup([tmp_path / "a", tmp_path / "b"], workers=2, progress=lambda *call: seen.append(call))
+    ((example),) = report.examples
+    assert (example.document.id, example.match.path, example.match.id) == ("d1", first.storage_dir, "d2")
+    assert seen[-1][0] == seen[-1][1] > 0
+    gl.corpus.dedup([first, second])
+    with pytest.raises(gl.ColumnError, match="--overwrite"):
+        gl.corpus.dedup([second, first])
+    with pytest.raises(ValueError, match="twice"):
+        gl.corpus.dedup([first, tmp_path / "a"], overwrite=True)
+    with pytest.raises(gl.SchemaError, match="whole datasets"):
+        gl.corpus.dedup(first.take([0]))
+    gl.corpus.build(iter([[1, 2]]), tmp_path / "c", tokenizer="ids:300", eos_token=256)
+    with pytest.raises(gl.SchemaError, match="one tokenizer"):
+        gl.corpus.dedup([first, tmp_path / "c"], overwrite=True)
+
+
+class Counting(Executor):
+    """Runs calls on a thread, and fails from number `limit` on."""
+
+    def __init__(self, limit=10**6):
+        self.calls, self._limit, self._pool = 0, limit, ThreadPoolExecutor(1)
+
+    def submit(self, *call):
+        self.calls += 1
+        if self.calls > self._limit:
+            self._pool.shutdown()
+            raise ConnectionError
+        return self._pool.submit(*call)
+
+
+@pytest.mark.parametrize(("job", "stop"), [("dedup", 2), ("dedup", 8), ("overlap", 3)])
+def test_a_rerun_does_only_what_is_left(tmp_path, job, stop):
+    storage = built(tmp_path / "data", [f"{QUESTION * (n % 2)} {'x' * 300}" for n in range(6)])
+    texts = saved(tmp_path / "test.jsonl", [{"text": QUESTION}])
+
+    def mark(executor):
+        if job == "dedup":
+            return gl.corpus.dedup(storage, column="marked", executor=executor)
+        return gl.corpus.overlap(storage, texts, column="marked", executor=executor)
+
+    with pytest.raises(ConnectionError):
+        mark(Counting(stop))
+    assert "marked" not in storage.column_names
+    mark(rerun := Counting())
+    assert rerun.calls == (12 if job == "dedup" else 6) - stop
+    assert storage.column("marked").nonzero()[0].tolist() == ([2, 3, 4, 5] if job == "dedup" else [1, 3, 5])
+    assert not list(tmp_path.rglob("*.work"))
+
+
+def test_both_run_on_dask(tmp_path):
+    from distributed import LocalCluster
+
+    storage = built(tmp_path / "data", [QUESTION * 4, "other" * 80, QUESTION * 4])
+    texts = saved(tmp_path / "test.jsonl", [{"text": QUESTION}])
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "scheduler_port": 0, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, **loopback) as cluster:
+        gl.corpus.dedup(storage, scheduler=cluster.scheduler_address)
+        gl.corpus.overlap(storage, texts, column="leak", scheduler=cluster.scheduler_address)
+    assert storage.where("leak AND NOT duplicate").column("record").tolist() == [0]
+
+
+WORDS = st.lists(st.sampled_from(["a", "b", "c", "ab"]), min_size=1, max_size=9)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot match")
+@given(st.lists(WORDS, min_size=1, max_size=8), st.lists(WORDS, max_size=3), st.integers(1, 4))
+def test_overlap_agrees_with_sets_of_runs(documents, texts, length):
+    def runs(words):
+        return {tuple(words[at : at + length]) for at in range(len(words) - length + 1)}
+
+    texts = [*texts, ["c"] * 4]
+    with tempfile.TemporaryDirectory() as folder:
+        storage = built(Path(folder, "data"), map(" ".join, documents), shard_bytes=150)
+        file = saved(Path(folder, "test.jsonl"), [{"text": " ".join(text)} for text in texts])
+        gl.corpus.overlap(storage, file, column="leak", words=length, workers=1)
+        assert storage.column("leak").tolist() == [any(runs(each) & runs(text) for text in texts) for each in documents]
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2"])
+def test_case_spacing_and_punctuation_make_no_difference(tmp_path, tokenizer):
+    chinese, words = "小明有五个苹果，他给了小红两个，还剩几个？", QUESTION.split()
+    documents = {
+        f"Quiz: {QUESTION.upper()} Enjoy!": True,
+        " \n\t".join(words[3:16]).replace(",", " -"): True,
+        QUESTION.replace("friends", "fri\u00ade\u0301nds").replace(" ", "\u00a0"): True,
+        f"题目{chinese.replace('，', ', ')}": True,
+        " ".join(words[3:15]): False,
+        " ".join(words[15:]): False,
+        QUESTION.replace("April", "June"): False,
+    }
+    storage = built(tmp_path / "data", documents, tokenizer=tokenizer)
+    records = [{"q": "Too short.", "a": 1}, {"q": " ".join(words[:8]), "a": words[8:]}, {"q": chinese, "a": None}]
+    with pytest.warns(UserWarning, match="1 of 3 texts have fewer than 13 words"):
+        report = gl.corpus.overlap(storage, saved(tmp_path / "t.jsonl", records), column="leak", text_field=["q", "a"])
+    assert storage.column("leak").tolist() == list(documents.values())
+    assert (report.examples[0].match.line, report.examples[0].words.split()[:3]) == (2, ["natalia", "sold", "clips"])
+
+
+def test_overlap_refuses_what_could_not_match(tmp_path):
+    storage, texts = built(tmp_path / "data", [QUESTION]), saved(tmp_path / "t.jsonl", [{"q": QUESTION}])
+    with pytest.raises(gl.RecordError, match=r"t.jsonl, line 1: it has no 'text'.*--text-field"):
+        gl.corpus.overlap(storage, texts, column="leak")
+    with pytest.raises(ValueError, match="Lower --words"):
+        gl.corpus.overlap(storage, texts, column="leak", text_field="q", words=50)
+    bare = token_storage(tmp_path / "bare", [[list(QUESTION.encode())]])
+    with pytest.raises(gl.SchemaError, match="--tokenizer"):
+        gl.corpus.overlap(bare, texts, column="leak", text_field="q")
+    assert gl.corpus.overlap(bare, texts, column="leak", text_field="q", tokenizer="bytes").marked_documents == 1
