@@ -50,7 +50,7 @@ class GivenTable:
     def pieces(self) -> Iterator[Any]:
         table = [self._table] if isinstance(self._table, str | os.PathLike) else self._table
         if isinstance(table, list | tuple) and table and all(isinstance(each, str | os.PathLike) for each in table):
-            files = find_files(table, os.devnull, self._storage_options or {})
+            files = find_files(table, None, self._storage_options or {})
             self.name = files[0].name + (f" and {len(files) - 1:,} more files" if len(files) > 1 else "")
             for source in files:
                 yield from self._of_file(source)

@@ -44,13 +44,16 @@ class InputFile(NamedTuple):
             return stream.read(size)
 
 
-def find_files(inputs: Iterable[Any], output: str, storage_options: Mapping[str, Any]) -> list[InputFile]:
+def find_files(inputs: Iterable[Any], output: str | None, storage_options: Mapping[str, Any]) -> list[InputFile]:
     """List the files in the order of the inputs, and by name within each. The output is never an input."""
     found: dict[tuple[type, str], InputFile] = {}
     real_folder = cache(os.path.realpath)  # It asks the disk about every folder on the way.
     for given in map(os.fspath, inputs):
         path = given.removeprefix("file://")
-        matches = _remote(path, output, storage_options) if is_url(path) else _local(path, output, real_folder)
+        left_out = output or os.devnull
+        matches = _remote(path, left_out, storage_options) if is_url(path) else _local(path, left_out, real_folder)
+        if not matches and output is None:
+            raise FileNotFoundError(f"There is no file at {Url(given).path[:200]!r}. Check the path.")
         if not matches:
             raise FileNotFoundError(
                 f"There is no input file at {Url(given).path[:200]!r}. Check the path, and that it is outside the "

@@ -92,7 +92,7 @@ def _tokenizer(storage: Storage[Any, Any], given: Any) -> Tokenizer:
 def _texts(
     paths: list[Any], fields: list[str], options: ReadOptions, storage_options: Mapping[str, Any] | None
 ) -> Iterator[tuple[Place, str]]:
-    for source in find_files(paths, os.devnull, storage_options or {}):
+    for source in find_files(paths, None, storage_options or {}):
         for line, record in sound_records(source, options):
             values = [record] if isinstance(record, str) else [field(record, name) for name in fields]
             try:
