@@ -101,7 +101,9 @@ def where(root: Path) -> None:
         return duckdb.connect().sql(query).fetchnumpy()["file_row_number"]
 
     assert np.array_equal(alone(), storage.where(CONDITION).column("record"))
-    times = interleaved({"where": lambda: seconds(lambda: storage.where(CONDITION)), "DuckDB": lambda: seconds(alone)}, 7)
+    times = interleaved(
+        {"where": lambda: seconds(lambda: storage.where(CONDITION)), "DuckDB": lambda: seconds(alone)}, 7
+    )
     table("A condition over 10 million documents", times, "s")
     target("against DuckDB alone", times["where"] / times["DuckDB"], at_most=3)
 

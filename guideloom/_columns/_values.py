@@ -99,6 +99,10 @@ def _parsed_cells(cells: Any) -> Any:
     return cells
 
 
+def _are_mostly_numbers(cells: Any) -> bool:
+    return bool(pc.mean(pc.match_substring_regex(cells, r"^[+-]?(0|[1-9][0-9]*)([.,][0-9]+)*$")).as_py() > 0.5)
+
+
 def common_schema(tables: Iterable[Any]) -> Any:
     """Find a type for each column that holds its values in all of the tables. Failing that, it is text."""
     kinds: dict[str, set[Any]] = {}
@@ -111,6 +115,8 @@ def common_schema(tables: Iterable[Any]) -> Any:
             elif field.metadata == _CELLS:
                 of_cells.add(field.name)
                 kind = _parsed_cells(values).type
+                if kind == TEXT and _are_mostly_numbers(values):
+                    mixed.add(field.name)
             elif kind == TEXT and 0 < values.null_count == len(values):  # No values say nothing of the type.
                 kind = pa.null()
             kinds.setdefault(field.name, set()).add(kind)
@@ -119,7 +125,7 @@ def common_schema(tables: Iterable[Any]) -> Any:
         kind = _common_type(found)
         if name in mixed or (kind is None and name not in of_cells):
             warnings.warn(
-                f"The values of {name!r} are of several kinds, so all are stored as text. In a condition, "
+                f"The values of {name!r} are of several kinds, or are numbers that cannot be read, so all are stored as text. In a condition, "
                 "TRY_CAST(... AS DOUBLE) gives those that are numbers.",
                 stacklevel=1,
             )

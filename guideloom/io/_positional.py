@@ -3,9 +3,8 @@
 import errno
 import os
 import threading
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -23,8 +22,8 @@ from guideloom.io._plan import Ranges, Wait
 _FEW = 16  # Up to this many ranges cost least when they are read one by one.
 
 # One cache for the process, since a mix can hold hundreds of readers. Its single operations are atomic, so there is
-# no lock that a fork could leave held.
-_descriptors: OrderedDict[tuple[object, int], Descriptor] = OrderedDict()
+# no lock that a fork could leave held. Those of an OrderedDict are not, when they close a descriptor.
+_descriptors: dict[tuple[object, int], Descriptor] = {}
 
 
 class PreadFiles(LocalFiles):
@@ -44,10 +43,10 @@ class PreadFiles(LocalFiles):
     def _descriptor(self, file: int) -> Descriptor:
         descriptor = _descriptors.get((self._owner, file))
         if descriptor is None:
-            while len(_descriptors) >= self._most_descriptors:
-                with suppress(KeyError):  # Another thread got there first.
-                    _descriptors.popitem(last=False)
             descriptor = _descriptors[self._owner, file] = self._open(file)
+            if len(_descriptors) > self._most_descriptors:  # Close the oldest eighth, so that listing them is rare.
+                for key in list(_descriptors)[: self._most_descriptors // 8 - self._most_descriptors]:
+                    _descriptors.pop(key, None)
         return descriptor
 
     def _start(self, request: Ranges) -> Wait:
@@ -56,6 +55,7 @@ class PreadFiles(LocalFiles):
             numbers, starts, sizes = in_parts(request.starts, request.each_size())
             for ranges, held in self._with_descriptors(request.ids[numbers], starts, sizes):
                 will_read(ranges, held)
+                del held  # Before the next group is opened.
         return partial(self._read, request)
 
     def _read(self, request: Ranges) -> Buffers:
@@ -78,6 +78,7 @@ class PreadFiles(LocalFiles):
             held = list(map(self._descriptor, files.tolist()))
             numbers = np.array([descriptor.number for descriptor in held])[places]
             yield np.stack([numbers, starts[own], sizes[own]], axis=1), held
+            del held
 
     def _read_joined(self, ids: Ints, starts: Ints, sizes: Ints) -> NDArray[np.uint8]:
         edges, done = running_total(sizes), 0
@@ -88,6 +89,7 @@ class PreadFiles(LocalFiles):
                 # The slow way goes on after a short read, and otherwise says what is wrong.
                 data[edges[done] : edges[done + 1]] = self._pread(int(ids[done]), int(starts[done]), int(sizes[done]))
                 done += 1
+            del _held  # Before the next group is opened.
         return data
 
     def _pread(self, file: int, start: int, size: int, *, may_reopen: bool = True) -> memoryview:

@@ -277,11 +277,12 @@ def test_many_threads_under_a_low_descriptor_limit(tmp_path):
         import resource, sys
         from guideloom import *
         resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+        sys.setswitchinterval(1e-5)
         view = StreamDataset(open_storage(sys.argv[1], read_interface=PosixPreadIO()), 2)
         loader = BatchLoader(view, local_batch_size=100, shuffle=True, num_workers=12)
-        print(sum(int(batch["tokens"].sum()) for batch in loader) == sum(range(60_000)))
+        print(sum(int(batch["tokens"].sum()) for _ in range(4) for batch in loader) == 4 * sum(range(60_000)))
     """
-    assert python(code, tmp_path).stdout == "True\n"
+    assert python(code, tmp_path, timeout=300).stdout == "True\n"
 
 
 def test_a_refused_mapping_falls_back_to_positional_reads(tmp_path):

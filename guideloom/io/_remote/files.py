@@ -6,8 +6,9 @@ a read. A file with another version is refused, unless it is one of ours and sti
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -89,15 +90,19 @@ class RemoteFiles(Files):
         cover = file, first * BLOCK, min(blocks * BLOCK, int(self.sizes[file]) - first * BLOCK)
         stored = file, int(self._stored.starts[file]) + 4 * first, 4 * blocks
         for attempt in range(TRIES):
-            expected = await checksums._kept(*stored, anew=attempt > 0)
-            data, info = await self._unchecked(*cover)
+            expected = None if attempt else checksums._pages.held(*stored)
+            if expected is None:  # Side by side, since one after the other would double the wait.
+                works: list[Coroutine[Any, Any, Any]] = [self._unchecked(*cover), checksums._kept(*stored, attempt > 0)]
+                (data, info), expected = await all_of(works)
+            else:
+                data, info = await self._unchecked(*cover)
             if (found := block_checksums(data)) == expected:
                 return data[start % BLOCK : start % BLOCK + size], info
         await self._check_again({file})
         block = first + (np.frombuffer(found, "<u4") != np.frombuffer(expected, "<u4")).argmax()
         raise mismatch(self.path(file), checksums.path(file), int(block) * BLOCK)
 
-    async def _kept(self, file: int, start: int, size: int, *, anew: bool) -> bytes:
+    async def _kept(self, file: int, start: int, size: int, anew: bool) -> bytes:
         async def download(file: int, start: int, size: int) -> bytes:
             return (await self._unchecked(file, start, size))[0]
 
