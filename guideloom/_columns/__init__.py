@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from guideloom._columns._names import BUILT_IN, checked_name, named_paths
 from guideloom._columns._origins import records_with_id
 from guideloom._columns._reports import JoinReport
-from guideloom._columns._store import COLUMNS, Column, ColumnStore, has_columns
+from guideloom._columns._store import DEDUP, ColumnStore, has_columns
 from guideloom._util import lazy_names
 
 if TYPE_CHECKING:

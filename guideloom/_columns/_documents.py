@@ -61,7 +61,7 @@ class Documents:
 
     def unknown(self, name: str, hint: str = "") -> ColumnError:
         close = difflib.get_close_matches(name, self.names, 1)
-        advice = f"Did you mean {close[0]!r}?" if close else hint or "`build --keep` and `annotate` add columns."
+        advice = f"Did you mean {close[0]!r}?" if close else hint or self.store.how_to_add()
         return ColumnError(f"{self.store.path} has no column {name[:200]!r}, but {listed(self.names)}. {advice}")
 
     def field(self, name: str) -> Any:

@@ -1,12 +1,15 @@
 """The user's side of a join, from files or from memory, as Arrow tables of some rows each."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from guideloom._columns._arrow import pa
 from guideloom._columns._names import add_name
-from guideloom._columns._values import table_of
+from guideloom._columns._values import common_schema, conformed, table_of
 from guideloom._inputs import (
     MISSING,
     InputFile,
@@ -22,8 +25,10 @@ from guideloom._inputs import (
 )
 from guideloom._util import groups
 from guideloom.errors import ColumnError, RecordError
+from guideloom.io import Url
 
 _ROWS = 2**14
+_INDEX = re.compile("__index_level_[0-9]+__")  # What pandas stores of an index that has no name.
 
 
 class GivenTable:
@@ -45,19 +50,26 @@ class GivenTable:
         self._options = ReadOptions.of_fields(first, None if keep is None else tuple(others), "--on", encoding)
         self._found: set[str] = set()
         self._fields: list[str] = []  # Of the first row, for errors.
-        self.name = "the table"
+        self.name, self.is_empty = "the table", False
 
     def pieces(self) -> Iterator[Any]:
         table = [self._table] if isinstance(self._table, str | os.PathLike) else self._table
         if isinstance(table, list | tuple) and table and all(isinstance(each, str | os.PathLike) for each in table):
             files = find_files(table, None, self._storage_options or {})
-            self.name = files[0].name + (f" and {len(files) - 1:,} more files" if len(files) > 1 else "")
+            self.name = ", ".join(Url(os.fspath(path)).path for path in table[:3]) + (
+                " and more" if len(table) > 3 else ""
+            )
             for source in files:
                 yield from self._of_file(source)
         else:
             yield from map(self._of_batch, _in_memory(table).to_batches(16 * _ROWS))
         if not self._fields:
-            raise ColumnError(f"There are no rows in {self.name}.")
+            if self._keeps_all or len(self._paths) > len(self._keys):
+                raise ColumnError(f"There are no rows in {self.name}.")
+            warnings.warn(f"There are no rows in {self.name}, so nothing is marked.", stacklevel=1)
+            self.is_empty = True
+            yield table_of({name: [] for name in self._keys})
+            return
         for name, path in self._paths.items():
             if name not in self._found:
                 raise self._no_field(self.name, name, path)
@@ -110,7 +122,8 @@ class GivenTable:
         arrays = {}
         for path, name, array in _arrays(batch.schema, batch.columns, ""):
             arrays[path] = array
-            if self._keeps_all and not pa.types.is_struct(array.type) and path not in self._keys.values():
+            is_value = not (pa.types.is_struct(array.type) or path in self._keys.values() or _INDEX.fullmatch(path))
+            if self._keeps_all and is_value:
                 add_name(self._paths, name, path)
         columns = {name: arrays[path] for name, path in self._paths.items() if path in arrays}
         for name, path in self._keys.items():
@@ -130,11 +143,20 @@ def _arrays(fields: Any, arrays: list[Any], prefix: str) -> Iterator[tuple[str, 
 
 def _in_memory(table: Any) -> Any:
     if isinstance(table, Mapping):
-        return table_of(table)
+        return _settled(table_of(table))
     if hasattr(table, "iloc"):  # A pandas index is a column only if it has a name.
-        return pa.Table.from_pandas(table, preserve_index=any(table.index.names))
+        table = table.reset_index(drop=not any(table.index.names), allow_duplicates=True)
+        if table.columns.has_duplicates:
+            raise ColumnError(f"Two columns of the table have one name: {listed(table.columns)}. Rename one.")
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.Table.from_pandas(table, preserve_index=False)
+        return _settled(table_of({str(name): values for name, values in table.items()}))
     if hasattr(table, "__arrow_c_stream__"):
         return pa.table(table)
     raise TypeError(
         f"table must be a path or a list of them, an Arrow table, a DataFrame or a dict of columns, not {type(table)}."
     )
+
+
+def _settled(table: Any) -> Any:
+    return conformed(table, common_schema([table]))

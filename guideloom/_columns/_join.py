@@ -47,11 +47,11 @@ def join(
         match = _Match(database, documents, our_keys, spool, list(map(schema.field, keys)), values)
         match.refuse_repeats(given.name, documents.store.path)
         report = match.report(tuple(written.names))
-        if not report.matched_records:
+        if not report.matched_records and not given.is_empty:
             raise ColumnError(
                 f"No row of {given.name} matches a record of {documents.store.path} by {' and '.join(keys)}. The rows "
                 f"have keys such as {list(report.unmatched_row_keys)}, and the records "
-                f"{list(report.unmatched_record_keys)}. See --on, and build's --id-field."
+                f"{list(report.unmatched_record_keys)}. See --on: data without ids can be matched by record."
             )
         tables = match.tables([len(part.positions) for part in documents.parts()])
         documents.write(written, (each.select(range(len(written))).rename_columns(written.names) for each in tables))

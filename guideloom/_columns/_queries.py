@@ -4,6 +4,7 @@ A condition is the only text of the user's that goes into SQL. Everywhere else, 
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from guideloom.errors import ColumnError
 MAX_GROUPS = 100_000
 _MAX_CONDITION = 2**20
 _POSITION = pa.field(POSITION, pa.int64())
+_NO_COLUMNS = {"user", "current_user", "session_user", "current_role"}  # SQL has a value for these, if no column does.
 # With one of these, every rank that evaluates a condition would choose other records.
 _CLOCKS = {
     "current_date",
@@ -47,6 +49,8 @@ def where(documents: Documents, condition: str) -> tuple[Ints, int]:
     with Database() as database:
         mentioned = _mentioned(database, condition, query)
         fields = [documents.field(name) for name in documents.names if {name.lower(), "*"} & mentioned.keys()]
+        for name in _NO_COLUMNS & mentioned.keys() - {field.name.lower() for field in fields}:
+            raise documents.unknown(name)
         database.register("documents", [*fields, _POSITION], lambda: documents.tables(fields))
         try:
             kinds = [row[1] for row in database.rows(f"DESCRIBE {query}")][1:]
@@ -63,7 +67,7 @@ def where(documents: Documents, condition: str) -> tuple[Ints, int]:
             known = {name.lower() for name in [*documents.names, POSITION]}
             for lower, name in mentioned.items():
                 if lower not in known and f'"{lower}"' in str(error).lower():
-                    raise documents.unknown(name, "Text goes in single quotes, as in language = 'en'.") from None
+                    raise documents.unknown(name, _hint(name, condition)) from None
             types = ", ".join(f"{field.name} is {'text' if field.type == TEXT else field.type}" for field in fields)
             if "GROUP BY" in str(error):
                 raise ColumnError(
@@ -72,6 +76,16 @@ def where(documents: Documents, condition: str) -> tuple[Ints, int]:
                 ) from None
             raise ColumnError(f"The condition {shown} fails{types and f' ({types})'}. {error}") from None
     return is_kept.nonzero()[0], unknown
+
+
+def _hint(name: str, condition: str) -> str:
+    if f"{name}." in condition:
+        return "A nested field's column is named by its last part alone."
+    return (
+        "Text goes in single quotes, as in language = 'en'."
+        if re.search(r'[=(,] *"?' + re.escape(name), condition)
+        else ""
+    )
 
 
 def _mentioned(database: Database, condition: str, query: str) -> dict[str, str]:

@@ -19,6 +19,7 @@ from guideloom.errors import ColumnError, FormatVersionError, ShardCorruptError
 from guideloom.io import DeniedError
 
 COLUMNS = "columns"  # The folder within a dataset.
+DEDUP = "dedup"  # How the job of a column begins, if that marks copies across some datasets.
 _VERSION = 1
 _RECORD = re.compile(r"([a-z0-9_-]+)\.json")
 _PIECE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.parquet")
@@ -59,6 +60,7 @@ class ColumnStore:
     def __init__(self, path: str, table: ShardTable, own: Location | None, users: Location | None) -> None:
         self.path, self.table, self._identities = path, table, table.identities()
         self._places = [place for place in (users, own) if place]
+        self._has_users_folder = users is not None
         self._homes: dict[str, Location] = {}
 
     @staticmethod
@@ -71,6 +73,11 @@ class ColumnStore:
         """List the columns by name, stale ones too."""
         found = (self._read_record(folder) for folder in self._folders())
         return sorted(filter(None, found), key=lambda column: column.name)
+
+    def how_to_add(self) -> str:
+        if self.table.layout != "guideloom" or self._has_users_folder:
+            return "Check --columns-dir, the folder that its columns are in."
+        return "`build --keep` and `annotate` add columns."
 
     def find(self, name: str) -> Column | None:
         return self._read_record(folder_of(name))
@@ -97,9 +104,10 @@ class ColumnStore:
 
     def refuse_stale(self, column: Column) -> None:
         if reason := self.staleness(column):
+            shared = " But check first that --columns-dir is not another dataset's." if self._has_users_folder else ""
             raise ColumnError(
                 f"The column {column.name!r} of {self.path} is stale: {reason}. Write it again with --overwrite, or "
-                "remove it with drop_column."
+                f"remove it with `annotate --drop`.{shared}"
             )
 
     def read(self, column: Column, shard: int) -> bytes:

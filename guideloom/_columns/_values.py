@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from guideloom._columns._arrow import TEXT, pa, pc, pq
 from guideloom._inputs import Cell
+from guideloom._util import is_tensor
 from guideloom.errors import ColumnError
 
 # What a field's metadata can say of text, until `common_schema` has seen all of the column.
@@ -40,6 +41,9 @@ def table_of(columns: Mapping[str, Any]) -> Any:
 def _converted(name: str, values: Any) -> tuple[Any, dict[bytes, bytes] | None]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return _storable(values), None
+    if is_tensor(values):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
     if hasattr(values, "__array__"):
         array = values if hasattr(values, "iloc") or np.ma.isMaskedArray(values) else np.asarray(values)
         if array.ndim != 1:
@@ -54,7 +58,10 @@ def _converted(name: str, values: Any) -> tuple[Any, dict[bytes, bytes] | None]:
         with suppress(pa.ArrowException, OverflowError, UnicodeError):
             if _is_storable((array := pa.array(values, from_pandas=True)).type):
                 return _storable(array), None
-    return _as_text(values), _MIXED if len(kinds) > 1 else None
+    if kinds == {int}:
+        with suppress(pa.ArrowException, OverflowError):  # Hashes, mostly.
+            return pa.array(values, pa.uint64()), None
+    return _as_text(values), _MIXED if len(kinds) > 1 or int in kinds else None
 
 
 def _is_storable(kind: Any) -> bool:
@@ -106,7 +113,7 @@ def _are_mostly_numbers(cells: Any) -> bool:
 def common_schema(tables: Iterable[Any]) -> Any:
     """Find a type for each column that holds its values in all of the tables. Failing that, it is text."""
     kinds: dict[str, set[Any]] = {}
-    mixed, of_cells = set(), set()
+    mixed, of_cells, signed = set(), set(), set()
     for table in tables:
         for field, values in zip(table.schema, table.columns, strict=True):
             kind = field.type
@@ -119,14 +126,18 @@ def common_schema(tables: Iterable[Any]) -> Any:
                     mixed.add(field.name)
             elif kind == TEXT and 0 < values.null_count == len(values):  # No values say nothing of the type.
                 kind = pa.null()
+            elif pa.types.is_signed_integer(kind) and (pc.min(values).as_py() or 0) < 0:
+                signed.add(field.name)
             kinds.setdefault(field.name, set()).add(kind)
     fields = []
     for name, found in kinds.items():
         kind = _common_type(found)
+        if pa.uint64() in found and kind == pa.int64():
+            kind = None if name in signed else pa.uint64()
         if name in mixed or (kind is None and name not in of_cells):
             warnings.warn(
-                f"The values of {name!r} are of several kinds, or are numbers that cannot be read, so all are stored as text. In a condition, "
-                "TRY_CAST(... AS DOUBLE) gives those that are numbers.",
+                f"The values of {name!r} are of several kinds, or are numbers that cannot be read, so all are stored "
+                "as text. In a condition, TRY_CAST(... AS DOUBLE) gives those that are plain numbers.",
                 stacklevel=1,
             )
         fields.append(pa.field(name, kind or TEXT))
@@ -153,6 +164,8 @@ def _conformed_column(table: Any, field: Any) -> Any:
         values = pc.if_else(pc.equal(values, ""), None, values) if field.type == TEXT else _parsed_cells(values)
     if field.type == TEXT and values.type not in (TEXT, pa.string()):
         return _as_text(values.to_pylist())
+    if values.type == pa.float32() and field.type == pa.float64():
+        values = values.cast(TEXT)  # So that 0.7 stays 0.7, and is not just below it.
     try:
         return values.cast(field.type)
     except pa.ArrowException as error:

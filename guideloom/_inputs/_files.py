@@ -53,6 +53,8 @@ def find_files(inputs: Iterable[Any], output: str | None, storage_options: Mappi
         left_out = output or os.devnull
         matches = _remote(path, left_out, storage_options) if is_url(path) else _local(path, left_out, real_folder)
         if not matches and output is None:
+            if os.path.isdir(path):  # What another tool leaves when it has nothing to write.
+                continue
             raise FileNotFoundError(f"There is no file at {Url(given).path[:200]!r}. Check the path.")
         if not matches:
             raise FileNotFoundError(

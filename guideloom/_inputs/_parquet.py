@@ -40,13 +40,34 @@ def parquet_rows(file: Any, options: ReadOptions, name: str, start: int, end: in
     if names.count(columns[0]) > 1:
         raise RecordError(f"{name} has two columns that are named {columns[0]!r}. Rename one.")
     columns = [column for column in names if column in columns]
+    kept = {part for path in options.keep or () for part in (path, path.partition(".")[0])}
+    if options.chat:  # Its numbers become tokens, which must not change.
+        kept -= {path.partition(".")[0] for path in options.main_fields}
     number = 1 + sum(metadata.row_group(group).num_rows for group in range(start))
     for group in range(start, metadata.num_row_groups if end is None else end):
         sizes = metadata.row_group(group)
         count = min(1024, 1 + _BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size))
         batches = file.iter_batches(count, [group], columns, use_threads=False)
+        batches = (_with_decimal_floats(batch, kept) for batch in batches) if kept else batches
         yield from enumerate(chain.from_iterable(_python_rows(batch, options) for batch in batches), number)
         number += sizes.num_rows
+
+
+def _with_decimal_floats(batch: Any, names: set[str]) -> Any:
+    """Widen these columns' float32 by way of text. As Python's float, a score of 0.7 would be just below 0.7."""
+    arrow = require("pyarrow", "text")
+
+    def replaced(kind: Any, new: Any) -> Any:
+        if arrow.types.is_struct(kind):
+            return arrow.struct([field.with_type(replaced(field.type, new)) for field in kind])
+        if arrow.types.is_list(kind):
+            return arrow.list_(kind.value_field.with_type(replaced(kind.value_type, new)))
+        return new if kind == arrow.float32() else kind
+
+    for at, field in enumerate(batch.schema):
+        if field.name in names and (widened := replaced(field.type, arrow.float64())) != field.type:
+            batch = batch.set_column(at, field.name, batch[at].cast(replaced(field.type, arrow.string())).cast(widened))
+    return batch
 
 
 def _as_json(value: Any, kind: Any) -> Any:

@@ -131,8 +131,8 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
         return msgspec.structs.replace(self, files=files)
 
     def identity(self) -> str:
-        """Hash what its records are made of. Columns store this, so never change it."""
-        parts = filter(self.files.__contains__, parts_in("core", "metadata"))
+        """Hash its records and their origins. Columns store this, so never change it."""
+        parts = filter(self.files.__contains__, parts_in("core", "metadata", "origins"))
         return xxhash.xxh3_64_hexdigest(" ".join(self.files[part].xxh3 for part in parts).encode())
 
     def expected_size(self, name: str, row_size: int) -> int:

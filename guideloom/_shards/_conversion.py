@@ -44,7 +44,7 @@ class ChunkSource(NamedTuple):
     column: str | None = None  # The field that the user chose to export. Without one, none may be dropped.
     options: Any = None  # What else the user asked for that decides the chunks, as JSON can hold it.
     verb: str = "convert"  # What messages call the job.
-    finish: Callable[[], None] = lambda: None  # Adds what lies beside the shards, before readers are let in.
+    finish: Callable[[], None] = lambda: None  # Writes what lies beside the shards. A rerun does that anew.
 
     def read(self, shard: int, progress: Progress) -> Iterator[Chunk]:
         """Yield a shard's chunks, and report the progress."""
@@ -69,9 +69,9 @@ def write_guideloom(source: ChunkSource, target: Location, progress: Progress) -
         claim.take(f"Run the same {source.verb} again to finish it.", job)
         claim.delete_shards(len(source.sizes))  # Those of files that the source no longer has.
         _write_shards(source, directory, names, progress)
-        source.finish()
     elif not _is_finished(source, directory, names, progress):
         raise ShardExistsError(f"{directory.path} is not empty, and is not what {source.path} gives. {remedy}")
+    source.finish()
     claim.release()
 
 

@@ -32,12 +32,15 @@ Scheduler: TypeAlias = Annotated[str | None, typer.Option(metavar="ADDRESS", hel
 
 def annotate(
     dataset: Dataset,
-    files: Annotated[list[str], typer.Argument(callback=not_empty, help="Parquet, JSON or CSV: files or folders.")],
+    files: Annotated[
+        list[str] | None, typer.Argument(callback=not_empty, help="Parquet, JSON or CSV: files or folders.")
+    ] = None,
     on: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN[=KEY],...", help="What to match by.  [default: id]")
     ] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="KEY,...", help="Store only these fields.")] = None,
     mark: Annotated[str | None, typer.Option(metavar="NAME", help="Store whether the files list a document.")] = None,
+    drop: Annotated[str | None, typer.Option(metavar="NAME", help="Remove this column, instead of adding any.")] = None,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
     columns_dir: ColumnsDir = None,
@@ -47,7 +50,17 @@ def annotate(
     as_json: Json = False,
 ) -> None:
     """Add the fields of a table as columns, matched to the documents by a key."""
-    report = undecoded_storage(dataset, layout, dtype, storage_options, columns_dir).join_columns(
+    if (drop is None) == (not files) or (drop is not None and (on or keep or mark)):
+        raise ValueError("Give either the files to take columns from, or --drop NAME alone.")
+    storage = undecoded_storage(dataset, layout, dtype, storage_options, columns_dir)
+    if drop is not None:
+        storage.drop_column(drop)
+        if as_json:
+            say_json({"dropped": drop})
+        else:
+            say(f"Removed the column {drop!r} from {storage.storage_dir}")
+        return
+    report = storage.join_columns(
         files,
         on=field_names(on) or "id",
         keep=field_names(keep) or None,
@@ -166,7 +179,9 @@ def select(
     ] = None,
     output: Annotated[str | None, output_option("A new directory. Without it, only count.")] = None,
     copy: Annotated[bool, typer.Option("--copy", help="Write the documents themselves.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another selection.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace another selection, but never a copy.")
+    ] = False,
     columns_dir: ColumnsDir = None,
     layout: Layout = None,
     dtype: DType = None,

@@ -15,6 +15,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from guideloom import _columns
+from guideloom._columns import DEDUP
 from guideloom._shards import RecordSource
 from guideloom._util import Ints, cut_evenly, require, running_total
 from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Part, Place, read_part, storage_to_mark
@@ -53,7 +54,7 @@ def dedup(
     is_one = isinstance(datasets, str | os.PathLike) or not isinstance(datasets, Iterable)
     storages = [storage_to_mark(dataset, storage_options) for dataset in ([datasets] if is_one else datasets)]
     require("duckdb", "select")
-    marking = Marking(storages, column, "dedup", overwrite)
+    marking = Marking(storages, column, DEDUP, None, overwrite)
     _check_comparable(marking)
     parts = marking.parts()
     with marking.runner(workers, executor, scheduler) as runner:

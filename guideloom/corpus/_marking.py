@@ -95,11 +95,13 @@ def storage_to_mark(dataset: Any, storage_options: Mapping[str, Any] | None) -> 
 class Marking:
     """One job on some datasets. It is small, and goes to the workers. `settings` also decide the marks."""
 
-    def __init__(self, storages: Sequence[Storage[Any, Any]], column: str, settings: Any, overwrite: bool) -> None:
+    def __init__(
+        self, storages: Sequence[Storage[Any, Any]], column: str, kind: str, settings: Any, overwrite: bool
+    ) -> None:
         require("pyarrow", "select")
         self.storages, self.column = storages, column
         stores = self.stores()
-        self.job = digest([settings, [store.table.fingerprint for store in stores]])
+        self.job = f"{kind}-{digest([settings, [store.table.fingerprint for store in stores]])}"
         for store in stores:
             store.check_writable(column, flag("overwrite", overwrite), self.job)
         self._notes = [Notes(store.work_folder(column)) for store in stores]

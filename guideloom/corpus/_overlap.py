@@ -8,6 +8,8 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from guideloom._inputs import MISSING, ReadOptions, field, find_files, no_field, not_unicode, sound_records
 from guideloom._tokenizers import IdsOnly, Tokenizer
 from guideloom._util import Ints, whole_number
@@ -15,6 +17,7 @@ from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Part, Pl
 from guideloom.corpus._runners import Progress
 from guideloom.corpus._words import RunIndex, words_of
 from guideloom.errors import RecordError, SchemaError
+from guideloom.io import run
 from guideloom.storage import Storage, stored_tokenizer
 from guideloom.storage_format import token_field
 
@@ -65,13 +68,13 @@ def overlap(
     decoder, places = _tokenizer(storage, tokenizer), list[Place]()
     options = ReadOptions.of_fields(fields[0], tuple(fields[1:]), "--text-field", encoding)
     index = RunIndex(_long_texts(_texts(paths, fields, options, storage_options), words, places), words)
-    marking = Marking([storage], column, ["overlap", index.identity(), decoder.fingerprint], overwrite)
+    marking = Marking([storage], column, "overlap", [index.identity(), decoder.fingerprint], overwrite)
     parts = marking.parts()
     with marking.runner(workers, executor, scheduler) as runner:
         runner.run(partial(_search, marking, decoder, index), marking.waiting("marks", parts), progress)
 
-    def example(document: Place, run: Ints) -> MarkExample:
-        text, shared = index.run_at(int(run[0]))
+    def example(document: Place, match: Ints) -> MarkExample:
+        text, shared = index.run_at(int(match[0]))
         return MarkExample(document, places[text], shared)
 
     return marking.finish(parts, 3, example)[0]
@@ -79,13 +82,21 @@ def overlap(
 
 def _tokenizer(storage: Storage[Any, Any], given: Any) -> Tokenizer:
     with storage._described() as (source, _):
-        schema = source.shards.table.schema
+        schema, start = source.shards.table.schema, np.zeros(min(1, source.num_rows), np.int64)
+        extents = run(source.extents(start, min(40, source.num_rows)))
+        first_rows = run(source.shards.rows.read_runs(extents)).joined(schema.dtype)
     if schema.kind == "documents":
         raise SchemaError(f"{storage.storage_dir} holds {schema}, but overlap needs a stream of tokens.")
-    token_field(storage.storage_dir, schema.dtype)
+    name = token_field(storage.storage_dir, schema.dtype)
     tokenizer = stored_tokenizer(storage._location, schema.attributes, given)
     if tokenizer is None or isinstance(tokenizer, IdsOnly):
         raise SchemaError(f"{storage.storage_dir} does not say how its ids become text. Give --tokenizer.")
+    if "tokenizer" not in schema.attributes and len(ids := first_rows[name] if name else first_rows):
+        warnings.warn(
+            f"{storage.storage_dir} names no tokenizer, and with a wrong one nothing would match. Check that this is "
+            f"how it begins: {tokenizer.decode(ids.clip(0, tokenizer.vocab_size - 1).tolist())!r}",
+            stacklevel=3,
+        )
     return tokenizer
 
 
@@ -128,7 +139,7 @@ def _long_texts(texts: Iterable[tuple[Place, str]], length: int, places: list[Pl
             raise ValueError(f"The texts have more than {_MAX_WORDS:,} words. Make a column for each part of them.")
         places.append(place)
         yield words
-    remedy = "Lower --words, or join more fields by giving --text-field several times."
+    remedy = "A lower --words finds them."
     if not places:
         raise ValueError(f"None of the {len(short):,} texts has {length} words, so nothing could match. {remedy}")
     if short:

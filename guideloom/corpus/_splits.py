@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 import xxhash
 
 from guideloom._inputs import (
@@ -149,6 +150,9 @@ def _pack(item: Any, options: ReadOptions) -> bytes | str:
     wanted = {name: value for name in options.fields if (value := field(record, name)) is not MISSING}
     if options.text_field not in wanted:
         return str(no_field(record, options.text_field))
+    for name in options.keep or ():
+        if type(wanted.get(name)) is np.float32:  # As Python's float, a score of 0.7 would be just below 0.7.
+            wanted[name] = float(str(wanted[name]))
     if type(wanted.get(options.id_field)) is int and abs(wanted[options.id_field]) >= 2**63:
         wanted[options.id_field] = str(wanted[options.id_field])
     try:

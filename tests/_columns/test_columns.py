@@ -35,7 +35,7 @@ def storage(tmp_path):
         (pd.Series(["a", "b", "a", None], dtype="category", index=[9, 8, 7, 6]), ["a", "b", "a", None]),
         (np.ma.array([1, 2, 3, 4], mask=[0, 1, 0, 0]), [1, None, 3, 4]),
         ([{"a": 1}, {}, None, {"b": [True]}], ['{"a": 1}', "{}", None, '{"b": [true]}']),
-        ([2**64, 1, 2, 3], ["18446744073709551616", "1", "2", "3"]),
+        ([2**64 - 1, 1, None, 3], [2**64 - 1, 1, None, 3]),
         ([datetime.date(2020, 1, day) for day in (1, 2, 3, 4)], [datetime.date(2020, 1, day) for day in (1, 2, 3, 4)]),
         ((n for n in range(4)), [0, 1, 2, 3]),
         ([None] * 4, [None] * 4),
@@ -123,6 +123,23 @@ def test_a_stale_column_is_an_error(storage, shard):
     assert storage.where("length = 3").num_records == 1
 
 
+def test_other_ids_for_the_same_tokens_make_a_column_stale(tmp_path):
+    for ids in ("ab", "ba"):
+        gl.corpus.build(({"text": "same", "id": id} for id in ids), tmp_path, overwrite=True)
+        if ids == "ab":
+            gl.open_storage(tmp_path).join_columns({"id": ["a", "b"], "score": [1, 2]})
+    assert "is stale" in gl.verify(tmp_path)[0].message
+    cli("annotate", tmp_path, "--drop", "score")
+    assert gl.verify(tmp_path) == []
+
+
+def test_tensors_of_bfloat16(storage):
+    import torch
+
+    storage.add_column("loss", torch.arange(4.0, requires_grad=True).bfloat16())
+    assert storage.column("loss").tolist() == [0, 1, 2, 3]
+
+
 def test_an_interrupted_write_leaves_the_old_column(storage, monkeypatch):
     storage.add_column("score", [1, 2, 3, 4])
     rename = gl._shards._disk.rename
@@ -167,6 +184,9 @@ def test_merge_and_copy_carry_columns(storage, tmp_path):
     assert both.column("score").tolist() == [1, 2, 3, 4, 0.5, 0.5, 0.5, 0.5]
     both.take([7, 0, 7]).save(tmp_path / "copy", copy=True)
     assert gl.open_storage(tmp_path / "copy").column("tag").tolist() == ["d", None, "d"]
+    both.add_column("tag", list("stuvwxyz"), overwrite=True)
+    both.take([7, 0, 7]).save(tmp_path / "copy", copy=True)
+    assert gl.open_storage(tmp_path / "copy").column("tag").tolist() == ["z", "s", "z"]
     assert gl.verify(tmp_path / "both") == gl.verify(tmp_path / "copy") == []
 
 

@@ -51,6 +51,9 @@ def test_conditions(storage, condition, records):
     [
         ("scor > 1", "no column 'scor'.*Did you mean 'score'"),
         ('language = "en"', "single quotes"),
+        ("user != 'a'", "no column 'user'"),
+        ("meta.language = 'en'", "last part"),
+        ("text LIKE '%a%'", "add columns"),
         ("score", "must be true or false"),
         ("length", "must be true or false"),
         ("score >", "not one SQL condition"),
@@ -138,7 +141,8 @@ def test_cells_are_typed_by_their_whole_column(tmp_path):
     storage = built(tmp_path / "data", range(4))
     (tmp_path / "a.csv").write_text("id,zip,n,x,country,big\n0,10,1,1,NA,1\n1,20,NA,2,,2\n")
     (tmp_path / "b.csv").write_text("id,zip,n,x,country,big\n2,007, 3,1e-3,DE,3\n3,,,0.5,FR,12345678901234567890\n")
-    storage.join_columns(tmp_path / "*.csv")
+    with pytest.warns(UserWarning, match="stored as text"):
+        storage.join_columns(tmp_path / "*.csv")
     assert [storage.column(name).tolist() for name in ("zip", "n", "x", "country", "big")] == [
         ["10", "20", "007", None],
         [1, None, 3, None],
@@ -166,6 +170,17 @@ def test_a_refused_join_writes_nothing(storage, table, options, message):
     with pytest.raises(gl.ColumnError, match=message):
         storage.join_columns(table, **options)
     assert storage.column_names[5:] == ["language", "score", "tags"]
+
+
+def test_data_frames_as_they_come_and_an_empty_list_of_marks(storage, tmp_path):
+    pd.DataFrame({"id": range(6), "x": range(6)}).iloc[[5, 1, 0, 3, 2, 4]].to_parquet(tmp_path / "x.parquet")
+    assert storage.join_columns(tmp_path / "x.parquet").columns == ("x",)
+    with pytest.warns(UserWarning, match="several kinds"):
+        storage.join_columns(pd.DataFrame({"id": range(6), "y": [1, "a", 2.5, 1, 1, 1]}))
+    (tmp_path / "none").mkdir()
+    with pytest.warns(UserWarning, match="nothing is marked"):
+        storage.join_columns(tmp_path / "none", mark="removed")
+    assert storage.where("NOT removed AND y = 'a'").column("x").tolist() == [1]
 
 
 def test_an_id_that_the_dataset_repeats_is_refused(tmp_path):

@@ -2,7 +2,10 @@
 
 import json
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import guideloom as gl
@@ -63,3 +66,15 @@ def test_missing_values_are_counted_and_names_are_checked(tmp_path):
         with pytest.raises(gl.ColumnError, match=message):
             gl.corpus.build(iter("ab"), tmp_path / "other", keep=keep)
     assert not (tmp_path / "other").exists()
+
+
+def test_float32_scores_meet_their_threshold_and_hashes_stay_numbers(tmp_path):
+    scores, hashes = np.array([0.6, 0.7, 0.8], "f4"), np.array([1, 2**64 - 1, 5], "u8")
+    table = pa.table({"text": list("abc"), "meta": pa.StructArray.from_arrays([scores], ["score"]), "hash": hashes})
+    pq.write_table(table, tmp_path / "in.parquet", row_group_size=1)
+    items = ({"text": "a", "meta": {"score": score}, "hash": hash} for score, hash in zip(scores, hashes, strict=True))
+    for name, inputs in {"file": tmp_path / "in.parquet", "items": items}.items():
+        gl.corpus.build(inputs, tmp_path / name, keep=["meta.score", "hash"], shard_bytes=1, workers=1)
+        storage = gl.open_storage(tmp_path / name)
+        assert storage.where("score >= 0.7 AND hash < 10").column("record").tolist() == [2]
+        assert storage.where("score = 0.7").column("hash").tolist() == [2**64 - 1]

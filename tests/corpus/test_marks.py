@@ -66,6 +66,13 @@ def test_dedup_reports_examples_and_refuses_what_it_cannot_compare(tmp_path):
         gl.corpus.dedup([first, tmp_path / "c"], overwrite=True)
 
 
+def test_merging_separate_runs_of_dedup_warns(tmp_path):
+    for name in "ab":
+        gl.corpus.dedup(built(tmp_path / name, [name, "shared"]))
+    with pytest.warns(UserWarning, match="separate runs of dedup"):
+        gl.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "both")
+
+
 class Counting(Executor):
     """Runs calls on a thread, and fails from number `limit` on."""
 
@@ -152,9 +159,10 @@ def test_overlap_refuses_what_could_not_match(tmp_path):
     storage, texts = built(tmp_path / "data", [QUESTION]), saved(tmp_path / "t.jsonl", [{"q": QUESTION}])
     with pytest.raises(gl.RecordError, match=r"t.jsonl, line 1: it has no 'text'.*--text-field"):
         gl.corpus.overlap(storage, texts, column="leak")
-    with pytest.raises(ValueError, match="Lower --words"):
+    with pytest.raises(ValueError, match="lower --words"):
         gl.corpus.overlap(storage, texts, column="leak", text_field="q", words=50)
     bare = token_storage(tmp_path / "bare", [[list(QUESTION.encode())]])
     with pytest.raises(gl.SchemaError, match="--tokenizer"):
         gl.corpus.overlap(bare, texts, column="leak", text_field="q")
-    assert gl.corpus.overlap(bare, texts, column="leak", text_field="q", tokenizer="bytes").marked_documents == 1
+    with pytest.warns(UserWarning, match="how it begins: 'Natalia sold"):
+        assert gl.corpus.overlap(bare, texts, column="leak", text_field="q", tokenizer="bytes").marked_documents == 1

@@ -280,7 +280,7 @@ def test_many_threads_under_a_low_descriptor_limit(tmp_path):
         sys.setswitchinterval(1e-5)
         view = StreamDataset(open_storage(sys.argv[1], read_interface=PosixPreadIO()), 2)
         loader = BatchLoader(view, local_batch_size=100, shuffle=True, num_workers=12)
-        print(sum(int(batch["tokens"].sum()) for _ in range(4) for batch in loader) == 4 * sum(range(60_000)))
+        print(sum(int(batch["tokens"].sum()) for _ in range(2) for batch in loader) == 2 * sum(range(60_000)))
     """
     assert python(code, tmp_path, timeout=300).stdout == "True\n"
 

@@ -28,11 +28,11 @@ class ChecksumPages:
         self._pages: dict[tuple[int, int], bytes] = {}
         self._shared = SharedWork()
 
-    def held(self, file: int, start: int, size: int) -> bytes | None:
-        """Return a range without waiting, if it lies in one page that is kept."""
+    def held(self, file: int, start: int, size: int) -> bytes:
+        """Return a range without waiting, if it lies in one page that is kept, and otherwise no bytes."""
         skipped = start % _PAGE
         page = self._pages.get((file, start - skipped), b"")
-        return page[skipped : skipped + size] if skipped + size <= len(page) else None
+        return page[skipped : skipped + size] if skipped + size <= len(page) else b""
 
     async def read(self, download: Download, file: int, start: int, size: int, *, anew: bool) -> bytes:
         """With `anew`, what was kept is in doubt, and is fetched again."""

@@ -90,8 +90,8 @@ class RemoteFiles(Files):
         cover = file, first * BLOCK, min(blocks * BLOCK, int(self.sizes[file]) - first * BLOCK)
         stored = file, int(self._stored.starts[file]) + 4 * first, 4 * blocks
         for attempt in range(TRIES):
-            expected = None if attempt else checksums._pages.held(*stored)
-            if expected is None:  # Side by side, since one after the other would double the wait.
+            expected = b"" if attempt else checksums._pages.held(*stored)
+            if not expected:  # Side by side, since one after the other would double the wait.
                 works: list[Coroutine[Any, Any, Any]] = [self._unchecked(*cover), checksums._kept(*stored, attempt > 0)]
                 (data, info), expected = await all_of(works)
             else:
