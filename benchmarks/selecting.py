@@ -66,7 +66,7 @@ def print_peak(job: Callable[..., object], *paths: str) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     job(*paths)
-    print(max(readings) - readings[0])
+    print(max(*readings, anonymous_megabytes()) - readings[0])
 
 
 def masked_rate(storage: gl.Storage, steps: int = 3000) -> float:
@@ -76,8 +76,14 @@ def masked_rate(storage: gl.Storage, steps: int = 3000) -> float:
         return 32 * steps / seconds(lambda: sum(1 for _ in islice(loader, steps)))
 
 
+def first_batch(path: str) -> None:
+    with gl.CausalLMDataset(gl.open_storage(path), 2048, document_masking=True).sync_reader() as reader:
+        reader.read_batch(np.random.default_rng(0).integers(len(reader), size=32))
+
+
 JOBS = {
-    "open": lambda path: masked_rate(gl.open_storage(path), 100),
+    "open": first_batch,
+    "load": lambda path: masked_rate(gl.open_storage(path), 100),
     "dedup": lambda path: gl.corpus.dedup(path, workers=1),
     "overlap": lambda path, texts: gl.corpus.overlap(path, texts, column="leak", workers=1),
 }
@@ -111,10 +117,12 @@ def where(root: Path) -> None:
 def opening(root: Path) -> None:
     write(root / "10M", 40, 250_000, 8)
     gl.merge([root / "10M"] * 10, root / "100M")
-    print("\nOpening a saved selection of 9 documents in 10, and reading 100 shuffled batches")
+    print("\nOpening a saved selection of 9 documents in 10, and reading a batch")
     for name in ("10M", "100M"):
         gl.open_storage(root / name).where("record % 10 > 0").save(root / f"{name}-some")
         target(f"of {name} documents, MB", peak_megabytes("open", root / f"{name}-some"), at_most=50)
+    peaks = {name: peak_megabytes("load", root / name) for name in ("10M", "10M-some", "100M-some")}
+    table("With a loader, whose plans are large here: each sample has 256 documents", peaks, "MB")
 
 
 def batches(root: Path) -> None:

@@ -15,8 +15,11 @@ from guideloom._columns._values import common_schema, conformed, from_parquet, t
 from guideloom._inputs import listed
 from guideloom._shards import RecordSource
 from guideloom._util import Ints, running_total
+from guideloom._workers import in_parallel
 from guideloom.errors import ColumnError
 from guideloom.io import run
+
+_READERS = 2  # Shards that are read and decoded at once, while DuckDB works on another.
 
 
 class ColumnWriter:
@@ -77,6 +80,13 @@ class Documents:
         self._stored[column.name] = column
         return pa.ipc.read_schema(pa.py_buffer(column.arrow_schema)).field(0)
 
+    def compact(self, field: Any) -> Any:
+        """Return the field in which to ask for a column, to scan it. Text that is very small on disk has few values."""
+        column = self._stored.get(field.name)
+        if column and field.type == TEXT and sum(piece.size for piece in column.pieces) < 2 * self._shards.num_records:
+            return field.with_type(pa.dictionary(pa.int32(), TEXT))
+        return field
+
     @cached_property
     def _has_text_ids(self) -> bool:
         return has_text_ids(self._shards)
@@ -95,11 +105,14 @@ class Documents:
 
     def tables(self, fields: Sequence[Any]) -> Iterator[Any]:
         """Yield these columns, and then each record's position, for one part after another."""
-        for shard, within, positions in self.parts():
-            if len(positions):
-                table = self.shard_table(fields, shard)
-                columns = table.columns if within is None else [values.take(within) for values in table.columns]
-                yield pa.table([*columns, positions], [*table.column_names, POSITION])
+
+        def read(part: Part) -> list[Any]:
+            table = self.shard_table(fields, part.shard)
+            columns = table.columns if part.within is None else [values.take(part.within) for values in table.columns]
+            return [pa.table([*columns, part.positions], [*table.column_names, POSITION])]
+
+        parts = (part for part in self.parts() if len(part.positions))
+        return in_parallel(read, parts, workers=_READERS, method="thread", ahead=_READERS)
 
     def shard_table(self, fields: Sequence[Any], shard: int) -> Any:
         """Read these columns for all of one shard's records."""
@@ -116,7 +129,8 @@ class Documents:
             elif field.name in BUILT_IN:
                 values = pa.array([getattr(origin, field.name) for origin in origins], field.type)
             else:
-                values = from_parquet(self.store.read(self._stored[field.name], shard), field.name).column(0)
+                data = self.store.read(self._stored[field.name], shard)
+                values = from_parquet(data, field.name, pa.types.is_dictionary(field.type)).column(0)
                 values = values.cast(field.type)  # Parquet has no seconds, for example.
             columns.append(values)
         return pa.table(columns, [field.name for field in fields])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._columns._arrow import TEXT, pa, pc
+from guideloom._columns._arrow import TEXT, pa
 from guideloom._columns._database import Database, QueryError, duckdb
 from guideloom._columns._documents import Documents
 from guideloom._columns._names import POSITION
@@ -51,7 +51,8 @@ def where(documents: Documents, condition: str) -> tuple[Ints, int]:
         fields = [documents.field(name) for name in documents.names if {name.lower(), "*"} & mentioned.keys()]
         for name in _NO_COLUMNS & mentioned.keys() - {field.name.lower() for field in fields}:
             raise documents.unknown(name)
-        database.register("documents", [*fields, _POSITION], lambda: documents.tables(fields))
+        scanned = list(map(documents.compact, fields))
+        database.register("documents", [*scanned, _POSITION], lambda: documents.tables(scanned))
         try:
             kinds = [row[1] for row in database.rows(f"DESCRIBE {query}")][1:]
             if kinds != ["BOOLEAN"]:
@@ -61,7 +62,7 @@ def where(documents: Documents, condition: str) -> tuple[Ints, int]:
                 )
             is_kept, unknown = np.zeros(documents.source.num_records, bool), 0
             for positions, answers in (batch.columns for batch in database.batches(query)):
-                is_kept[pc.filter(positions, answers).to_numpy()] = True
+                is_kept[positions.to_numpy()] = answers.fill_null(False).to_numpy(zero_copy_only=False)
                 unknown += answers.null_count
         except QueryError as error:
             known = {name.lower() for name in [*documents.names, POSITION]}

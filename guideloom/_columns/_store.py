@@ -112,7 +112,7 @@ class ColumnStore:
 
     def read(self, column: Column, shard: int) -> bytes:
         """Read one shard's Parquet file, and check it."""
-        return b"".join(map(bytes, self._chunks(column, shard)))
+        return b"".join(self._chunks(column, shard))
 
     def _chunks(self, column: Column, shard: int) -> Iterator[memoryview]:
         piece, folder = column.pieces[shard], self._folder(column)

@@ -194,6 +194,7 @@ def to_parquet(table: Any) -> bytes:
     return bytes(sink.getvalue())
 
 
-def from_parquet(data: bytes, name: str | None = None) -> Any:
+def from_parquet(data: bytes, name: str | None = None, as_dictionary: bool = False) -> Any:
     """Read a table that `to_parquet` wrote, or only one of its columns."""
-    return pq.ParquetFile(pa.BufferReader(data)).read(None if name is None else [name], use_threads=False)
+    file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=[name] if as_dictionary else None)
+    return file.read(None if name is None else [name], use_threads=False)

@@ -55,6 +55,11 @@ class Offsets(ABC):
         self.refuse(shards, (starts < 0) | (ends < starts) | (ends > self.totals[shards]))
         return starts, ends - starts
 
+    def check_run(self, shard: int, entries: Ints) -> None:
+        """Check consecutive entries of one shard."""
+        is_wrong = entries[0] < 0 or entries[-1] > self.totals[shard] or (entries[1:] < entries[:-1]).any()
+        self.refuse(np.array([shard]), np.array([is_wrong]))
+
     def segments(self, extents: Extents, first: Ints, count: Ints, entries: Ints) -> Segments:
         """Cut extents at the entries that were read for their brackets."""
         edges, ends = running_total(count), extents.starts + extents.lengths

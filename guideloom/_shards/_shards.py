@@ -154,7 +154,7 @@ class Shards:
         """Read the `count + 1` row offsets, within their shard, of a run of its records."""
         offsets = self.offsets["offsets"]
         entries = yield from offsets.entries(np.array([shard]), np.array([first]), np.array([count + 1]))
-        offsets.checked_bounds(np.broadcast_to(shard, count), entries[:-1], entries[1:])
+        offsets.check_run(shard, entries)
         return entries
 
     def origins(self, records: Ints) -> Plan[list[dict[str, Any]]]:
@@ -187,7 +187,7 @@ class Shards:
         offsets, one = self.offsets["origin_offsets"], np.array([shard])
         whole = Ranges(files, one, np.zeros_like(one), files.sizes[one]).read()
         data, edges = yield from both(whole, offsets.entries(one, np.zeros_like(one), count + 1))
-        offsets.checked_bounds(np.broadcast_to(shard, count), edges[:-1], edges[1:])
+        offsets.check_run(shard, edges)
         return data.joined(), edges
 
     def damaged_origins(self, shard: int) -> ShardCorruptError:

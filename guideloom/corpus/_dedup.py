@@ -4,6 +4,7 @@ Workers hash every record. DuckDB pairs each record with the first that has its 
 byte for byte, so a hash alone never marks anything. Pairs number the records through all the datasets.
 """
 
+import io
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -98,8 +99,8 @@ def _hash(marking: Marking, part: Part, advance: Callable[[int], None], threads:
     hashes = []
     with marking.open(part.dataset) as source:
         for _, rows, edges in read_part(source, part, advance):
-            data, bounds = rows.view(np.uint8).data, (edges * rows.itemsize).tolist()
-            hashes.append(b"".join([xxh3_128_digest(data[start:stop]) for start, stop in pairwise(bounds)]))
+            records = map(io.BytesIO(rows).read, (np.diff(edges) * rows.itemsize).tolist())  # Quicker than slices.
+            hashes.append(b"".join(map(xxh3_128_digest, records)))
     marking.save("hashes", part, np.frombuffer(b"".join(hashes), "<i8"))
 
 
@@ -137,17 +138,18 @@ def _confirm(marking: Marking, part: Part, advance: Callable[[int], None], threa
     for dataset in np.unique(datasets).tolist():
         own = (datasets == dataset).nonzero()[0]
         with marking.open(part.dataset) as source, marking.open(dataset) as other:
+            originals = firsts[own] - marking.first_record[dataset]
             lengths[own] = run(source.records(records[own])).lengths
-            sizes = running_total(lengths[own] * source.shards.dtype.itemsize)
-            for start, stop in pairwise(cut_evenly(sizes, _COMPARED_BYTES).tolist()):
+            as_long = lengths[own] == run(other.records(originals)).lengths
+            own, originals = own[as_long], originals[as_long]
+            edges = running_total(lengths[own] * source.shards.dtype.itemsize)
+            for start, stop in pairwise(cut_evenly(edges, _COMPARED_BYTES).tolist()):
                 some = own[start:stop]
-                originals = _contents(other, firsts[some] - marking.first_record[dataset])
-                is_equal[some] = list(map(bytes.__eq__, _contents(source, records[some]), originals))
+                differs = _contents(source, records[some]) != _contents(other, originals[start:stop])
+                is_equal[some] = True
+                is_equal[own[edges.searchsorted(edges[start] + differs.nonzero()[0], "right") - 1]] = False
     marking.save("marks", part, np.stack([records, lengths, firsts], axis=1)[is_equal])
 
 
-def _contents(source: RecordSource, records: Ints) -> list[bytes]:
-    extents = run(source.records(records))
-    data = run(source.shards.rows.read_runs(extents)).joined().tobytes()
-    edges = running_total(extents.lengths * source.shards.dtype.itemsize).tolist()
-    return [data[start:stop] for start, stop in pairwise(edges)]
+def _contents(source: RecordSource, records: Ints) -> Any:
+    return run(source.shards.rows.read_runs(run(source.records(records)))).joined()

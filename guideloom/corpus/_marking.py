@@ -26,7 +26,7 @@ from guideloom.storage import Selection, Storage, open_undecoded
 
 EXAMPLES = 5
 _PART_BYTES, _PART_RECORDS = 2**28, 2**20
-_CHUNK_BYTES = 2**21
+_CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
