@@ -7,10 +7,10 @@ hash for all the sources of a mix, so it shows that one of them has changed, or 
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from itertools import islice, permutations
+from itertools import islice, permutations, zip_longest
 from typing import Any
 
-from guideloom.dataset import Derived, Description, Info, Joined, joint_fingerprint
+from guideloom.dataset import AMENDMENT, Derived, Description, Info, Joined, joint_fingerprint
 from guideloom.errors import CheckpointError
 
 STATE_VERSION = 1
@@ -44,22 +44,49 @@ def check_state(state: Any, like: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def differences(saved: Mapping[str, Any], settings: Mapping[str, Any], data: Description | None = None) -> str:
-    """Describe whatever a saved state does not share with the current settings and data."""
+def differences(
+    saved: Mapping[str, Any], settings: Mapping[str, Any], data: Description | None = None, position: int | None = None
+) -> str:
+    """Describe whatever a saved state does not share with the current settings and data.
+
+    Given the state's `position` in a mix, amendments from there on make no difference.
+    """
     changes = [f"{key} was {saved[key]!r} and is now {now!r}" for key, now in settings.items() if saved[key] != now]
-    return "; ".join(changes if data is None else [*changes, *_data_changes(saved, data)])
+    return "; ".join(changes if data is None else [*changes, *_data_changes(saved, data, position)])
 
 
-def _data_changes(saved: Mapping[str, Any], data: Description) -> Iterator[str]:
-    view_then, view_now = _WEIGHTS.sub("", saved["view"]), _WEIGHTS.sub("", data.text)
+def _data_changes(saved: Mapping[str, Any], data: Description, position: int | None) -> Iterator[str]:
+    text_then, text_now = AMENDMENT.sub("", saved["view"]), AMENDMENT.sub("", data.text)
+    view_then, view_now = _WEIGHTS.sub("", text_then), _WEIGHTS.sub("", text_now)
     if view_then != view_now:
         yield f"view was {view_then!r} and is now {view_now!r}"
-    elif saved["view"] != data.text:
-        yield "the mix has other weights, stages or source names"
+    elif text_then != text_now:
+        yield "the mix has other weights, stages or source names (to change them from here on, use amend)"
+    then, now = ([(int(at), change) for at, change in AMENDMENT.findall(text)] for text in (saved["view"], data.text))
+    yield from _amendment_changes(then, now, position)
     if saved["data_fingerprint"] != data.fingerprint:
         yield _fingerprint_change(saved["data_fingerprint"], data)
-    if saved["num_samples"] != data.length:
+    if saved["num_samples"] != data.length and then == now:
         yield f"num_samples was {saved['num_samples']} and is now {data.length}"
+
+
+def _amendment_changes(then: list[tuple[int, str]], now: list[tuple[int, str]], position: int | None) -> Iterator[str]:
+    for old, new in zip_longest(then, now):
+        if old == new:
+            continue
+        at = min(each[0] for each in (old, new) if each)
+        if position is not None and at >= position:
+            if old:
+                warnings.warn(
+                    f"The state's mix was to be amended at {old[0]:,}, and this one is not amended so.", stacklevel=5
+                )
+        elif old and new and old[0] == new[0]:
+            yield f"the amendment at position {at:,} has other settings or data"
+        elif old and old[0] == at:
+            yield f"the run was amended at position {at:,}, and this mix is not"
+        else:
+            yield f"this mix is amended at position {at:,}, which the run has passed without that"
+        return
 
 
 def _fingerprint_change(fingerprint: str, data: Description) -> str:

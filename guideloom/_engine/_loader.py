@@ -63,7 +63,10 @@ class Loader(ABC):
         That is an error or, if `strict` is False, a warning.
         """
         saved, data = check_state(state, self.state_dict()), self._data()
-        changes = differences(saved, self._checked_settings(), data.description if data else None)
+        position = (
+            saved["epoch"] * saved["num_samples"] + saved["observation_offset"] if data and data.endless else None
+        )
+        changes = differences(saved, self._checked_settings(), data.description if data else None, position)
         report_differences(changes, flag("strict", strict))
         if data:
             saved["epoch"], saved["observation_offset"] = position_in(saved, data)

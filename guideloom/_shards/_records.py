@@ -50,6 +50,10 @@ class RecordSource(ABC):
     def record_starts(self) -> Plan[Ints]:
         """Read the first row of every record, followed by `num_rows`."""
 
+    @abstractmethod
+    def find(self, number: int) -> Plan[tuple[Ints, Ints, int]]:
+        """Find a record of the shards: its numbers here, its first rows here, and its length."""
+
     def boundaries(self, extents: Extents) -> Plan[Segments]:
         """Cut any extents where one record ends and the next begins, and say which records those are."""
         offsets = self.shards.offsets["offsets"]
@@ -102,6 +106,10 @@ class AllRecords(RecordSource):
 
     def chosen(self) -> Plan[Ints | None]:
         return ready(None)
+
+    def find(self, number: int) -> Plan[tuple[Ints, Ints, int]]:
+        extents = yield from self.records(numbers := np.array([number]))
+        return numbers, self.shards.first_row[extents.shards] + extents.starts, int(extents.lengths[0])
 
     def record_starts(self) -> Plan[Ints]:
         shards, starts = self.shards, np.full(self.num_records + 1, self.num_rows)

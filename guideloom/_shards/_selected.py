@@ -165,6 +165,11 @@ class SelectedRecords(RecordSource):
     def chosen(self) -> Plan[Ints | None]:
         return (yield from self.list.all_entries()).numbers[:-1]
 
+    def find(self, number: int) -> Plan[tuple[Ints, Ints, int]]:
+        numbers, _, starts = yield from self.list.all_entries()
+        found = (numbers[:-1] == number).nonzero()[0]
+        return found, starts[found], int((starts[found + 1] - starts[found]).max(initial=0))
+
     def record_starts(self) -> Plan[Ints]:
         return (yield from self.list.all_entries()).starts
 

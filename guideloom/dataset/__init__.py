@@ -2,8 +2,9 @@
 
 from guideloom.dataset._attention import block_causal_mask, flash_attention_arguments, segment_ids
 from guideloom.dataset._causal import CausalLMDataset
-from guideloom.dataset._descriptions import Derived, Description, Joined, joint_fingerprint
-from guideloom.dataset._mixed import MixedDataset, SourceReport, source_ids
+from guideloom.dataset._descriptions import AMENDMENT, Derived, Description, Joined, joint_fingerprint
+from guideloom.dataset._mixed import MixedDataset, SourceReport
+from guideloom.dataset._open_mix import source_ids
 from guideloom.dataset._open_view import Info, OpenView, Trace, read_pass
 from guideloom.dataset._packed import PackedDataset, PackingReport
 from guideloom.dataset._plain import DocumentDataset, StreamDataset

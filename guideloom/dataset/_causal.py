@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from guideloom._kernels import IGNORED
+from guideloom._shards import Extents
 from guideloom._util import Ints, flag, whole_number
 from guideloom.dataset._descriptions import NextTokens
-from guideloom.dataset._open_view import OpenView, Trace, read_pass
+from guideloom.dataset._open_view import OpenView, read_pass
 from guideloom.dataset._stored import MIB, checked_stream, fitting
 from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
 from guideloom.dataset._view import View
@@ -72,7 +73,7 @@ class _OpenNextTokens(TokenView):
                 self._warn_of_windows_without_targets()
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
-        extents = yield from self.source.extents(indices * self.sequence_length, self.width)
+        extents = yield from self.rows_of(indices)
         reading = self.source.shards.rows.read(extents, to_copy=True)
         if not self.positions:
             return self.token_batch((yield from reading), None)
@@ -80,8 +81,12 @@ class _OpenNextTokens(TokenView):
         edges = pieces.reads.searchsorted(np.arange(len(indices) + 1))
         return self.token_batch(rows, Documents(pieces.lengths, edges))
 
-    def trace(self, index: int) -> Plan[list[Trace]]:
-        return self.trace_rows(self.source.extents(np.array([index * self.sequence_length]), self.width))
+    def rows_of(self, indices: Ints) -> Plan[Extents]:
+        return self.source.extents(indices * self.sequence_length, self.width)
+
+    def holding_rows(self, start: int, stop: int) -> Ints:
+        first = max(0, start - self.shift) // self.sequence_length
+        return np.arange(first, min(self.info.length, -(-stop // self.sequence_length)))
 
     def _warn_of_windows_without_targets(self) -> None:
         """Look at some windows from all over the data."""

@@ -6,6 +6,7 @@ character of those, so none may change for a view that has been released.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -151,13 +152,28 @@ class Concatenation(Joined, frozen=True, kw_only=True):
 class Mix(Joined, frozen=True, kw_only=True):
     seed: int
     counts: list[list[int]]  # For each stage, the samples of each source.
+    max_sequence_length: int | None = None
 
     @property
     def text(self) -> str:
         weights = hash_of(list(self.sources), self.counts)[:16]
-        return f"MixedDataset(num_samples={self.length}, seed={self.seed}, weights={weights})"
+        longest = f", max_sequence_length={self.max_sequence_length}" if self.max_sequence_length else ""
+        return f"MixedDataset(num_samples={self.length}, seed={self.seed}, weights={weights}{longest})"
 
     @property
     def totals(self) -> dict[str, int]:
         """The samples that one epoch draws from each source."""
         return dict(zip(self.sources, map(sum, zip(*self.counts, strict=True)), strict=True))
+
+
+AMENDMENT = re.compile(r" amended at ([0-9]+) to ([0-9a-f]{16})")  # In the text of an `Amended`.
+
+
+class Amended(Derived, frozen=True, kw_only=True):
+    """A mix with amendments: each is a position, and a hash of all that changes there, new data included."""
+
+    amendments: list[tuple[int, str]]
+
+    @property
+    def text(self) -> str:
+        return self.source.text + "".join(f" amended at {at} to {change}" for at, change in self.amendments)

@@ -1,32 +1,32 @@
-"""Several views, mixed in exact proportions."""
+"""Several views, mixed in exact proportions, in a run that can be amended."""
 
-import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
-from numbers import Rational, Real
-from typing import Any, TypeAlias, TypeVar
+from itertools import accumulate
+from numbers import Real
+from typing import Any, Self, TypeVar
 
-import numpy as np
-
-from guideloom._util import Ints, whole_number
-from guideloom.dataset._descriptions import Derived, Mix
-from guideloom.dataset._joined import JoinedView, checked_view
-from guideloom.dataset._open_view import Info, OpenView
-from guideloom.dataset._overlap import warn_of_twin_draws
+from guideloom._util import checked_indices, whole_number
+from guideloom.dataset._amendments import amended, position_of
+from guideloom.dataset._eras import Era, new_source
+from guideloom.dataset._joined import checked_view
+from guideloom.dataset._open_mix import OpenMix
+from guideloom.dataset._open_view import OpenView, Trace
+from guideloom.dataset._stored import StoredView
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH
 from guideloom.dataset._view import View
-from guideloom.shuffle import MAX_SAMPLES, Mixture, apportion
+from guideloom.dataset._weights import Weights, checked_stages, warn_of_idle_sources
+from guideloom.io import run
+from guideloom.shuffle import MAX_SAMPLES
+from guideloom.storage import Selection
 
 T = TypeVar("T")
-Weights: TypeAlias = Mapping[str, float]
-
-# A subset of a mix is read again in each epoch. Its sources' passes then lie this far apart, modulo 2**64.
-_PASS_STRIDE = 0x5851F42D4C957F2D
 
 
 @dataclass(frozen=True)
 class SourceReport:
-    """How many samples each epoch of a mix draws from one source, and how many passes over it that makes."""
+    """How many samples a mix draws from one source, and how many passes those and any skipped ones make."""
 
     samples: int
     passes: float
@@ -44,6 +44,9 @@ class MixedDataset(View[T]):
             first of them at 0. A stage may leave out sources, which is a weight of 0.
         num_samples: The length of one epoch.
         seed: Decides the order. It must be the same on all ranks.
+        max_sequence_length: The longest `sequence_length` that `amend` may ask for. Next-token sources are then
+            shuffled in runs of this many tokens, which their lengths must divide.
+        max_passes: It is an error, on opening, if `num_samples` would take more passes over a source.
     """
 
     def __init__(
@@ -53,110 +56,159 @@ class MixedDataset(View[T]):
         *,
         num_samples: int,
         seed: int = 0,
+        max_sequence_length: int | None = None,
+        max_passes: float | None = None,
     ) -> None:
         if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
             raise TypeError("sources must be a dict of views by name, such as {'web': web, 'code': code}.")
         if not sources:
             raise ValueError("sources is empty. Give at least one view.")
+        if max_passes is not None and (
+            isinstance(max_passes, bool) or not isinstance(max_passes, Real) or not max_passes > 0
+        ):
+            raise ValueError(f"max_passes must be a number above 0, not {max_passes!r}.")
         self.sources = {name: checked_view(f"Source {name!r}", view) for name, view in sources.items()}
         self.num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
-        self.seed = whole_number("seed", seed)
-        self._names = sorted(self.sources)  # The order of a dict, say from a config file, must not change the mix.
-        self._counts = _counts(self._names, weights, self.num_samples)
+        self.seed, self.max_passes = whole_number("seed", seed), max_passes
+        self.max_sequence_length = _optional("max_sequence_length", max_sequence_length, MAX_SEQUENCE_LENGTH)
+        names = sorted(self.sources)  # The order of a dict, say from a config file, must not change the mix.
+        stages = checked_stages(weights, names, names, 0, self.num_samples)
+        warn_of_idle_sources(names, stages, self.num_samples)
+        first = {name: new_source(name, self.sources[name], self.max_sequence_length) for name in names}
+        self._eras = [Era.first(first, stages, self.num_samples, self.seed)]
 
     @property
     def source_names(self) -> list[str]:
-        """The names in alphabetical order. A batch's `source_id` is an index into this."""
-        return list(self._names)
+        """The names in alphabetical order, and then those that were added. A batch's `source_id` indexes this."""
+        return list(self._eras[-1].sources)
 
-    def report(self) -> dict[str, SourceReport]:
-        """Return what one epoch takes from each source."""
-        mix = self._reader()._opened.info.description
-        assert isinstance(mix, Mix)
-        totals = mix.totals
-        return {name: SourceReport(totals[name], totals[name] / mix.sources[name].length) for name in self.sources}
+    @property
+    def stages(self) -> list[tuple[int, dict[str, float]]]:
+        """Each position below `num_samples` at which a stage or an amendment begins, and the shares from there on."""
+        found = {}
+        for era, end in zip(self._eras, [*(era.start for era in self._eras[1:]), self.num_samples], strict=True):
+            at, end = era.start, min(end, self.num_samples)
+            while at < end:
+                for first, weights in era.stages_from(at):
+                    if first < end:
+                        found[first] = dict(zip(era.sources, map(float, weights), strict=True))
+                at = at + era.period - era.slots(at) % era.period if era.period and len(era.stages) > 1 else end
+        return list(found.items())
+
+    def amend(
+        self,
+        at: int | Mapping[str, Any],
+        *,
+        weights: Weights | Sequence[tuple[int, Weights]] | None = None,
+        add: Mapping[str, View[T]] | None = None,
+        append: Mapping[str, View[T]] | None = None,
+        exclude: Mapping[str, Iterable[int] | Selection[Any]] | None = None,
+        skip: int = 0,
+        num_samples: int | None = None,
+        sequence_length: int | None = None,
+    ) -> Self:
+        """Return a mix that equals this one before a position, and changes there. Every source goes on where it was.
+
+        A loader's state restores into the result if it is not from beyond that position.
+
+        Args:
+            at: A loader's state, or a position in samples over all ranks and epochs.
+            weights: New weights, or stages of which the first is at that position.
+            add: New sources, which need `weights`.
+            append: More samples for a source. The rest of its pass is a shuffle of the unread and the new ones.
+            exclude: A source's records that become padding without loss: a selection, or numbers as `trace` gives
+                them. Numbers refer to the source's first dataset.
+            skip: How many of the next samples to pass over.
+            num_samples: The run's new length, from its very start.
+            sequence_length: The new length of next-token windows, which must divide `max_sequence_length`.
+        """
+        given = {
+            "weights": weights,
+            "add": add,
+            "append": append,
+            "exclude": exclude,
+            "skip": whole_number("skip", skip, 0, MAX_SAMPLES) or None,
+            "num_samples": _optional("num_samples", num_samples, MAX_SAMPLES),
+            "sequence_length": _optional("sequence_length", sequence_length, MAX_SEQUENCE_LENGTH),
+        }
+        change = {name: value for name, value in given.items() if value is not None}
+        era = amended(self._eras[-1], position_of("at", at), change, self.seed, self.max_sequence_length)
+        mix = copy(self)
+        mix._eras, mix.num_samples, mix.sources = [*self._eras, era], era.num_samples, {**self.sources, **(add or {})}
+        return mix
+
+    def report(self, until: int | Mapping[str, Any] | None = None) -> dict[str, SourceReport]:
+        """Return what each source gives before a position or a loader's state: by default, `num_samples`."""
+        reports = _reports(self._opened(), self._until(until))
+        return {name: reports[name] for name in self.sources}
+
+    def positions_of(
+        self, source: str, record: int | Trace, *, until: int | Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """List the positions whose samples hold some of a record, before `until`: by default, `num_samples`.
+
+        `record` is a `Trace`, or a number as traces give it, in the source's first dataset. The run is not replayed.
+        """
+        mix = self._opened()
+        if source not in self.sources:
+            raise ValueError(f"There is no source {source!r}. The sources are {self.source_names}.")
+        if not (paths := mix.datasets(source)):
+            raise ValueError(f"Source {source!r} reads no stored records.")
+        path, number = (record.path, record.record) if isinstance(record, Trace) else (paths[0], record)
+        if path not in paths:
+            return []
+        stored = next(view for view in mix.walk() if isinstance(view, StoredView) and view.path == path)
+        number = int(checked_indices(number, stored.source.shards.num_records))
+        found = mix.holding_in(source, path, number, self._until(until)).tolist()
+        return [at for at in found if any((part.path, part.record) == (path, number) for part in run(mix.trace(at)))]
+
+    def _until(self, until: Any) -> int:
+        return self.num_samples if until is None else position_of("until", until)
+
+    def _opened(self) -> OpenMix:
+        mix = self._reader()._opened
+        assert isinstance(mix, OpenMix)
+        return mix
 
     def _open(self) -> OpenView:
-        return _OpenMix(self)
+        mix = OpenMix(self._eras, self.seed, self.max_sequence_length)
+        if self.max_passes is None:
+            return mix
+        for name, report in _reports(mix, self.num_samples).items():
+            if report.passes > self.max_passes:
+                mix.close()
+                raise ValueError(
+                    f"The run would make {report.passes:,.3f} passes over source {name!r}, and max_passes is "
+                    f"{self.max_passes}. Lower its weight or num_samples, or append data to it."
+                )
+        return mix
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_eras" in state:
+            vars(self).update(state)
+            return
+        # Release 0.1.0 pickled the counts, and a config's `dataset` may be a file of that.
+        starts = accumulate(map(sum, state["_counts"]), initial=0)
+        stages = [
+            (at, dict(zip(state["_names"], each, strict=True)))
+            for at, each in zip(starts, state["_counts"], strict=False)
+        ]
+        MixedDataset.__init__(self, state["sources"], stages, num_samples=state["num_samples"], seed=state["seed"])
 
     def __repr__(self) -> str:
-        return f"MixedDataset({list(self.sources)}, num_samples={self.num_samples}, seed={self.seed})"
+        first, *later = self._eras
+        names = [name for name in self.sources if name in first.sources]
+        amendments = "".join(f".amend({era.start})" for era in later)
+        return f"MixedDataset({names}, num_samples={first.num_samples}, seed={self.seed}){amendments}"
 
 
-def _counts(names: list[str], weights: Any, num_samples: int) -> list[list[int]]:
-    """Check the weights, and return each stage's number of samples from each source."""
-    try:
-        stages = [(0, weights)] if isinstance(weights, Mapping) else [(start, dict(each)) for start, each in weights]
-    except (TypeError, ValueError):
-        raise TypeError("weights must be a dict by source name, or a list of (first_position, dict) stages.") from None
-    starts = [whole_number("A stage's first position", start) for start, _ in stages]
-    if starts[:1] != [0] or starts != sorted(set(starts)) or starts[-1] >= num_samples:
-        raise ValueError(
-            f"Stages must start at 0 and rise, below num_samples ({num_samples:,}), but start at {starts}."
-        )
-    given = {name for _, each in stages for name in each}
-    if unknown := given.difference(names):
-        raise ValueError(f"weights has {sorted(unknown, key=str)}, but the sources are {names}.")
-    if missing := [name for name in names if name not in given]:
-        raise ValueError(f"weights lacks {missing}. Give every source a weight, which may be 0.")
-    counts = []
-    for (_, each), start, end in zip(stages, starts, [*starts[1:], num_samples], strict=True):
-        exact = [_exact(name, each.get(name, 0)) for name in names]
-        if not any(exact):
-            raise ValueError(f"All weights from position {start:,} on are 0. Give at least one source more.")
-        counts.append(apportion(exact, end - start))
-        if idle := [name for name, weight, count in zip(names, exact, counts[-1], strict=True) if weight and not count]:
-            warnings.warn(
-                f"The weight of {', '.join(f'source {name!r}' for name in idle[:20])} is worth less than one of the "
-                f"{end - start:,} samples from position {start:,} on, so it is never drawn there, in any epoch. Raise "
-                "the weight or num_samples.",
-                stacklevel=3,
-            )
-    return counts
+def _optional(name: str, value: int | None, most: int) -> int | None:
+    return None if value is None else whole_number(name, value, 1, most)
 
 
-def _exact(name: str, weight: Any) -> Rational:
-    from fractions import Fraction  # It loads decimal, which would slow down every program's start.
-
-    if isinstance(weight, bool) or not isinstance(weight, Real):
-        raise TypeError(f"The weight of source {name!r} must be a number, not {weight!r}.")
-    if weight < 0 or not (isinstance(weight, Rational) or math.isfinite(weight)):
-        raise ValueError(f"The weight of source {name!r} is {weight}, but must be finite, and 0 or more.")
-    return Fraction(str(weight))  # As it was written: 0.7 and 0.3 are the same mix as 7 and 3.
-
-
-class _OpenMix(JoinedView):
-    def __init__(self, view: MixedDataset[Any]) -> None:
-        super().__init__({name: view.sources[name] for name in view._names}, "source {!r}")
-        description = Mix(sources=self.descriptions, length=view.num_samples, seed=view.seed, counts=view._counts)
-        self.describe(description, endless=True, staged=len(view._counts) > 1)
-        self._mixture = Mixture(view._names, view._counts, view.seed)
-        self._lengths = np.array([source.info.length for source in self.children.values()])
-        self._endless = np.array([source.info.endless for source in self.children.values()])
-        warn_of_twin_draws(self)
-
-    def check(self, sources: Mapping[str, Info]) -> None:
-        super().check(sources)
-        for name, source in sources.items():
-            if not source.length:
-                raise ValueError(f"The mix's {name} has no samples. Leave it out, or lower its sequence_length.")
-            if source.staged and not source.endless:
-                raise ValueError(f"The mix would shuffle its {name}, and so undo the stages in that. Mix its sources.")
-
-    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
-        return self.route(indices, np.zeros_like(indices))[:2]
-
-    def route(self, indices: Ints, draws: Ints) -> tuple[Ints, Ints, Ints]:
-        sources, taken = self._mixture.draws(indices)
-        lengths, is_mix = self._lengths[sources], self._endless[sources]
-        shuffled = self._mixture.samples(sources, taken, lengths)
-        passes = taken // lengths + draws * _PASS_STRIDE
-        # A mix within a mix keeps its own order, and counts its own passes.
-        return sources, np.where(is_mix, taken, shuffled), np.where(is_mix, draws, passes)
-
-
-def source_ids(view: OpenView, indices: Ints) -> Ints | None:
-    """Return the number of each sample's source if the view is a mix, or a map or a subset of one."""
-    while isinstance(view.info.description, Derived):
-        view, indices = view.children[""], view.locate(indices)[1]
-    return view.locate(indices)[0] if isinstance(view, _OpenMix) else None
+def _reports(mix: OpenMix, stop: int) -> dict[str, SourceReport]:
+    reports = dict.fromkeys(mix.names, SourceReport(0, 0.0))
+    for era, end in mix.spans(stop):
+        for (name, source), count in zip(era.sources_at(end).items(), era.drawn(end).tolist(), strict=True):
+            reports[name] = SourceReport(reports[name].samples + count, mix.passes(name, source.cursor, source.unit))
+    return reports

@@ -58,6 +58,7 @@ class Info(Struct, frozen=True, kw_only=True):
     reads_in_place: bool = False  # Whether reading only finds the rows, and making a batch does the rest.
     endless: bool = False  # Whether the view is its own order: epoch e is then the indices from e * length on.
     staged: bool = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
+    resized_at: tuple[int, ...] = ()  # The positions at which samples change their length. No step may cross one.
 
     @property
     def length(self) -> int:
@@ -91,6 +92,13 @@ class OpenView(ABC):
             return ready([])
         numbers, inner = self.locate(np.array([index]))
         return list(self.children.values())[int(numbers[0])].trace(int(inner[0]))
+
+    def holding(self, path: str, record: int, stop: int) -> Ints:
+        """Return, in order, the samples that may hold a record of the dataset at `path`. `trace` has the last word.
+
+        An endless view looks no further than `stop`. This default is for a view that keeps its only child's indices.
+        """
+        return self.children[""].holding(path, record, stop) if self.children else np.empty(0, np.int64)
 
     def close(self) -> None:
         for child in self.children.values():

@@ -10,7 +10,7 @@ import numpy as np
 
 from guideloom._shards import RecordSource
 from guideloom._util import Ints
-from guideloom.dataset._descriptions import Derived, ListSubset, Mapped, Mix
+from guideloom.dataset._descriptions import Amended, Derived, ListSubset, Mapped, Mix
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._sequences import OpenSequence
 from guideloom.dataset._stored import StoredView
@@ -56,7 +56,7 @@ def _own_draws(view: OpenView, whole: bool = True) -> list[_Draw]:
 
 def _all_draws(view: OpenView, whole: bool = True) -> Iterator[_Draw]:
     yield from _own_draws(view, whole)
-    is_subset = isinstance(view.info.description, Derived) and not isinstance(view.info.description, Mapped)
+    is_subset = isinstance(view.info.description, Derived) and not isinstance(view.info.description, Mapped | Amended)
     for child in used_children(view).values():
         yield from _all_draws(child, whole and not is_subset)
 

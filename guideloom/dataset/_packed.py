@@ -11,7 +11,7 @@ from guideloom._shards import Extents, RecordSource
 from guideloom._util import Ints, flag, ranges, running_total, whole_number
 from guideloom.dataset._best_fit import best_fit
 from guideloom.dataset._descriptions import Packs
-from guideloom.dataset._open_view import OpenView, Trace
+from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._stored import checked_stream
 from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
 from guideloom.dataset._view import View
@@ -155,5 +155,12 @@ class _OpenPacks(TokenView):
         lengths = np.insert(extents.lengths, edges[1:][padded], padding[padded])
         return self.token_batch(rows.grouped(edges), Documents(lengths, edges + running_total(padded)))
 
-    def trace(self, index: int) -> Plan[list[Trace]]:
-        return self.trace_rows(self._extents(np.array([index])))
+    def rows_of(self, indices: Ints) -> Plan[Extents]:
+        extents, edges = (yield from self._extents(indices)), self.packing.edges
+        return extents._replace(
+            reads=np.arange(len(indices)).repeat(edges[indices + 1] - edges[indices])[extents.reads]
+        )
+
+    def holding_rows(self, start: int, stop: int) -> Ints:
+        pieces = ((self.packing.starts >= start) & (self.packing.starts < stop)).nonzero()[0]
+        return self.packing.edges.searchsorted(pieces, "right") - 1

@@ -9,7 +9,7 @@ from guideloom.dataset._descriptions import Documents, Windows
 from guideloom.dataset._open_view import OpenView, SampleType, Trace
 from guideloom.dataset._stored import MIB, StoredView, checked_stream, fitting
 from guideloom.dataset._view import View
-from guideloom.io import Plan, both
+from guideloom.io import Plan, both, run
 from guideloom.storage import Collate, Decoder, LazyBatch, Reads, Storage
 
 T = TypeVar("T")
@@ -44,6 +44,9 @@ class _OpenWindows(StoredView):
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         return self.trace_rows(self.source.extents(np.array([index * self._width]), self._width))
+
+    def holding_rows(self, start: int, stop: int) -> Ints:
+        return np.arange(start // self._width, min(self.info.length, -(-stop // self._width)))
 
 
 class DocumentDataset(View[T]):
@@ -89,6 +92,9 @@ class _OpenDocuments(StoredView):
         indices = np.array([index])
         extents, records = yield from both(self.source.records(indices), self.source.numbers(indices))
         return (yield from self.trace_records(extents.shards, records, np.zeros_like(records), extents.lengths))
+
+    def holding(self, path: str, record: int, stop: int) -> Ints:
+        return run(self.source.find(record))[0] if path == self.path else np.empty(0, np.int64)
 
 
 def _stack_arrays(samples: list[Any]) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from guideloom._util import Ints, flag, whole_number
-from guideloom.dataset._descriptions import Mix, Shuffled, hash_of
+from guideloom.dataset._descriptions import Amended, Mix, Shuffled, hash_of
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._overlap import differently_cut_sources, repeated_source, repeating_selection, used_children
 from guideloom.dataset._sequences import checked_source, fingerprint_of
@@ -69,6 +69,8 @@ def _count(size: Any, length: int) -> int:
 
 def _check_passes(view: OpenView) -> None:
     mix = view.info.description
+    if isinstance(mix, Amended):
+        raise ValueError(f"An amended mix is a run, and cannot be split. {_WAY_OUT}")
     for name, total in mix.totals.items() if isinstance(mix, Mix) else ():
         if total > view.children[name].info.length:
             raise ValueError(f"The mix repeats source {name!r}, so both parts would have the same samples. {_WAY_OUT}")

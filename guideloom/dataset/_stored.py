@@ -11,7 +11,7 @@ from guideloom.dataset._descriptions import Description
 from guideloom.dataset._open_view import Info, OpenView, SampleType, Trace
 from guideloom.dataset._view import View
 from guideloom.errors import SchemaError
-from guideloom.io import Plan
+from guideloom.io import Plan, run
 from guideloom.storage import Decoder, Storage
 
 MIB = 2**20
@@ -74,6 +74,17 @@ class StoredView(OpenView):
                 f"{self.path} does not say where its documents end, which this view needs to know. `guideloom convert "
                 "SOURCE -o OUT --eos-id N` (or --bos-id N) finds them by their delimiter."
             )
+
+    def holding(self, path: str, record: int, stop: int) -> Ints:
+        found = [np.empty(0, np.int64)]
+        if path == self.path:
+            _, starts, length = run(self.source.find(record))
+            found += [self.holding_rows(start, start + length) for start in starts.tolist() if length]
+        return np.unique(np.concatenate(found))
+
+    def holding_rows(self, start: int, stop: int) -> Ints:
+        """Return the samples that hold any of one record's rows, which are these of the source."""
+        raise NotImplementedError
 
     def trace_rows(self, extents: Plan[Extents]) -> Plan[list[Trace]]:
         found = yield from self.source.boundaries((yield from extents))

@@ -18,6 +18,8 @@ from guideloom.storage import LazyBatch, Storage
 
 T = TypeVar("T")
 
+_CHUNK = 2**20
+
 
 class Subset(View[T]):
     """Some samples of a view, in the order given. A range or a slice takes no memory, however long it is."""
@@ -70,6 +72,11 @@ class OpenSubset(OpenView):
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         return self._source.read(self._pick(indices), draws)
 
+    def holding(self, path: str, record: int, stop: int) -> Ints:
+        wanted, length = self._source.holding(path, record, self._source.info.length), self.info.length
+        chunks = (np.arange(at, min(at + _CHUNK, length)) for at in range(0, length if len(wanted) else 0, _CHUNK))
+        return np.concatenate([wanted[:0], *(chunk[np.isin(self._pick(chunk), wanted)] for chunk in chunks)])
+
 
 class ConcatDataset(View[T]):
     """Views one after another. They must have the same tokenizer and the same shape of sample."""
@@ -98,3 +105,7 @@ class _OpenConcatenation(JoinedView):
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         sources = self._edges[1:].searchsorted(indices, "right")
         return sources, indices - self._edges[sources]
+
+    def holding(self, path: str, record: int, stop: int) -> Ints:
+        firsts = zip(self._sources, self._edges.tolist(), strict=False)
+        return np.concatenate([first + source.holding(path, record, source.info.length) for source, first in firsts])

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from guideloom._kernels import Objects, TokenRows, layout_of, next_token_batch, objects
+from guideloom._shards import Extents
 from guideloom._util import Ints, pick_groups
 from guideloom.dataset._descriptions import Description
-from guideloom.dataset._open_view import SampleType
+from guideloom.dataset._open_view import SampleType, Trace
 from guideloom.dataset._stored import MIB, StoredView, fitting
-from guideloom.io import Buffers
+from guideloom.io import Buffers, Plan
 from guideloom.storage import Decoder, LazyBatch, unstacked
 from guideloom.storage_format import token_field
 
@@ -27,7 +29,7 @@ class TokenView(StoredView):
     ) -> None:
         super().__init__(decoder)
         self.sequence_length, self.shift, self.positions = sequence_length, int(shifted), positions
-        self.width = sequence_length + self.shift
+        self.width, self.pad_id = sequence_length + self.shift, pad_id
         self._layout = objects([layout_of(self.dtype, token_field(self.path, self.dtype), pad_id)])
         self.has_loss_mask = "loss_mask" in (self.dtype.names or ())
         if positions:
@@ -46,6 +48,13 @@ class TokenView(StoredView):
         )
         lazy_group_size = self.lazy_group_size(samples.stored_size)
         self.describe(description, samples, fitting(8 * MIB, samples.size), lazy_group_size)
+
+    @abstractmethod
+    def rows_of(self, indices: Ints) -> Plan[Extents]:
+        """Find the samples' rows, one read for each."""
+
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        return self.trace_rows(self.rows_of(np.array([index])))
 
     def token_batch(self, rows: Buffers, documents: Documents | None) -> LazyBatch:
         """Make a sample of each buffer, padded to `width`."""

@@ -214,6 +214,12 @@ class BatchLoader(Loader):
         if not (total := steps.total):
             return
         offset, stride = steps.offset, steps.batch_size * steps.world_size
+        for at in self._reader.info.resized_at if self._reader.info.endless else ():
+            if offset < (within := at - epoch * steps.length) < steps.length and (within - offset) % stride:
+                raise ValueError(
+                    f"The mix's sequence_length changes at position {at:,}, which lies within a step of {stride:,} "
+                    "samples. Amend it at a position where a step begins."
+                )
         samples = len(range(offset + steps.rank, steps.length, steps.world_size))
         with closing(self._meter.watch(self._delivered(steps, epoch), steps.batch_size, samples)) as batches:
             for step, batch in enumerate(batches):

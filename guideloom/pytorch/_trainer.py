@@ -185,7 +185,7 @@ class GuideLoomPosition(transformers.TrainerCallback, ExportableState):  # type:
         # The trainer works out its epoch and the steps left in it from global_step alone, so the two must agree.
         steps, accumulated = loader._steps(0), args.gradient_accumulation_steps
         epoch, updates = divmod(state.global_step, -(-steps.total // accumulated))
-        if (saved["epoch"], saved["observation_offset"]) != (epoch, steps.offset_after(updates * accumulated)):
+        if loader.position != epoch * steps.length + steps.offset_after(updates * accumulated):
             raise CheckpointError(
                 f"The checkpoint is at sample {saved['observation_offset']:,} of epoch {saved['epoch']}, which is not "
                 f"where {state.global_step:,} steps lead now. Keep processes x per_device_train_batch_size x "

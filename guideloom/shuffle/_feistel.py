@@ -46,12 +46,20 @@ def _rounds(value: Any, width: Any, height: Any, keys: Iterable[tuple[Any, Any]]
     return row * width + column
 
 
-def shuffle_each(indices: Ints, lengths: Ints, keys: NDArray[np.uint64]) -> Ints:
-    """Send each index through the permutation that belongs to its own length and key.
+def _rounds_back(value: Any, width: Any, height: Any, keys: Iterable[tuple[Any, Any]]) -> Any:
+    row, column = value // width, _modulo(value, width)
+    for row_key, column_key in reversed(list(keys)):
+        column = _modulo(column + width - _modulo(mix_bits(row, column_key), width), width)
+        row = _modulo(row + height - _modulo(mix_bits(column, row_key), height), height)
+    return row * width + column
+
+
+def shuffle_each(indices: Ints, lengths: Ints, keys: NDArray[np.uint64], *, undo: bool = False) -> Ints:
+    """Send each index through the permutation that belongs to its own length and key, or back through it.
 
     These are not the permutations of `FeistelShuffler`, whose keys are too slow to derive for every element.
     """
-    values = indices.astype(np.uint64)
+    values, step = indices.astype(np.uint64), _rounds_back if undo else _rounds
     widths = 2 * (np.sqrt(lengths).astype(np.int64) // 2 + 1)
     grids = np.stack([lengths, widths, np.maximum(2, -(-lengths // widths))]).view(np.uint64)
     for rounds, chosen in ((8, lengths > _SMALL), (32, (lengths > 1) & (lengths <= _SMALL))):
@@ -59,15 +67,15 @@ def shuffle_each(indices: Ints, lengths: Ints, keys: NDArray[np.uint64]) -> Ints
         pairs, walking = list(zip(salts[::2], salts[1::2], strict=True)), chosen.nonzero()[0]
         while walking.size > _FEW:
             (length, width, height), key = grids[:, walking], keys[walking]
-            values[walking] = moved = _rounds(values[walking], width, height, ((key ^ a, key ^ b) for a, b in pairs))
+            values[walking] = moved = step(values[walking], width, height, ((key ^ a, key ^ b) for a, b in pairs))
             walking = walking[moved >= length]
         for place in walking.tolist():
             length, width, height = grids[:, place].tolist()
             seed = int(keys[place])
             own = [(seed ^ a, seed ^ b) for a, b in pairs]
-            value = _rounds(int(values[place]), width, height, own)
+            value = step(int(values[place]), width, height, own)
             while value >= length:
-                value = _rounds(value, width, height, own)
+                value = step(value, width, height, own)
             values[place] = value
     return values.view(np.int64)
 
@@ -131,11 +139,7 @@ class FeistelShuffler:
         return [(table(self._width, a, self._height), table(self._height, b, self._width)) for a, b in self._keys]
 
     def _backward(self, value: Any) -> Any:
-        row, column = value // self._width, _modulo(value, self._width)
-        for row_key, column_key in reversed(self._keys):
-            column = _modulo(column + self._width - _modulo(mix_bits(row, column_key), self._width), self._width)
-            row = _modulo(row + self._height - _modulo(mix_bits(column, row_key), self._height), self._height)
-        return row * self._width + column
+        return _rounds_back(value, self._width, self._height, self._keys)
 
     def _apply(self, step: Callable[[Any], Any], index: Any) -> Any:
         indices = checked_indices(index, self.length)

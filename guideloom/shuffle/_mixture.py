@@ -1,4 +1,4 @@
-"""Which source, and which of its samples, stands at each position of a mix. Stored checkpoints depend on every bit.
+"""Which source stands at each position of a mix. Stored checkpoints depend on every bit.
 
 Weights become whole counts for each stage. The sources are the leaves of a balanced tree, and each node deals its slots
 to its two children, so a position finds its source, and the number of that source's slots before it, in one descent.
@@ -11,14 +11,14 @@ exactly its share as the probability, the child is never two slots off its share
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Rational
 from typing import Any
 
 import numpy as np
 
 from guideloom._util import Ints
-from guideloom.shuffle._feistel import mix_bits, shuffle_each
+from guideloom.shuffle._feistel import mix_bits
 from guideloom.shuffle._keys import derive_key
 
 MAX_SAMPLES = 2**50  # Keeps `_divide` exact.
@@ -70,48 +70,88 @@ class _Tree:
         """Return each slot's source, and how many slots before it have the same one."""
         nodes = np.ones(len(slots), np.int64)
         for _ in range(self._depth):
-            total, fewer, size = self._total[nodes], self._fewer[nodes], self._block[nodes]
-            block, place = np.divmod(slots, size)
-            start = slots - place
-            size = np.minimum(size, total - start)
-            key, block = mix_bits(nodes.view(np.uint64), keys), block.view(np.uint64) * 2
-            due, remainder = _divide(start, fewer, total)
-            before = due + (remainder + _below(mix_bits(block, key), total) >= total)
-            inside = due + (remainder + size * fewer + _below(mix_bits(block + 2, key), total)) // total - before
-            passed, phase = np.divmod(place * inside + _below(mix_bits(block + 1, key), size), size)
-            taken, before = phase + inside >= size, before + passed
+            taken, before = self._to_fewer(nodes, slots, keys)
             slots = np.where(taken, before, slots - before)
             nodes = 2 * nodes + (taken ^ self._left_is_fewer[nodes])
         return nodes - 2**self._depth, slots
 
+    def count(self, sources: Ints, slots: Ints, keys: Any) -> Ints:
+        """Return how many of the slots before each of these go to its given source."""
+        leaves = sources + 2**self._depth
+        for level in range(self._depth, 0, -1):
+            nodes, is_right = leaves >> level, (leaves >> (level - 1)) % 2 == 1
+            before, inside = self._fewer[nodes], slots < self._total[nodes]
+            before[inside] = self._to_fewer(nodes[inside], slots[inside], keys[inside])[1]
+            slots = np.where(is_right ^ self._left_is_fewer[nodes], before, slots - before)
+        return slots
+
+    def _to_fewer(self, nodes: Ints, slots: Ints, keys: Any) -> tuple[Any, Ints]:
+        """Say whether each node gives this slot to its smaller child, and how many it gave that before."""
+        total, fewer, size = self._total[nodes], self._fewer[nodes], self._block[nodes]
+        block, place = np.divmod(slots, size)
+        start = slots - place
+        size = np.minimum(size, total - start)
+        key, block = mix_bits(nodes.view(np.uint64), keys), block.view(np.uint64) * 2
+        due, remainder = _divide(start, fewer, total)
+        before = due + (remainder + _below(mix_bits(block, key), total) >= total)
+        inside = due + (remainder + size * fewer + _below(mix_bits(block + 2, key), total)) // total - before
+        passed, phase = np.divmod(place * inside + _below(mix_bits(block + 1, key), size), size)
+        return phase + inside >= size, before + passed
+
 
 class Mixture:
-    """An endless order. Each epoch runs through the stages, in which source s has `counts[stage][s]` slots.
+    """An endless order. Each epoch runs through the stages, in which source s has `counts[stage][s]` slots."""
 
-    A source's slots go through its samples in a random order, then through all of them in another, and so on.
-    """
-
-    def __init__(self, names: Sequence[str], counts: Sequence[Sequence[int]], seed: int) -> None:
+    def __init__(self, counts: Sequence[Sequence[int]], seed: int) -> None:
         table = np.array(counts, np.int64)
         self._trees = [_Tree(row) for row in counts]
         self._earlier, self._each_epoch = table.cumsum(0) - table, table.sum(0)
         self._ends = table.sum(1).cumsum()
         self._starts = self._ends - table.sum(1)
         self._stage_keys = [derive_key("mix stage", seed, stage) for stage in range(len(counts))]
-        self._source_keys = np.array([derive_key("mix source", seed, name) for name in names], np.uint64)
 
-    def draws(self, positions: Ints) -> tuple[Ints, Ints]:
-        """Return each position's source, and how many samples were drawn from that source before."""
-        epochs, slots = np.divmod(positions, self._ends[-1])
-        stages = self._ends.searchsorted(slots, "right")
+    def draws(self, slots: Ints) -> tuple[Ints, Ints]:
+        """Return each slot's source, and how many samples were drawn from that source before."""
         sources, draws = np.empty_like(slots), np.empty_like(slots)
+        for own, stage, within, keys, epochs in self._by_stage(slots):
+            sources[own], inside = self._trees[stage].deal(within, keys)
+            draws[own] = inside + self._earlier[stage][sources[own]] + epochs * self._each_epoch[sources[own]]
+        return sources, draws
+
+    def count(self, sources: Ints, slots: Ints) -> Ints:
+        """Return how many samples were drawn from each of these sources before its given slot."""
+        counts = np.empty_like(slots)
+        for own, stage, within, keys, epochs in self._by_stage(slots):
+            inside = self._trees[stage].count(sources[own], within, keys)
+            counts[own] = inside + self._earlier[stage][sources[own]] + epochs * self._each_epoch[sources[own]]
+        return counts
+
+    def _by_stage(self, slots: Ints) -> Iterator[tuple[Any, int, Ints, Any, Ints]]:
+        """Yield which of the slots lie in a stage, its number, and their places in it, keys and epochs."""
+        epochs, slots = np.divmod(slots, self._ends[-1])
+        stages = self._ends.searchsorted(slots, "right")
         for stage in np.bincount(stages).nonzero()[0].tolist():
             own = stages == stage
             keys = mix_bits(epochs[own].view(np.uint64), self._stage_keys[stage])
-            sources[own], draws[own] = self._trees[stage].deal(slots[own] - self._starts[stage], keys)
-        return sources, draws + self._earlier[stages, sources] + epochs * self._each_epoch[sources]
+            yield own, stage, slots[own] - self._starts[stage], keys, epochs[own]
 
-    def samples(self, sources: Ints, draws: Ints, lengths: Ints) -> Ints:
-        """Return the sample that each draw takes, given the length of its source."""
-        passes, places = np.divmod(draws, lengths)
-        return shuffle_each(places, lengths, mix_bits(passes.view(np.uint64), self._source_keys[sources]))
+
+class Handover:
+    """One mixture for the slots before `end`, and then another from its beginning. It works as a `Mixture` does."""
+
+    def __init__(self, first: "Mixture | Handover", end: int, then: Mixture, sources: int) -> None:
+        self._first, self._end, self._then = first, end, then
+        self._at_end = first.count(np.arange(sources), np.full(sources, end))
+
+    def draws(self, slots: Ints) -> tuple[Ints, Ints]:
+        late = slots >= self._end
+        if not late.any():
+            return self._first.draws(slots)
+        sources, draws = np.empty_like(slots), np.empty_like(slots)
+        sources[~late], draws[~late] = self._first.draws(slots[~late])
+        sources[late], draws[late] = self._then.draws(slots[late] - self._end)
+        return sources, draws + late * self._at_end[sources]
+
+    def count(self, sources: Ints, slots: Ints) -> Ints:
+        early = self._first.count(sources, np.minimum(slots, self._end))
+        return early + self._then.count(sources, np.maximum(slots - self._end, 0))

@@ -1,0 +1,97 @@
+"""The order in which a mix goes through one source: pass after pass, each a new shuffle. Checkpoints depend on it.
+
+A source may grow at some draw. The rest of that pass is then one more shuffle, of the draws that the pass still had and
+of the new samples. So a lookup descends through the growths of its own pass, and no table is kept.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from guideloom._util import Ints
+from guideloom.shuffle._feistel import FeistelShuffler, mix_bits, shuffle_each
+from guideloom.shuffle._keys import derive_key
+
+
+def source_key(seed: int, name: str) -> int:
+    return derive_key("mix source", seed, name)
+
+
+def in_pass(places: Ints, passes: Ints, lengths: Ints, keys: Any, *, undo: bool = False) -> Ints:
+    """Return the sample at each place of a whole pass or, with `undo`, the place of each sample."""
+    return shuffle_each(places, lengths, mix_bits(passes.view(np.uint64), keys), undo=undo)
+
+
+class _Growth(NamedTuple):
+    start: int  # The draw from which it holds.
+    number: int  # Of the pass that it falls into.
+    unread: int  # The draws that this pass still had.
+    before: int  # The source's length, before
+    length: int  # and after.
+    rest: FeistelShuffler
+
+    @property
+    def end(self) -> int:
+        """The draw that begins the next pass."""
+        return self.start + self.rest.length
+
+
+class Passes:
+    """Draws are numbered from 0 without end, and samples through the source and all that was appended to it."""
+
+    def __init__(self, key: int, length: int) -> None:
+        self._key = key
+        self._growths = [_Growth(0, -1, 0, length, length, FeistelShuffler.from_seed(0, 0))]
+
+    def grow(self, draw: int, added: int) -> None:
+        number, unread, before = self.progress(draw)
+        rest = FeistelShuffler.from_seed(unread + added, derive_key("mix growth", self._key, len(self._growths)))
+        self._growths.append(_Growth(draw, number, unread, before, before + added, rest))
+
+    def progress(self, draw: int) -> tuple[int, int, int]:
+        """Return the pass that a draw belongs to, how many draws that has from this one on, and the source's length."""
+        growth = next(growth for growth in reversed(self._growths) if growth.start <= draw)
+        if draw < growth.end:
+            return growth.number, growth.end - draw, growth.length
+        whole, place = divmod(draw - growth.end, growth.length)
+        return growth.number + 1 + whole, growth.length - place, growth.length
+
+    def samples(self, draws: Ints) -> tuple[Ints, Ints]:
+        """Return the sample that each draw takes, and its pass."""
+        samples, passes = np.empty_like(draws), np.empty_like(draws)
+        waiting, draws = np.arange(len(draws)), draws.copy()
+        for growth in reversed(self._growths):
+            late, rest = waiting[draws[waiting] >= growth.end], waiting[draws[waiting] < growth.end]
+            if len(late):
+                whole, places = np.divmod(draws[late] - growth.end, growth.length)
+                passes[late] = growth.number + 1 + whole
+                samples[late] = in_pass(places, passes[late], np.full_like(late, growth.length), self._key)
+            if not len(rest):
+                break
+            is_settled = draws[rest] >= growth.start
+            own = rest[is_settled]
+            picked = growth.rest.shuffle(draws[own] - growth.start)
+            draws[own], samples[own], passes[own] = (
+                growth.start + picked,
+                growth.before + picked - growth.unread,
+                growth.number,
+            )
+            is_settled[is_settled] = picked >= growth.unread  # The others go on, as draws of the order before.
+            waiting = rest[~is_settled]
+        return samples, passes
+
+    def draws_of(self, sample: int, stop: int) -> Ints:
+        """Return the draws before `stop` that take a sample."""
+        draws = np.empty(0, np.int64)
+        for growth in self._growths:
+            # Each order is needed up to the end of the pass in which the next one takes over.
+            picked = draws[(draws >= growth.start) & (draws < growth.start + growth.unread)] - growth.start
+            if growth.before <= sample < growth.length:
+                picked = np.array([growth.unread + sample - growth.before])
+            count = max(0, -(-(stop - growth.end) // growth.length)) if sample < growth.length else 0
+            whole = np.arange(count)
+            same, lengths = np.full_like(whole, sample), np.full_like(whole, growth.length)
+            places = in_pass(same, growth.number + 1 + whole, lengths, self._key, undo=True)
+            later = growth.end + whole * growth.length + places
+            draws = np.concatenate([draws[draws < growth.start], growth.start + growth.rest.unshuffle(picked), later])
+        return draws[draws < stop]
