@@ -19,6 +19,7 @@ nav:
   - Training:
       - loading.md
       - packing-and-mixing.md
+      - runs.md
       - transforms.md
       - frameworks.md
       - remote.md

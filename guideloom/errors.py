@@ -45,6 +45,10 @@ class SelectionError(GuideLoomError, ValueError):
     """A selection is empty, or its dataset is not the one that it was made from."""
 
 
+class RecipeError(GuideLoomError, ValueError):
+    """A recipe is malformed, or a view cannot be written as one."""
+
+
 class UnsafeDataError(GuideLoomError, ValueError):
     """Reading the data would run code, and the caller has not allowed that."""
 

@@ -1,5 +1,6 @@
-"""From the Python standard library's sources to a trained model, with a stop and a resume on the way."""
+"""From the Python standard library's sources to a trained model, with a stop and a change of data on the way."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -13,7 +14,8 @@ from torch import nn
 
 import guideloom
 
-STEPS, STOP_AT, VOCABULARY = 300, 130, 257
+STEPS, STOP_AT, BATCH, VOCABULARY = 300, 130, 16, 257
+LINE = "The shuttle"
 
 
 class TinyModel(nn.Module):
@@ -29,13 +31,14 @@ class TinyModel(nn.Module):
         return self.layers(contexts.flatten(2))
 
 
-def train(shards: Path, steps: int, *, load: Path | None = None, save: Path | None = None, **options: int) -> list:
+def train(recipe: Path, steps: int, *, load: Path | None = None, save: Path | None = None, **options: int) -> list:
     """Train from fresh objects, as a new process would. Return each step's batch and loss."""
     torch.manual_seed(0)
     model = TinyModel()
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    dataset = guideloom.CausalLMDataset(guideloom.open_storage(shards), sequence_length=128)
-    loader = guideloom.StatefulDataLoader(dataset, local_batch_size=16, shuffle=True, device="cpu", **options)
+    loader = guideloom.StatefulDataLoader(
+        guideloom.load_recipe(recipe), local_batch_size=BATCH, device="cpu", **options
+    )
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     if load:
         for name, state in torch.load(load).items():
@@ -62,29 +65,50 @@ def throughput(shards: Path) -> float:
         return tokens / (time.perf_counter() - start)
 
 
+def command(*arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", "guideloom", *map(str, arguments)], check=True)
+
+
 def main(folder: Path) -> None:
     shards, checkpoint, library = folder / "shards", folder / "checkpoint.pt", Path(sysconfig.get_path("stdlib"))
     sources = sorted(library.glob("*.py"))
     print(f"1. Building shards from {len(sources)} files in {library}\n", flush=True)
-    subprocess.run([sys.executable, "-m", "guideloom", "build", *sources, "-o", shards], check=True)
+    command("build", *sources, "-o", shards)
+    recipe = folder / "recipe.json"
+    plan = {"sequence_length": 128, "num_samples": STEPS * BATCH, "sources": {"code": "shards"}, "weights": {"code": 1}}
+    recipe.write_text(json.dumps(plan))
 
     print(f"\n2. Training for {STEPS} steps without a break")
-    unbroken = train(shards, STEPS)
+    unbroken = train(recipe, STEPS)
     for step in range(0, STEPS, 50):
         print(f"   step {step:3}: loss {unbroken[step][1]:.3f}")
     if not unbroken[-1][1] < 0.7 * unbroken[0][1]:
         sys.exit("The loss did not fall.")
 
     print(f"\n3. Training again, stopping at step {STOP_AT}, and resuming from the checkpoint with two workers")
-    resumed = train(shards, STOP_AT, save=checkpoint)
-    resumed += train(shards, STEPS - STOP_AT, load=checkpoint, num_workers=2, prefetch=8)
+    resumed = train(recipe, STOP_AT, save=checkpoint)
+    resumed += train(recipe, STEPS - STOP_AT, load=checkpoint, num_workers=2, prefetch=8)
     same = sum(torch.equal(one[0], other[0]) for one, other in zip(unbroken, resumed, strict=True))
     print(f"   {same} of {STEPS} batches match the unbroken run")
     print(f"   last loss: {resumed[-1][1]:.6f} resumed, {unbroken[-1][1]:.6f} unbroken")
     if same != STEPS:
         sys.exit("The resumed run saw other batches.")
 
-    print(f"\n4. The loader alone gives {throughput(shards) / 1e6:,.0f} million tokens/s (shuffled 32 x 2048, int64)")
+    print(f"\n4. Resuming once more, with a new source from step {STOP_AT} on\n", flush=True)
+    guideloom.corpus.build(
+        (f"{LINE} flew." if n == 7 else f"Row {n} of the pattern." for n in range(1200)), folder / "notes"
+    )
+    plan["amendments"] = [{"at": STOP_AT * BATCH, "add": {"notes": "notes"}, "weights": {"code": 9, "notes": 1}}]
+    recipe.write_text(json.dumps(plan))
+    changed = train(recipe, STEPS - STOP_AT, load=checkpoint)
+    command("inspect", recipe)
+
+    print(f"\n5. Which step saw {LINE!r}?\n", flush=True)
+    command("find", recipe, LINE, "--batch-size", BATCH)
+    texts = ["".join(map(chr, tokens.flatten().tolist())) for tokens, _ in changed]
+    print(f"   The training loop had it at steps {[STOP_AT + at for at, text in enumerate(texts) if LINE in text]}")
+
+    print(f"\n6. The loader alone gives {throughput(shards) / 1e6:,.0f} million tokens/s (shuffled 32 x 2048, int64)")
 
 
 if __name__ == "__main__":

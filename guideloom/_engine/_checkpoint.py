@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, permutations, zip_longest
 from typing import Any
 
-from guideloom.dataset import AMENDMENT, Derived, Description, Info, Joined, joint_fingerprint
+from guideloom.dataset import AMENDMENT, Derived, Description, Info, Joined, joint_fingerprint, position_of
 from guideloom.errors import CheckpointError
 
 STATE_VERSION = 1
@@ -102,6 +102,12 @@ def _fingerprint_change(fingerprint: str, data: Description) -> str:
         "data_fingerprint differs, so a source was added, removed or moved, or has other data or settings "
         f"(now {', '.join(listed)[:2000]})"
     )
+
+
+def check_same_run(saved: Mapping[str, Any], data: Info) -> None:
+    """Refuse a state that does not come from reading this data."""
+    if changes := differences(saved, {}, data.description, position_of("state", saved) if data.endless else None):
+        raise CheckpointError(f"The state belongs to another run: {changes}.")
 
 
 def report_differences(changes: str, strict: bool) -> None:

@@ -15,7 +15,7 @@ from guideloom._engine._checkpoint import (
 )
 from guideloom._engine._cursor import Batches, Cursor, EpochIterator, State
 from guideloom._util import flag, whole_number
-from guideloom.dataset import Info
+from guideloom.dataset import Info, position_of
 from guideloom.errors import CheckpointError
 
 
@@ -63,9 +63,7 @@ class Loader(ABC):
         That is an error or, if `strict` is False, a warning.
         """
         saved, data = check_state(state, self.state_dict()), self._data()
-        position = (
-            saved["epoch"] * saved["num_samples"] + saved["observation_offset"] if data and data.endless else None
-        )
+        position = position_of("state", saved) if data and data.endless else None
         changes = differences(saved, self._checked_settings(), data.description if data else None, position)
         report_differences(changes, flag("strict", strict))
         if data:

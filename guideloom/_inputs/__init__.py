@@ -1,5 +1,7 @@
 """Users' files as records: finding the files, and reading JSON, Parquet, tables and plain text."""
 
+from typing import TYPE_CHECKING
+
 from guideloom._inputs._content import open_content
 from guideloom._inputs._files import InputFile, find_files
 from guideloom._inputs._guess import encoding as guess_encoding
@@ -25,3 +27,9 @@ from guideloom._inputs._records import (
     no_field,
     not_unicode,
 )
+from guideloom._util import lazy_names
+
+if TYPE_CHECKING:
+    from guideloom._inputs._yaml import read_yaml
+else:
+    __getattr__ = lazy_names(__name__, {"read_yaml": "_yaml"})

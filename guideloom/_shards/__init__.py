@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from guideloom._shards._catalog import MAX_SHARD, File, Kind, Schema, as_version_1, decode, describe_dtype, parse_dtype
+from guideloom._shards._catalog import (
+    MAX_SHARD,
+    Field,
+    File,
+    Kind,
+    Schema,
+    as_version_1,
+    decode,
+    describe_dtype,
+    parse_dtype,
+)
 from guideloom._shards._claim import Claim, refuse_file, refuse_guideloom1
 from guideloom._shards._directory import INCOMPLETE, MANIFEST, SHARD_FILE, TEMPORARY, VALIDATION, Directory, record_name
 from guideloom._shards._disk import writing

@@ -41,6 +41,12 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """Spell ids out, special tokens too. They must be below `vocab_size`."""
 
+    def spellings(self) -> list[str]:
+        """Return what each id adds to a text that has begun. At a text's start, some lose their leading space."""
+        lead = int(self.encode(["a"])[0][-1])
+        skipped = len(self.decode([lead]))
+        return [self.decode([lead, id])[skipped:] for id in range(self.vocab_size)]
+
     @property
     def dtype(self) -> np.dtype[Any]:
         """The narrowest type that holds every id and that loaders widen for an embedding."""

@@ -13,7 +13,18 @@ import typer
 
 from guideloom._kernels import KERNELS
 from guideloom.cli._display import progress_bar, say, say_json
-from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
+from guideloom.cli._options import (
+    AllowPickle,
+    Dataset,
+    DType,
+    Json,
+    Layout,
+    StorageOptions,
+    storage_from,
+    storage_options_from,
+)
+from guideloom.cli._recipe import is_recipe
+from guideloom.dataset import load_recipe, shared_view
 from guideloom.io import FsspecIO, MmapIO, PosixPreadIO, SeekIO
 from guideloom.loader import BatchLoader
 from guideloom.shuffle import BlockShuffle
@@ -111,10 +122,17 @@ def bench(
     dtype: DType = None,
     layout: Layout = None,
     allow_pickle: AllowPickle = False,
+    trust: Annotated[bool, typer.Option("--trust", help="Import and run the functions that a recipe names.")] = False,
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
     """Try backends and worker settings on your own data, and print the fastest."""
+    if is_recipe(dataset):
+        if cold:
+            raise ValueError("--cold is for one dataset. Leave it out.")
+        view = load_recipe(dataset, trust=trust, storage_options=storage_options_from(storage_options))
+        _bench_recipe(view, batch_size, 1.5 if seconds is None else seconds, step_ms / 1000, as_json)
+        return
     storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
     with progress_bar("Trying settings", in_bytes=False) as progress:
         trials = _try_settings(
@@ -134,6 +152,25 @@ def bench(
         say(f"{trial.samples_per_second:>12,.0f}  {trial.backend:<27}{_arguments(trial)}")
     say(f"\nKernels: {KERNELS}")
     say(f"Fastest: open_storage(..., read_interface={trials[0].backend}), and a loader with {_arguments(trials[0])}")
+
+
+def _bench_recipe(view: Any, batch_size: int, seconds: float, step_seconds: float, as_json: bool) -> None:
+    """A recipe has its own views and backends, so only the workers vary."""
+    rates: list[list[float]] = [[] for _ in _WORKERS]
+    for turn in range(_ROUNDS * len(_WORKERS)):
+        options = _WORKERS[turn % len(_WORKERS)]
+        shuffle = not shared_view(view).info.staged
+        with BatchLoader(view, local_batch_size=batch_size, shuffle=shuffle, world_size=1, **options) as loader:
+            loader.set_epoch(turn)  # So that no setting profits from what another left in a cache.
+            rates[turn % len(_WORKERS)].append(batch_size * _steps_per_second(loader, seconds / _ROUNDS, step_seconds))
+    trials = [Trial("default", options, statistics.median(own)) for options, own in zip(_WORKERS, rates, strict=True)]
+    trials.sort(key=lambda trial: -trial.samples_per_second)
+    if as_json:
+        say_json([{**trial._asdict(), "options": _arguments(trial), "kernels": KERNELS} for trial in trials])
+        return
+    say(f"{'samples/s':>12}  loader options")
+    for trial in trials:
+        say(f"{trial.samples_per_second:>12,.0f}  {_arguments(trial)}")
 
 
 def _arguments(trial: Trial) -> str:

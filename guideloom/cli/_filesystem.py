@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import asdict
 from enum import StrEnum
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -22,23 +23,26 @@ from guideloom.cli._options import (
     output_option,
     storage_options_from,
 )
+from guideloom.cli._recipe import Recipe, is_recipe
 from guideloom.filesystem import open_at
 
 
 def verify(
     dataset: Dataset, columns_dir: ColumnsDir = None, storage_options: StorageOptions = None, as_json: Json = False
 ) -> None:
-    """Check every byte of a dataset, and list each problem. The status is 1 if there is one."""
+    """Check every byte of a dataset, or of a recipe's, and list each problem. The status is 1 if there is one."""
     options = storage_options_from(storage_options)
     with progress_bar("Verifying") as progress:
-        problems = filesystem.verify(dataset, columns_dir=columns_dir, storage_options=options, progress=progress)
+        paths = list(Recipe(dataset, storage_options).datasets()) if is_recipe(dataset) else [dataset]
+        check = partial(filesystem.verify, columns_dir=columns_dir, storage_options=options, progress=progress)
+        problems = [problem for path in paths for problem in check(path)]
     if as_json:
         say_json({"ok": not problems, "problems": [asdict(problem) for problem in problems]})
     else:
         for problem in problems:
             say(problem.message)
         say(f"{counted(len(problems), 'problem')} found." if problems else "No problems found.")
-        if not problems and not Location(dataset, options).holds_dataset():
+        if not problems and not all(Location(path, options).holds_dataset() for path in paths):
             say("These files have no checksums, so a changed token would not show.")
     raise typer.Exit(1 if problems else 0)
 

@@ -20,9 +20,12 @@ from guideloom.cli._options import (
     Json,
     Layout,
     StorageOptions,
+    Until,
     storage_options_from,
     undecoded_storage,
 )
+from guideloom.cli._recipe import Recipe, is_recipe
+from guideloom.cli._timeline import run_facts, run_lines
 from guideloom.errors import GuideLoomError
 from guideloom.filesystem import VALIDATION, open_at
 from guideloom.io import run
@@ -36,13 +39,21 @@ _POWERS = 2 ** np.arange(63)
 
 def inspect(
     dataset: Dataset,
+    until: Until = None,
     columns_dir: ColumnsDir = None,
     layout: Layout = None,
     dtype: DType = None,
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
-    """Describe a dataset: its schema, tokenizer, sizes, columns and the lengths of its documents."""
+    """Describe a dataset: its schema, tokenizer, sizes, columns and documents' lengths. Or draw a recipe's run."""
+    if is_recipe(dataset):
+        recipe = Recipe(dataset, storage_options)
+        facts = run_facts(recipe, recipe.until(until))
+        _print(facts, run_lines(facts), as_json)
+        return
+    if until is not None:
+        raise ValueError("--until is for a recipe, which is a file of YAML or JSON.")
     location = Location(dataset, storage_options_from(storage_options))
     storage = undecoded_storage(dataset, layout, dtype, storage_options, columns_dir)
     with closing(storage._open_records()) as source:
@@ -54,10 +65,14 @@ def inspect(
             whole = {"documents": source.shards.num_records, "rows": source.shards.num_rows}
             facts["selection"] = {"dataset": storage.storage_dir, **whole, "made_by": storage._made_by}
     facts["validation"] = _validation(location.child(VALIDATION)) if facts["layout"] == "guideloom" else None
+    _print(facts, chain(_lines(facts), column_lines(facts["columns"])), as_json)
+
+
+def _print(facts: dict[str, Any], lines: Iterator[str], as_json: bool) -> None:
     if as_json:
         say_json(facts)
     else:
-        for line in chain(_lines(facts), column_lines(facts["columns"])):
+        for line in lines:
             say(line.replace("\n", "\\n"))
 
 

@@ -33,6 +33,9 @@ ColumnsDir: TypeAlias = Annotated[
     str | None,
     typer.Option(callback=not_empty, help="The folder of the columns, for another tool's or read-only data."),
 ]
+Until: TypeAlias = Annotated[
+    str | None, typer.Option(metavar="STATE", help="For a recipe: a position, or a JSON file with a loader's state.")
+]
 Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 StorageOptions: TypeAlias = Annotated[
     str | None, typer.Option("--storage-options", metavar="JSON", help="Options for fsspec, for URLs.")

@@ -1,7 +1,7 @@
 """`guideloom show`: finding the records behind a sample, or behind a training step."""
 
-from contextlib import closing
 from enum import StrEnum
+from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,10 +9,21 @@ import typer
 
 from guideloom import dataset as views
 from guideloom._columns import records_with_id
+from guideloom._shards import Location
 from guideloom._util import whole_number
 from guideloom.cli._display import note, say, say_json
 from guideloom.cli._excerpts import Excerpts, lines_of
-from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
+from guideloom.cli._options import (
+    AllowPickle,
+    Dataset,
+    DType,
+    Json,
+    Layout,
+    StorageOptions,
+    storage_from,
+    storage_options_from,
+)
+from guideloom.cli._recipe import Recipe, is_recipe
 from guideloom.io import run
 from guideloom.loader import BatchLoader
 from guideloom.shuffle import BlockShuffle
@@ -32,6 +43,7 @@ def show(
     dataset: Dataset,
     index: Annotated[int | None, typer.Argument(help="A document's number, or a sample's in --view.")] = None,
     id: Annotated[str | None, typer.Option("--id", help="Show the documents that have this id.")] = None,
+    position: Annotated[int | None, typer.Option(help="Show the sample at this position of a recipe's mix.")] = None,
     step: Annotated[int | None, typer.Option(help="Show this step's batch, counting from 0 across epochs.")] = None,
     view: Annotated[
         View | None, typer.Option(help="DocumentDataset, StreamDataset, CausalLMDataset or PackedDataset.")
@@ -64,20 +76,36 @@ def show(
         raise ValueError("--id finds whole documents. It does not go with a number, --step or a view.")
     if seed is not None and not (shuffle or block_shuffle):
         raise ValueError("A seed has no effect without --shuffle. Give that too if the loader shuffled.")
-    storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
-    samples = _view(storage, view, sequence_length, shift_labels, overflow)
-    result: dict[str, Any] = {"samples": [{"index": index or 0}]}
-    with samples.sync_reader() as reader, closing(storage._open()) as decoder:
+    recipe = Recipe(dataset, storage_options) if is_recipe(dataset) else None
+    if position is not None and (recipe is None or recipe.mix is None or (step, index) != (None, None)):
+        raise ValueError("--position is for a recipe that is a mix, and does not go with a number or --step.")
+    if recipe is not None and (id, view, sequence_length) != (None, None, None):
+        raise ValueError("A recipe has its own views, so leave out --id, --view and --sequence-length.")
+    if recipe is None:
+        storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
+        samples = _view(storage, view, sequence_length, shift_labels, overflow)
+    else:
+        samples = recipe.view
+    result: dict[str, Any] = {"samples": [{"index": position or index or 0}]}
+    with samples.sync_reader() as reader:
+        stored = {each.path: each for each in reader._opened.walk() if isinstance(each, views.StoredView)}
         if id is not None:
-            result = {"samples": [{"index": index} for index in _with_id(decoder, id)]}
+            result = {"samples": [{"index": index} for index in _with_id(stored[storage.storage_dir].decoder, id)]}
         if step is not None:
             order = BlockShuffle(*_block_sizes(block_shuffle)) if block_shuffle else shuffle
             settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed or 0}
             result = _batch(reader, step, epoch, rank, world_size, drop_last=drop_last, **settings)
-        noun = "document" if decoder.shards.table.has_boundaries else "file"
-        excerpts = Excerpts(storage._location, decoder, tokenizer, whole_number("--limit", limit, 1))
+        noun = "document" if all(each.table.has_boundaries for each in stored.values()) else "file"
+        options, limit = storage_options_from(storage_options), whole_number("--limit", limit, 1)
+        excerpts = cache(
+            lambda path: Excerpts(
+                Location(path, options) if recipe else storage._location, stored[path].decoder, tokenizer, limit
+            )
+        )
         for sample in result["samples"]:
-            sample["documents"] = list(map(excerpts.of, reader.trace(sample["index"])))
+            sample["documents"] = [excerpts(trace.path).of(trace) for trace in reader.trace(sample["index"])]
+            if recipe is not None:
+                sample["source"] = recipe.source_at(sample["index"])
     if as_json:
         say_json(result)
         return
@@ -86,6 +114,8 @@ def show(
     for sample in result["samples"]:
         if step is not None:
             say(f"\n== sample {sample['index']}, row {sample['row']} on rank {sample['rank']}")
+        if sample.get("source") is not None:
+            say(f"from source {sample['source']!r}")
         for excerpt in sample["documents"]:
             say("\n".join(lines_of(excerpt, noun)))
 
@@ -127,7 +157,9 @@ def _batch(reader: Any, step: int, epoch: int, rank: int | None, world_size: int
     result: dict[str, Any] = {}
     samples = []
     for each in range(whole_number("--world-size", world_size, 1)) if rank is None else [rank]:
-        with BatchLoader(range(len(reader)), rank=each, world_size=world_size, **settings) as loader:
+        with BatchLoader(
+            reader if reader._opened.info.endless else range(len(reader)), rank=each, world_size=world_size, **settings
+        ) as loader:
             if not len(loader):
                 raise ValueError(f"The view has {len(reader):,} samples, too few for one step. Check the settings.")
             later, within = divmod(whole_number("--step", step), len(loader))

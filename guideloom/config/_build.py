@@ -14,7 +14,7 @@ from guideloom._util import flag, whole_number
 from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
 from guideloom.config._loaders import Delivery, IndexedLoader, StreamingLoader
-from guideloom.dataset import CausalLMDataset, MixedDataset, View, as_records, is_indexable
+from guideloom.dataset import CausalLMDataset, MixedDataset, View, as_records, is_indexable, load_recipe
 from guideloom.errors import UnsafeDataError
 from guideloom.storage import Storage, open_storage
 
@@ -33,8 +33,8 @@ def build_dataloader(
 ) -> IndexedLoader | StreamingLoader:
     """Make a loader of CPU tensors. One loop over it is one epoch, and it has `state_dict` and `load_state_dict`.
 
-    The source is the first that is given of `dataset`, `config.text_path`, `config.dataset`, `config.shards` and
-    synthetic data.
+    The source is the first that is given of `dataset`, `config.text_path`, `config.dataset`, `config.shards`,
+    `config.recipe` and synthetic data.
 
     Args:
         dataset: A torch dataset, a view, a storage, a sequence or a stream.
@@ -80,6 +80,8 @@ def _chosen_source(config: DataConfig, tokenizer: Any) -> Any:
         return _mix(config, config.shards)
     if config.shards is not None:
         return _given_source(config, open_storage(config.shards))
+    if config.recipe is not None:
+        return load_recipe(config.recipe, trust=config.trust_dataset)
     if config.synthetic:
         return SyntheticTokenDataset(config.num_tokens, block_size, vocab_size, config.seed or 0)
     raise ConfigError("No data is configured: set text_path, dataset or shards, or turn synthetic on.")

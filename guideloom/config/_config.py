@@ -13,7 +13,7 @@ from guideloom.errors import GuideLoomError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_SOURCES = ("text_path", "dataset", "shards")
+_SOURCES = ("text_path", "dataset", "shards", "recipe")
 _MINIMUMS = {"num_tokens": 1, "micro_batch_size": 1, "num_workers": 0}
 _OPTIONAL_MINIMUMS = {
     **dict.fromkeys(("vocab_size", "block_size", "target_batch_size", "prefetch_factor", "max_steps"), 1),
@@ -54,7 +54,8 @@ class DataConfig:
         seed: For the shuffle, the mix and synthetic data. It falls back on 0.
         max_steps: For the training loop. The loader does not stop at it.
         shards: The path or URL of a token dataset, or a dict from several to their weights in a mix.
-        trust_dataset: Allows a serialized dataset to be loaded, which runs the code in it.
+        trust_dataset: Allows a serialized dataset, or a recipe's functions, to be loaded, which runs their code.
+        recipe: The path of a recipe, whose views have their own lengths and seeds.
     """
 
     text_path: PathLike | None = None
@@ -74,6 +75,7 @@ class DataConfig:
     max_steps: int | None = None
     shards: PathLike | Mapping[Any, float] | None = None
     trust_dataset: bool = False
+    recipe: PathLike | None = None
 
     def __new__(cls, /, *_: Any, **settings: Any) -> Self:
         _check_keys(settings, [field.name for field in fields(cls)])
@@ -102,6 +104,10 @@ class DataConfig:
             _check_path("text_path", self.text_path)
         if self.shards is not None:
             self._check_shards()
+        if self.recipe is not None:
+            _check_path("recipe", self.recipe)
+            if any(source is not None for source in (self.text_path, self.dataset, self.shards)):
+                raise ValueError("recipe cannot stand beside text_path, dataset or shards. Keep one of them.")
 
     def _check_shards(self) -> None:
         if self.text_path is not None or self.dataset is not None:
@@ -133,7 +139,7 @@ class DataConfig:
         What it leaves out of `block_size`, `vocab_size` and `seed` is taken from `model.max_seq_len`,
         `model.vocab_size` and `run.seed`, if the file has them. The rest of the file is the trainer's.
         """
-        from guideloom.config._yaml import read_yaml
+        from guideloom._inputs import read_yaml
 
         try:
             document = read_yaml(path)

@@ -4,6 +4,7 @@ from guideloom.corpus._build import build
 from guideloom.corpus._dedup import dedup
 from guideloom.corpus._marking import MarkExample, MarkReport, Place
 from guideloom.corpus._overlap import overlap
+from guideloom.corpus._search import Match, search
 from guideloom.corpus._summary import BadRecord, BuildSummary
 
 __all__ = ["BadRecord", "BuildSummary", "MarkExample", "MarkReport", "Place", "build", "dedup", "overlap"]

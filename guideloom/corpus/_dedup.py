@@ -19,7 +19,8 @@ from guideloom import _columns
 from guideloom._columns import DEDUP
 from guideloom._shards import RecordSource
 from guideloom._util import Ints, cut_evenly, require, running_total
-from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Part, Place, read_part, storage_to_mark
+from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Place, storage_to_mark
+from guideloom.corpus._parts import Part, read_part
 from guideloom.corpus._runners import Progress
 from guideloom.errors import SchemaError
 from guideloom.io import run

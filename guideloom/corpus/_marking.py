@@ -5,28 +5,27 @@ does only the parts that have none. They are removed once the column is committe
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from guideloom import _columns
 from guideloom._columns import ColumnStore
-from guideloom._shards import Extents, RecordSource
+from guideloom._shards import RecordSource
 from guideloom._tokenizers import digest
-from guideloom._util import Ints, cut_evenly, flag, require, running_total
+from guideloom._util import Ints, flag, require, running_total
 from guideloom.corpus._notes import Notes
+from guideloom.corpus._parts import Part, parts_of
 from guideloom.corpus._runners import Runner, runner_for
 from guideloom.errors import SchemaError, UnfinishedError
 from guideloom.io import run
 from guideloom.storage import Selection, Storage, open_undecoded
 
 EXAMPLES = 5
-_PART_BYTES, _PART_RECORDS = 2**28, 2**20
-_CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -68,17 +67,6 @@ class MarkReport:
     examples: tuple[MarkExample, ...]
 
 
-class Part(NamedTuple):
-    """A run of one shard's records: what a worker does at once."""
-
-    number: int
-    size: int
-    dataset: int
-    shard: int
-    first: int  # Within the dataset.
-    stop: int
-
-
 def storage_to_mark(dataset: Any, storage_options: Mapping[str, Any] | None) -> Storage[Any, Any]:
     if isinstance(dataset, str | os.PathLike):
         dataset = open_undecoded(dataset, storage_options=storage_options)
@@ -115,16 +103,7 @@ class Marking:
         return stores
 
     def parts(self) -> list[Part]:
-        parts: list[Part] = []
-        for dataset, store in enumerate(self.stores()):
-            table, firsts = store.table, running_total(store.table.records).tolist()
-            for shard, (first, stop) in enumerate(pairwise(firsts)):
-                size = int(table.rows[shard]) * table.schema.dtype.itemsize
-                count = min(stop - first, 1 + max(size // _PART_BYTES, (stop - first) // _PART_RECORDS))
-                for at in range(count):
-                    edges = (first + (stop - first) * edge // count for edge in (at, at + 1))
-                    parts.append(Part(len(parts), size // count, dataset, shard, *edges))
-        return parts
+        return parts_of([store.table for store in self.stores()])
 
     def runner(self, workers: int | None, executor: Any, scheduler: str | None) -> AbstractContextManager[Runner]:
         return runner_for(workers, executor, scheduler, [notes.file("") for notes in self._notes])
@@ -195,17 +174,3 @@ class Marking:
         shown = tuple(example(self.place(dataset, int(row[0])), row[2:]) for row in examples)
         totals = int(table.records.sum()), int(table.rows.sum())
         return MarkReport(store.path, self.column, *totals, documents, tokens, shown)
-
-
-def read_part(source: RecordSource, part: Part, advance: Callable[[int], None]) -> Iterator[tuple[int, Any, Ints]]:
-    """Yield a part in chunks: the first record's number, the rows, and where in them each record begins."""
-    shards, one = source.shards, np.array([part.shard])
-    offsets = run(
-        shards.record_offsets(part.shard, part.first - shards.first_record[part.shard], part.stop - part.first)
-    )
-    for start, stop in pairwise(cut_evenly(offsets, _CHUNK_BYTES // shards.dtype.itemsize).tolist()):
-        edges = offsets[start : stop + 1]
-        extents = Extents(np.zeros_like(one), one, edges[:1], edges[-1:] - edges[0])
-        rows = run(shards.rows.read_runs(extents)).joined(shards.dtype)
-        yield part.first + start, rows, edges - edges[0]
-        advance(rows.nbytes)

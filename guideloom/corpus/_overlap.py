@@ -13,7 +13,8 @@ import numpy as np
 from guideloom._inputs import MISSING, ReadOptions, field, find_files, no_field, not_unicode, sound_records
 from guideloom._tokenizers import IdsOnly, Tokenizer
 from guideloom._util import Ints, whole_number
-from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Part, Place, read_part, storage_to_mark
+from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Place, storage_to_mark
+from guideloom.corpus._parts import Part, read_part
 from guideloom.corpus._runners import Progress
 from guideloom.corpus._words import RunIndex, words_of
 from guideloom.errors import RecordError, SchemaError

@@ -1,13 +1,16 @@
 """Views: ways to see a storage as numbered samples. A view is a small description; its readers hold the resources."""
 
+from guideloom.dataset._amendments import position_of
 from guideloom.dataset._attention import block_causal_mask, flash_attention_arguments, segment_ids
 from guideloom.dataset._causal import CausalLMDataset
 from guideloom.dataset._descriptions import AMENDMENT, Derived, Description, Joined, joint_fingerprint
 from guideloom.dataset._mixed import MixedDataset, SourceReport
-from guideloom.dataset._open_mix import source_ids
+from guideloom.dataset._open_mix import OpenMix, source_ids
 from guideloom.dataset._open_view import Info, OpenView, Trace, read_pass
 from guideloom.dataset._packed import PackedDataset, PackingReport
 from guideloom.dataset._plain import DocumentDataset, StreamDataset
+from guideloom.dataset._recipe_reading import load_recipe, read_recipe
+from guideloom.dataset._recipe_writing import save_recipe
 from guideloom.dataset._sequences import (
     SequenceDataset,
     as_records,
@@ -19,6 +22,7 @@ from guideloom.dataset._sequences import (
     shared_view,
 )
 from guideloom.dataset._split import train_validation_split
+from guideloom.dataset._stored import StoredView
 from guideloom.dataset._subset import ConcatDataset, Subset
 from guideloom.dataset._view import AsyncViewReader, View, ViewReader
 
@@ -39,6 +43,8 @@ __all__ = [
     "ViewReader",
     "block_causal_mask",
     "flash_attention_arguments",
+    "load_recipe",
+    "save_recipe",
     "segment_ids",
     "train_validation_split",
 ]

@@ -85,9 +85,12 @@ class MixedDataset(View[T]):
     @property
     def stages(self) -> list[tuple[int, dict[str, float]]]:
         """Each position below `num_samples` at which a stage or an amendment begins, and the shares from there on."""
+        return self._stages(self.num_samples)
+
+    def _stages(self, stop: int) -> list[tuple[int, dict[str, float]]]:
         found = {}
-        for era, end in zip(self._eras, [*(era.start for era in self._eras[1:]), self.num_samples], strict=True):
-            at, end = era.start, min(end, self.num_samples)
+        for era, end in zip(self._eras, [*(era.start for era in self._eras[1:]), stop], strict=True):
+            at, end = era.start, min(end, stop)
             while at < end:
                 for first, weights in era.stages_from(at):
                     if first < end:

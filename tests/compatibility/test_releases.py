@@ -57,6 +57,15 @@ def test_a_distributed_checkpoint_resumes(release):
 
 
 @for_each_release
+def test_a_checkpoint_of_a_mix_resumes_into_an_amendment(release):
+    expected = frozen(release, "checkpoints")["torch: StatefulDataLoader"]
+    mix = runs.mix(release)
+    loader = gl.BatchLoader(mix.amend(expected["state"], skip=3), local_batch_size=3)
+    loader.load_state_dict(expected["state"])
+    assert next(iter(loader))["input_ids"].tolist() == [mix[at]["input_ids"].tolist() for at in (9, 10, 11)]
+
+
+@for_each_release
 def test_a_trainers_checkpoint_resumes(release, tmp_path):
     pytest.importorskip("transformers")
     assert runs.train(release, tmp_path, str(release / "trainer")) == frozen(release, "trainer")["inputs"][4:]

@@ -16,7 +16,7 @@ from support import token_storage  # noqa: E402
 from training_support import numbered_view, numbers  # noqa: E402
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E402
 
-from guideloom import CausalLMDataset, PackedDataset, StreamDataset  # noqa: E402
+from guideloom import CausalLMDataset, MixedDataset, PackedDataset, StreamDataset  # noqa: E402
 from guideloom.pytorch import Trainer  # noqa: E402
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -237,3 +237,15 @@ def test_masked_language_modelling_with_workers_follows_the_seed(tmp_path, maske
 
 def test_a_collator_with_its_own_seed_gives_the_same_run_with_workers(masked_run):
     assert masked_run(3, collator_seed=7, dataloader_prefetch_factor=2) == masked_run(0, collator_seed=7)
+
+
+def test_a_finished_run_goes_on_under_an_amended_mix(tmp_path):
+    view = CausalLMDataset(token_storage(tmp_path / "data", [[np.arange(49)]]), 2, shift_labels=False)
+    mix = MixedDataset({"all": view}, {"all": 1}, num_samples=8)
+    later, seen = mix.amend(8, num_samples=20, skip=2), []
+    for data, resume in ((mix, None), (later, True)):
+        calls = watch(model := llama())
+        args = arguments(tmp_path, per_device_train_batch_size=4, num_train_epochs=1, save_strategy="epoch")
+        Trainer(model, args, train_dataset=data).train(resume_from_checkpoint=resume)
+        seen += [row for call in calls for row in call["input_ids"].tolist()]
+    assert seen == [sample["input_ids"].tolist() for sample in later]

@@ -1,0 +1,98 @@
+"""Finding a text in stored tokens, however it was cut into them.
+
+Tables over the vocabulary find the records whose tokens could spell a piece of the text, the needle. Only those are
+decoded. A state of the scan is a set of bits, in which bit n means that the needle's first n characters were just read.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from guideloom._shards import RecordSource
+from guideloom._tokenizers import Tokenizer
+from guideloom._util import Ints
+from guideloom._workers import in_parallel
+from guideloom.corpus._cpus import usable_cpus
+from guideloom.corpus._parts import Part, parts_of, read_part
+from guideloom.corpus._runners import Progress
+from guideloom.storage_format import token_field
+
+_NEEDLE = 32  # Characters at most.
+_PARTIAL = "\N{REPLACEMENT CHARACTER}"  # How a token that is part of a character is spelled.
+
+
+class Match(NamedTuple):
+    """The rows of a record that hold the text where it first comes, and how many of those count for the loss."""
+
+    record: int
+    start: int
+    stop: int
+    learned: int
+
+
+class _Needle:
+    def __init__(self, text: str, tokenizer: Tokenizer) -> None:
+        # Tokens can end within a character beyond ASCII. A needle that has those must suspect every such token.
+        longest = max(re.findall("[\0-\x7f]*", text), key=len)
+        needle = (longest if len(longest) > 3 or text.isascii() else text)[:_NEEDLE]
+        spellings = tokenizer.spellings()
+        self._lengths = np.array([min(len(each), _NEEDLE) for each in spellings], np.uint64)
+        self._holds = np.array([needle in each or (_PARTIAL in each and not needle.isascii()) for each in spellings])
+        self._begins, self._continues, self._ends = np.zeros((3, len(spellings)), np.uint64)
+        texts = np.array(spellings, np.dtypes.StringDType())
+        for read in range(1, len(needle)):
+            bit, rest = np.uint64(1 << read), needle[read:]
+            self._begins[np.strings.endswith(texts, needle[:read])] |= bit
+            self._ends[np.strings.startswith(texts, rest)] |= bit
+            self._continues[np.strings.startswith(rest, texts)] |= bit
+        self._is_first = self._holds | (self._begins > 0)
+
+    def places(self, ids: Any) -> Ints:
+        """Return places among the ids, at least one for each time that the needle comes."""
+        places = self._is_first.take(ids, mode="clip").nonzero()[0]
+        found, states = (
+            [places[self._holds.take(ids[places], mode="clip")]],
+            self._begins.take(ids[places], mode="clip"),
+        )
+        while len(places := places[(alive := (states > 0) & (places + 1 < len(ids)))] + 1):
+            states, tokens = states[alive], ids[places].clip(0, len(self._ends) - 1)
+            found.append(places[states & self._ends[tokens] > 0])
+            states = (states & self._continues[tokens]) << self._lengths[tokens]
+        return np.concatenate(found)
+
+
+def search(source: RecordSource, path: str, tokenizer: Tokenizer, text: str, progress: Progress) -> Iterator[Match]:
+    """Yield the records of a whole dataset that hold a text, in order."""
+    needle, name = _Needle(text, tokenizer), token_field(path, source.shards.dtype)
+
+    def matches_in(part: Part) -> Iterator[Match]:
+        for first, rows, edges in read_part(source, part, lambda _: None):
+            ids = rows[name] if name else rows
+            for at in np.unique(edges.searchsorted(needle.places(ids), "right") - 1).tolist():
+                own = slice(edges[at], edges[at + 1])
+                if span := _span(tokenizer, ids[own].clip(0, tokenizer.vocab_size - 1).tolist(), text):
+                    is_masked = "loss_mask" in (rows.dtype.names or ())
+                    learned = np.count_nonzero(rows["loss_mask"][own][slice(*span)]) if is_masked else span[1] - span[0]
+                    yield Match(first + at, *span, int(learned))
+
+    parts, done = parts_of([source.shards.table]), 0
+    workers = min(usable_cpus(), 8)
+    results = in_parallel(
+        lambda part: [list(matches_in(part))], parts, workers=workers, method="thread", ahead=2 * workers
+    )
+    total = sum(part.size for part in parts)
+    for part, matches in zip(parts, results, strict=True):
+        yield from matches
+        progress(done := done + part.size, total)
+
+
+def _span(tokenizer: Tokenizer, ids: list[int], text: str) -> tuple[int, int] | None:
+    """Find the fewest tokens that hold a text where it first comes."""
+    if text not in tokenizer.decode(ids):
+        return None
+    stop = bisect_left(range(len(ids) + 1), True, key=lambda stop: text in tokenizer.decode(ids[:stop]))
+    start = bisect_left(range(stop), True, key=lambda start: text not in tokenizer.decode(ids[start:stop])) - 1
+    return start, stop

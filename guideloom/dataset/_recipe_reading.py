@@ -1,0 +1,245 @@
+"""Recipes: a tree of views, from a YAML or JSON file. docs/runs.md lists the keys."""
+
+import difflib
+import importlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import msgspec
+
+from guideloom import _inputs
+from guideloom._shards import Field, PathLike, parse_dtype
+from guideloom._util import flag, whole_number
+from guideloom.dataset._causal import CausalLMDataset
+from guideloom.dataset._mixed import MixedDataset
+from guideloom.dataset._packed import PackedDataset
+from guideloom.dataset._plain import DocumentDataset, StreamDataset
+from guideloom.dataset._split import _Shuffled, train_validation_split
+from guideloom.dataset._subset import ConcatDataset, Subset
+from guideloom.dataset._view import View
+from guideloom.errors import RecipeError, UnsafeDataError
+from guideloom.io import is_url
+from guideloom.storage import open_storage
+
+# Each kind of view over a storage, and its settings. Those pass down from a mix to its sources.
+VIEWS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "causal": (CausalLMDataset, ("sequence_length", "shift_labels", "document_masking")),
+    "packed": (PackedDataset, ("sequence_length", "shift_labels", "overflow", "pad_id")),
+    "windows": (StreamDataset, ("sequence_length",)),
+    "documents": (DocumentDataset, ()),
+}
+MIX_SETTINGS = ("num_samples", "seed", "max_sequence_length", "max_passes")
+_INHERITED = ("view", *dict.fromkeys(name for _, settings in VIEWS.values() for name in settings))
+_STORAGE = ("path", "layout", "dtype", "columns_dir", "where")
+_STEPS = {
+    "map": ("name",),
+    "random_map": ("name", "seed"),
+    "subset": (),
+    "shuffled": (),
+    "split": ("part", "seed", "shuffle"),
+}
+_MAX_JSON_BYTES = 64 * 2**20
+_MAX_VIEWS = 100_000  # YAML's aliases could make a small file stand for any number.
+
+
+def load_recipe(path: PathLike, *, trust: bool = False, storage_options: Mapping[str, Any] | None = None) -> View[Any]:
+    """Make the view that a YAML or JSON file describes. Its paths start at the file's folder.
+
+    A recipe that names functions imports them, which runs code, and so needs `trust`. `storage_options` serve its URLs.
+    """
+
+    def imported(name: str) -> Any:
+        if not flag("trust", trust):
+            raise UnsafeDataError(
+                f"{path} names the function {name!r}, and importing runs code. If you trust it, pass trust=True, or "
+                "give --trust or `trust_dataset: true`."
+            )
+        return import_function(name)
+
+    return read_recipe(path, imported, storage_options)
+
+
+def import_function(name: str) -> Any:
+    module, _, inner = name.partition(":") if ":" in name else name.rpartition(".")
+    try:
+        return reduce(getattr, inner.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"{name!r} cannot be imported ({error}). Name it as module:function, on PYTHONPATH.") from None
+
+
+def read_recipe(path: PathLike, function: Callable[[str], Any], storage_options: Mapping[str, Any] | None) -> View[Any]:
+    """`function` turns a name in the file into what is called."""
+    file = os.path.abspath(os.path.expanduser(path))
+    reader = _Reader(file, function, storage_options)
+    with reader.at():
+        return reader.view(_document(file), {})
+
+
+def _document(file: str) -> Any:
+    if not file.lower().endswith(".json"):
+        return _inputs.read_yaml(file)
+    if os.path.getsize(file) > _MAX_JSON_BYTES:
+        raise ValueError(f"The file has more than {_MAX_JSON_BYTES:,} bytes. Save long lists as selections.")
+    with open(file, "rb") as stream:
+        return json.load(stream, object_pairs_hook=_without_repeats, parse_float=_number)
+
+
+def _number(text: str) -> int | float:
+    return int(float(text)) if float(text).is_integer() else float(text)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"The key {key!r} comes twice. Keep one.")
+        found[key] = value
+    return found
+
+
+def _checked(node: Any, allowed: Iterable[str], required: Iterable[str] = ()) -> dict[str, Any]:
+    keys = list(allowed)
+    if not isinstance(node, dict):
+        raise TypeError(f"It must be a mapping, with keys such as {', '.join(keys[:4])}, not {repr(node)[:80]}.")
+    for key in node:
+        if key not in keys:
+            close = difflib.get_close_matches(str(key), keys, 1)
+            advice = f"Did you mean {close[0]!r}?" if close else f"The keys here are {', '.join(keys)}."
+            raise ValueError(f"The key {key!r} is unknown here. {advice}")
+    if missing := [key for key in required if node.get(key) is None]:
+        raise ValueError(f"It lacks {' and '.join(map(repr, missing))}.")
+    return node
+
+
+class _Reader:
+    def __init__(self, file: str, function: Callable[[str], Any], storage_options: Mapping[str, Any] | None) -> None:
+        self._file, self._function, self._storage_options = file, function, storage_options
+        self._keys: list[str] = []
+        self._views = 0
+
+    @contextmanager
+    def at(self, *keys: object) -> Iterator[None]:
+        """Say where in the file an error lies."""
+        outer, self._keys = self._keys, [*self._keys, *map(str, keys)]
+        try:
+            yield
+        except (RecipeError, UnsafeDataError):
+            raise
+        except (ValueError, TypeError, IndexError, RecursionError) as error:
+            place = f"{self._file}, at {'.'.join(self._keys)[:300]}" if self._keys else self._file
+            raise RecipeError(f"{place}: {error}") from None
+        finally:
+            self._keys = outer
+
+    def _each(self, node: dict[str, Any], key: str, kind: type, make: Callable[[Any], Any]) -> dict[Any, Any]:
+        """Make something of each entry of a list or a mapping."""
+        entries, made = node.get(key, kind()), {}
+        if not isinstance(entries, kind):
+            raise TypeError(
+                f"{key} must be a {'list' if kind is list else 'mapping by name'}, not {repr(entries)[:80]}."
+            )
+        for name, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):  # type: ignore[arg-type]
+            with self.at(key, name):
+                made[name] = make(entry)
+        return made
+
+    def view(self, node: Any, inherited: dict[str, Any]) -> View[Any]:
+        self._views += 1
+        if self._views > _MAX_VIEWS:
+            raise ValueError(f"The recipe has more than {_MAX_VIEWS:,} views.")
+        node = {"path": node} if isinstance(node, str) else node
+        mix_keys = ("sources", "weights", "amendments", *MIX_SETTINGS)
+        _checked(node, (*_STORAGE, *mix_keys, "concat", *_INHERITED, "then"))
+        settings = inherited | {name: node[name] for name in _INHERITED if name in node}
+        view: View[Any]
+        if "sources" in node:
+            view = self._mix(_checked(node, (*mix_keys, *_INHERITED, "then"), ("weights", "num_samples")), settings)
+        elif "concat" in node:
+            _checked(node, ("concat", *_INHERITED, "then"))
+            view = ConcatDataset(self._each(node, "concat", list, lambda each: self.view(each, settings)).values())
+        else:
+            view = self._stored(node, settings)
+        for number, step in self._each(node, "then", list, lambda step: step).items():
+            with self.at("then", number):
+                view = self._step(view, step)
+        return view
+
+    def _stored(self, node: dict[str, Any], settings: dict[str, Any]) -> View[Any]:
+        if "path" not in node:
+            raise ValueError("It needs a path, sources or concat.")
+        if (kind := settings.get("view", "causal")) not in VIEWS:
+            raise ValueError(f"view must be one of {', '.join(VIEWS)}, not {kind!r}.")
+        make, names = VIEWS[kind]
+        _checked(node, (*_STORAGE, "view", *names, "then"))
+        if names and "sequence_length" not in settings:
+            raise ValueError("It lacks 'sequence_length', which may also stand at the top of the file.")
+        view: View[Any] = make(self._storage(node), **{name: settings[name] for name in names if name in settings})
+        return view
+
+    def _storage(self, node: dict[str, Any]) -> Any:
+        dtype = node.get("dtype")
+        storage = open_storage(
+            self._path(node["path"]),
+            layout=node.get("layout"),
+            dtype=parse_dtype(msgspec.convert(dtype, tuple[Field, ...])) if isinstance(dtype, list) else dtype,
+            columns_dir=self._path(node["columns_dir"]) if "columns_dir" in node else None,
+            storage_options=self._storage_options,
+        )
+        return storage.where(node["where"]) if "where" in node else storage
+
+    def _path(self, given: Any) -> str:
+        if not isinstance(given, str) or not given:
+            raise TypeError(f"A path must be text, not {given!r}. Put it in quotes.")
+        return (
+            given
+            if is_url(given)
+            else os.path.normpath(os.path.join(os.path.dirname(self._file), os.path.expanduser(given)))
+        )
+
+    def _mix(self, node: dict[str, Any], settings: dict[str, Any]) -> View[Any]:
+        sources = self._each(node, "sources", dict, lambda each: self.view(each, settings))
+        mix = MixedDataset(sources, node["weights"], **{name: node[name] for name in MIX_SETTINGS if name in node})
+        for number, change in self._each(node, "amendments", list, lambda change: change).items():
+            with self.at("amendments", number):
+                mix, settings = self._amended(mix, change, settings)
+        return mix
+
+    def _amended(self, mix: MixedDataset[Any], change: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        keys = ("at", "weights", "add", "append", "exclude", "skip", "num_samples", "sequence_length")
+        arguments = dict(_checked(change, keys, ["at"]))
+        if "sequence_length" in change:
+            settings = settings | {"sequence_length": change["sequence_length"]}
+        for key in {"add", "append"} & change.keys():
+            arguments[key] = self._each(change, key, dict, lambda each: self.view(each, settings))
+        if "exclude" in change:
+            arguments["exclude"] = self._each(change, "exclude", dict, self._records)
+        return mix.amend(**arguments), settings
+
+    def _records(self, given: Any) -> Any:
+        if isinstance(given, list):
+            return given
+        return self._storage(_checked({"path": given} if isinstance(given, str) else given, _STORAGE, ["path"]))
+
+    def _step(self, view: View[Any], step: Any) -> View[Any]:
+        _checked(step, (*_STEPS, *(key for keys in _STEPS.values() for key in keys)))
+        if (kind := next((key for key in step if key in _STEPS), None)) is None:
+            raise ValueError(f"It needs one of {', '.join(_STEPS)}.")
+        options = dict(_checked(step, (kind, *_STEPS[kind])))
+        value = options.pop(kind)
+        if kind == "map":
+            return view.map(self._function(str(value)), **options)
+        if kind == "random_map":
+            return view.random_map(self._function(str(value)), **options)
+        if kind == "shuffled":
+            return _Shuffled(view, len(view), whole_number("shuffled", value))
+        if kind == "subset":
+            is_range = isinstance(value, dict) and _checked(value, ("start", "stop", "step")) is value
+            return Subset(view, slice(*map(value.get, ("start", "stop", "step"))) if is_range else value)
+        if (part := options.pop("part", None)) not in ("train", "validation"):
+            raise ValueError(f"part must be train or validation, not {part!r}.")
+        parts: tuple[View[Any], View[Any]] = train_validation_split(view, value, **options)
+        return parts[part == "validation"]

@@ -1,0 +1,106 @@
+"""Questions about a recipe's run."""
+
+import json
+import random
+from itertools import islice
+
+import pytest
+from support import cli
+
+import guideloom as gl
+from guideloom._shards import AllRecords
+from guideloom._tokenizers import load_tokenizer
+from guideloom.corpus import search
+
+RECIPE = """
+sequence_length: 16
+num_samples: 60
+sources:
+  web: {path: web, then: [{map: "not.installed:function"}]}
+  code: code
+weights: {web: 2, code: 1}
+amendments:
+  - {at: 30, weights: {web: 1, code: 0}}
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    for name in ("web", "code"):
+        gl.corpus.build(({"text": f"The {name} page number {n}.", "id": n} for n in range(10)), folder / name)
+    (folder / "run.yaml").write_text(RECIPE)
+    (folder / "plain.yaml").write_text(RECIPE.replace("not.installed:function", "builtins:dict"))
+    return folder
+
+
+def ask(folder, *arguments):
+    return json.loads(cli(*arguments, "--json", cwd=folder).stdout)
+
+
+def test_find_and_show_agree_with_what_a_loader_gives(folder):
+    mix, seen = gl.load_recipe(folder / "plain.yaml", trust=True), []
+    for rank in range(2):
+        with gl.BatchLoader(mix, local_batch_size=2, rank=rank, world_size=2) as loader:
+            for step, batch in enumerate(islice(loader, 12)):
+                windows = zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True)
+                texts = ["".join(map(chr, [*ids, labels[-1]])) for ids, labels in windows]
+                seen += [[step, rank, row] for row, text in enumerate(texts) if "ber 4" in text]
+            (folder / "state.json").write_text(json.dumps({"loader": loader.state_dict()}))
+    found = ask(folder, "find", "run.yaml", "ber 4", "--until", "state.json", "--batch-size", 2, "--world-size", 2)
+    sightings = [each for document in found["documents"] for each in document["seen"]]
+    assert (found["count"], found["until"], [document["id"] for document in found["documents"]]) == (2, 48, [4, 4])
+    assert (
+        sorted([each["step"], each["rank"], each["row"]] for each in sightings if each["whole"]) == sorted(seen) != []
+    )
+    first = sightings[0]
+    (sample,) = ask(folder, "show", "run.yaml", "--position", first["position"])["samples"]
+    assert sample["source"] == first["source"] and 4 in [document["id"] for document in sample["documents"]]
+    step = ask(folder, "show", "run.yaml", "--step", first["step"], "--batch-size", 2, "--world-size", 2)
+    assert first["position"] in [sample["index"] for sample in step["samples"]]
+    assert "cut by the sample's edge" in cli("find", "run.yaml", "The web page number 3.", cwd=folder).stdout
+
+
+def test_inspect_verify_and_bench(folder):
+    facts = ask(folder, "inspect", "run.yaml")
+    assert facts["sources"]["web"] == {"samples": 50, "tokens": 800, "passes": 50 / 14}
+    assert [(stage["start"], stage["amended"]) for stage in facts["stages"]] == [(0, []), (30, ["weights"])]
+    assert "|" + "-" * 12 + " " * 12 + "|" in cli("inspect", "run.yaml", cwd=folder).stdout
+    assert ask(folder, "inspect", "run.yaml", "--until", 30)["sources"]["code"]["samples"] == 10
+    assert ask(folder, "verify", "run.yaml")["ok"]
+    assert "--trust" in cli("bench", "plain.yaml", cwd=folder, check=False).stderr
+    assert ask(folder, "bench", "plain.yaml", "--trust", "--seconds", 0.01)[0]["samples_per_second"] > 0
+
+
+def test_a_state_of_another_run_is_refused(folder):
+    loader = gl.BatchLoader(gl.CausalLMDataset(gl.open_storage(folder / "web"), 16))
+    (folder / "other.json").write_text(json.dumps(loader.state_dict()))
+    assert "another run" in cli("inspect", "run.yaml", "--until", "other.json", cwd=folder, check=False).stderr
+
+
+def test_find_says_what_the_loss_left_out(tmp_path):
+    gl.corpus.build(
+        iter([{"prompt": "Two and two?", "completion": " Four."}]), tmp_path / "sums", schema="prompt-completion"
+    )
+    (tmp_path / "run.json").write_text('{"path": "sums", "view": "packed", "sequence_length": 32}')
+    text = cli("find", "run.json", "two? F", cwd=tmp_path).stdout
+    assert "leaves out 4 of its 6 tokens" in text and "sample 0" in text
+
+
+@pytest.mark.parametrize("name", ["bytes", "openai-community/gpt2", "google-bert/bert-base-uncased"])
+def test_any_piece_of_a_text_is_found_whatever_its_tokens(tmp_path, name):
+    rng, words = (
+        random.Random(0),
+        ["the", "there", "weaver", "unweaving", "é", "naïve", "织布机", "🧵", "1234", ".", "\n"],
+    )
+    texts = ["".join(rng.choice(words) + rng.choice(["", " ", " "]) for _ in range(25)) for _ in range(30)]
+    gl.corpus.build(iter(texts), tmp_path, tokenizer=name, eos_token="[SEP]" if "bert" in name else None)
+    tokenizer, storage = load_tokenizer(name), gl.open_storage(tmp_path)
+    ids = [document["tokens"].tolist() for document in gl.DocumentDataset(storage)]
+    texts, spellings = list(map(tokenizer.decode, ids)), tokenizer.spellings()
+    tokenizer.spellings = lambda: spellings
+    for length in (1, 2, 3, 5, 8, 13, 40) * 2:
+        text = rng.choice(texts)[rng.randrange(20) :][:length]
+        matches = list(search(AllRecords(storage._open_shards()), "", tokenizer, text, lambda *_: None))
+        assert [match.record for match in matches] == [at for at, each in enumerate(texts) if text in each], text
+        assert all(text in tokenizer.decode(ids[match.record][match.start : match.stop]) for match in matches)
