@@ -14,6 +14,7 @@ from guideloom._shards._directory import INCOMPLETE, MANIFEST, VALIDATION, Direc
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location
 from guideloom._shards._manifest import mixed_schemas, not_found, read_manifest, read_record, refuse_incomplete
+from guideloom._shards._shards import ShardTable, table_of
 from guideloom._shards._staging import BlockChecksums, RowIndex
 from guideloom.errors import FormatVersionError, GuideLoomError, ShardCorruptError
 from guideloom.io import REPAIR, scan_file
@@ -61,27 +62,31 @@ class Verification:
             progress(done, total)
 
 
-def verify_dataset(location: Location, progress: Progress = None) -> list[Problem]:
-    """Check a dataset in our own format, along with its held-out data."""
+def verify_dataset(
+    location: Location, progress: Progress = None
+) -> tuple[list[Problem], list[tuple[Location, ShardTable]]]:
+    """Check a dataset in our own format, and its held-out data. Return the problems or, if there are none, both."""
     verification, backend = Verification(), location.backend(scan=True)
-    directory, held_out = location.directory(), location.child(VALIDATION)
-    datasets = [(directory, _committed_shards(directory, verification))]
+    held_out = location.child(VALIDATION)
+    datasets = [(location, _committed(location.directory(), verification))]
     with verification.checking(held_out.path):
         if held_out.holds_dataset():
-            directory = held_out.directory()
-            datasets.append((directory, _committed_shards(directory, verification)))
+            datasets.append((held_out, _committed(held_out.directory(), verification)))
     checks = []
-    for directory, shards in datasets:
-        for shard in shards:
+    for place, catalog in datasets:
+        directory = place.directory()
+        for shard in catalog.shards if catalog else ():
             check = _ShardCheck(backend, shard)
             for part in filter(shard.files.__contains__, PARTS):
                 path = directory.file(shard.name(part))
                 checks.append((path, shard.files[part].size, check.file(path, part)))
     verification.scan(checks, progress)
-    return verification.problems
+    if verification.problems:
+        return verification.problems, []
+    return [], [(place, table_of(place.directory(), catalog)) for place, catalog in datasets if catalog]
 
 
-def _committed_shards(directory: Directory, verification: Verification) -> list[Shard]:
+def _committed(directory: Directory, verification: Verification) -> Catalog | None:
     """Check the manifest and the commit records against each other, and return the shards that readers would use."""
     listing, problems, manifest = Listing(directory), verification.problems, None
     with verification.checking(directory.file(INCOMPLETE)):
@@ -105,7 +110,7 @@ def _committed_shards(directory: Directory, verification: Verification) -> list[
                 shards[number] = record.shards[0]
     if not shards and not problems:
         raise not_found(directory)
-    return list(shards.values())
+    return Catalog(first.schema, list(shards.values())) if first else None
 
 
 def _compare(path: str, record: Catalog, first: Catalog, sealed: dict[int, Shard]) -> None:

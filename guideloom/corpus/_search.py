@@ -6,6 +6,7 @@ decoded. A state of the scan is a set of bits, in which bit n means that the nee
 
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,9 +19,11 @@ from guideloom._workers import in_parallel
 from guideloom.corpus._cpus import usable_cpus
 from guideloom.corpus._parts import Part, parts_of, read_part
 from guideloom.corpus._runners import Progress
+from guideloom.io import run
 from guideloom.storage_format import token_field
 
 _NEEDLE = 32  # Characters at most.
+_SAMPLES = 64  # Runs of tokens from which to judge how common each is.
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # How a token that is part of a character is spelled.
 
 
@@ -34,11 +37,11 @@ class Match(NamedTuple):
 
 
 class _Needle:
-    def __init__(self, text: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, text: str, tokenizer: Tokenizer, sample: Any) -> None:
         # Tokens can end within a character beyond ASCII. A needle that has those must suspect every such token.
         longest = max(re.findall("[\0-\x7f]*", text), key=len)
-        needle = (longest if len(longest) > 3 or text.isascii() else text)[:_NEEDLE]
         spellings = tokenizer.spellings()
+        needle = _rarest_part(longest if len(longest) > 3 or text.isascii() else text, spellings, sample)
         self._lengths = np.array([min(len(each), _NEEDLE) for each in spellings], np.uint64)
         self._holds = np.array([needle in each or (_PARTIAL in each and not needle.isascii()) for each in spellings])
         self._begins, self._continues, self._ends = np.zeros((3, len(spellings)), np.uint64)
@@ -64,9 +67,24 @@ class _Needle:
         return np.concatenate(found)
 
 
+def _rarest_part(text: str, spellings: list[str], sample: Any) -> str:
+    """Begin the needle where few tokens of a sample could begin it, since each of those must be followed up."""
+    ends: Counter[str] = Counter()
+    for id, count in zip(*np.unique(sample.clip(0, len(spellings) - 1), return_counts=True), strict=True):
+        ends.update({spellings[id][-length:]: count for length in range(1, len(spellings[id]) + 1)})
+    parts = [text[start : start + _NEEDLE] for start in range(max(1, len(text) - _NEEDLE // 2))]
+    return min(parts, key=lambda part: sum(ends[part[:length]] for length in range(1, len(part) + 1)))
+
+
 def search(source: RecordSource, path: str, tokenizer: Tokenizer, text: str, progress: Progress) -> Iterator[Match]:
     """Yield the records of a whole dataset that hold a text, in order."""
-    needle, name = _Needle(text, tokenizer), token_field(path, source.shards.dtype)
+    if not source.num_rows:
+        return
+    name, starts = token_field(path, source.shards.dtype), np.arange(_SAMPLES) * (source.num_rows // _SAMPLES)
+    sample = run(source.shards.rows.read_runs(run(source.extents(starts, min(1024, source.num_rows))))).joined(
+        source.shards.dtype
+    )
+    needle = _Needle(text, tokenizer, sample[name] if name else sample)
 
     def matches_in(part: Part) -> Iterator[Match]:
         for first, rows, edges in read_part(source, part, lambda _: None):

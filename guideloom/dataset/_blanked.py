@@ -5,15 +5,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from guideloom._kernels import IGNORED
+from guideloom._shards import AllRecords
 from guideloom._util import Ints, ranges, running_total
 from guideloom.dataset._open_view import OpenView, Trace
-from guideloom.dataset._tokens import TokenView
+from guideloom.dataset._tokens import Blank, TokenBatch, TokenView
 from guideloom.dataset._view import View
 from guideloom.io import Plan, both
-from guideloom.storage import LazyBatch, unstacked
+from guideloom.storage import LazyBatch
 
 
 class Exclusion(NamedTuple):
@@ -43,27 +42,42 @@ class _OpenBlanked(OpenView):
     def __init__(self, source: TokenView, records: Ints, head: int) -> None:
         self._source, self._records, self._head = source, records, head
         self.info, self.children = source.info, {"": source}
+        self._rows: tuple[Ints, Ints] | None = None  # Where the records start and end among the dataset's rows.
 
     def _is_excluded(self, records: Ints) -> Any:
         return self._records[self._records.searchsorted(records, "right") - 1] == records
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
-        samples, blank = yield from both(self._source.read(indices, draws), self._blank_rows(indices))
-        return samples if blank is None else _BlankedBatch(samples, blank, self._source.shift, self._source.pad_id)
+        samples, blanks = yield from both(self._source.read(indices, draws), self._blanks(indices))
+        assert isinstance(samples, TokenBatch)
+        samples.blanks = blanks
+        return samples
 
-    def _blank_rows(self, indices: Ints) -> Plan[NDArray[np.bool_] | None]:
-        """Return a mask over the samples' rows, or None if none is blank."""
-        source, width = self._source.source, self._source.width
-        found = yield from source.boundaries((yield from self._source.rows_of(indices)))
+    def _blanks(self, indices: Ints) -> Plan[dict[int, Blank]]:
+        """Find the blank rows of the samples that have any."""
+        view, source = self._source, self._source.source
+        chosen = np.arange(len(indices)) if self._head else (yield from self._touching(indices))
+        if not len(chosen):
+            return {}
+        found = yield from source.boundaries((yield from view.rows_of(indices[chosen])))
         excluded = self._is_excluded(source.shards.first_record[found.shards] + found.numbers)
-        if not (self._head or excluded.any()):
-            return None
         edges = running_total(found.lengths)
-        starts = edges[:-1] - edges[found.reads.searchsorted(found.reads)] + found.reads * width
-        blank = np.zeros((len(indices), width), bool)
-        blank.flat[ranges(starts[excluded], found.lengths[excluded])] = True
-        blank[:, : self._head] = True
-        return blank
+        starts = edges[:-1] - edges[found.reads.searchsorted(found.reads)] + found.reads * view.width
+        rows = np.zeros((len(chosen), view.width), bool)
+        rows.flat[ranges(starts[excluded], found.lengths[excluded])] = True
+        rows[:, : self._head] = True
+        return {sample: Blank(own, view.pad_id) for sample, own in zip(chosen.tolist(), rows, strict=True)}
+
+    def _touching(self, indices: Ints) -> Plan[Ints]:
+        """Pick the samples that reach into an excluded record. That takes no offsets but those records' own."""
+        shards = self._source.source.shards
+        if self._rows is None:
+            found = yield from AllRecords(shards).records(self._records[1:])
+            starts = shards.first_row[found.shards] + found.starts
+            self._rows = np.append(starts, shards.num_rows), starts + found.lengths
+        extents, (starts, ends) = (yield from self._source.rows_of(indices)), self._rows
+        firsts = shards.first_row[extents.shards] + extents.starts
+        return np.unique(extents.reads[starts[ends.searchsorted(firsts, "right")] < firsts + extents.lengths])
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         kept, head = [], self._head
@@ -72,24 +86,3 @@ class _OpenBlanked(OpenView):
             if cut < part.length and not self._is_excluded(np.array(part.record)):
                 kept.append(replace(part, start=part.start + cut, length=part.length - cut))
         return kept
-
-
-class _BlankedBatch(LazyBatch):
-    kind = None
-
-    def __init__(self, samples: LazyBatch, blank: NDArray[np.bool_], shift: int, pad_id: int) -> None:
-        self.count, self._samples, self._blank, self._shift, self._pad_id = samples.count, samples, blank, shift, pad_id
-
-    def batch(self, start: int, stop: int) -> dict[str, Ints]:
-        batch: dict[str, Ints] = self._samples.batch(start, stop)
-        blank, length = self._blank[start:stop], batch["input_ids"].shape[1]
-        follows_blank = np.pad(blank[:, :-1], ((0, 0), (1, 0)))
-        batch["input_ids"][blank[:, :length]] = self._pad_id
-        batch["labels"][(blank | follows_blank)[:, self._shift :]] = IGNORED
-        if "position_ids" in batch:  # What follows padding is a document of its own.
-            columns, begins = np.arange(length), (batch["position_ids"] == 0) | (follows_blank & ~blank)[:, :length]
-            batch["position_ids"][:] = columns - np.maximum.accumulate(np.where(begins, columns, 0), axis=1)
-        return batch
-
-    def items(self, start: int, stop: int) -> list[Any]:
-        return unstacked(self.batch(start, stop))

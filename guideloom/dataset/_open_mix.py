@@ -44,7 +44,7 @@ class OpenMix(JoinedView):
         self._keys = np.array([source_key(seed, name) for name in self.names], np.uint64)
         self._orders, self._edges = zip(*map(self._order, range(len(self.names))), strict=True)
         self._units = np.array([edges[1] for edges in self._edges])
-        self._grown = [number for number, edges in enumerate(self._edges) if len(edges) > 2]
+        self._has_grown = np.array([len(edges) > 2 for edges in self._edges])
         self._endless = np.array([self._part(number, 0).info.endless for number in range(len(self.names))])
         self._describe(seed, longest)
         warn_of_twin_draws(self)
@@ -163,8 +163,9 @@ class OpenMix(JoinedView):
         per_unit, lengths, parts = reading.per_unit[sources], self._units[sources], np.zeros_like(sources)
         drawn, within = np.divmod(taken, per_unit)
         passes, places = np.divmod(drawn, lengths)
-        units = in_pass(places, passes, lengths, self._keys[sources])
-        for source in self._grown:
+        units, plain = np.empty_like(places), ~self._has_grown[sources]
+        units[plain] = in_pass(places[plain], passes[plain], lengths[plain], self._keys[sources[plain]])
+        for source in self._has_grown.nonzero()[0].tolist():
             own, edges = sources == source, self._edges[source]
             found, passes[own] = self._orders[source].samples(drawn[own])
             parts[own] = edges.searchsorted(found, "right") - 1

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from guideloom._kernels import Objects, TokenRows, layout_of, next_token_batch, objects
+from guideloom._kernels import IGNORED, Objects, TokenRows, layout_of, next_token_batch, objects
 from guideloom._shards import Extents
-from guideloom._util import Ints, pick_groups
+from guideloom._util import Ints, pick_groups, running_total
 from guideloom.dataset._descriptions import Description
 from guideloom.dataset._open_view import SampleType, Trace
 from guideloom.dataset._stored import MIB, StoredView, fitting
@@ -68,6 +69,21 @@ class Documents(NamedTuple):
     edges: Ints
 
 
+class Blank(NamedTuple):
+    """The rows of one sample that become padding without loss."""
+
+    rows: NDArray[np.bool_]
+    pad_id: int
+
+    def apply(self, sample: dict[str, Ints], shift: int) -> None:
+        length, follows_blank = len(sample["input_ids"]), np.append(False, self.rows[:-1])
+        sample["input_ids"][self.rows[:length]] = self.pad_id
+        sample["labels"][(self.rows | follows_blank)[shift:]] = IGNORED
+        if "position_ids" in sample:  # What follows padding is a document of its own.
+            columns, begins = np.arange(length), (sample["position_ids"] == 0) | (follows_blank & ~self.rows)[:length]
+            sample["position_ids"][:] = columns - np.maximum.accumulate(np.where(begins, columns, 0))
+
+
 class TokenBatch(LazyBatch):
     """Next-token samples, one for each buffer of rows. Each has its layout, since the sources of a mix may differ."""
 
@@ -75,13 +91,17 @@ class TokenBatch(LazyBatch):
         self.count, self.kind = len(rows), (length, shift, documents is None)
         self._rows, self._layouts, self._documents, self._length, self._shift = rows, layouts, documents, length, shift
         self._counts = rows.edges[1:] - rows.edges[:-1]
+        self.blanks: dict[int, Blank] = {}  # By sample.
 
     def batch(self, start: int, stop: int) -> dict[str, Ints]:
         own, lengths = slice(start, stop), None
         if documents := self._documents:
             lengths = documents.lengths[documents.edges[start] : documents.edges[stop]]
         rows = TokenRows(self._rows.pieces_of(start, stop), self._counts[own], self._layouts[own], lengths)
-        return next_token_batch(rows, self._length, self._shift)
+        batch = next_token_batch(rows, self._length, self._shift)
+        for at in self.blanks.keys() & range(start, stop) if self.blanks else ():
+            self.blanks[at].apply({name: values[at - start] for name, values in batch.items()}, self._shift)
+        return batch
 
     def items(self, start: int, stop: int) -> list[Any]:
         return unstacked(self.batch(start, stop))
@@ -93,4 +113,9 @@ class TokenBatch(LazyBatch):
             picked, edges = pick_groups([each.edges for each in found], order)
             documents = Documents(np.concatenate([each.lengths for each in found])[picked], edges)
         layouts = np.concatenate([part._layouts for part in parts])[order]
-        return TokenBatch(rows, layouts, documents, parts[0]._length, parts[0]._shift)
+        merged = TokenBatch(rows, layouts, documents, parts[0]._length, parts[0]._shift)
+        if any(part.blanks for part in parts):
+            places, firsts = order.argsort(), running_total([part.count for part in parts]).tolist()
+            for part, first in zip(parts, firsts, strict=False):
+                merged.blanks |= {int(places[first + at]): blank for at, blank in part.blanks.items()}
+        return merged

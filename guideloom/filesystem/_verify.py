@@ -7,11 +7,11 @@ from typing import Any
 from guideloom._columns import ColumnStore
 from guideloom._shards import (
     SELECTION,
-    VALIDATION,
     Location,
     PathLike,
     Problem,
     Progress,
+    ShardTable,
     Verification,
     header_of,
     verify_dataset,
@@ -41,28 +41,30 @@ def verify(
 
 def _verify(dataset: Parent, storage_options: Mapping[str, Any] | None, progress: Progress) -> list[Problem]:
     location, layout, dtype, columns = dataset
-    problems, is_ours = _verify_data(location, progress)
-    if problems or not (is_ours or columns):
+    problems, tables = _verify_data(location, progress)
+    if problems or not (tables or columns):
         return problems
     verification = Verification()
-    with verification.checking(location.path), closing(open_at(location, layout, dtype)) as shards:
-        if shards.table.schema.format == SELECTION:
-            parent = find_parent(location, header_of(shards.table.schema, location.path), storage_options)
+    with verification.checking(location.path):
+        if not tables:
+            with closing(open_at(location, layout, dtype)) as shards:
+                tables = [(location, shards.table)]
+        if (schema := tables[0][1].schema).format == SELECTION:
+            parent = find_parent(location, header_of(schema, location.path), storage_options)
             return _verify(parent._replace(columns=columns or parent.columns), storage_options, progress)
-        ColumnStore.of(location, shards.table, columns).verify(verification)
-        if is_ours and (held_out := location.child(VALIDATION)).holds_dataset():
-            ColumnStore.of(held_out, held_out.table()).verify(verification)
+        for place, table in tables:
+            ColumnStore.of(place, table, columns if place is location else None).verify(verification)
     return verification.problems
 
 
-def _verify_data(location: Location, progress: Progress) -> tuple[list[Problem], bool]:
-    """Return the problems, and whether the data is in our own format."""
+def _verify_data(location: Location, progress: Progress) -> tuple[list[Problem], list[tuple[Location, ShardTable]]]:
+    """Return the problems and, for our own format, the datasets that were checked."""
     try:
-        return verify_dataset(location, progress), True
+        return verify_dataset(location, progress)
     except (DatasetNotFoundError, DeniedError):  # Some stores answer 403 for a manifest that is missing.
         from guideloom._layouts import verify_foreign
 
         problems = verify_foreign(location, progress)
         if problems is None:
             raise
-        return problems, False
+        return problems, []

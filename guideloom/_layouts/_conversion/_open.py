@@ -65,7 +65,7 @@ def open_source(
                 refuse_selection(shards.table.schema, path)
                 if not export:
                     raise SchemaError(f"{path} is in GuideLoom's format already. To copy it, use merge.")
-                if problems := verify_dataset(location):  # The export will have no checksums.
+                if problems := verify_dataset(location)[0]:  # The export will have no checksums.
                     raise ShardCorruptError(problems[0].message)
             data = delimited_source(path, shards, delimiter) if delimiter else stored_source(path, shards)
         yield data._replace(column=column, options=options)
