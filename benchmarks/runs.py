@@ -2,6 +2,7 @@
 
 import io
 import json
+import warnings
 from contextlib import redirect_stdout
 from functools import partial
 from itertools import islice
@@ -99,6 +100,7 @@ def finding(root: Path) -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "An amendment gives")  # All appends are of one dataset.
     for part in (amendments, finding):
         with scratch() as root:
             part(root)

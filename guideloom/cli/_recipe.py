@@ -59,6 +59,7 @@ class Recipe:
             return self.opened.info.length
         if given.isdecimal():
             return int(given)
+        given = os.path.join(given, "trainer_state.json") if os.path.isdir(given) else given
         with open(given, "rb") as file:
             try:
                 state = next(_states(json.load(file)), None)

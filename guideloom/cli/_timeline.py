@@ -12,10 +12,11 @@ _SHADES = " .:-=+*#"
 
 def run_facts(recipe: Recipe, until: int) -> dict[str, Any]:
     facts = {"path": recipe.path, "view": recipe.opened.info.description.text, "samples": until}
-    facts |= {"datasets": list(recipe.datasets()), "stages": [], "sources": {}}
+    facts |= {"datasets": list(recipe.datasets()), "stages": [], "sources": {}, "later_amendments": []}
     if (mix := recipe.mix) is None:
         rows = recipe.rows_at(0) if recipe.opened.info.length else None
         return facts | {"tokens": rows and rows * until}
+    facts["later_amendments"] = [era.start for era in mix._eras[1:] if era.start >= until]
     edges = [*(start for start, _ in mix._stages(until)), until]
     reports, stages = [mix.report(edge) for edge in edges], list[dict[str, Any]]()
     for (start, stop), (before, after) in zip(pairwise(edges), pairwise(reports), strict=True):
@@ -46,6 +47,8 @@ def run_lines(facts: dict[str, Any]) -> Iterator[str]:
     yield f"samples     {facts['samples']:,}"
     if facts["tokens"] is not None:
         yield f"tokens      {facts['tokens']:,}"
+    if later := facts["later_amendments"]:
+        yield f"not shown   the amendments at {', '.join(f'{at:,}' for at in later)}: see --until"
     if not facts["stages"]:
         yield f"view        {facts['view']}"
         yield from (f"dataset     {path}" for path in facts["datasets"])

@@ -1,6 +1,7 @@
 """From the arguments of `amend` to the next era."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Set
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from guideloom._util import checked_indices, whole_number
 from guideloom.dataset._blanked import Exclusion
 from guideloom.dataset._causal import CausalLMDataset
-from guideloom.dataset._eras import Era, Source, innermost, new_source, window_length
+from guideloom.dataset._eras import Era, Source, innermost, is_mapped, new_source, window_length
 from guideloom.dataset._joined import checked_view
 from guideloom.dataset._packed import PackedDataset
 from guideloom.dataset._view import View
@@ -22,10 +23,15 @@ from guideloom.storage import Selection
 
 
 def position_of(name: str, at: Any) -> int:
-    """Read a position, or a loader's state as the number of samples before its next one."""
+    """Read a position, or a loader's or a trainer's state as the number of samples before its next one."""
     if not isinstance(at, Mapping):
         return whole_number(name, at, 0, MAX_SAMPLES)
     try:
+        at = (
+            at["stateful_callbacks"]["GuideLoomPosition"]["attributes"]["position"]
+            if "stateful_callbacks" in at
+            else at
+        )
         return int(at["epoch"]) * int(at["num_samples"]) + int(at["observation_offset"])
     except (KeyError, TypeError, ValueError):
         raise CheckpointError(f"{name} must be a position, or the dict that a loader's state_dict() gave.") from None
@@ -43,6 +49,8 @@ def amended(last: Era, at: int, change: dict[str, Any], seed: int, longest: int 
         if name in sources:
             raise ValueError(f"The mix has a source {name!r}. Use append for more of it, or choose another name.")
         sources[name] = new_source(name, checked_view(f"Source {name!r}", view), longest)
+        if era.sequence_length and sources[name].is_resizable:
+            sources[name] = replace(sources[name], step=era.sequence_length)
     for name, view in _by_name("append", change, sources).items():
         sources[name] = _appended(name, sources[name], checked_view(f"append[{name!r}]", view))
     for name, records in _by_name("exclude", change, sources).items():
@@ -82,6 +90,10 @@ def _by_name(argument: str, change: dict[str, Any], known: Mapping[str, Source] 
 def _appended(name: str, source: Source, view: View[Any]) -> Source:
     if source.is_resizable and window_length(view) is None:
         raise ValueError(f"Source {name!r} is a CausalLMDataset under a max_sequence_length, so append one of those.")
+    if is_mapped(view) != is_mapped(source.parts[0]):
+        warnings.warn(
+            f"Only one of source {name!r} and what is appended to it is mapped. Each keeps its own.", stacklevel=4
+        )
     if source.exclusions:
         _check_excludable(name, view)
     return replace(source, parts=(*source.parts, view))
@@ -103,8 +115,16 @@ def _exclusion(name: str, source: Source, records: Any) -> Exclusion:
     for part in source.parts:
         with closing(_check_excludable(name, part)._open_shards()) as shards:
             counts[shards.table.fingerprint] = shards.num_records
+    if any(map(is_mapped, source.parts)):
+        warnings.warn(
+            f"The map on source {name!r} will see the excluded records as padding. It must keep their labels at -100.",
+            stacklevel=4,
+        )
     if not isinstance(records, Selection):
         dataset, count = next(iter(counts.items()))
+        if isinstance(records, str):
+            raise TypeError(f"exclude[{name!r}] must be record numbers or a selection, such as storage.where(...).")
+        records = sorted(records) if isinstance(records, Set) else records
         return Exclusion(dataset, np.unique(checked_indices(records, count)))
     with closing(records._open_records()) as chosen:
         if chosen.shards.table.fingerprint not in counts:
@@ -126,12 +146,12 @@ def _resized(era: Era, length: int, longest: int | None, added: Mapping[str, Any
         if longest is None or longest % length:
             raise ValueError(
                 f"Source {name!r} cannot go on at a sequence_length of {length:,} without repeating tokens: that must "
-                f"divide the mix's max_sequence_length, which is {longest}. Give it the weight 0, and add data that "
-                "the run has not read."
+                f"divide the mix's max_sequence_length, which is {longest or 'not set'}. Give it the weight 0, and "
+                "add data that the run has not read."
             )
     resized = {
         name: replace(source, step=length)
         for name, source in era.sources.items()
         if source.is_resizable and not source.unit % length
     }
-    return replace(era, sources=era.sources | resized)
+    return replace(era, sources=era.sources | resized, sequence_length=length)

@@ -63,6 +63,10 @@ def innermost(view: View[Any]) -> View[Any]:
     return innermost(view.view) if hasattr(view, "view") else view
 
 
+def is_mapped(view: View[Any]) -> bool:
+    return isinstance(view, _MappedView) or (hasattr(view, "view") and is_mapped(view.view))
+
+
 def window_length(view: View[Any]) -> int | None:
     """Return the `sequence_length` of next-token windows, which may be mapped. Other views have none to change."""
     while isinstance(view, _MappedView):
@@ -88,6 +92,7 @@ class Era:
     stages: Stages  # By the schedule's slots. With a `period`, they begin again after that many.
     period: int | None
     first_slot: int = 0
+    sequence_length: int | None = None  # The last that an amendment has set.
     change: dict[str, Any] = field(default_factory=dict)  # The amendment's arguments, checked.
 
     @staticmethod

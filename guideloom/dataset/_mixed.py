@@ -84,8 +84,8 @@ class MixedDataset(View[T]):
 
     @property
     def stages(self) -> list[tuple[int, dict[str, float]]]:
-        """Each position below `num_samples` at which a stage or an amendment begins, and the shares from there on."""
-        return self._stages(self.num_samples)
+        """Each position at which an amendment, or a stage of the first epoch, begins, and the shares from there on."""
+        return self._stages(max(self.num_samples, self._eras[-1].start + 1))
 
     def _stages(self, stop: int) -> list[tuple[int, dict[str, float]]]:
         found = {}
@@ -161,7 +161,7 @@ class MixedDataset(View[T]):
         if path not in paths:
             return []
         stored = next(view for view in mix.walk() if isinstance(view, StoredView) and view.path == path)
-        number = int(checked_indices(number, stored.source.shards.num_records))
+        number = int(checked_indices(whole_number("record", number), stored.source.shards.num_records))
         found = mix.holding_in(source, path, number, self._until(until)).tolist()
         return [at for at in found if any((part.path, part.record) == (path, number) for part in run(mix.trace(at)))]
 

@@ -1,5 +1,6 @@
 """A mix, open: from positions to the samples of its sources, and back."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from guideloom.dataset._descriptions import Amended, Description, Mix, hash_of, 
 from guideloom.dataset._eras import Era
 from guideloom.dataset._joined import JoinedView
 from guideloom.dataset._open_view import Info, OpenView
-from guideloom.dataset._overlap import warn_of_twin_draws
+from guideloom.dataset._overlap import share_records, warn_of_twin_draws
 from guideloom.dataset._stored import StoredView
 from guideloom.dataset._view import View
 from guideloom.dataset._weights import counts_of
@@ -48,6 +49,23 @@ class OpenMix(JoinedView):
         self._endless = np.array([self._part(number, 0).info.endless for number in range(len(self.names))])
         self._describe(seed, longest)
         warn_of_twin_draws(self)
+        self._warn_of_data_that_comes_again()
+
+    def _warn_of_data_that_comes_again(self) -> None:
+        """Look at each dataset that an amendment brings, for records that the mix already had."""
+        parts = [(source, part) for source, edges in enumerate(self._edges) for part in range(len(edges) - 1)]
+        known: dict[str, list[StoredView]] = {}
+        for source, part in sorted(parts, key=lambda each: self._first_era(*each)) if self._eras[1:] else ():
+            stored = [view for view in self._part(source, part).walk() if isinstance(view, StoredView)]
+            for view in stored if self._first_era(source, part) else ():
+                if any(share_records(view.source, other.source) for other in known.get(view.table.fingerprint, ())):
+                    warnings.warn(
+                        f"An amendment gives source {self.names[source]!r} records of {view.path} that the mix had "
+                        "already, so they may come twice in a pass. Give it a selection of the new ones.",
+                        stacklevel=1,
+                    )
+            for view in stored:
+                known.setdefault(view.table.fingerprint, []).append(view)
 
     def _reading(self, era: Era) -> _Reading:
         sources, numbers = list(era.sources.items()), np.arange(len(era.sources))
@@ -59,7 +77,7 @@ class OpenMix(JoinedView):
                     if key not in self._numbers:
                         label = name
                         while label in self._views or (label != name and label in self.names):
-                            label += f" (form {len(self._views)})"
+                            label += f" (as amended, {len(self._views)})"
                         self._numbers[key], self._views[label] = len(self._views), source.view(part, head)
                     children[number, part, column] = self._numbers[key]
         firsts, per_unit = np.array([(each.cursor // each.step, each.unit // each.step) for _, each in sources]).T

@@ -126,7 +126,7 @@ def differently_cut_sources(view: OpenView) -> str | None:
     """Name two sources that are different views of the same stored records, or of some of them, if there are any."""
     for (path, one), (other_path, other) in combinations(_stored(view).items(), 2):
         same_data = one.table.fingerprint == other.table.fingerprint
-        if same_data and _identity(one) != _identity(other) and _share_records(one.source, other.source):
+        if same_data and _identity(one) != _identity(other) and share_records(one.source, other.source):
             return f"{path!r} and {other_path!r}"
     return None
 
@@ -135,6 +135,6 @@ def _stored(view: OpenView) -> dict[str, StoredView]:
     return {path: leaf for path, leaf in _leaves(view) if isinstance(leaf, StoredView)}
 
 
-def _share_records(one: RecordSource, other: RecordSource) -> bool:
+def share_records(one: RecordSource, other: RecordSource) -> bool:
     ones, others = run(one.chosen()), run(other.chosen())
     return ones is None or others is None or bool(np.isin(ones, others).any())

@@ -186,6 +186,12 @@ class GuideLoomPosition(transformers.TrainerCallback, ExportableState):  # type:
         steps, accumulated = loader._steps(0), args.gradient_accumulation_steps
         epoch, updates = divmod(state.global_step, -(-steps.total // accumulated))
         if loader.position != epoch * steps.length + steps.offset_after(updates * accumulated):
+            if saved["num_samples"] != steps.length:
+                raise CheckpointError(
+                    f"The checkpoint is at position {loader.position:,}, and under the mix's new length, its "
+                    f"{state.global_step:,} steps do not lead there: a step was short, or the batch has changed. Begin "
+                    "a new training from its weights, on a StatefulDataLoader that has loaded its position."
+                )
             raise CheckpointError(
                 f"The checkpoint is at sample {saved['observation_offset']:,} of epoch {saved['epoch']}, which is not "
                 f"where {state.global_step:,} steps lead now. Keep processes x per_device_train_batch_size x "

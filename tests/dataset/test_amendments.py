@@ -257,6 +257,20 @@ def test_only_the_past_must_agree(mix, data):
             loader(other).load_state_dict(state)
 
 
+def test_an_added_source_takes_the_length_of_the_day_and_traps_give_warnings(mix, data):
+    longer = gl.MixedDataset(mix.sources, {"a": 1, "b": 1}, num_samples=8, max_sequence_length=4).amend(
+        2, sequence_length=4
+    )
+    later = longer.amend(12, add={"c": windows(data[0], 2)}, weights={"a": 0, "b": 0, "c": 1})
+    assert (len(inputs(later, 12, 13)[0]), [start for start, _ in later.stages]) == (4, [0, 2, 12])
+    with pytest.warns(UserWarning, match="that the mix had already"):
+        len(mix.amend(4, append={"a": windows(data[2].take([1, 2]))}))
+    with pytest.warns(UserWarning, match="is mapped"):
+        mapped = mix.amend(4, append={"a": windows(data[0]).map(dict)})
+    with pytest.warns(UserWarning, match="labels at -100"):
+        mapped.amend(4, exclude={"a": {1}})
+
+
 def test_bad_amendments(mix, data):
     for change, message in [
         ({}, "changes nothing"),

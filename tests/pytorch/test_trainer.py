@@ -16,7 +16,7 @@ from support import token_storage  # noqa: E402
 from training_support import numbered_view, numbers  # noqa: E402
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E402
 
-from guideloom import CausalLMDataset, MixedDataset, PackedDataset, StreamDataset  # noqa: E402
+from guideloom import CausalLMDataset, CheckpointError, MixedDataset, PackedDataset, StreamDataset  # noqa: E402
 from guideloom.pytorch import Trainer  # noqa: E402
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -249,3 +249,6 @@ def test_a_finished_run_goes_on_under_an_amended_mix(tmp_path):
         Trainer(model, args, train_dataset=data).train(resume_from_checkpoint=resume)
         seen += [row for call in calls for row in call["input_ids"].tolist()]
     assert seen == [sample["input_ids"].tolist() for sample in later]
+    with pytest.raises(CheckpointError, match="under the mix's new length"):
+        args = arguments(tmp_path, per_device_train_batch_size=3, num_train_epochs=1)
+        Trainer(llama(), args, train_dataset=later.amend(20, num_samples=30)).train(resume_from_checkpoint=True)
