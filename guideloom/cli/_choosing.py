@@ -32,9 +32,7 @@ Scheduler: TypeAlias = Annotated[str | None, typer.Option(metavar="ADDRESS", hel
 
 def annotate(
     dataset: Dataset,
-    files: Annotated[
-        list[str] | None, typer.Argument(callback=not_empty, help="Parquet, JSON or CSV: files or folders.")
-    ] = None,
+    files: Annotated[list[str] | None, typer.Argument(help="Parquet, JSON or CSV: files or folders.")] = None,
     on: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN[=KEY],...", help="What to match by.  [default: id]")
     ] = None,
@@ -61,7 +59,7 @@ def annotate(
             say(f"Removed the column {drop!r} from {storage.storage_dir}")
         return
     report = storage.join_columns(
-        files,
+        not_empty(files),
         on=field_names(on) or "id",
         keep=field_names(keep) or None,
         mark=mark,
@@ -86,7 +84,7 @@ def dedup(
     scheduler: Scheduler = None,
     overwrite: Overwrite = False,
     columns_dir: Annotated[
-        list[str] | None, typer.Option(callback=not_empty, help="For another tool's data: once for each dataset.")
+        list[str] | None, typer.Option(help="For another tool's data: once for each dataset.")
     ] = None,
     layout: Layout = None,
     dtype: DType = None,
@@ -96,7 +94,7 @@ def dedup(
     """Mark every exact copy of a document but the first. Run again, it goes on where it stopped."""
     from guideloom import corpus
 
-    folders: Sequence[str | None] = columns_dir or [None for _ in datasets]
+    folders: Sequence[str | None] = not_empty(columns_dir) or [None for _ in datasets]
     if len(folders) != len(datasets):
         raise ValueError(f"Give --columns-dir once for each of the {len(datasets):,} datasets, in their order.")
     pairs = zip(datasets, folders, strict=True)

@@ -47,8 +47,9 @@ class _Needle:
         self._begins, self._continues, self._ends = np.zeros((3, len(spellings)), np.uint64)
         texts = np.array(spellings, np.dtypes.StringDType())
         for read in range(1, len(needle)):
-            bit, rest = np.uint64(1 << read), needle[read:]
-            self._begins[np.strings.endswith(texts, needle[:read])] |= bit
+            bit = np.uint64(1 << read)
+            start, rest = np.array([[needle[:read]], [needle[read:]]], texts.dtype)
+            self._begins[np.strings.endswith(texts, start)] |= bit
             self._ends[np.strings.startswith(texts, rest)] |= bit
             self._continues[np.strings.startswith(rest, texts)] |= bit
         self._is_first = self._holds | (self._begins > 0)

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from guideloom import _inputs
 from guideloom._shards import Field, PathLike, parse_dtype
 from guideloom._util import flag, whole_number
 from guideloom.dataset._causal import CausalLMDataset
@@ -81,7 +80,9 @@ def read_recipe(path: PathLike, function: Callable[[str], Any], storage_options:
 
 def _document(file: str) -> Any:
     if not file.lower().endswith(".json"):
-        return _inputs.read_yaml(file)
+        from guideloom._inputs import read_yaml  # That package would slow down every program's start.
+
+        return read_yaml(file)
     if os.path.getsize(file) > _MAX_JSON_BYTES:
         raise ValueError(f"The file has more than {_MAX_JSON_BYTES:,} bytes. Save long lists as selections.")
     with open(file, "rb") as stream:
