@@ -176,7 +176,8 @@ def test_a_mapped_read_within_a_shard_is_a_view(tmp_path):
 def test_a_backend_is_not_taken_on_trust(ask, tmp_path, spoil, words):
     class Faulty(PosixPreadIO):
         def read(self, *ranges):
-            return spoil(super().read(*ranges))
+            buffers = super().read(*ranges)  # The checksums may be read first, or at the same time.
+            return spoil(buffers) if ranges[0][0].endswith(".rows") else buffers
 
     with pytest.raises(ReadError, match=words):
         ask(counting_storage(tmp_path, [10], read_interface=Faulty()), lambda reader: reader.read(0, 2))
