@@ -86,9 +86,11 @@ def _try_settings(
             steps = _steps_per_second(loader, seconds / _ROUNDS, step_seconds)
         rates[turn % len(candidates)].append(batch_size * steps)
         progress(turn + 1, _ROUNDS * len(candidates))
-    trials = [
-        Trial(name, options, statistics.median(own)) for (name, _, options), own in zip(candidates, rates, strict=True)
-    ]
+    return _ranked([(name, options) for name, _, options in candidates], rates)
+
+
+def _ranked(settings: list[tuple[str, dict[str, Any]]], rates: list[list[float]]) -> list[Trial]:
+    trials = [Trial(*setting, statistics.median(own)) for setting, own in zip(settings, rates, strict=True)]
     return sorted(trials, key=lambda trial: -trial.samples_per_second)
 
 
@@ -145,7 +147,7 @@ def bench(
             progress=progress,
         )
     if as_json:
-        say_json([{**trial._asdict(), "options": _arguments(trial), "kernels": KERNELS} for trial in trials])
+        _say_as_json(trials)
         return
     say(f"{'samples/s':>12}  {'read_interface':<27}loader options")
     for trial in trials:
@@ -163,14 +165,17 @@ def _bench_recipe(view: Any, batch_size: int, seconds: float, step_seconds: floa
         with BatchLoader(view, local_batch_size=batch_size, shuffle=shuffle, world_size=1, **options) as loader:
             loader.set_epoch(turn)  # So that no setting profits from what another left in a cache.
             rates[turn % len(_WORKERS)].append(batch_size * _steps_per_second(loader, seconds / _ROUNDS, step_seconds))
-    trials = [Trial("default", options, statistics.median(own)) for options, own in zip(_WORKERS, rates, strict=True)]
-    trials.sort(key=lambda trial: -trial.samples_per_second)
+    trials = _ranked([("default", options) for options in _WORKERS], rates)
     if as_json:
-        say_json([{**trial._asdict(), "options": _arguments(trial), "kernels": KERNELS} for trial in trials])
+        _say_as_json(trials)
         return
     say(f"{'samples/s':>12}  loader options")
     for trial in trials:
         say(f"{trial.samples_per_second:>12,.0f}  {_arguments(trial)}")
+
+
+def _say_as_json(trials: list[Trial]) -> None:
+    say_json([{**trial._asdict(), "options": _arguments(trial), "kernels": KERNELS} for trial in trials])
 
 
 def _arguments(trial: Trial) -> str:

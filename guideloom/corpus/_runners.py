@@ -140,15 +140,16 @@ def runner_for(
     if executor is not None and (scheduler is not None or not hasattr(executor, "submit")):
         raise ValueError("Give either a concurrent.futures.Executor as executor, or an address as scheduler.")
     count = default_workers() if workers is None else whole_number("workers", workers, 1)
-    if scheduler is not None:
-        with require("distributed", "dask").Client(scheduler, set_as_default=False) as client:
-            yield _on_cluster(client, _IN_FLIGHT if workers is None and light else 2 * count)
-    elif executor is not None:
-        yield _on_cluster(executor, _IN_FLIGHT if workers is None and light else 2 * count)
-    else:  # What a process writes to its own memory:// is lost with it.
+    if executor is None and scheduler is None:
+        # What a process writes to its own memory:// is lost with it.
         yield Runner(1 if any(output.startswith("memory:") for output in outputs) else count, None)
-
-
-def _on_cluster(pool: Any, in_flight: int) -> Runner:
-    # A Dask client has a `submit` too, but futures of another kind.
-    return Runner(in_flight, pool.get_executor(pure=False) if hasattr(pool, "get_executor") else pool)
+        return
+    chosen = (
+        nullcontext(executor)
+        if scheduler is None
+        else require("distributed", "dask").Client(scheduler, set_as_default=False)
+    )
+    with chosen as pool:
+        # A Dask client has a `submit` too, but futures of another kind.
+        pool = pool.get_executor(pure=False) if hasattr(pool, "get_executor") else pool
+        yield Runner(_IN_FLIGHT if workers is None and light else 2 * count, pool)
