@@ -46,6 +46,7 @@ FORMAT_NAMES: dict[type, str] = {
     formats.DocumentJsonFormat: "json",
     formats.DocumentMsgpackFormat: "msgpack",
     formats.DocumentNumpyFormat: "arrays",
+    formats.DocumentFieldsFormat: "fields",
 }
 
 

@@ -1,6 +1,7 @@
 """The built-in formats. Write your own on the base classes in `guideloom.types`."""
 
 from guideloom.storage_format._arrays import DocumentNumpyFormat
+from guideloom.storage_format._fields import DocumentFieldsFormat
 from guideloom.storage_format._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
 from guideloom.storage_format._rows import (
     as_bytes,
@@ -15,6 +16,7 @@ from guideloom.storage_format._rows import (
 from guideloom.storage_format._streams import StreamNumpyFormat, StreamSpanFormat
 
 __all__ = [
+    "DocumentFieldsFormat",
     "DocumentJsonFormat",
     "DocumentMsgpackFormat",
     "DocumentNumpyFormat",

@@ -17,7 +17,7 @@ from guideloom.types import DocumentStorageFormat
 _ALIGNMENT = 16
 
 
-def _padding(size: int) -> int:
+def padding(size: int) -> int:
     return -size % _ALIGNMENT
 
 
@@ -27,10 +27,10 @@ def _parse_header(header: bytes) -> tuple[list[tuple[str, np.dtype[Any], list[in
     arrays, offset = [], 4 + len(header)
     for name, text, shape in msgspec.json.decode(header, type=list[tuple[str, str, list[int]]]):
         dtype = stored_dtype(np.dtype(text))
-        offset += _padding(offset)
+        offset += padding(offset)
         arrays.append((name, dtype, shape, offset))
         offset += math.prod(shape) * dtype.itemsize
-    return arrays, offset + _padding(offset)
+    return arrays, offset + padding(offset)
 
 
 def _check_integers(values: Any, floats: NDArray[Any]) -> None:
@@ -41,6 +41,21 @@ def _check_integers(values: Any, floats: NDArray[Any]) -> None:
             raise ValueError(f"It holds {value}, which would be rounded to a float. Give an array of an integer dtype.")
 
 
+def stored_array(value: Any, what: str) -> NDArray[Any]:
+    """Return an array as a document holds it. `what` names it in errors."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.names or (isinstance(value, np.ndarray) and hasattr(value, "mask")):
+            raise SchemaError("It has fields or a mask. Store each as an array of its own.")
+        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
+            check_text(value, "It")
+        if array.dtype.kind == "f" and isinstance(value, list | tuple):
+            _check_integers(value, array)
+        return array.astype(stored_dtype(array.dtype, "the array"), copy=False)
+    except ValueError as error:
+        raise RecordError(f"{what} cannot be stored. {error}") from None
+
+
 class DocumentNumpyFormat(DocumentStorageFormat[Mapping[str, Any], dict[str, NDArray[Any]]]):
     """Stores a dict of arrays of any shape, and reads them as views without a copy."""
 
@@ -48,26 +63,12 @@ class DocumentNumpyFormat(DocumentStorageFormat[Mapping[str, Any], dict[str, NDA
         """Lay the arrays out behind a header that describes them."""
         if not isinstance(data, Mapping) or not all(isinstance(name, str) for name in data):
             raise RecordError(f"A record must be a dict from names to arrays, not {repr(data)[:80]}.")
-        arrays = {name: self._array(name, value) for name, value in data.items()}
+        arrays = {name: stored_array(value, f"Field {name!r}") for name, value in data.items()}
         header = msgspec.json.encode([(name, array.dtype.str, array.shape) for name, array in arrays.items()])
         record = bytearray(len(header).to_bytes(4, "little") + header)
         for array in arrays.values():
-            record += bytes(_padding(len(record))) + array.tobytes()
-        return record + bytes(_padding(len(record)))
-
-    @staticmethod
-    def _array(name: str, value: Any) -> NDArray[Any]:
-        try:
-            array = np.asarray(value)
-            if array.dtype.names or (isinstance(value, np.ndarray) and hasattr(value, "mask")):
-                raise SchemaError("It has fields or a mask. Store each as an array of its own.")
-            if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
-                check_text(value, "It")
-            if array.dtype.kind == "f" and isinstance(value, list | tuple):
-                _check_integers(value, array)
-            return array.astype(stored_dtype(array.dtype, repr(name)), copy=False)
-        except ValueError as error:
-            raise RecordError(f"Field {name!r} cannot be stored. {error}") from None
+            record += bytes(padding(len(record))) + array.tobytes()
+        return record + bytes(padding(len(record)))
 
     def unpack(self, encoded_data: memoryview, shard: int) -> dict[str, NDArray[Any]]:
         """Return a read-only view of each array."""
