@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import time
 from pathlib import Path
 
 from guideloom import DocumentDataset, open_storage
@@ -24,9 +25,13 @@ def jsonl(path, records):
     return path
 
 
-def column(path, name="tokens", **options):
+def records(path, **options):
     with DocumentDataset(open_storage(path, **options)).sync_reader() as reader:
-        return [document[name].tolist() for document in reader]
+        return list(reader)
+
+
+def column(path, name="tokens", **options):
+    return [document[name].tolist() for document in records(path, **options)]
 
 
 def texts(path, **options):
@@ -44,6 +49,18 @@ def origins(path, **options):
 def tree(path):
     """Every entry under a folder, with its bytes."""
     return {str(entry.relative_to(path)): entry.is_file() and entry.read_bytes() for entry in path.rglob("*")}
+
+
+def finished(path):
+    """The reports of a build's shards, with their times."""
+    return {report: report.stat().st_mtime_ns for report in path.glob("build/shard-*.json")}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def word_tokenizer(path, words, added=(), **settings):

@@ -14,6 +14,7 @@ from guideloom._inputs._records import (
     MAX_DEPTH,
     MAX_RECORD_BYTES,
     MISSING,
+    NOTHING,
     Cell,
     Format,
     InputWarning,

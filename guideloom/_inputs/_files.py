@@ -24,6 +24,7 @@ class InputFile(NamedTuple):
     size: int | None
     version: str  # Differs once the file has changed.
     path: str
+    address: str  # By which a user's code can open it: its absolute path, with links as they are, or its URL.
     filesystem: Any = None  # fsspec's for a URL, but a `WebFile` for one on a web server.
     url: Url | None = None  # Knows the secrets that must stay out of messages.
     is_marker: bool = False  # An empty object for a folder. It stays an input, since the shards' cuts depend on it.
@@ -99,14 +100,15 @@ def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[I
         is_output = match != given and f"{real(match)}{os.sep}".startswith(output + os.sep)
         if not is_output and not is_clutter(match, given):
             names += sorted(_walk(match, {output})) if os.path.isdir(match) else [match]
-    sources = []
+    sources, here = [], os.getcwd()
     for name in without_metadata_files(names):
         status = _status(name)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
         shown = os.fsencode(name).decode(errors="backslashreplace").removeprefix(f".{os.sep}")
         # Two links to one file count twice, but two spellings of one name do not.
-        sources.append(InputFile(shown, status.st_size, str(status.st_mtime_ns), in_real_folder(name)))
+        path, address = in_real_folder(name), os.path.join(here, name)
+        sources.append(InputFile(shown, status.st_size, str(status.st_mtime_ns), path, address))
     return sources
 
 
@@ -156,6 +158,7 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[InputFi
             files[name].get("size"),
             version_in(files[name]) or "",
             name,
+            given if name == path else filesystem.unstrip_protocol(name),
             filesystem,
             url,
             name.rstrip("/") in folders and not files[name].get("size"),
@@ -182,7 +185,7 @@ def _on_web(given: str, url: Url) -> list[InputFile]:
         file = WebFile(given, url)
     except FileNotFoundError:
         return []
-    return [InputFile(url.path, file.info.size, file.info.version or "", given, file, url)]
+    return [InputFile(url.path, file.info.size, file.info.version or "", given, given, file, url)]
 
 
 def _entry(filesystem: Any, path: str) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from guideloom._tokenizers import KEYS, SchemaName, schema_hint
 from guideloom.errors import RecordError
 
@@ -20,6 +22,7 @@ Records: TypeAlias = Iterator[tuple[int, Any]]
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 MISSING: Any = object()
+NOTHING: Any = object()  # Stands in the place of a record, for an input that has none.
 MASK_KEYS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
 
 
@@ -131,8 +134,16 @@ def field(record: Any, name: str) -> Any:
 
 def kept_value(value: Any) -> Any:
     """Return what `field` found as a column's value. Raises `UnicodeError` for text that no column can hold."""
-    if isinstance(value, str) and not value.isascii():
-        value.encode()
+    if isinstance(value, str):
+        if not value.isascii():
+            value.encode()
+    elif isinstance(value, memoryview | bytearray):
+        return bytes(value)
+    elif hasattr(value, "tolist"):  # A number or an array of NumPy, torch or JAX.
+        is_float32 = str(getattr(value, "dtype", "")).endswith("float32") and not value.ndim
+        return float(str(np.float32(value.tolist()))) if is_float32 else value.tolist()  # So that 0.7 stays 0.7.
+    elif isinstance(value, list | dict):  # Whatever yielded it may change it for the next record.
+        return value.copy()
     return None if value is MISSING else value
 
 

@@ -9,6 +9,7 @@ from itertools import chain, islice
 
 from guideloom._inputs import NO_SEPARATOR
 from guideloom._shards import MAX_SHARD
+from guideloom.corpus._job import Encoder
 from guideloom.corpus._line_numbers import with_line_numbers
 from guideloom.corpus._output import Output
 from guideloom.corpus._runners import Runner
@@ -20,16 +21,16 @@ from guideloom.errors import UnfinishedError
 class Build:
     """One process's share of a build: all of it, or that of array task number `task` of `tasks`."""
 
-    def __init__(self, output: Output, tokenizer_json: bytes | None, task: int, tasks: int, overwrite: bool) -> None:
-        self._output, self._tokenizer_json, self._task, self._tasks = output, tokenizer_json, task, tasks
-        self._conflict = None if overwrite else output.conflict()
+    def __init__(self, output: Output, encoder: Encoder, task: int, tasks: int, overwrite: bool) -> None:
+        self._output, self._encoder, self._task, self._tasks = output, encoder, task, tasks
+        self._overwrite, self._conflict = overwrite, None if overwrite else output.conflict()
         self._claimed = False
         self._keys: list[str] = []
         self._kept = self._files = 0
 
     def plan(self, shards: Iterable[ShardInput], runner: Runner) -> Iterable[ShardInput]:
         """Return the shards that this task has yet to make. Those of an iterator are found as they are asked for."""
-        waiting = self._unfinished(shards)
+        waiting = self._unfinished(shards, runner)
         if isinstance(shards, Sequence):
             return with_line_numbers(list(waiting), shards, runner, self._output, self._task, self._tasks)
         first = list(islice(waiting, 2))  # A small iterable is not worth starting processes for.
@@ -53,7 +54,7 @@ class Build:
         counted = [reports[number] for number in finished if complete or self._is_own(number)]
         for warning in merge_warnings(warning for report in counted for warning in report.concerns):
             if warning.reason != NO_SEPARATOR.reason or warning.count == self._files:  # Some files may well lack it.
-                warnings.warn(str(warning), stacklevel=3)
+                warnings.warn(str(warning), stacklevel=4)
         summary = total(report.summary for report in counted)
         summary.complete, summary.shards_kept = complete, self._kept
         return summary
@@ -65,11 +66,13 @@ class Build:
         if self._conflict:
             raise self._conflict
         if not self._claimed:
-            self._output.claim(self._tokenizer_json)
+            self._output.claim(self._encoder.tokenizer_json, self._encoder.command)
             self._claimed = True
 
-    def _unfinished(self, shards: Iterable[ShardInput]) -> Iterator[ShardInput]:
+    def _unfinished(self, shards: Iterable[ShardInput], runner: Runner) -> Iterator[ShardInput]:
         reports = self._output.reports(self._is_own)
+        if self._overwrite and self._output.has_same_settings():  # This is how users mend a damaged dataset.
+            reports = {n: reports[n] for n, is_sound in runner.map(self._output.check, list(reports)) if is_sound}
         for shard in shards:
             if shard.number > MAX_SHARD:
                 raise ValueError(f"A dataset can have {MAX_SHARD + 1:,} shards. Raise --shard-bytes.")

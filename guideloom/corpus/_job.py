@@ -4,7 +4,8 @@ What a record becomes is up to the encoder. Bad records are reported in the orde
 them, and the size of a batch never shows in the output.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import compress
@@ -13,17 +14,58 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from guideloom._inputs import MISSING, InputWarning, ReadOptions, field, kept_value, not_unicode
+from guideloom._inputs import MISSING, NOTHING, InputWarning, Records, field, kept_value, not_unicode
+from guideloom._shards import Location
 from guideloom.corpus._cpus import usable_cpus
 from guideloom.corpus._kept import write_note
 from guideloom.corpus._output import Output
 from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import Tally
-from guideloom.corpus._tokenize import TokenEncoder
 from guideloom.errors import RecordError
 from guideloom.storage import Origin, Writer
 
 _PER_RECORD = 128  # What a record counts for beyond its size, so that a batch of tiny ones is bounded too.
+
+
+class Encoder(ABC):
+    """What is particular to a kind of dataset: how records are read, prepared one by one, and encoded in batches."""
+
+    id_field: str
+    command = "call"  # What a message tells the user to run again.
+    limits: Sequence[int] = ()  # The settings that decide which records are bad, and nothing else.
+    tokenizer_json: bytes | None = None
+    masked = False  # Whether the rows have a loss mask.
+    masks_version = 0
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Return what a rerun must agree on. Datasets store these names and values."""
+
+    @abstractmethod
+    def records(self, split: Any, advance: Callable[[int], None]) -> Records:
+        """Read a split, and call `advance` with the bytes of it that are done."""
+
+    @abstractmethod
+    def writer(self, location: Location) -> Writer[Any]: ...
+
+    def use_threads(self, count: int) -> None:  # noqa: B027
+        """Keep to this many threads from now on."""
+
+    @abstractmethod
+    def prepare(self, record: Any, origin: Origin, tally: Tally) -> tuple[Any, int]:
+        """Return a record's value and its size, which is 0 if it is empty. Raise `RecordError` or `UnicodeError`."""
+
+    @abstractmethod
+    def encode(self, values: list[Any], tally: Tally) -> Any:
+        """Return a record for each prepared value, with `lengths` and `where` as `JoinedRecords` has them."""
+
+    @abstractmethod
+    def store(self, writer: Writer[Any], shard: int, records: Any, origins: list[Origin]) -> None:
+        """Append what `encode` gave, or a part of that."""
+
+    @abstractmethod
+    def content(self, value: Any) -> Any:
+        """Return the bytes of a prepared value that decide whether it is held out. They must never change."""
 
 
 class _Batch(NamedTuple):
@@ -37,8 +79,7 @@ class Job:
     """All that a worker needs to make any shard."""
 
     output: Output
-    options: ReadOptions
-    encoder: TokenEncoder
+    encoder: Encoder
     validation: float
     skip: bool  # Whether a bad record is left out, or stops the build.
 
@@ -64,25 +105,23 @@ class Job:
         """Read and check the records."""
         # One thread is fastest on a batch that fits its cache. Several need enough records to share.
         batch_bytes = 2**17 if threads == 1 else min(2**23, threads * 2**19)
-        prepare, id_field, keep = self.encoder.prepare, self.options.id_field, self.options.keep
+        prepare, id_field, keep = self.encoder.prepare, self.encoder.id_field, tuple(self.output.keep.values())
         batch, filled = _Batch([], [], []), 0
         for split in shard.splits:
             file = split.file
-            for line, record in split.records(self.options, advance):
+            for line, record in self.encoder.records(split, advance):
                 origin = Origin(line, file)
                 try:
-                    if type(record) is dict:
-                        id = record.get(id_field) or field(record, id_field)  # The first is only quicker.
+                    if has_fields := type(record) is dict or isinstance(record, Mapping):
+                        id = field(record, id_field)
                         origin.id = id if type(id) is int or (type(id) is str and id.isascii()) else _storable(id)
                     elif type(record) is InputWarning:
                         tally.warn(origin, record.reason)
                         continue
                     elif isinstance(record, RecordError):
                         raise record
-                    fields = keep and [
-                        kept_value(field(record, path)) if type(record) is dict else None for path in keep
-                    ]
-                    value, size = prepare(record, origin, tally)
+                    fields = keep and [kept_value(field(record, path)) if has_fields else None for path in keep]
+                    value, size = (None, 0) if record is NOTHING else prepare(record, origin, tally)
                 except (RecordError, UnicodeError) as error:
                     yield batch  # One of these may be bad too, and comes first.
                     batch, filled = _Batch([], [], []), 0
@@ -124,7 +163,7 @@ class Job:
         for writer, is_validation in zip(writers, (False, True), strict=False):
             chosen = (held_out == is_validation) & (records.lengths > 0)
             if own := records.where(chosen):
-                writer.extend(shard, own, origins=list(compress(origins, chosen.tolist())))  # type: ignore[arg-type]
+                self.encoder.store(writer, shard, own, list(compress(origins, chosen.tolist())))
                 kept[is_validation].extend(compress(fields, chosen.tolist()))
                 tally.count(own, is_validation)
 
@@ -133,7 +172,9 @@ class Job:
         return xxhash.xxh3_64_intdigest(self.encoder.content(value)) < self.validation * 2**64
 
 
-def _storable(id: Any) -> str | None:
+def _storable(id: Any) -> str | int | None:
     if id is MISSING or id is None:
         return None
+    if type(id := kept_value(id) if hasattr(id, "tolist") else id) is int:
+        return id
     return (id.hex() if type(id) is bytes else str(id)).encode(errors="backslashreplace").decode()

@@ -17,6 +17,8 @@ def with_line_numbers(
 ) -> list[ShardInput]:
     """Return `todo`, which are some of all `shards`, with `lines_before` set in each split."""
     last = {split.source.path: split.start for _, split in _cut_by_lines(todo)}
+    if not last:
+        return todo
     needed = [(n, split) for n, split in _cut_by_lines(shards) if split.start < last.get(split.source.path, 0)]
     # Array tasks each begin with their own splits and share the counts. So, together, they read a file about once.
     order = [split for _, split in sorted(needed, key=lambda entry: (entry[0] - task) % tasks)]

@@ -6,7 +6,7 @@ be stopped anywhere, and array tasks need share nothing but the directory. No no
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from guideloom._shards import (
     Directory,
     Location,
     as_version_1,
+    checked_chunks,
     decode,
     record_name,
     refuse_file,
@@ -28,7 +29,7 @@ from guideloom._tokenizers import digest
 from guideloom.corpus._kept import write_columns
 from guideloom.corpus._notes import Notes
 from guideloom.corpus._summary import BuildSummary, Tally, WarningCount
-from guideloom.errors import ManifestError, ShardExistsError
+from guideloom.errors import ManifestError, ShardCorruptError, ShardExistsError
 from guideloom.filesystem import VALIDATION
 from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE
 
@@ -38,7 +39,6 @@ _SCRATCH = re.compile(
 )  # Line counts, and notes half written.
 _REPORT = re.compile(r"shard-([0-9]{7})\.json")
 _KEPT = re.compile(r"kept-([0-9]{7})-[01]")
-_ADVICE = "Run the same `guideloom build` again to finish it, or wait for its other tasks."
 
 
 class Report(msgspec.Struct, omit_defaults=True):
@@ -71,9 +71,10 @@ class Output:
     whose masks are of another version than `masks` do not count as finished, so a rerun makes them anew.
     """
 
-    def __init__(self, location: Location, settings: dict[str, Any], limits: list[int] | None, masks: int) -> None:
+    def __init__(self, location: Location, settings: dict[str, Any], limits: Sequence[int] | None, masks: int) -> None:
         self.keep, self.kept_values = named_paths("keep", settings.get("keep", ())), Notes(location.child(BUILD_FOLDER))
-        self.location, self._settings, self._limits, self._masks = location, settings, limits, masks
+        self.location, self._settings, self._masks = location, settings, masks
+        self._limits = None if limits is None else list(limits)
         self._validation, self._notes = location.child(VALIDATION), location.child(BUILD_FOLDER)
         self.locations = [location, self._validation] if settings["validation"] else [location]
 
@@ -92,6 +93,7 @@ class Output:
         # In this order: another task that starts now writes its settings, then its claim, then shards.
         main = self.location.directory()
         used, used_validation = main.is_used(), self._validation.directory().is_used()
+        remedy = "Build into a new directory, or give --overwrite."
         reason, earlier = None, self.read_note(_SETTINGS, dict[str, Any])
         if earlier is None:
             if used or (used_validation and self._settings["validation"]):
@@ -103,9 +105,13 @@ class Output:
                 if earlier.get(name) != self._settings.get(name)
             ]
             reason = f"was built with other settings: {'; '.join(changes)}"
+            if "name" in earlier and "name" in self._settings and earlier["name"] != self._settings["name"]:
+                remedy = (
+                    "The function, a value that it names or the format differs. If the finished shards are still "
+                    f"right, give name={earlier['name']!r}. If not, use a new directory or overwrite=True."
+                )
         elif used and main.read(INCOMPLETE) is None:
             reason = "holds a finished dataset, and the inputs, the limits or its shards have changed since"
-        remedy = "Build into a new directory, or give --overwrite."
         return ShardExistsError(f"{self.location.path} {reason}. {remedy}") if reason else None
 
     def keep_older_masks(self) -> bool:
@@ -116,7 +122,7 @@ class Output:
         self._masks = first.masks
         return True
 
-    def claim(self, tokenizer: bytes | None) -> None:
+    def claim(self, tokenizer: bytes | None, command: str) -> None:
         """Keep readers out, and note what is being built."""
         refuse_file(self._notes)
         claims = list(map(Claim, self.locations))
@@ -130,7 +136,7 @@ class Output:
                 notes.delete(TOKENIZER_FILE)
             self.write_note(_SETTINGS, self._settings, "deterministic")
         for claim in claims:
-            claim.take(_ADVICE)
+            claim.take(f"Run the same {command} again to finish it, or wait for its other tasks.")
 
     def report(self, number: int, key: str, tally: Tally) -> None:
         commits = _commits_digest(number, [directory.read(record_name(number)) for directory in self._datasets()])
@@ -154,6 +160,20 @@ class Output:
                     if all(shard.names() <= names for shard, names in zip(shards, listings, strict=True)):
                         found[number] = report
         return found
+
+    def has_same_settings(self) -> bool:
+        return bool(self.read_note(_SETTINGS, dict[str, Any]) == self._settings)
+
+    def check(self, number: int) -> tuple[int, bool]:
+        """Read a shard to its last byte. Return its number, and whether it is what was committed."""
+        try:
+            for location, directory in zip(self.locations, self._datasets(), strict=True):
+                shard = decode(directory.read(record_name(number)) or b"", "", number).shards[0]
+                for part, file in shard.files.items():
+                    sum(map(len, checked_chunks(location.backend(scan=True), directory.file(shard.name(part)), file)))
+        except (ManifestError, ShardCorruptError, FileNotFoundError):
+            return number, False
+        return number, True
 
     def matches(self, report: Report | None, key: str) -> bool:
         return report is not None and report.input == self._input(key)

@@ -6,7 +6,7 @@ The cuts depend on the input and on `shard_bytes` alone. That is why neither wor
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -73,12 +73,9 @@ class ItemSplit(NamedTuple):
             yield number, options.too_deep() if type(record) is dict and options.is_too_deep(record) else record
 
 
-InputSplit: TypeAlias = FileSplit | ItemSplit
-
-
 class ShardInput(NamedTuple):
     number: int
-    splits: Sequence[InputSplit]
+    splits: Sequence[Any]  # Each has a `size`, a `file` and a `key`. The encoder knows how to read them.
 
     @property
     def size(self) -> int:
@@ -89,28 +86,42 @@ class ShardInput(NamedTuple):
         return digest([split.key for split in self.splits])
 
 
-def default_shard_bytes(sources: Sequence[InputFile]) -> int:
+def _default_shard_bytes(sources: Sequence[InputFile]) -> int:
     """Let shards grow with the root of the input: a small corpus keeps all cores busy, and a huge one has few files."""
     total = sum(source.size or 0 for source in sources)
     return int(2 ** min(30, max(22, math.isqrt(total * 2**18).bit_length() - 1)))
 
 
-def shards_of_files(sources: Sequence[InputFile], options: ReadOptions, shard_bytes: int) -> list[ShardInput]:
+def shards_of_files(sources: Sequence[InputFile], options: ReadOptions, shard_bytes: int | None) -> list[ShardInput]:
     """Cut large files, and put small ones together."""
+    limit = shard_bytes or _default_shard_bytes(sources)
+    return _grouped((split for source in sources for split in _cut(source, options, limit)), limit, None)
+
+
+def shards_of_whole_files(sources: Sequence[InputFile], shard_bytes: int | None, most: int | None) -> list[ShardInput]:
+    """Put small files together, up to `most` in a shard."""
+    limit = shard_bytes or _default_shard_bytes(sources)
+    return _grouped((_whole(source, limit) for source in sources if not source.is_marker), limit, most)
+
+
+def _grouped(splits: Iterable[FileSplit], shard_bytes: int, most: int | None) -> list[ShardInput]:
     groups: list[list[FileSplit]] = []
     filled = 0
-    for source in sources:
-        for split in _cut(source, options, shard_bytes):
-            if not groups or filled + split.size > shard_bytes:
-                groups.append([])
-                filled = 0
-            groups[-1].append(split)
-            filled += split.size
+    for split in splits:
+        if not groups or filled + split.size > shard_bytes or len(groups[-1]) == most:
+            groups.append([])
+            filled = 0
+        groups[-1].append(split)
+        filled += split.size
     return [ShardInput(number, splits) for number, splits in enumerate(groups)]
 
 
+def _whole(source: InputFile, shard_bytes: int) -> FileSplit:
+    return FileSplit(source, shard_bytes if source.size is None else source.size)
+
+
 def _cut(source: InputFile, options: ReadOptions, shard_bytes: int) -> list[FileSplit]:
-    whole = FileSplit(source, shard_bytes if source.size is None else source.size)
+    whole = _whole(source, shard_bytes)
     if whole.size <= shard_bytes:
         return [whole]
     with open_content(source, options) as (_, format, verbatim, _):

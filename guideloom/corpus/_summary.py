@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from guideloom.errors import RecordError
-from guideloom.storage import JoinedRecords, Origin
+from guideloom.storage import Origin
 
 _MAX_LISTED = 1000  # Bad records that are listed, for each shard and for the whole. All are counted.
 _MAX_CAUSES = 100
@@ -47,6 +48,9 @@ class BuildSummary:
     write, and the totals are then those of this task. `bad_records` lists the first 1,000 that were skipped, and
     `skipped_by_cause` counts them by their reason, with N for its numbers.
 
+    For `write` and `convert`, `tokens` are a stream's rows or the documents' bytes, and `empty` counts the inputs that
+    gave no record and the records without a row or byte.
+
     `learned_tokens` are those of `tokens` that have a loss mask of 1, or None for a dataset without a mask.
     `dropped_reasoning` counts the answers whose reasoning the chat template left out.
     """
@@ -74,14 +78,14 @@ class Tally:
         self.summary = BuildSummary(shards=1, learned_tokens=0 if masked else None)
         self.warnings: dict[str, WarningCount] = {}
 
-    def count(self, records: JoinedRecords, is_validation: bool) -> None:
+    def count(self, records: Any, is_validation: bool) -> None:
         summary = self.summary
         if is_validation:
             summary.validation_documents += len(records)
-            summary.validation_tokens += len(records.rows)
+            summary.validation_tokens += int(records.lengths.sum())
         else:
             summary.documents += len(records)
-            summary.tokens += len(records.rows)
+            summary.tokens += int(records.lengths.sum())
             if summary.learned_tokens is not None:
                 summary.learned_tokens += int(np.count_nonzero(records.rows["loss_mask"]))
 
@@ -93,7 +97,10 @@ class Tally:
         """Count a bad record as skipped, or stop the build."""
         record = BadRecord(origin.file, origin.line or 0, str(reason)[:2000].encode(errors="backslashreplace").decode())
         if not self._skip:
-            raise RecordError(f"{record}. Correct it, or leave bad records out with --on-error skip.") from None
+            error = RecordError(f"{record}. Correct it, or leave bad records out with --on-error skip.")
+            for note in getattr(reason, "__notes__", ()):
+                error.add_note(note)
+            raise error from None
         self.summary.skipped += 1
         _count_cause(self.summary, record.reason)
         if self.summary.skipped <= _MAX_LISTED:

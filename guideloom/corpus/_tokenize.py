@@ -1,18 +1,20 @@
 """Turning records into tokens: texts, lists of ids with or without a loss mask, and conversations."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from guideloom._inputs import MASK_KEYS, MISSING, ReadOptions, field, no_field
+from guideloom._inputs import MASK_KEYS, MISSING, ReadOptions, Records, field, no_field
 from guideloom._kernels import IGNORED
 from guideloom._shards import Location
-from guideloom._tokenizers import Chat, Ids, Rendered, Tokenizer
-from guideloom.corpus._splits import ShardInput
+from guideloom._tokenizers import MASKS_VERSION, Chat, Ids, Rendered, Tokenizer
+from guideloom.corpus._job import Encoder
+from guideloom.corpus._splits import FileSplit, ItemSplit, ShardInput
 from guideloom.corpus._summary import Tally
 from guideloom.errors import RecordError
 from guideloom.storage import JoinedRecords, Origin, StreamStorage, Writer
@@ -26,19 +28,38 @@ class _Masked(NamedTuple):
     mask: NDArray[np.uint8]
 
 
-class TokenEncoder:
-    """Prepares records one by one, and encodes them in batches.
+class TokenEncoder(Encoder):
+    """Reads the records of text files, and tokenizes them.
 
     A prepared value is a text, an array of ids, a `_Masked`, or a list of one or two rendered conversations. `masked`
     says whether the dataset has a loss mask, from conversations or from the records themselves.
     """
 
+    command = "`guideloom build`"
+
     def __init__(self, options: ReadOptions, tokenizer: Tokenizer, chat: Chat | None, masked: bool) -> None:
         self.options, self.tokenizer, self.chat, self.masked = options, tokenizer, chat, masked
+        self.id_field, self.limits = options.id_field, (options.max_record_bytes, options.max_depth)
+        self.tokenizer_json, self.masks_version = tokenizer.definition, MASKS_VERSION if chat else 0
         self.has_pairs = options.schema == "preference"
         flags = ["loss_mask", "rejected", "rejected_mask"] if self.has_pairs else ["loss_mask"] if masked else []
         self.dtype = np.dtype([("tokens", tokenizer.dtype), *((name, "u1") for name in flags)])
         self._attributes = {"tokenizer": tokenizer.identity()} | ({"schema": "preference"} if self.has_pairs else {})
+
+    def settings(self) -> dict[str, Any]:
+        tokenizer = self.tokenizer
+        own_masks = {"the records' own loss mask": True} if self.masked else {}
+        return {
+            "tokenizer": tokenizer.name,
+            "the tokenizer's hash": xxhash.xxh3_64_hexdigest(tokenizer.definition or tokenizer.fingerprint.encode()),
+            "eos_token": tokenizer.eos_id,
+            "the chat template's hash": None,
+            **self.options.settings(),
+            **(self.chat.settings() if self.chat else own_masks),
+        }
+
+    def records(self, split: FileSplit | ItemSplit, advance: Callable[[int], None]) -> Records:
+        return split.records(self.options, advance)
 
     def writer(self, location: Location) -> Writer[Any]:
         storage: StreamStorage[Any, Any] = StreamStorage(location, StreamNumpyFormat(self.dtype))
@@ -48,7 +69,6 @@ class TokenEncoder:
         self.tokenizer.use_threads(count)
 
     def prepare(self, record: Any, origin: Origin, tally: Tally) -> tuple[Any, int]:
-        """Return a record's value and its size, which is 0 if it is empty. Raise `RecordError` or `UnicodeError`."""
         name = self.options.text_field
         value = (record.get(name) or field(record, name)) if type(record) is dict else record  # `get` is only quicker.
         if type(value) is not str or self.chat:
@@ -109,12 +129,14 @@ class TokenEncoder:
         return _Masked(ids, mask)
 
     def encode(self, values: list[Any], tally: Tally) -> JoinedRecords:
-        """Return a record for each prepared value. One without tokens has the length 0."""
         if not self.chat:
             return self._masked_documents(values) if self.masked else self._documents(values)
         records = self._conversations(self.chat, values)
         tally.summary.dropped_reasoning += sum(chat.dropped_reasoning for chats in values for chat in chats)
         return records
+
+    def store(self, writer: Writer[Any], shard: int, records: JoinedRecords, origins: list[Origin]) -> None:
+        writer.extend(shard, records, origins=origins)  # type: ignore[arg-type]
 
     def _masked_documents(self, values: list[Any]) -> JoinedRecords:
         """A document without a mask is learned whole. An added end-of-text is learned if the last id is."""
@@ -161,7 +183,6 @@ class TokenEncoder:
         return JoinedRecords(rows, lengths[::2] + lengths[1::2])
 
     def content(self, value: Any) -> Any:
-        """Return the bytes of a prepared value that decide whether it is held out. They must never change."""
         if type(value) is list:  # Pairs go by their prompt, which often has several.
             value = value[0].text[: value[0].spans[0][0] if self.has_pairs else None]
         elif type(value) is _Masked:

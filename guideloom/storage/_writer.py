@@ -109,6 +109,12 @@ class Writer(Generic[In]):
             self._opened.add(shard, rows, lengths, spans=spans, payloads=payloads, origins=own)
             start += len(lengths)
 
+    def _extend_encoded(self, shard: int, records: list[Encoded], origins: list[Any]) -> None:
+        """Append records that this writer's storage has encoded already, one by one."""
+        shards, encoded = self._opened, encode_origins(origins, len(records))
+        for (rows, lengths, spans, payloads), origin in zip(records, encoded, strict=True):
+            shards.add(shard, rows, lengths, spans=spans, payloads=payloads, origins=[origin])
+
     def _extend_in_step(self, shard: int, records: Iterable[In], origins: Iterable[Any]) -> None:
         ended: Any = object()
         for count, (data, origin) in enumerate(zip_longest(records, origins, fillvalue=ended)):

@@ -8,12 +8,11 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from corpus_support import WORDS, jsonl, origins, prose, texts, tree, word_tokenizer
+from corpus_support import WORDS, finished, jsonl, origins, prose, texts, tree, wait_for, word_tokenizer
 from support import cli, python, token_storage
 
 from guideloom import StreamDataset, merge, open_storage, verify
@@ -37,17 +36,6 @@ def corpus(tmp_path):
 def command(tmp_path, options):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     return ["build", str(tmp_path / "in"), "-o", str(tmp_path / "out"), "--json", *flags]
-
-
-def finished(path):
-    return {report: report.stat().st_mtime_ns for report in path.glob("build/shard-*.json")}
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @pytest.mark.parametrize("how", ["2 workers", "5 workers", "threads", "spawned"])
@@ -177,6 +165,16 @@ def test_changes_are_noticed(tmp_path, corpus, change):
     assert bool(summary.shards_kept) == (change in ("edit", "remove", "lost file"))
     build(tmp_path / "in", tmp_path / "fresh", **corpus)
     assert tree(tmp_path / "clean") | {"validation": False} == tree(tmp_path / "fresh") | {"validation": False}
+
+
+@pytest.mark.parametrize("name", ["0000003.*.rows", "validation/0000005.*.offsets"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: bytes([data[0] ^ 1]) + data[1:]])
+def test_overwrite_mends_a_damaged_shard(tmp_path, corpus, name, damage):
+    before, file = tree(tmp_path / "clean"), next((tmp_path / "clean").glob(name))
+    file.write_bytes(damage(file.read_bytes()))
+    summary = build(tmp_path / "in", tmp_path / "clean", overwrite=True, **corpus)
+    assert summary.shards_kept == summary.shards - 1
+    assert tree(tmp_path / "clean") == before
 
 
 def test_an_unfinished_build_notices_another_tokenizer(tmp_path, corpus):

@@ -1,0 +1,96 @@
+"""The inputs of `write`, cut into shards, and the calls of the user's function on them."""
+
+import math
+import pickle
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from guideloom._inputs import NOTHING, Records
+from guideloom.corpus._fingerprint import input_digest
+from guideloom.corpus._splits import FileSplit, ShardInput
+from guideloom.errors import RecordError
+
+
+class ValueSplit(NamedTuple):
+    """Inputs that are not files. They are pickled at once, since their iterable may reuse an object."""
+
+    pickles: list[bytes]
+    size: int
+    first: int
+    key: str
+    file: None = None
+
+
+def shards_of_values(values: Iterable[Any], shard_bytes: int, shard_inputs: int | None) -> Iterator[ShardInput]:
+    """Nothing says how much an input will yield, or how many will come. So by default n inputs make 2√n shards."""
+    pickles: list[bytes] = []
+    number, first, size, key = 0, 1, 0, xxhash.xxh3_128()
+
+    def shard() -> ShardInput:
+        return ShardInput(number, [ValueSplit(pickles, size, first, f"{first}:{key.hexdigest()}")])
+
+    for place, value in enumerate(values, 1):
+        if size >= shard_bytes or len(pickles) >= (shard_inputs or math.isqrt(first)):
+            yield shard()
+            pickles, number, first, size, key = [], number + 1, place, 0, xxhash.xxh3_128()
+        try:
+            pickles.append(pickle.dumps(value, protocol=5))
+            key.update(input_digest(value))
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise TypeError(
+                f"Input {place:,} cannot be sent to a worker ({error}). Pass what names it, such as a path or a "
+                "number, and open it in the function."
+            ) from None
+        size += len(pickles[-1])
+    yield shard()
+
+
+def records_of_calls(
+    function: Callable[[Any], Any], split: FileSplit | ValueSplit, advance: Callable[[int], None]
+) -> Records:
+    """The line of a record is its number within its file or, for any other input, that input's number."""
+    if isinstance(split, FileSplit):
+        source = split.source
+        yield from enumerate(_call(function, source.address if source.url else Path(source.address)), 1)
+        advance(split.size)
+    else:
+        for number, data in enumerate(split.pickles, split.first):
+            yield from ((number, record) for record in _call(function, pickle.loads(data)))
+
+
+def _call(function: Callable[[Any], Any], value: Any) -> Iterator[Any]:
+    """Yield one input's records, and in the end the function's failure, if that is the input's fault."""
+    count = 0
+    try:
+        records = function(value)
+        is_several = isinstance(records, Iterable) and not isinstance(records, Mapping | str | bytes)
+        if is_several := is_several and not hasattr(records, "shape"):
+            for record in records:
+                count += 1
+                yield record
+    except Exception as error:
+        if _is_of_the_machine(error):
+            raise
+        rest = ", which ends this input" if count else ""
+        failure = RecordError(f"the function raised {type(error).__name__} ({error}){rest}")
+        failure.add_note("".join(traceback.format_exception(error)).rstrip())
+        yield failure
+        return
+    if not is_several:
+        raise TypeError(
+            f"function must yield its records, or return a list of them, but it returned {type(records).__name__}."
+        )
+    if not count:
+        yield NOTHING
+
+
+def _is_of_the_machine(error: Exception) -> bool:
+    """Say whether another run might not fail. Skipping such an input would lose good data, and by chance."""
+    if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
+        return True
+    is_memory = "OutOfMemory" in type(error).__name__  # That of an accelerator, in torch or CuPy.
+    return is_memory or isinstance(error, MemoryError | ImportError | ConnectionError | TimeoutError)
