@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from guideloom._util import as_dtype
 from guideloom.errors import RecordError
 
 __all__ = ["Backend", "Buffer", "DocumentStorageFormat", "StreamStorageFormat", "StreamWithMetaStorageFormat"]
@@ -34,7 +35,7 @@ class StreamStorageFormat(ABC, Generic[In, Out, DType]):
     """Turns one object into rows of `stream_dtype`, and any run of rows into a sample."""
 
     def __init__(self, stream_dtype: DTypeLike) -> None:
-        self.stream_dtype: np.dtype[Any] = np.dtype(stream_dtype)
+        self.stream_dtype: np.dtype[Any] = as_dtype(stream_dtype)
 
     @abstractmethod
     def pack(self, data: In) -> NDArray[Any]:
@@ -52,7 +53,7 @@ class StreamWithMetaStorageFormat(ABC, Generic[In, Out, DType]):
     """
 
     def __init__(self, stream_dtype: DTypeLike) -> None:
-        self.stream_dtype: np.dtype[Any] = np.dtype(stream_dtype)
+        self.stream_dtype: np.dtype[Any] = as_dtype(stream_dtype)
 
     def size(self, data: In) -> int:
         """Count the rows that `pack` will give."""

@@ -1,4 +1,4 @@
-"""NumPy's .npy files. A one-dimensional array has no boundaries; each row of a two-dimensional one is a record."""
+"""NumPy's .npy files, of the shape (rows,) with no boundaries, or (records, rows, ...) with an array in each row."""
 
 import io
 import math
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from guideloom._layouts._assemble import DType, common_dtype, even_table, stream_schema
+from guideloom._layouts._assemble import DType, common_dtype, even_table, stream_schema, with_fields
 from guideloom._layouts._probe import Probe, damaged, expect_sizes
 from guideloom._shards import ShardTable
 from guideloom.errors import SchemaError
-from guideloom.storage_format import stored_dtype
+from guideloom.storage_format import read_as, stored_dtype
 
 MAGIC = b"\x93NUMPY"
 
@@ -23,12 +23,20 @@ class _Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
 
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:2])
+
+    @property
+    def row(self) -> DType:
+        return np.dtype([("tokens", self.dtype, self.shape[2:])]) if len(self.shape) > 2 else self.dtype
+
 
 def _parse(path: str, head: bytes) -> _Header:
     """Read a header, which must fit into `head`. NumPy parses it as a literal, and runs nothing."""
     if not head.startswith(MAGIC):
         raise SchemaError(f"{path} has no .npy header. If it holds bare tokens, leave layout out and pass dtype.")
-    stream = io.BytesIO(head)
+    stream = io.BytesIO(head.replace(b"'<f1'", b"'|V1'"))  # NumPy saves float8_e5m2 under a name that it cannot load.
     try:
         read = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}[npy.read_magic(stream)]
         shape, by_column, dtype = read(stream)
@@ -37,27 +45,49 @@ def _parse(path: str, head: bytes) -> _Header:
         raise damaged(path, reason) from None
     if dtype.hasobject:
         raise SchemaError(f"{path} holds pickled objects, which are never loaded. Save an array of numbers instead.")
-    if len(shape) not in (1, 2) or min(shape) < 0:
-        raise SchemaError(f"{path} has the shape {shape}. Save it as (tokens,) or as (records, tokens).")
-    if (by_column and len(shape) == 2 and min(shape) > 1) or dtype != stored_dtype(dtype, path):
+    if min(shape, default=-1) < 0 or not 0 < math.prod(shape[2:]) * dtype.itemsize < 2**31:
         raise SchemaError(
-            f"{path} is in Fortran order, big-endian or padded, so it cannot be read in place. "
-            f"Save np.ascontiguousarray(array) with the dtype {stored_dtype(dtype)}."
+            f"{path} has the shape {shape}. Save it as (rows,) or as (records, rows, ...), with rows that are neither "
+            "empty nor as large as 2 GiB."
+        )
+    if by_column and sum(size > 1 for size in shape) > 1:
+        raise SchemaError(
+            f"{path} is in Fortran order, so it cannot be read in place. Save np.ascontiguousarray(array)."
         )
     return _Header(stream.tell(), shape, dtype)
 
 
+def _row_type(path: str, header: _Header, given: DType | None) -> DType:
+    """Return the type that rows are read as. NumPy does not record which small float a file holds."""
+    saved = with_fields(header.row)
+    row = saved if given is None else read_as(saved, given)
+    if row is None:
+        raise SchemaError(f"{path} holds {header.dtype}, but dtype is {given}. Leave dtype out, or match its size.")
+    if given is None and header.dtype in ("V1", "V2"):
+        raise SchemaError(
+            f"{path} holds raw values of {8 * header.dtype.itemsize} bits, which is how NumPy saves bfloat16 and the "
+            "float8 types. Pass the one that it holds as dtype, such as 'bfloat16' or 'float8_e4m3fn'."
+        )
+    if row != stored_dtype(row, path) or row.itemsize != saved.itemsize:
+        raise SchemaError(
+            f"{path} is big-endian or padded, so it cannot be read in place. "
+            f"Save it with the dtype {stored_dtype(header.dtype)}."
+        )
+    return row
+
+
 def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
     headers = list(map(_parse, paths, probe.heads(paths)))
-    row, data = common_dtype(paths, [header.dtype for header in headers], dtype), probe.stat(paths)
     for path, header in zip(paths, headers, strict=True):
-        if len(header.shape) != len(headers[0].shape):
+        if len(header.shape) != len(headers[0].shape) or header.shape[2:] != headers[0].shape[2:]:
             raise SchemaError(
                 f"{path} has the shape {header.shape}, but {paths[0]} has {headers[0].shape}. Open them separately."
             )
-    expect_sizes(data, [size + math.prod(shape) * row.itemsize for size, shape, _ in headers], lambda _: "its header")
-    sizes, rows = np.array([(size, math.prod(shape)) for size, shape, _ in headers], np.int64).T.copy()
+    common_dtype(paths, [header.dtype for header in headers], None)
+    row, data = _row_type(paths[0], headers[0], dtype), probe.stat(paths)
+    expect_sizes(data, [header.size + header.rows * row.itemsize for header in headers], lambda _: "its header")
+    sizes, rows = np.array([(header.size, header.rows) for header in headers], np.int64).T.copy()
     records = None
-    if len(headers[0].shape) == 2:
+    if len(headers[0].shape) > 1:
         records = np.array([shape[0] if shape[1] else 0 for _, shape, _ in headers], np.int64)
     return even_table(probe, stream_schema(row), {"rows": data}, rows, records)._replace(header_sizes=sizes)

@@ -69,4 +69,8 @@ def _describe(probe: Probe, found: Found) -> ShardTable:
         for dtype in ("u1", "<u2"):
             with suppress(ShardCorruptError):
                 return describe(probe, found, np.dtype(dtype))
+    if found.layout == "npy":  # One of raw values needs a dtype, and any of their size will do.
+        for dtype in ("u1", "<u2"):
+            with suppress(SchemaError):
+                return describe(probe, found, np.dtype(dtype))
     return describe(probe, found, np.dtype("<u4") if found.layout == "dolma" else None)

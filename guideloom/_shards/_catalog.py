@@ -16,6 +16,7 @@ import xxhash
 
 from guideloom._kernels import BLOCK
 from guideloom._shards._directory import MANIFEST, MAX_CATALOG_BYTES
+from guideloom._util import SMALL_FLOATS, as_dtype, dtype_name
 from guideloom.errors import FormatVersionError, ManifestError, ShardCorruptError
 from guideloom.io import repair_for
 
@@ -64,16 +65,16 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def describe_dtype(dtype: np.dtype[Any]) -> str | tuple[Field, ...]:
     if not dtype.names:
-        return dtype.str
+        return dtype_name(dtype)
     return tuple(Field(name, describe_dtype(dtype[name].base), dtype[name].shape) for name in dtype.names)
 
 
 def parse_dtype(row: str | tuple[Field, ...]) -> np.dtype[Any]:
     if not isinstance(row, str):
         return np.dtype([(field.name, parse_dtype(field.type), field.shape) for field in row])
-    if not _SCALAR.fullmatch(row):
+    if row not in SMALL_FLOATS and not _SCALAR.fullmatch(row):
         raise ValueError(f"{row[:40]!r} is not a stored type")
-    return np.dtype(row)
+    return as_dtype(row)
 
 
 class Schema(msgspec.Struct, frozen=True):

@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Any, TypeAlias
 
-import numpy as np
+from msgspec.structs import replace
 from numpy.typing import DTypeLike
 
+from guideloom._shards._catalog import describe_dtype
 from guideloom._shards._directory import MANIFEST, Directory, LocalDirectory, record_name
 from guideloom._shards._listing import Listing
 from guideloom._shards._manifest import read_catalog, read_records
 from guideloom._shards._shards import Shards, ShardTable, table_of
+from guideloom._util import as_dtype
 from guideloom.errors import ReadError, SchemaError
 from guideloom.io import MmapIO, PosixPreadIO, SeekIO, Url, backend_for, is_url
-from guideloom.storage_format import stored_dtype
+from guideloom.storage_format import read_as, stored_dtype
 from guideloom.types import Backend
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -96,15 +98,18 @@ class Location:
         return table_of(directory, read_records(Listing(directory)))
 
     def open(self, backend: Backend | None = None, dtype: DTypeLike | None = None, *, check: bool = True) -> Shards:
-        """Open a dataset in our own format. A `dtype` must be that of its rows, or of their only field."""
-        given = None if dtype is None else stored_dtype(np.dtype(dtype))
+        """Open a dataset in our own format. A `dtype` must fit its rows, as `read_as` has it."""
+        given = None if dtype is None else stored_dtype(as_dtype(dtype))
         backend = self.backend(backend)
         pin = self.directory().pin()  # Before the catalog is read, or its files could go in between.
         table = self.table(backend, check=check)
         stored = table.schema.dtype
-        if given is not None and given != stored and not (len(stored.names or ()) == 1 and given == stored[0]):
+        row = stored if given is None else read_as(stored, given)
+        if row is None or (row != stored and table.schema.kind == "documents"):
             del pin  # The traceback would keep it.
             raise SchemaError(f"{self.path} has rows of {stored}, but dtype is {given}. Leave dtype out.")
+        if row != stored:
+            table = table._replace(schema=replace(table.schema, row=describe_dtype(row)))
         return Shards(table, backend, pin)
 
     def __repr__(self) -> str:

@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from guideloom._util._dtypes import as_array, is_small_float, is_tensor
+
 _NUMBER = (int, float, complex, np.number, np.bool_)
 
 
 class _RaggedError(Exception):
     pass
-
-
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_arrays(sample: Any) -> bool:
@@ -64,7 +61,10 @@ def _stack(values: Sequence[Any]) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, _NUMBER) or (type(value) is np.ndarray and not value.ndim and value.dtype.kind in "biufc")
+    if isinstance(value, _NUMBER):
+        return True
+    is_scalar = isinstance(value, np.generic) or (type(value) is np.ndarray and not value.ndim)
+    return is_scalar and (value.dtype.kind in "biufc" or is_small_float(value.dtype))
 
 
 def cut(batch: Any, start: int, stop: int) -> Any:
@@ -117,7 +117,7 @@ def _holds_numbers(value: Any) -> bool:
 
 def _stack_numbers(samples: Sequence[Any], path: str) -> Any:
     try:
-        array = np.array([np.asarray(sample) for sample in samples] if is_tensor(samples[0]) else samples)
+        array = as_array(list(samples))
     except ValueError:
         _check_alike(samples, np.shape, path, "shape")
         raise

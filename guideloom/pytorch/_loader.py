@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ class _Sampler(NamedTuple):
 
 
 class StatefulDataLoader(BatchLoader):
-    """A `BatchLoader` whose batches are tensors, on the device. 16- and 32-bit integers become int64.
+    """A `BatchLoader` whose batches are tensors, on the device.
 
     What a `collate_fn` returns keeps its types; the tensors in it are pinned and moved. This is not a
     `torch.utils.data.DataLoader`, on purpose: trainers rebuild those, and would shard the data a second time.
@@ -29,11 +30,12 @@ class StatefulDataLoader(BatchLoader):
         device: Where batches are delivered. None is the current CUDA device if there is one, and otherwise the CPU.
         group: In place of `rank` and `world_size`, the process group or device mesh of the data-parallel ranks, such
             as `mesh["dp"]`. Processes with the same place in their groups get the same batches.
+        widen_integers: Whether 16- and 32-bit integers become int64, as embeddings and losses need. Turn it off for
+            audio and the like: all tensors then have the types of the arrays.
     """
 
     batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
     _ids_as = staticmethod(to_tensors)
-    _makes_tensors = True
 
     def __init__(
         self,
@@ -53,7 +55,9 @@ class StatefulDataLoader(BatchLoader):
         device: torch.device | str | int | None = None,
         group: Any = None,
         with_ids: bool = False,
+        widen_integers: bool = True,
     ) -> None:
+        self._makes_tensors = self._widens = flag("widen_integers", widen_integers)
         if group is not None:
             if (rank, world_size) != (None, None):
                 raise ValueError("Pass either group, or rank and world_size, but not both.")
@@ -81,7 +85,7 @@ class StatefulDataLoader(BatchLoader):
         return _Sampler(self.set_epoch)
 
     def _finisher(self) -> Callable[[Any], Any] | None:
-        convert = to_tensors if self._collate_fn is None else None
+        convert = partial(to_tensors, widen=self._widens) if self._collate_fn is None else None
         if not (self._pin_memory and torch.cuda.is_available()):
             return convert
         device = choose_device(self._device if self._device and self._device.type == "cuda" else None)

@@ -9,35 +9,39 @@ import warnings
 from collections import UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from guideloom._engine import marking_last
-from guideloom._util import map_leaves, rebuild
+from guideloom._util import is_small_float, map_leaves, rebuild
 from guideloom.storage import WIDENED
 
 _INT64 = np.dtype(np.int64)
 _SEQUENCES = (tuple, list, deque, UserList)
 
 
-def to_tensors(batch: Any) -> Any:
+def to_tensors(batch: Any, widen: bool = True) -> Any:
     """Turn a stacked batch's arrays of numbers into tensors. Lists of ragged samples stay as they are."""
     if type(batch) is dict:
-        return {key: to_tensors(value) for key, value in batch.items()}
+        return {key: to_tensors(value, widen) for key, value in batch.items()}
     if not isinstance(batch, np.ndarray):
-        return map_leaves(to_tensors, batch) if isinstance(batch, tuple) else batch
+        return map_leaves(partial(to_tensors, widen=widen), batch) if isinstance(batch, tuple) else batch
     dtype = batch.dtype
     if dtype is _INT64:
         return torch.from_numpy(batch)
-    if dtype in WIDENED:  # Embeddings and losses take int64, and torch has few kernels for unsigned types.
+    if widen and dtype in WIDENED:  # Embeddings and losses take int64, and torch has few kernels for unsigned types.
         return torch.from_numpy(batch.astype(np.int64))
     if dtype.names:
-        return {name: to_tensors(batch[name].copy()) for name in dtype.names}
+        return {name: to_tensors(batch[name].copy(), widen) for name in dtype.names}
+    if is_small_float(dtype):
+        own = getattr(torch, dtype.name, None)  # Torch lacks a few of the float8 types.
+        return batch if own is None else torch.from_numpy(batch.view(f"i{dtype.itemsize}")).view(own)
     if dtype.kind not in "biufc":
         return batch
-    return torch.from_numpy(batch) if dtype.isnative else to_tensors(batch.astype(dtype.newbyteorder("=")))
+    return torch.from_numpy(batch) if dtype.isnative else to_tensors(batch.astype(dtype.newbyteorder("=")), widen)
 
 
 def choose_device(device: torch.device | None) -> torch.device:

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from guideloom import storage_format as formats
 from guideloom._shards import SELECTION, Location, PathLike, Schema, header_of
-from guideloom._util import flag
+from guideloom._util import as_dtype, flag
 from guideloom.errors import SchemaError, UnsafeDataError
 from guideloom.filesystem import find_parent, open_at
 from guideloom.storage._selection import Selection
@@ -44,8 +44,9 @@ def open_storage(
     `path` is a dataset of ours, a saved selection, or other tools' token files: a file, a prefix, a glob or a
     directory. Those are read in place and never written to. Their `layout` is recognised, or is one of "megatron",
     "llm.c", "litdata", "litgpt", "datatrove", "npy", "dolma", "raw" and "guideloom1". Files that do not declare a
-    `dtype` need one; otherwise it must be the stored one. Pickled documents run code when read, so they need
-    `allow_pickle`. `columns_dir` is a folder for the columns of such files, or for yours of a read-only dataset.
+    `dtype` need one; otherwise it must be the stored one, or "bfloat16" or a float8 type whose bits were stored as
+    integers. Pickled documents run code when read, so they need `allow_pickle`.
+    `columns_dir` is a folder for the columns of such files, or for yours of a read-only dataset.
 
     With `check`, every read is compared with its blocks' checksums, and damage is a `ShardCorruptError`. Other tools'
     files have none, and neither has data of format version 1 until `upgrade` adds them.
@@ -93,6 +94,7 @@ def _open(
 ) -> Any:
     location, selection = Location(path, storage_options), None
     columns = None if columns_dir is None else Location(columns_dir, storage_options)
+    dtype = None if dtype is None else as_dtype(dtype)
     shards = open_at(location, layout, dtype, backend)
     shards.close()
     if shards.table.schema.format == SELECTION:
@@ -104,6 +106,8 @@ def _open(
     storage = _CLASSES[schema.kind](location, choose_format(location, schema), backend, check=check)
     if shards.table.layout != "guideloom":
         storage._foreign = layout, dtype
+    elif dtype is not None and location.table(backend).schema != schema:
+        storage._foreign = "guideloom", dtype
     storage._columns_dir = columns
     return storage if selection is None else Selection(storage, (selection, header.facts), header.made_by)
 

@@ -62,7 +62,8 @@ class Storage(Choosing[Out], Generic[In, Out]):
     _kind: Kind
     _format_base: ClassVar[type[Any]]
     _decoder: type[Decoder]
-    _foreign: tuple[str | None, DTypeLike | None] | None = None  # For other tools' files, the layout and dtype given.
+    # The layout and dtype given for other tools' files, or for ours if they are read as another type than they state.
+    _foreign: tuple[str | None, DTypeLike | None] | None = None
 
     def __init__(
         self,
@@ -103,6 +104,8 @@ class Storage(Choosing[Out], Generic[In, Out]):
         seal(self._writable().directory())
 
     def _writable(self) -> Location:
+        if self._foreign is not None and self._foreign[0] == "guideloom":
+            raise ShardExistsError(f"{self.storage_dir} was opened as another type. To write to it, leave dtype out.")
         if self._foreign is not None:
             raise ShardExistsError(
                 f"{self.storage_dir} holds another tool's files, which are read-only. "
@@ -120,10 +123,11 @@ class Storage(Choosing[Out], Generic[In, Out]):
         return Schema(self._kind, describe_dtype(self._dtype), format_name, attributes or {})
 
     def _open_shards(self) -> Shards:
-        if self._foreign is not None:
-            return open_at(self._location, *self._foreign, self.read_interface)
+        layout, given = self._foreign or ("guideloom", None)
+        if layout != "guideloom":
+            return open_at(self._location, layout, given, self.read_interface)
         try:
-            return self._location.open(self.read_interface, check=self._check)
+            return self._location.open(self.read_interface, given, check=self._check)
         except DatasetNotFoundError as error:
             absent = error
         from guideloom._layouts import open_guideloom1

@@ -9,6 +9,7 @@ from guideloom.storage_format._rows import (
     cast,
     join_fields,
     only_field,
+    read_as,
     split_fields,
     stored_dtype,
     token_field,

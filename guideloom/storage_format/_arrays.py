@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._util import as_array, as_dtype, dtype_name, is_tensor
 from guideloom.errors import RecordError, SchemaError
 from guideloom.storage_format._objects import undecodable
 from guideloom.storage_format._rows import check_text, stored_dtype
@@ -26,7 +27,7 @@ def _parse_header(header: bytes) -> tuple[list[tuple[str, np.dtype[Any], list[in
     """Return each array's name, dtype, shape and offset, and the record's size."""
     arrays, offset = [], 4 + len(header)
     for name, text, shape in msgspec.json.decode(header, type=list[tuple[str, str, list[int]]]):
-        dtype = stored_dtype(np.dtype(text))
+        dtype = stored_dtype(as_dtype(text))
         offset += padding(offset)
         arrays.append((name, dtype, shape, offset))
         offset += math.prod(shape) * dtype.itemsize
@@ -44,15 +45,15 @@ def _check_integers(values: Any, floats: NDArray[Any]) -> None:
 def stored_array(value: Any, what: str) -> NDArray[Any]:
     """Return an array as a document holds it. `what` names it in errors."""
     try:
-        array = np.asarray(value)
+        array = as_array(value)
         if array.dtype.names or (isinstance(value, np.ndarray) and hasattr(value, "mask")):
             raise SchemaError("It has fields or a mask. Store each as an array of its own.")
         if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
             check_text(value, "It")
-        if array.dtype.kind == "f" and isinstance(value, list | tuple):
+        if array.dtype.kind == "f" and isinstance(value, list | tuple) and value and not is_tensor(value[0]):
             _check_integers(value, array)
         return array.astype(stored_dtype(array.dtype, "the array"), copy=False)
-    except ValueError as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise RecordError(f"{what} cannot be stored. {error}") from None
 
 
@@ -64,7 +65,7 @@ class DocumentNumpyFormat(DocumentStorageFormat[Mapping[str, Any], dict[str, NDA
         if not isinstance(data, Mapping) or not all(isinstance(name, str) for name in data):
             raise RecordError(f"A record must be a dict from names to arrays, not {repr(data)[:80]}.")
         arrays = {name: stored_array(value, f"Field {name!r}") for name, value in data.items()}
-        header = msgspec.json.encode([(name, array.dtype.str, array.shape) for name, array in arrays.items()])
+        header = msgspec.json.encode([(name, dtype_name(array.dtype), array.shape) for name, array in arrays.items()])
         record = bytearray(len(header).to_bytes(4, "little") + header)
         for array in arrays.values():
             record += bytes(padding(len(record))) + array.tobytes()

@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 from msgspec.msgpack import Ext, decode, encode
 
+from guideloom._util import as_dtype, dtype_name
 from guideloom.errors import RecordError
 from guideloom.storage_format._arrays import padding, stored_array
 from guideloom.storage_format._objects import MAX_DEPTH, undecodable
@@ -93,7 +94,7 @@ def _described(value: Any, path: tuple[Any, ...], blocks: list[Any]) -> Any:
     if isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
         array = stored_array(value, _place(path))
         blocks += np.ascontiguousarray(array).reshape(-1).view(np.uint8), bytes(padding(array.nbytes))
-        return Ext(_SCALAR if isinstance(value, np.generic) else _ARRAY, encode((array.dtype.str, array.shape)))
+        return Ext(_SCALAR if isinstance(value, np.generic) else _ARRAY, encode((dtype_name(array.dtype), array.shape)))
     if len(path) >= MAX_DEPTH:
         raise RecordError(f"The record is nested more than {MAX_DEPTH} deep, or contains itself.")
     if isinstance(value, Mapping):
@@ -154,7 +155,7 @@ def _parse_array(description: bytes) -> tuple[np.dtype[Any], list[int], int]:
     name, shape = decode(description, type=tuple[str, list[int]])
     if len(shape) > 64 or min(shape, default=0) < 0:
         raise ValueError("it holds an array of an impossible shape")
-    dtype = stored_dtype(np.dtype(name))
+    dtype = stored_dtype(as_dtype(name))
     return dtype, shape, math.prod(shape) * dtype.itemsize
 
 

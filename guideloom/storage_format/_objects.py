@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
+from guideloom._util import is_small_float
 from guideloom.errors import RecordError
 from guideloom.types import DocumentStorageFormat
 
@@ -79,7 +80,9 @@ class _PlainFormat(DocumentStorageFormat[Any, Any]):
             if self._leaves.issuperset(map(type, value)):
                 return list(value)
             return [self._plain(item, (*path, place)) for place, item in enumerate(value)]
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufUS" and value.dtype.char != "g":
+        if isinstance(value, np.ndarray | np.generic) and (
+            is_small_float(value.dtype) or (value.dtype.kind in "biufUS" and value.dtype.char != "g")
+        ):
             return self._plain(value.tolist(), path)
         raise self._refusal(value, path)
 

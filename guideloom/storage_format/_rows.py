@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from guideloom._util import as_array, is_small_float, is_tensor
 from guideloom.errors import RecordError, SchemaError
 
 _NUMBERS = "biufc"
@@ -15,6 +16,8 @@ def stored_dtype(dtype: np.dtype[Any], field: str = "the stream") -> np.dtype[An
     """Return a dtype as it lies on disk: little-endian and without padding."""
     if dtype.names:
         return np.dtype([(name, stored_dtype(dtype[name].base, repr(name)), dtype[name].shape) for name in dtype.names])
+    if is_small_float(dtype):
+        return np.dtype(dtype.type)
     if dtype.kind not in "biufcSUMm" or dtype.char in "gG" or not dtype.itemsize:
         raise SchemaError(
             f"The dtype of {field} is {dtype}, which has no portable fixed-size form. Use numbers or fixed-length "
@@ -24,14 +27,45 @@ def stored_dtype(dtype: np.dtype[Any], field: str = "the stream") -> np.dtype[An
     return dtype.newbyteorder("<")
 
 
+def read_as(stored: np.dtype[Any], given: np.dtype[Any]) -> np.dtype[Any] | None:
+    """Return the rows that stored ones are read as when a user names a dtype, or None if that does not fit them.
+
+    It is the type of the rows or of their only field. Small floats may stand where their bits were saved.
+    """
+    if stored.names is None:
+        is_raw = _is_raw(stored) and stored.itemsize == given.itemsize and not given.names
+        return given if stored == given or is_raw or (stored.isnative and _may_hold_bits(stored, given)) else None
+    if stored.names != given.names and (given.names or len(stored.names) > 1):
+        return None
+    fields = []
+    for name in stored.names:
+        field = stored[name]
+        base = read_as(field.base, given[name].base if given.names else given)
+        if base is None or (given.names and given[name].shape != field.shape):
+            return None
+        fields.append((name, base, field.shape))
+    return np.dtype(fields)
+
+
+def _is_raw(dtype: np.dtype[Any]) -> bool:
+    return dtype.type is np.void and not dtype.names
+
+
+def _may_hold_bits(carrier: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    """Say whether this is how a small float is kept by tools that do not know it."""
+    return is_small_float(dtype) and carrier.itemsize == dtype.itemsize and (carrier.kind in "iu" or _is_raw(carrier))
+
+
 def cast(values: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
     """Convert values exactly. The one change allowed is rounding a float to a narrower float."""
     if isinstance(values, np.ndarray) and hasattr(values, "mask"):
         raise RecordError(f"{field} is a masked array, and its mask would be lost. Store the mask as a field.")
     try:
-        array = np.asarray(values)
-    except ValueError as error:
+        array = as_array(values)
+    except (ValueError, TypeError, RuntimeError) as error:
         raise RecordError(f"{field} is not a regular array: {error}") from None
+    if is_tensor(values) or (isinstance(values, list | tuple) and values and is_tensor(values[0])):
+        values = array
     if array.dtype.kind in "SU" and dtype.kind in "SU" and not isinstance(values, np.ndarray):
         check_text(values, field, width=dtype.itemsize // (4 if dtype.kind == "U" else 1))
     if array.dtype == dtype or not array.size:
@@ -39,6 +73,10 @@ def cast(values: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
     if dtype.names:
         fields = {name: array[name] for name in array.dtype.names or ()}
         return join_fields(fields, dtype) if fields else _refuse(field, array.flat[0], dtype)
+    if is_small_float(array.dtype):
+        return cast(array.astype(np.float32), dtype, field)
+    if is_small_float(dtype):
+        return _to_small_floats(array, dtype, field)
     source, target = array.dtype.kind, dtype.kind
     if source in "iu" and target in "iu":
         limits = np.iinfo(dtype)
@@ -59,6 +97,26 @@ def cast(values: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
         else:
             back = (result.real if target == "c" else result).astype(array.dtype)
             changed = ((back != array) | (result != array)) & ~((result != result) & (source in "Mm"))
+    if changed.any():
+        _refuse(field, array.flat[changed.argmax()], dtype)
+    return result
+
+
+def _to_small_floats(array: NDArray[Any], dtype: np.dtype[Any], field: str) -> NDArray[Any]:
+    if _may_hold_bits(array.dtype, dtype):
+        raise RecordError(
+            f"{field} is {array.dtype}, and its type is {dtype}. If it holds the bits of such floats, pass "
+            f"array.view(ml_dtypes.{dtype}), or the tensor itself. If it holds numbers, pass array.astype('float32')."
+        )
+    if array.dtype.kind not in "biuf":
+        _refuse(field, array.flat[0], dtype)
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        back = result.astype(np.float32)
+        if array.dtype.kind == "f":  # Most of these types have no infinity, and make NaN of what they cannot hold.
+            changed = (np.isnan(back) != np.isnan(array)) | (np.isinf(back) != np.isinf(array))
+        else:
+            changed = (back != array) | (back.astype(array.dtype) != array)
     if changed.any():
         _refuse(field, array.flat[changed.argmax()], dtype)
     return result
@@ -165,6 +223,7 @@ def token_field(path: str, dtype: np.dtype[Any]) -> str | None:
             f"{path} has rows of {dtype}, but tokens must be one integer a row, in a field named 'tokens' or in the "
             "only one. For other data, use StreamDataset."
         )
-    if "loss_mask" in (dtype.names or ()) and dtype["loss_mask"].kind not in "biuf":
-        raise SchemaError(f"{path} has a loss_mask of {dtype['loss_mask']}, but it must be one number a row.")
+    mask = dtype["loss_mask"] if "loss_mask" in (dtype.names or ()) else None
+    if mask is not None and (mask.kind not in "biuf" or is_small_float(mask)):
+        raise SchemaError(f"{path} has a loss_mask of {mask}, but it must be one number a row, such as uint8.")
     return field

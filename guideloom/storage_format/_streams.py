@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from guideloom._util import Ints
+from guideloom._util import Ints, as_dtype
 from guideloom.errors import RecordError, SchemaError
 from guideloom.storage_format._objects import DocumentMsgpackFormat
 from guideloom.storage_format._rows import as_rows, join_fields, split_fields, stored_dtype
@@ -24,7 +24,7 @@ class StreamNumpyFormat(StreamStorageFormat[Any, Any, Any]):
     """
 
     def __init__(self, stream_dtype: DTypeLike, data_type: type | None = None) -> None:
-        super().__init__(stored_dtype(np.dtype(stream_dtype)))
+        super().__init__(stored_dtype(as_dtype(stream_dtype)))
 
     def pack(self, data: Any) -> NDArray[Any]:
         """Check the fields and interleave them."""
@@ -43,7 +43,7 @@ class StreamSpanFormat(StreamWithMetaStorageFormat[Mapping[str, Any], dict[str, 
     """
 
     def __init__(self, stream_dtype: DTypeLike) -> None:
-        super().__init__(stored_dtype(np.dtype(stream_dtype)))
+        super().__init__(stored_dtype(as_dtype(stream_dtype)))
         names = self.stream_dtype.names
         if not names or {"spans", "span_index"} & set(names):
             raise SchemaError(

@@ -233,7 +233,8 @@ class Trap:
         (np.array([Trap()]), "pickled objects"),
         (np.zeros((2, 3), "u2", order="F"), "Fortran order"),
         (np.zeros(3, ">u2"), "big-endian"),
-        (np.zeros((2, 2, 2)), r"shape \(2, 2, 2\)"),
+        (np.zeros((2, 2, 0)), r"shape \(2, 2, 0\)"),
+        (np.zeros((1, 2, 2), order="F"), "Fortran order"),
         (np.array(3), r"shape \(\)"),
     ],
 )
