@@ -11,6 +11,7 @@ import numpy as np
 
 from guideloom._shards import AllRecords, Location
 from guideloom.cli._display import note
+from guideloom.cli._values import FEW, described, is_float
 from guideloom.dataset import Trace
 from guideloom.errors import SchemaError
 from guideloom.io import run
@@ -29,13 +30,13 @@ class Excerpts:
         extents = run(AllRecords(shards).records(np.array([trace.record])))
         if shards.table.schema.kind == "documents":
             (value,) = run(self._decoder.read(Reads(extents))).items(0, 1)
-            text = value if isinstance(value, str) else pprint.pformat(value, width=116, sort_dicts=False)
+            text = value if isinstance(value, str) else pprint.pformat(described(value), width=116, sort_dicts=False)
             return excerpt | {"text": text[: self._limit], "cut": max(0, len(text) - self._limit)}
         length = min(trace.length, self._limit)
         extents = extents._replace(starts=extents.starts + trace.start, lengths=np.array([length]))
         (sample,) = run(self._decoder.read(Reads(extents))).items(0, 1)
         fields = sample if isinstance(sample, dict) else {"values": sample}
-        excerpt |= {"cut": trace.length - length, "fields": {name: _plain(field) for name, field in fields.items()}}
+        excerpt |= {"cut": trace.length - length, **self._values(fields)}
         with suppress(SchemaError):
             ids = excerpt["fields"][token_field(trace.path, shards.dtype) or "values"]
             if self._tokenizer:
@@ -43,6 +44,14 @@ class Excerpts:
                 if "loss_mask" in fields:
                     excerpt["parts"] = list(self._parts(ids, excerpt["fields"]))
         return excerpt
+
+    def _values(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Describe the large arrays that cannot be ids. Give the values of those fields that have up to `limit`."""
+        large = {name: field for name, field in fields.items() if isinstance(field, np.ndarray) and field.size > FEW}
+        arrays = {name: repr(described(field)) for name, field in large.items() if field.ndim > 1 or is_float(field)}
+        unlisted = {name for name in arrays if large[name].size > self._limit}
+        values = {name: arrays[name] if name in unlisted else _plain(field) for name, field in fields.items()}
+        return {"fields": values, "arrays": arrays} if arrays else {"fields": values}
 
     def _parts(self, ids: list[int], fields: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
         """Cut a text into what is learned, what is not, and the rejected answer of a preference pair."""
@@ -63,9 +72,9 @@ class Excerpts:
 def _plain(field: Any) -> list[Any]:
     if isinstance(field, np.ndarray) and field.dtype.kind in "biuU":
         return list(field.tolist())
-    if isinstance(field, np.ndarray) and field.dtype.kind == "f" and np.isfinite(field).all():
+    if isinstance(field, np.ndarray) and is_float(field) and np.isfinite(field).all():
         return list(field.tolist())
-    return list(map(str, field))  # What JSON has no form for.
+    return list(map(str, field if isinstance(field, np.ndarray) else described(field)))  # What JSON has no form for.
 
 
 def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
@@ -78,7 +87,7 @@ def lines_of(excerpt: dict[str, Any], noun: str) -> Iterator[str]:
     rows = f", rows {excerpt['start']:,} to {excerpt['start'] + excerpt['length']:,}" if "fields" in excerpt else ""
     heading = f"{noun} {excerpt['record']}{rows}"
     yield (f"{heading}: {', '.join(source)}" if source else heading).replace("\n", "\\n")
-    fields = excerpt.get("fields", {})
+    fields = excerpt.get("fields", {}) | excerpt.get("arrays", {})
     if "text" in excerpt:
         for part in excerpt.get("parts", [excerpt]):
             margin = "+" if part.get("learned") else "-" if part.get("rejected") else "|"

@@ -26,7 +26,7 @@ from guideloom.cli._options import (
 )
 from guideloom.cli._recipe import Recipe, is_recipe
 from guideloom.cli._timeline import run_facts, run_lines
-from guideloom.errors import GuideLoomError
+from guideloom.errors import GuideLoomError, ShardCorruptError
 from guideloom.filesystem import VALIDATION, open_at
 from guideloom.io import run
 from guideloom.storage import Selection
@@ -56,16 +56,42 @@ def inspect(
         raise ValueError("--until is for a recipe, which is a file of YAML or JSON.")
     location = Location(dataset, storage_options_from(storage_options))
     storage = undecoded_storage(dataset, layout, dtype, storage_options, columns_dir)
+    try:
+        facts = _storage_facts(storage) | {"missing_checksums": []}
+    except ShardCorruptError:
+        if not (missing := _missing_checksums(storage)):
+            raise
+        storage._check = False
+        facts = _storage_facts(storage) | {"missing_checksums": missing}
+        facts["shards_with_checksums"] -= len(missing)
+    facts = {"path": location.path, **facts}
+    facts["validation"] = _validation(location.child(VALIDATION)) if facts["layout"] == "guideloom" else None
+    _print(facts, chain(_lines(facts), column_lines(facts["columns"])), as_json)
+
+
+def _missing_checksums(storage: Any) -> list[str]:
+    """Name the checksums files that are listed but lost. The data is whole without them."""
+    with closing(storage._open_shards()) as shards:
+        names = [shard.name("checksums") for shard in shards.table.listed if "checksums" in shard.files]
+    directory, backend, missing = storage._location.directory(), storage._location.backend(None), []
+    for path in map(directory.file, names):
+        try:
+            backend.size(path)
+        except FileNotFoundError:
+            missing.append(path)
+    return missing
+
+
+def _storage_facts(storage: Any) -> dict[str, Any]:
     with closing(storage._open_records()) as source:
-        facts = {"path": location.path, **_facts(source), "selection": None}
+        facts = {**_facts(source), "selection": None}
         facts["columns"] = column_facts(
             source, ColumnStore.of(storage._location, source.shards.table, storage._columns_dir)
         )
         if isinstance(storage, Selection):
             whole = {"documents": source.shards.num_records, "rows": source.shards.num_rows}
             facts["selection"] = {"dataset": storage.storage_dir, **whole, "made_by": storage._made_by}
-    facts["validation"] = _validation(location.child(VALIDATION)) if facts["layout"] == "guideloom" else None
-    _print(facts, chain(_lines(facts), column_lines(facts["columns"])), as_json)
+    return facts
 
 
 def _print(facts: dict[str, Any], lines: Iterator[str], as_json: bool) -> None:
@@ -79,7 +105,7 @@ def _print(facts: dict[str, Any], lines: Iterator[str], as_json: bool) -> None:
 def _facts(source: RecordSource) -> dict[str, Any]:
     table, dtype = source.shards.table, source.shards.dtype
     attributes, checksums = dict(table.schema.attributes), table.parts.get("checksums")
-    fields = {name: str(dtype[name]) for name in dtype.names or ()}
+    fields = {name: _field_type(dtype[name]) for name in dtype.names or ()}
     return {
         "layout": table.layout,
         "kind": table.schema.kind,
@@ -97,6 +123,10 @@ def _facts(source: RecordSource) -> dict[str, Any]:
         "fingerprint": source.fingerprint,
         "lengths": _lengths(source) if table.has_boundaries and source.num_records else None,
     }
+
+
+def _field_type(field: np.dtype[Any]) -> str:
+    return f"{field.base} {field.shape}" if field.shape else str(field)
 
 
 def _validation(location: Location) -> dict[str, Any] | None:
@@ -150,6 +180,9 @@ def _checksums_line(facts: dict[str, Any]) -> str:
         return "none; `guideloom convert` makes a dataset that has them"
     have, shards = facts["shards_with_checksums"], facts["shards"]
     line = f"for each block, in {have:,} of {counted(shards, 'shard')}"
+    if missing := facts["missing_checksums"]:
+        lost = f"{missing[0]} is" if len(missing) == 1 else f"{missing[0]} and {len(missing) - 1:,} more are"
+        return f"{line}; {lost} missing, so reads fail until `guideloom upgrade` makes the checksums anew"
     return line if have == shards else f"{line}; `guideloom upgrade` adds the rest"
 
 

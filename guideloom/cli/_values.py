@@ -1,0 +1,53 @@
+"""Bytes and arrays in a few words, since printing them would fill the terminal."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom._util import is_small_float
+from guideloom.cli._display import counted
+
+FEW = 16  # The most values, or bytes, that are shown as they are.
+
+
+class _Words:
+    """Stands for a value, and so is printed without quotes."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return f"<{self._text}>"
+
+
+def is_float(array: NDArray[Any]) -> bool:
+    return array.dtype.kind == "f" or is_small_float(array.dtype)
+
+
+def described(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """Return a record with descriptions in place of its bytes and arrays."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return _Words(f"{counted(len(value), 'byte')}: {bytes(value[:FEW])!r}{'...' if len(value) > FEW else ''}")
+    if isinstance(value, np.ndarray):
+        return _Words(f"{value.dtype} array of shape {value.shape}{_contents(value)}")
+    if type(value) not in (dict, list, tuple) or id(value) in within:  # A pickled record can contain itself.
+        return value
+    within = (*within, id(value))
+    if isinstance(value, dict):
+        return {key: described(item, within) for key, item in value.items()}
+    return type(value)(described(item, within) for item in value)
+
+
+def _contents(array: NDArray[Any]) -> str:
+    if not array.size:
+        return ""
+    if array.size <= FEW:
+        return f": {array.tolist()}"
+    if array.dtype.kind in "biu":
+        return f", from {array.min()} to {array.max()}"
+    if not is_float(array):
+        return ""
+    finite = array[np.isfinite(array)].astype(np.float64)
+    span = f", from {finite.min():.4g} to {finite.max():.4g}" if finite.size else ""
+    return span if finite.size == array.size else f"{span}, {array.size - finite.size:,} not finite"
