@@ -22,7 +22,7 @@ from guideloom._workers import Workers, in_background, seeded
 from guideloom.dataset import Info, OpenView, open_source, read_pass, source_ids
 from guideloom.errors import ShardCorruptError
 from guideloom.io import Plan, ReadAhead, run
-from guideloom.shuffle import BlockShuffle, Order, Permutation, Steps, derive_key
+from guideloom.shuffle import Order, Permutation, Steps, derive_key
 from guideloom.storage import Collate, LazyBatch
 
 Finish: TypeAlias = Callable[[Any], Any] | None  # What is done to each batch last, in the caller's process.
@@ -85,8 +85,8 @@ class BatchReader:
         """Run the rest of an epoch."""
         info, permutation = self.view.info, self.permutation(order, seed, epoch)
         has_user_code = self._collate_fn is not None or info.runs_user_code
-        by_blocks = isinstance(order, BlockShuffle) and not info.endless
-        if by_blocks and not has_user_code:  # This process reads, and so there is no work to share out.
+        rounds = block_groups(steps, self.view, order, epoch)
+        if rounds is not None and not has_user_code:  # This process reads, and so there is no work to share out.
             workers = workers._replace(method="thread")
         size = self._steps_in_a_task(workers, has_user_code)
         worker_seed = seed if workers.are_seeded and has_user_code else None
@@ -100,8 +100,8 @@ class BatchReader:
         def plans_of(some: Steps, size: int = size) -> Iterator[Plan[Task]]:
             return map(self._read, tasks_of(some, size))
 
-        if isinstance(order, BlockShuffle) and by_blocks:
-            tasks = read_in_groups(map(plans_of, block_groups(steps, info, order)), depth=1)
+        if rounds is not None:
+            tasks = read_in_groups(map(plans_of, rounds), depth=1)
         elif info.is_remote and not workers.are_processes:
             tasks = read_in_groups(map(plans_of, scattered_groups(steps, info)), depth=2)
         elif at_once and info.reads_in_place and not workers.are_processes:

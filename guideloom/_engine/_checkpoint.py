@@ -1,27 +1,40 @@
 """Checking a saved state against the loader that it is restored into.
 
 A state's keys are fixed for good: `torch.distributed.checkpoint` fails on a key that a stored state lacks. It holds one
-hash for all the sources of a mix, so it shows that one of them has changed, or that they were reordered, but not which.
+hash for all the sources of a mix. For a recipe, a list of the sources follows that hash, to say which changed.
 """
 
+import json
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from itertools import islice, permutations, zip_longest
 from typing import Any
 
-from guideloom.dataset import AMENDMENT, Derived, Description, Info, Joined, joint_fingerprint, position_of
+from guideloom.dataset import AMENDMENT, Derived, Description, Info, Joined, Mix, joint_fingerprint, position_of
 from guideloom.errors import CheckpointError
 
 STATE_VERSION = 1
 
 _ORDERS_TRIED = 5040  # All those of seven sources.
+_MOST_LISTED = 1000
 _WEIGHTS = re.compile(r", weights=\w+")
 
 
 def identity(data: Description) -> dict[str, Any]:
     """Return the entries that a state has for its data."""
-    return {"view": data.text, "data_fingerprint": data.fingerprint, "num_samples": data.length}
+    fingerprint, inner = data.fingerprint, _innermost(data)
+    if isinstance(inner, Mix) and inner.lists_sources and len(inner.sources) <= _MOST_LISTED:
+        fingerprint += " " + json.dumps(_listed(inner), separators=(",", ":"))
+    return {"view": data.text, "data_fingerprint": fingerprint, "num_samples": data.length}
+
+
+def _innermost(data: Description) -> Description:
+    return _innermost(data.source) if isinstance(data, Derived) else data
+
+
+def _listed(data: Joined) -> dict[str, list[Any]]:
+    return {name: [source.text, source.fingerprint[:12], source.length] for name, source in data.sources.items()}
 
 
 def check_state(state: Any, like: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,8 +77,13 @@ def _data_changes(saved: Mapping[str, Any], data: Description, position: int | N
         yield "the mix has other weights, stages or source names (to change them from here on, use amend)"
     then, now = ([(int(at), change) for at, change in AMENDMENT.findall(text)] for text in (saved["view"], data.text))
     yield from _amendment_changes(then, now, position)
-    if saved["data_fingerprint"] != data.fingerprint:
-        yield _fingerprint_change(saved["data_fingerprint"], data)
+    fingerprint, _, listed = saved["data_fingerprint"].partition(" {")
+    if fingerprint != data.fingerprint:
+        inner = _innermost(data)
+        changes = (
+            "; ".join(_source_changes(json.loads("{" + listed), inner)) if listed and isinstance(inner, Mix) else ""
+        )
+        yield changes[:2000] or _fingerprint_change(fingerprint, inner)
     if saved["num_samples"] != data.length and then == now:
         yield f"num_samples was {saved['num_samples']} and is now {data.length}"
 
@@ -89,9 +107,20 @@ def _amendment_changes(then: list[tuple[int, str]], now: list[tuple[int, str]], 
         return
 
 
+def _source_changes(then: dict[str, list[Any]], mix: Mix) -> Iterator[str]:
+    now = _listed(mix)
+    for name in then | now:
+        if name not in now:
+            yield f"source {name!r} is gone (to stop drawing from it, amend its weight to 0)"
+        elif name not in then:
+            yield f"source {name!r} is new (add it in an amendment)"
+        elif then[name][0] != now[name][0]:
+            yield f"source {name!r} was {then[name][0]} and is now {now[name][0]}"
+        elif then[name] != now[name]:
+            yield f"source {name!r} has other data: {then[name][2]:,} samples then, and {now[name][2]:,} now"
+
+
 def _fingerprint_change(fingerprint: str, data: Description) -> str:
-    while isinstance(data, Derived):
-        data = data.source
     if not isinstance(data, Joined):
         return f"data_fingerprint was {fingerprint!r} and is now {data.fingerprint!r}"
     orders = islice(permutations(data.sources.values()), _ORDERS_TRIED if len(data.sources) <= 20 else 0)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, count
 from typing import TypeVar
 
-from guideloom.dataset import Info
+from guideloom.dataset import Info, OpenView, mix_under
 from guideloom.io import Plan, ReadAhead, jointly
-from guideloom.shuffle import BlockShuffle, Steps
+from guideloom.shuffle import BlockShuffle, Order, Steps
 
 T = TypeVar("T")
 
@@ -25,8 +25,21 @@ def scattered_groups(steps: Steps, data: Info) -> Iterator[Steps]:
     return _cut(steps, chain(ramp, count(most, most)))
 
 
-def block_groups(steps: Steps, data: Info, order: BlockShuffle) -> Iterator[Steps]:
-    """Make a group of each round of blocks, to the nearest step, so that each block is one request."""
+def block_groups(steps: Steps, view: OpenView, order: Order, epoch: int) -> Iterator[Steps] | None:
+    """Make a group of each round, if the samples come by blocks: in the loader's order or, for a mix, in its own."""
+    if not view.info.endless:
+        if not isinstance(order, BlockShuffle):
+            return None
+        return _by_rounds(steps, view.info, order, order._round_ends(steps.length, steps.offset))
+    mix, first = mix_under(view), epoch * steps.length
+    if mix is None or mix.shuffle is None:
+        return None
+    round_ends = (min(end - first, steps.length) for end in mix.round_ends(first + steps.offset))
+    return _by_rounds(steps, view.info, mix.shuffle, round_ends)
+
+
+def _by_rounds(steps: Steps, data: Info, order: BlockShuffle, round_ends: Iterator[int]) -> Iterator[Steps]:
+    """Cut the steps where rounds end, to the nearest step, so that each block is one request."""
     if (readers := steps.world_size // math.gcd(steps.world_size, order._lanes)) > 1:
         warnings.warn(
             f"With {order} on {steps.world_size} ranks, {readers} ranks read each block. For new runs, make lanes a "
@@ -42,7 +55,7 @@ def block_groups(steps: Steps, data: Info, order: BlockShuffle) -> Iterator[Step
 
     def ends() -> Iterator[int]:
         last, per_step = 0, steps.batch_size * steps.world_size
-        for position in order._round_ends(steps.length, steps.offset):
+        for position in round_ends:
             end = steps.total if position == steps.length else (position - steps.offset + per_step // 2) // per_step
             yield from range(last, end, most // steps.batch_size + 1)
             yield end

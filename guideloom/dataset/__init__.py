@@ -3,9 +3,9 @@
 from guideloom.dataset._amendments import position_of
 from guideloom.dataset._attention import block_causal_mask, flash_attention_arguments, segment_ids
 from guideloom.dataset._causal import CausalLMDataset
-from guideloom.dataset._descriptions import AMENDMENT, Derived, Description, Joined, joint_fingerprint
+from guideloom.dataset._descriptions import AMENDMENT, Derived, Description, Joined, Mix, joint_fingerprint
 from guideloom.dataset._mixed import MixedDataset, SourceReport
-from guideloom.dataset._open_mix import OpenMix, source_ids
+from guideloom.dataset._open_mix import OpenMix, mix_under, source_ids
 from guideloom.dataset._open_view import Info, OpenView, Trace, read_pass
 from guideloom.dataset._packed import PackedDataset, PackingReport
 from guideloom.dataset._plain import DocumentDataset, StreamDataset

@@ -153,12 +153,15 @@ class Mix(Joined, frozen=True, kw_only=True):
     seed: int
     counts: list[list[int]]  # For each stage, the samples of each source.
     max_sequence_length: int | None = None
+    shuffle: str | None = None  # The `repr` of a block shuffle.
+    lists_sources: bool = False  # Whether states describe each source. Those of release 0.1.0 have only the one hash.
 
     @property
     def text(self) -> str:
         weights = hash_of(list(self.sources), self.counts)[:16]
         longest = f", max_sequence_length={self.max_sequence_length}" if self.max_sequence_length else ""
-        return f"MixedDataset(num_samples={self.length}, seed={self.seed}, weights={weights}{longest})"
+        shuffle = f", shuffle={self.shuffle}" if self.shuffle else ""
+        return f"MixedDataset(num_samples={self.length}, seed={self.seed}, weights={weights}{longest}{shuffle})"
 
     @property
     def totals(self) -> dict[str, int]:

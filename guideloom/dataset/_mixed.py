@@ -18,7 +18,7 @@ from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH
 from guideloom.dataset._view import View
 from guideloom.dataset._weights import Weights, checked_stages, warn_of_idle_sources
 from guideloom.io import run
-from guideloom.shuffle import MAX_SAMPLES
+from guideloom.shuffle import MAX_ROUND, MAX_SAMPLES, BlockShuffle
 from guideloom.storage import Selection
 
 T = TypeVar("T")
@@ -47,7 +47,10 @@ class MixedDataset(View[T]):
         max_sequence_length: The longest `sequence_length` that `amend` may ask for. Next-token sources are then
             shuffled in runs of this many tokens, which their lengths must divide.
         max_passes: It is an error, on opening, if `num_samples` would take more passes over a source.
+        shuffle: A `BlockShuffle`, for remote or slow storage: each source is then read in runs of neighbours.
     """
+
+    _lists_sources = False  # Recipes set this.
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class MixedDataset(View[T]):
         seed: int = 0,
         max_sequence_length: int | None = None,
         max_passes: float | None = None,
+        shuffle: BlockShuffle | None = None,
     ) -> None:
         if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
             raise TypeError("sources must be a dict of views by name, such as {'web': web, 'code': code}.")
@@ -67,6 +71,11 @@ class MixedDataset(View[T]):
             isinstance(max_passes, bool) or not isinstance(max_passes, Real) or not max_passes > 0
         ):
             raise ValueError(f"max_passes must be a number above 0, not {max_passes!r}.")
+        if not isinstance(shuffle, BlockShuffle | None):
+            raise TypeError(f"shuffle must be a BlockShuffle, not {shuffle!r}. Without it, a mix is fully shuffled.")
+        if shuffle and shuffle._block_size * shuffle._lanes > MAX_ROUND:
+            raise ValueError(f"In a mix, block_size times lanes may be {MAX_ROUND:,} at most. Lower block_size.")
+        self.shuffle = shuffle
         self.sources = {name: checked_view(f"Source {name!r}", view) for name, view in sources.items()}
         self.num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
         self.seed, self.max_passes = whole_number("seed", seed), max_passes
@@ -174,7 +183,7 @@ class MixedDataset(View[T]):
         return mix
 
     def _open(self) -> OpenView:
-        mix = OpenMix(self._eras, self.seed, self.max_sequence_length)
+        mix = OpenMix(self._eras, self.seed, self.max_sequence_length, self.shuffle, self._lists_sources)
         if self.max_passes is None:
             return mix
         for name, report in _reports(mix, self.num_samples).items():

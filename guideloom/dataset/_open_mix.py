@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -12,42 +12,39 @@ from guideloom._util import Ints, running_total
 from guideloom.dataset._descriptions import Amended, Description, Mix, hash_of, joint_fingerprint
 from guideloom.dataset._eras import Era
 from guideloom.dataset._joined import JoinedView
+from guideloom.dataset._mix_order import MixOrder
 from guideloom.dataset._open_view import Info, OpenView
 from guideloom.dataset._overlap import share_records, warn_of_twin_draws
 from guideloom.dataset._stored import StoredView
 from guideloom.dataset._view import View
 from guideloom.dataset._weights import counts_of
-from guideloom.shuffle import Passes, in_pass, source_key
+from guideloom.shuffle import BlockShuffle
 
 # A subset of a mix is read again in each epoch. Its sources' passes then lie this far apart, modulo 2**64.
 _PASS_STRIDE = 0x5851F42D4C957F2D
 
 
-class _Reading(NamedTuple):
-    """How one era reads its sources. Each array has an entry for each source."""
-
-    offsets: Ints  # From the schedule's count of a source's draws, to the number of the sample in its endless order.
-    per_unit: Ints
-    firsts: Ints  # That number for the era's first draw.
-    children: Ints  # The child for each part of each source, for that first draw and for all others.
-
-
 class OpenMix(JoinedView):
     """It has a child for each form in which some era reads a part of a source. `source_of` gives their sources."""
 
-    def __init__(self, eras: Sequence[Era], seed: int, longest: int | None) -> None:
+    def __init__(
+        self, eras: Sequence[Era], seed: int, longest: int | None, shuffle: BlockShuffle | None, lists_sources: bool
+    ) -> None:
+        self.shuffle = shuffle
         self._eras, self._starts, self.names = eras, np.array([era.start for era in eras]), list(eras[-1].sources)
         self._views: dict[str, View[Any]] = {}
         self._numbers: dict[tuple[Any, ...], int] = {}
-        self._readings = list(map(self._reading, eras))
+        self._children = list(map(self._children_of, eras))
         self.source_of = np.array([self.names.index(key[0]) for key in self._numbers])
         super().__init__(self._views, "source {!r}")
-        self._keys = np.array([source_key(seed, name) for name in self.names], np.uint64)
-        self._orders, self._edges = zip(*map(self._order, range(len(self.names))), strict=True)
-        self._units = np.array([edges[1] for edges in self._edges])
-        self._has_grown = np.array([len(edges) > 2 for edges in self._edges])
         self._endless = np.array([self._part(number, 0).info.endless for number in range(len(self.names))])
-        self._describe(seed, longest)
+        try:
+            self._edges = list(map(self._unit_edges, range(len(self.names))))
+            self._order = MixOrder(eras, self._edges, seed, shuffle)
+        except ValueError:
+            self.close()
+            raise
+        self._describe(seed, longest, lists_sources)
         warn_of_twin_draws(self)
         self._warn_of_data_that_comes_again()
 
@@ -67,8 +64,9 @@ class OpenMix(JoinedView):
             for view in stored:
                 known.setdefault(view.table.fingerprint, []).append(view)
 
-    def _reading(self, era: Era) -> _Reading:
-        sources, numbers = list(era.sources.items()), np.arange(len(era.sources))
+    def _children_of(self, era: Era) -> Ints:
+        """Return the child for each part of each source: for the era's first draw from it, and for all others."""
+        sources = list(era.sources.items())
         children = np.zeros((len(sources), max(len(source.parts) for _, source in sources), 2), np.int64)
         for number, (name, source) in enumerate(sources):
             for part in range(len(source.parts)):
@@ -80,9 +78,7 @@ class OpenMix(JoinedView):
                             label += f" (as amended, {len(self._views)})"
                         self._numbers[key], self._views[label] = len(self._views), source.view(part, head)
                     children[number, part, column] = self._numbers[key]
-        firsts, per_unit = np.array([(each.cursor // each.step, each.unit // each.step) for _, each in sources]).T
-        offsets = firsts - era.schedule.count(numbers, np.full_like(numbers, era.first_slot))
-        return _Reading(offsets, per_unit, firsts, children)
+        return children
 
     def _first_era(self, source: int, part: int) -> int:
         name = self.names[source]
@@ -91,33 +87,27 @@ class OpenMix(JoinedView):
         )
 
     def _part(self, source: int, part: int) -> OpenView:
-        return self._sources[int(self._readings[self._first_era(source, part)].children[source, part, 1])]
+        return self._sources[int(self._children[self._first_era(source, part)][source, part, 1])]
 
-    def _order(self, source: int) -> tuple[Passes, Ints]:
-        """Return a source's order of units, and where each part's units begin."""
-        name, units, order = self.names[source], [], None
+    def _unit_edges(self, source: int) -> Ints:
+        """Return where the units of each part of a source begin."""
+        name, units = self.names[source], []
+        if self.shuffle and self._endless[source]:
+            raise ValueError(f"Source {name!r} is a mix, which a block shuffle cannot reorder. Mix its sources.")
         for part in range(len(self._eras[-1].sources[name].parts)):
             era, info = self._eras[self._first_era(source, part)].sources[name], self._part(source, part).info
             units.append(info.length // (era.unit // era.step))
-            if not units[-1] or (part and (info.endless or self._part(source, 0).info.endless)):
-                self.close()
+            if not units[-1] or (part and (info.endless or self._endless[source])):
                 reason = "has fewer tokens than max_sequence_length" if not units[-1] else "is a mix, and cannot grow"
                 raise ValueError(f"The mix's source {name!r}, or what is appended to it, {reason}.")
-            if order is None:
-                order = Passes(int(self._keys[source]), units[0])
-            else:
-                order.grow(-(-era.cursor // era.unit), units[-1])  # A unit that was begun is finished first.
-        assert order is not None
-        return order, running_total(units)
+        return running_total(units)
 
     def _alike(self) -> Iterator[set[int]]:
         """Yield the children that may share a batch, for each era."""
-        for era, reading in zip(self._eras, self._readings, strict=True):
+        for era, children in zip(self._eras, self._children, strict=True):
             used = set(era.weighted() if era.change else era.sources)
             sources = [(number, source) for number, (name, source) in enumerate(era.sources.items()) if name in used]
-            yield {
-                int(child) for number, source in sources for child in reading.children[number, : len(source.parts), 1]
-            }
+            yield {int(child) for number, source in sources for child in children[number, : len(source.parts), 1]}
 
     def check(self, sources: Mapping[str, Info]) -> None:
         named = list(sources.items())
@@ -131,14 +121,20 @@ class OpenMix(JoinedView):
             if source.staged and not source.endless:
                 raise ValueError(f"The mix would shuffle its {name}, and so undo the stages in that. Mix its sources.")
 
-    def _describe(self, seed: int, longest: int | None) -> None:
+    def _describe(self, seed: int, longest: int | None, lists_sources: bool) -> None:
         first, *later = self._eras
         sources, counts = (
             {name: self.descriptions[name] for name in first.sources},
             counts_of(first.stages, first.num_samples),
         )
         description: Description = Mix(
-            sources=sources, length=first.num_samples, seed=seed, counts=counts, max_sequence_length=longest
+            sources=sources,
+            length=first.num_samples,
+            seed=seed,
+            counts=counts,
+            max_sequence_length=longest,
+            shuffle=repr(self.shuffle) if self.shuffle else None,
+            lists_sources=lists_sources,
         )
         if later:
             amendments = [(era.start, self._change(number)) for number, era in enumerate(later, 1)]
@@ -152,13 +148,13 @@ class OpenMix(JoinedView):
 
     def _change(self, number: int) -> str:
         """Hash an amendment. Checkpoints store this."""
-        era, reading = self._eras[number], self._readings[number]
+        era, children = self._eras[number], self._children[number]
         change = {name: era.change.get(name) for name in ("skip", "num_samples", "sequence_length")}
         weights = [(at, list(map(str, each))) for at, each in era.change.get("weights", ())]
         data, excluded = [], []
         for source, (name, now) in enumerate(era.sources.items()):
             before = self._eras[number - 1].sources.get(name)
-            new = reading.children[source, len(before.parts) if before else 0 : len(now.parts), 1]
+            new = children[source, len(before.parts) if before else 0 : len(now.parts), 1]
             data += [(name, joint_fingerprint([self._sources[child].info.description])) for child in new]
             for dataset, records in now.exclusions[len(before.exclusions) if before else 0 :]:
                 excluded.append((name, dataset, xxhash.xxh3_64_hexdigest(records.astype("<i8").tobytes())))
@@ -172,26 +168,22 @@ class OpenMix(JoinedView):
         found = np.empty((3, len(indices)), np.int64)
         for era in np.bincount(eras).nonzero()[0].tolist():
             own = eras == era
-            found[:, own] = self._route(self._eras[era], self._readings[era], indices[own], draws[own])
+            found[:, own] = self._route(era, indices[own], draws[own])
         return found[0], found[1], found[2]
 
-    def _route(self, era: Era, reading: _Reading, positions: Ints, draws: Ints) -> tuple[Ints, Ints, Ints]:
-        sources, taken = era.schedule.draws(era.slots(positions))
-        taken += reading.offsets[sources]
-        per_unit, lengths, parts = reading.per_unit[sources], self._units[sources], np.zeros_like(sources)
-        drawn, within = np.divmod(taken, per_unit)
-        passes, places = np.divmod(drawn, lengths)
-        units, plain = np.empty_like(places), ~self._has_grown[sources]
-        units[plain] = in_pass(places[plain], passes[plain], lengths[plain], self._keys[sources[plain]])
-        for source in self._has_grown.nonzero()[0].tolist():
-            own, edges = sources == source, self._edges[source]
-            found, passes[own] = self._orders[source].samples(drawn[own])
-            parts[own] = edges.searchsorted(found, "right") - 1
-            units[own] = found - edges[parts[own]]
-        children = reading.children[sources, parts, (taken != reading.firsts[sources]).astype(np.int64)]
-        is_mix = self._endless[sources]  # A mix within a mix keeps its own order, and counts its own passes.
-        inner = np.where(is_mix, taken, units * per_unit + within)
-        return children, inner, np.where(is_mix, draws, passes + draws * _PASS_STRIDE)
+    def _route(self, era: int, positions: Ints, draws: Ints) -> tuple[Ints, Ints, Ints]:
+        drawn = self._order.draw(era, positions)
+        children = self._children[era][drawn.sources, drawn.parts, (~drawn.is_first).astype(np.int64)]
+        is_mix = self._endless[drawn.sources]  # A mix within a mix keeps its own order, and counts its own passes.
+        inner = np.where(is_mix, drawn.samples, drawn.indices)
+        return children, inner, np.where(is_mix, draws, drawn.passes + draws * _PASS_STRIDE)
+
+    def round_ends(self, position: int) -> Iterator[int]:
+        """Yield the later positions at which a round of the block shuffle ends."""
+        while True:
+            era = int(self._starts.searchsorted(position, "right")) - 1
+            position = min([self._order.round_end(era, position), *self._starts[era + 1 : era + 2].tolist()])
+            yield position
 
     def spans(self, stop: int) -> Iterator[tuple[Era, int]]:
         """Yield each era that has positions before `stop`, and where those end."""
@@ -202,7 +194,7 @@ class OpenMix(JoinedView):
     def passes(self, name: str, cursor: int, unit: int) -> float:
         """Say how many passes a source has made when its cursor stands here."""
         source = self.names.index(name)
-        number, unread, length = self._orders[source].progress(cursor // unit)
+        number, unread, length = self._order.passes[source].progress(cursor // unit)
         return int(((number + 1) * length - unread) * unit + cursor % unit) / int(length * unit)
 
     def datasets(self, name: str) -> list[str]:
@@ -217,43 +209,31 @@ class OpenMix(JoinedView):
     def holding_in(self, name: str, path: str, record: int, stop: int) -> Ints:
         """Do the same as `holding`, for one source."""
         source, found = self.names.index(name), [np.empty(0, np.int64)]
-        readings = {id(era): reading for era, reading in zip(self._eras, self._readings, strict=True)}
+        numbers = {id(era): number for number, era in enumerate(self._eras)}
         for era, end in self.spans(stop):
-            if name in era.sources and (count := int(era.drawn(end)[source])):
-                reading = readings[id(era)]
-                first = int(reading.firsts[source])
-                taken = self._taking(era, reading, source, path, record, first + count)
-                wanted = taken[(taken >= first) & (taken < first + count)] - reading.offsets[source]
-                found.append(_positions(era, source, wanted, end))
+            if name not in era.sources or not era.drawn(end)[source]:
+                continue
+            number = numbers[id(era)]
+            reach = self._order.reach(number, source, end)
+            for part in range(len(era.sources[name].parts)):
+                indices = self._sources[int(self._children[number][source, part, 1])].holding(path, record, reach)
+                if not self._endless[source]:
+                    indices = self._order.samples_of(number, source, part, indices, reach)
+                found.append(self._order.positions_of(number, source, indices, end))
         return np.sort(np.concatenate(found))
 
-    def _taking(self, era: Era, reading: _Reading, source: int, path: str, record: int, stop: int) -> Ints:
-        """Find the samples that hold a record in a source's endless order, up to `stop` at least."""
-        found, edges, per_unit = [np.empty(0, np.int64)], self._edges[source], int(reading.per_unit[source])
-        for part in range(len(era.sources[self.names[source]].parts)):
-            indices = self._sources[int(reading.children[source, part, 1])].holding(path, record, stop)
-            if self._endless[source]:
-                return indices
-            for unit, within in (divmod(index, per_unit) for index in indices.tolist()):
-                if edges[part] + unit < edges[part + 1]:
-                    found.append(
-                        self._orders[source].draws_of(int(edges[part]) + unit, stop // per_unit + 1) * per_unit + within
-                    )
-        return np.concatenate(found)
 
-
-def _positions(era: Era, source: int, draws: Ints, end: int) -> Ints:
-    """Search an era, up to `end`, for the positions at which its schedule makes these draws from a source."""
-    low, high = np.full_like(draws, era.start), np.full_like(draws, end)
-    while (high - low > 1).any():
-        middle = (low + high) // 2
-        is_later = era.schedule.count(np.full_like(draws, source), era.slots(middle)) <= draws
-        low, high = np.where(is_later, middle, low), np.where(is_later, high, middle)
-    return low
+def mix_under(view: OpenView) -> OpenMix | None:
+    """Return the mix that a view is, or is a map or a subset of."""
+    while not isinstance(view, OpenMix) and list(view.children) == [""]:
+        view = view.children[""]
+    return view if isinstance(view, OpenMix) else None
 
 
 def source_ids(view: OpenView, indices: Ints) -> Ints | None:
     """Return the number of each sample's source if the view is a mix, or a map or a subset of one."""
-    while not isinstance(view, OpenMix) and list(view.children) == [""]:
+    if (mix := mix_under(view)) is None:
+        return None
+    while view is not mix:
         view, indices = view.children[""], view.locate(indices)[1]
-    return view.source_of[view.locate(indices)[0]] if isinstance(view, OpenMix) else None
+    return mix.source_of[mix.locate(indices)[0]]

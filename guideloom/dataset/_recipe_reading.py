@@ -22,6 +22,7 @@ from guideloom.dataset._subset import ConcatDataset, Subset
 from guideloom.dataset._view import View
 from guideloom.errors import RecipeError, UnsafeDataError
 from guideloom.io import is_url
+from guideloom.shuffle import BlockShuffle
 from guideloom.storage import open_storage
 
 # Each kind of view over a storage, and its settings. Those pass down from a mix to its sources.
@@ -153,7 +154,7 @@ class _Reader:
         if self._views > _MAX_VIEWS:
             raise ValueError(f"The recipe has more than {_MAX_VIEWS:,} views.")
         node = {"path": node} if isinstance(node, str) else node
-        mix_keys = ("sources", "weights", "amendments", *MIX_SETTINGS)
+        mix_keys = ("sources", "weights", "amendments", "shuffle", *MIX_SETTINGS)
         _checked(node, (*_STORAGE, *mix_keys, "concat", *_INHERITED, "then"))
         settings = inherited | {name: node[name] for name in _INHERITED if name in node}
         view: View[Any]
@@ -203,7 +204,12 @@ class _Reader:
 
     def _mix(self, node: dict[str, Any], settings: dict[str, Any]) -> View[Any]:
         sources = self._each(node, "sources", dict, lambda each: self.view(each, settings))
-        mix = MixedDataset(sources, node["weights"], **{name: node[name] for name in MIX_SETTINGS if name in node})
+        options = {name: node[name] for name in MIX_SETTINGS if name in node}
+        if "shuffle" in node:
+            with self.at("shuffle"):
+                options["shuffle"] = BlockShuffle(**_checked(node["shuffle"], ("block_size", "lanes")))
+        mix = MixedDataset(sources, node["weights"], **options)
+        mix._lists_sources = True
         for number, change in self._each(node, "amendments", list, lambda change: change).items():
             with self.at("amendments", number):
                 mix, settings = self._amended(mix, change, settings)

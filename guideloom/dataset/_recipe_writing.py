@@ -88,6 +88,8 @@ class _Writer:
     def _mix(self, mix: MixedDataset[Any]) -> dict[str, Any]:
         first, *later = mix._eras
         settings = {name: getattr(mix, name) for name in MIX_SETTINGS} | {"num_samples": first.num_samples}
+        if mix.shuffle is not None:
+            settings["shuffle"] = {"block_size": mix.shuffle._block_size, "lanes": mix.shuffle._lanes}
         node = {
             **{name: value for name, value in settings.items() if value},
             "sources": {name: self.view(view) for name, view in mix.sources.items() if name in first.sources},

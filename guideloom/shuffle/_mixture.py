@@ -126,6 +126,11 @@ class Mixture:
             counts[own] = inside + self._earlier[stage][sources[own]] + epochs * self._each_epoch[sources[own]]
         return counts
 
+    def epoch_of(self, slot: int) -> range:
+        """Return the slots of the epoch that has this one."""
+        length = int(self._ends[-1])
+        return range(slot - slot % length, slot - slot % length + length)
+
     def _by_stage(self, slots: Ints) -> Iterator[tuple[Any, int, Ints, Any, Ints]]:
         """Yield which of the slots lie in a stage, its number, and their places in it, keys and epochs."""
         epochs, slots = np.divmod(slots, self._ends[-1])
@@ -155,3 +160,10 @@ class Handover:
     def count(self, sources: Ints, slots: Ints) -> Ints:
         early = self._first.count(sources, np.minimum(slots, self._end))
         return early + self._then.count(sources, np.maximum(slots - self._end, 0))
+
+    def epoch_of(self, slot: int) -> range:
+        if slot < self._end:
+            epoch = self._first.epoch_of(slot)
+            return range(epoch.start, min(epoch.stop, self._end))
+        epoch = self._then.epoch_of(slot - self._end)
+        return range(self._end + epoch.start, self._end + epoch.stop)

@@ -2,8 +2,11 @@
 
 A source may grow at some draw. The rest of that pass is then one more shuffle, of the draws that the pass still had and
 of the new samples. So a lookup descends through the growths of its own pass, and no table is kept.
+
+For the block shuffle, each of these shuffles moves whole blocks of neighbours, and keeps the order within them.
 """
 
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +20,34 @@ def source_key(seed: int, name: str) -> int:
     return derive_key("mix source", seed, name)
 
 
-def in_pass(places: Ints, passes: Ints, lengths: Ints, keys: Any, *, undo: bool = False) -> Ints:
+def in_pass(places: Ints, passes: Ints, lengths: Ints, keys: Any, block: Any = None, *, undo: bool = False) -> Ints:
     """Return the sample at each place of a whole pass or, with `undo`, the place of each sample."""
-    return shuffle_each(places, lengths, mix_bits(passes.view(np.uint64), keys), undo=undo)
+    keys = mix_bits(passes.view(np.uint64), keys)
+    if block is None:
+        return shuffle_each(places, lengths, keys, undo=undo)
+    # The samples are turned by a random amount, so that the cuts move. What fills no block comes last.
+    turn = mix_bits(keys, 0).view(np.int64) % lengths
+    blocks, within = np.divmod((places - turn) % lengths if undo else places, block)
+    whole = blocks < lengths // block
+    blocks[whole] = shuffle_each(blocks[whole], (lengths // block)[whole], keys[whole], undo=undo)
+    moved: Ints = blocks * block + within
+    return moved if undo else (moved + turn) % lengths
+
+
+class _BlockShuffler(NamedTuple):
+    """Does for blocks what a `FeistelShuffler` does for samples."""
+
+    length: int
+    key: int
+    block: int
+
+    def shuffle(self, places: Ints, *, undo: bool = False) -> Ints:
+        return in_pass(
+            places, np.zeros_like(places), np.full_like(places, self.length), self.key, self.block, undo=undo
+        )
+
+    def unshuffle(self, samples: Ints) -> Ints:
+        return self.shuffle(samples, undo=True)
 
 
 class _Growth(NamedTuple):
@@ -28,33 +56,49 @@ class _Growth(NamedTuple):
     unread: int  # The draws that this pass still had.
     before: int  # The source's length, before
     length: int  # and after.
-    rest: FeistelShuffler
+    rest: FeistelShuffler | _BlockShuffler
 
     @property
     def end(self) -> int:
         """The draw that begins the next pass."""
         return self.start + self.rest.length
 
+    def progress(self, draw: int) -> tuple[int, int, int]:
+        if draw < self.end:
+            return self.number, self.end - draw, self.length
+        whole, place = divmod(draw - self.end, self.length)
+        return self.number + 1 + whole, self.length - place, self.length
+
 
 class Passes:
     """Draws are numbered from 0 without end, and samples through the source and all that was appended to it."""
 
-    def __init__(self, key: int, length: int) -> None:
-        self._key = key
+    def __init__(self, key: int, length: int, block: int | None) -> None:
+        self._key, self._block = key, block
         self._growths = [_Growth(0, -1, 0, length, length, FeistelShuffler.from_seed(0, 0))]
 
-    def grow(self, draw: int, added: int) -> None:
-        number, unread, before = self.progress(draw)
-        rest = FeistelShuffler.from_seed(unread + added, derive_key("mix growth", self._key, len(self._growths)))
-        self._growths.append(_Growth(draw, number, unread, before, before + added, rest))
+    def grown(self, draw: int, added: int, *, is_begun: bool = False) -> "Passes":
+        """Return the order in which the source grows at a draw. With `is_begun`, the pass before it is not over yet."""
+        number, unread, before = self._growths[-1].progress(draw - is_begun)
+        unread, key = unread - is_begun, derive_key("mix growth", self._key, len(self._growths))
+        rest: FeistelShuffler | _BlockShuffler
+        if self._block is None:
+            rest = FeistelShuffler.from_seed(unread + added, key)
+        else:
+            rest = _BlockShuffler(unread + added, key, self._block)
+        grown = copy(self)
+        grown._growths = [*self._growths, _Growth(draw, number, unread, before, before + added, rest)]
+        return grown
 
     def progress(self, draw: int) -> tuple[int, int, int]:
         """Return the pass that a draw belongs to, how many draws that has from this one on, and the source's length."""
-        growth = next(growth for growth in reversed(self._growths) if growth.start <= draw)
-        if draw < growth.end:
-            return growth.number, growth.end - draw, growth.length
-        whole, place = divmod(draw - growth.end, growth.length)
-        return growth.number + 1 + whole, growth.length - place, growth.length
+        return next(growth for growth in reversed(self._growths) if growth.start <= draw).progress(draw)
+
+    def passes_of(self, draws: Ints) -> Ints:
+        table = np.array([(growth.start, growth.number, growth.end, growth.length) for growth in self._growths])
+        _, number, end, length = table[table[:, 0].searchsorted(draws, "right") - 1].T
+        passes: Ints = np.where(draws < end, number, number + 1 + (draws - end) // length)
+        return passes
 
     def samples(self, draws: Ints) -> tuple[Ints, Ints]:
         """Return the sample that each draw takes, and its pass."""
@@ -65,7 +109,7 @@ class Passes:
             if len(late):
                 whole, places = np.divmod(draws[late] - growth.end, growth.length)
                 passes[late] = growth.number + 1 + whole
-                samples[late] = in_pass(places, passes[late], np.full_like(late, growth.length), self._key)
+                samples[late] = in_pass(places, passes[late], np.full_like(late, growth.length), self._key, self._block)
             if not len(rest):
                 break
             is_settled = draws[rest] >= growth.start
@@ -91,7 +135,7 @@ class Passes:
             count = max(0, -(-(stop - growth.end) // growth.length)) if sample < growth.length else 0
             whole = np.arange(count)
             same, lengths = np.full_like(whole, sample), np.full_like(whole, growth.length)
-            places = in_pass(same, growth.number + 1 + whole, lengths, self._key, undo=True)
+            places = in_pass(same, growth.number + 1 + whole, lengths, self._key, self._block, undo=True)
             later = growth.end + whole * growth.length + places
             draws = np.concatenate([draws[draws < growth.start], growth.start + growth.rest.unshuffle(picked), later])
         return draws[draws < stop]

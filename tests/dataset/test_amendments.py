@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -50,7 +50,9 @@ def inputs(mix, start, stop):
         return [reader.read_batch([at])["input_ids"][0].tolist() for at in range(start, stop)]
 
 
-def test_a_run_against_a_plain_model(data):
+@pytest.mark.filterwarnings("ignore:With BlockShuffle")
+@pytest.mark.parametrize("shuffle", [None, gl.BlockShuffle(3, 2), gl.BlockShuffle(8, 6)], ids=str)
+def test_a_run_against_a_plain_model(data, shuffle):
     class Run(RuleBasedStateMachine):
         """The model knows, for each source, the tokens that its pass has yet to give. It never knows their order."""
 
@@ -59,7 +61,7 @@ def test_a_run_against_a_plain_model(data):
             self.parts, self.length, self.unused = {"a": [0], "b": [1]}, length, list(range(2, len(SIZES)))
             sources = {name: windows(data[parts[0]], length) for name, parts in self.parts.items()}
             self.mix = gl.MixedDataset(
-                sources, {"a": 2, "b": 1}, num_samples=epoch, seed=seed, max_sequence_length=UNIT
+                sources, {"a": 2, "b": 1}, num_samples=epoch, seed=seed, max_sequence_length=UNIT, shuffle=shuffle
             )
             # The twin excludes nothing, so it shows which tokens the padding stands for.
             self.twin, self.excluded = self.mix, set()
@@ -118,8 +120,7 @@ def test_a_run_against_a_plain_model(data):
         @rule(name=st.sampled_from("ab"))
         def append(self, name):
             self.parts[name].append(part := self.unused.pop())
-            # With only the rest of a unit to go, the pass is over, and the new samples join the next one.
-            if len(self.unread[name]) >= UNIT:
+            if self.unread[name]:
                 self.unread[name] |= tokens_of(part)
             self.amend(append={name: windows(data[part], self.length)})
 
@@ -134,6 +135,12 @@ def test_a_run_against_a_plain_model(data):
 
         @rule(length=st.sampled_from([1, 2, 4]))
         def resize(self, length):
+            try:
+                later = self.twin.amend(self.state or 0, sequence_length=length)
+                len(later.amend(self.state or 0, weights=dict.fromkeys(self.parts, 1)))
+            except ValueError as error:
+                assert shuffle and "scattered windows" in str(error)
+                return
             self.length = length
             self.amend(sequence_length=length)
 
@@ -163,7 +170,7 @@ def test_a_run_against_a_plain_model(data):
             if hasattr(self, "mix"):
                 assert inputs(pickle.loads(pickle.dumps(self.mix)), 0, len(self.past)) == self.past
 
-    run_state_machine_as_test(Run, settings=settings(max_examples=40, stateful_step_count=20))
+    run_state_machine_as_test(Run, settings=settings(max_examples=40, stateful_step_count=20, phases=[Phase.generate]))
 
 
 @pytest.fixture

@@ -1,0 +1,165 @@
+"""The order of a mix, as arithmetic: from positions to the samples of its sources, and back.
+
+A source's *samples* are numbered without end, through all its passes, and its *indices* within one of its parts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from guideloom._util import Ints
+from guideloom.dataset._eras import Era
+from guideloom.shuffle import BlockShuffle, Passes, Rounds, derive_key, in_pass, source_key
+
+_NONE = np.empty(0, np.int64)
+
+
+class Drawn(NamedTuple):
+    """What stands at some positions."""
+
+    sources: Ints
+    samples: Ints
+    parts: Ints
+    indices: Ints
+    passes: Ints
+    is_first: np.ndarray[tuple[int], np.dtype[np.bool]]  # Whether it is the era's first from its source.
+
+
+class _Counts(NamedTuple):
+    """How one era counts. Each array has an entry for each source."""
+
+    firsts: Ints  # The number of samples that were taken before the era.
+    offsets: Ints  # From the schedule's count of draws to that number.
+    per_unit: Ints
+
+    @staticmethod
+    def of(era: Era) -> "_Counts":
+        sources, numbers = era.sources.values(), np.arange(len(era.sources))
+        firsts, per_unit = np.array([(each.cursor // each.step, each.unit // each.step) for each in sources]).T
+        return _Counts(firsts, firsts - era.schedule.count(numbers, np.full_like(numbers, era.first_slot)), per_unit)
+
+
+class MixOrder:
+    """Eras and sources are given by their numbers. `edges` say where the units of each source's parts begin."""
+
+    def __init__(self, eras: Sequence[Era], edges: Sequence[Ints], seed: int, shuffle: BlockShuffle | None) -> None:
+        self._eras, self._edges, self._seed, self._shuffle = eras, edges, seed, shuffle
+        self._counts = list(map(_Counts.of, eras))
+        self._keys = np.array([source_key(seed, name) for name in eras[-1].sources], np.uint64)
+        self._units = np.array([each[1] for each in edges])
+        self._has_grown = np.array([len(each) > 2 for each in edges])
+        self._blocks = np.ones_like(self._units)  # In units.
+        self._rounds: list[Rounds] = []  # For each era, under a block shuffle.
+        self._stranded: dict[str, int] = {}  # Sources whose unread samples have a length that changed, and where.
+        self.passes: list[Passes] = []
+        for number in range(len(eras)):
+            self._begin(number)
+
+    def _begin(self, number: int) -> None:
+        """Bring the sources' orders up to an era, and give that its rounds."""
+        era, counts, before = self._eras[number], self._counts[number], self._eras[number - 1]
+        unread = [_NONE] * len(era.sources)
+        if self._shuffle and number:
+            onward = before.going_on(era.start, era.change.get("skip", 0), self._seed)
+            rounds = replace(self._rounds[-1], schedule=onward.schedule)
+            if era.change.keys() <= {"skip", "exclude"}:  # These leave the order as it is.
+                self._rounds.append(rounds)
+                return
+            unread[: len(before.sources)] = rounds.unread_at(onward.first_slot)
+            self._check_lengths(before, era, unread)
+        for source, (name, now) in enumerate(era.sources.items()):
+            units, is_new = np.diff(self._edges[source]).tolist(), source == len(self.passes)
+            if is_new:
+                block = max(1, self._shuffle._block_size * now.step // now.unit) if self._shuffle else None
+                self._blocks[source] = block or 1
+                self.passes.append(Passes(int(self._keys[source]), units[0], block))
+            if len(now.parts) > (1 if is_new else len(before.sources[name].parts)):
+                horizon = now.cursor + len(unread[source]) * now.step
+                draw, added = -(-horizon // now.unit), units[len(now.parts) - 1]  # A begun unit is finished first.
+                self.passes[source] = self.passes[source].grown(draw, added, is_begun=draw * now.unit > now.cursor)
+        if self._shuffle:
+            key = derive_key("mix rounds", self._seed, era.start)
+            self._rounds.append(
+                Rounds(self._shuffle, key, era.schedule, era.first_slot, *counts, [*self.passes], unread)
+            )
+
+    def _check_lengths(self, before: Era, era: Era, unread: Sequence[Ints]) -> None:
+        for (name, source), left in zip(before.sources.items(), unread, strict=False):
+            if len(left) and source.step != era.sources[name].step:
+                self._stranded.setdefault(name, era.start)
+        for name in self._stranded.keys() & {*era.weighted(), *era.change.get("append", ())}:
+            size = self._rounds[0].size
+            raise ValueError(
+                f"Source {name!r} cannot change its sequence_length at position {self._stranded[name]:,}, where the "
+                "block shuffle has left scattered windows of it unread. Amend where an epoch or a round ends, a round "
+                f"or more after other amendments. Rounds end every {size:,} "
+                "samples from the start of the epoch, or from its last change of weights or num_samples."
+            )
+
+    def round_end(self, number: int, position: int) -> int:
+        slot = self._eras[number].slots(position)
+        return position + self._rounds[number].round_of(slot).stop - int(slot)
+
+    def draw(self, number: int, positions: Ints) -> Drawn:
+        era, counts = self._eras[number], self._counts[number]
+        sources, turns = era.schedule.draws(era.slots(positions))
+        turns += counts.offsets[sources]
+        samples = self._rounds[number].samples(era.slots(positions)) if self._shuffle else turns
+        per_unit, lengths, parts = counts.per_unit[sources], self._units[sources], np.zeros_like(sources)
+        draws, within = np.divmod(samples, per_unit)
+        passes, places = np.divmod(draws, lengths)
+        units, plain = np.empty_like(places), ~self._has_grown[sources]
+        blocks = self._blocks[sources[plain]] if self._shuffle else None
+        units[plain] = in_pass(places[plain], passes[plain], lengths[plain], self._keys[sources[plain]], blocks)
+        for source in self._has_grown.nonzero()[0].tolist():
+            own, edges = sources == source, self._edges[source]
+            found, passes[own] = self.passes[source].samples(draws[own])
+            parts[own] = edges.searchsorted(found, "right") - 1
+            units[own] = found - edges[parts[own]]
+        return Drawn(sources, samples, parts, units * per_unit + within, passes, turns == counts.firsts[sources])
+
+    def reach(self, number: int, source: int, end: int) -> int:
+        """Return a bound on the samples that an era takes from a source before a position."""
+        era, first, horizon = self._eras[number], int(self._counts[number].firsts[source]), 0
+        if self._shuffle:
+            rounds, end = self._rounds[number], self.round_end(number, end - 1)
+            horizon = int(rounds.firsts[source]) + len(rounds.unread[source])
+        return max(horizon, first + int(era.drawn(end)[source]))
+
+    def samples_of(self, number: int, source: int, part: int, indices: Ints, reach: int) -> Ints:
+        """Return the samples that are these indices of a part, as an era cuts it, up to `reach` at least."""
+        first, stop = self._edges[source][part : part + 2].tolist()
+        found, per_unit = [_NONE], int(self._counts[number].per_unit[source])
+        for unit, within in (divmod(index, per_unit) for index in indices.tolist()):
+            if first + unit < stop:
+                found.append(self.passes[source].draws_of(first + unit, reach // per_unit + 1) * per_unit + within)
+        return np.concatenate(found)
+
+    def positions_of(self, number: int, source: int, samples: Ints, end: int) -> Ints:
+        """Return the positions, from an era's start up to `end`, that take these samples from a source."""
+        era, offset = self._eras[number], self._counts[number].offsets[source]
+        first, stop = era.first_slot, era.slots(end)
+        if self._shuffle:
+            rounds = self._rounds[number]
+            around = rounds.round_of(first).start, rounds.round_of(stop - 1).stop
+            near = _slots_of(era, source, rounds.turns_of(source, samples) - offset, *around)
+            slots = rounds.slots_of(source, samples, near)
+        else:
+            slots = _slots_of(era, source, samples - offset, first, stop)
+        positions: Ints = slots[(slots >= first) & (slots < stop)] - first + era.start
+        return positions
+
+
+def _slots_of(era: Era, source: int, draws: Ints, first: int, stop: int) -> Ints:
+    """Search some of the schedule's slots for those that make any of these draws from a source."""
+    before, after = era.schedule.count(np.full(2, source), np.array([first, stop]))
+    draws = draws[(draws >= before) & (draws < after)]
+    low: Ints = np.full_like(draws, first)
+    high = np.full_like(draws, stop)
+    while (high - low > 1).any():
+        middle = (low + high) // 2
+        is_later = era.schedule.count(np.full_like(draws, source), middle) <= draws
+        low, high = np.where(is_later, middle, low), np.where(is_later, high, middle)
+    return low
