@@ -6,7 +6,10 @@ from guideloom import dataset, errors, filesystem, io, loader, shuffle, storage,
 from guideloom._util import lazy_names
 from guideloom.dataset import *
 from guideloom.errors import *
-from guideloom.filesystem import *
+from guideloom.filesystem import Problem as Problem
+from guideloom.filesystem import merge as merge
+from guideloom.filesystem import upgrade as upgrade
+from guideloom.filesystem import verify as verify
 from guideloom.io import *
 from guideloom.loader import *
 from guideloom.shuffle import *
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from guideloom.config import build_dataloader as build_dataloader
     from guideloom.config import collate_batch as collate_batch
     from guideloom.config import infinite_batches as infinite_batches
+    from guideloom.corpus import convert as convert
     from guideloom.pytorch import StatefulDataLoader as StatefulDataLoader
     from guideloom.text import DataPipeline as DataPipeline
 
@@ -34,7 +38,7 @@ _LAZY = {
     **dict.fromkeys(("config", "DataConfig", "build_dataloader", "collate_batch", "infinite_batches"), "config"),
     **dict.fromkeys(("pytorch", "StatefulDataLoader"), "pytorch"),
     **dict.fromkeys(("text", "DataPipeline"), "text"),
-    "corpus": "corpus",
+    **dict.fromkeys(("corpus", "convert"), "corpus"),
     "data": "data",
 }
 __getattr__ = lazy_names(__name__, _LAZY)

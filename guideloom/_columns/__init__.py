@@ -14,28 +14,20 @@ from guideloom._util import lazy_names
 if TYPE_CHECKING:
     from guideloom._columns._carry import carry_columns
     from guideloom._columns._database import Database
-    from guideloom._columns._documents import ColumnWriter, Documents
+    from guideloom._columns._documents import ColumnWriter, Documents, write_tables
     from guideloom._columns._join import join
     from guideloom._columns._queries import group, summarize, where
-    from guideloom._columns._values import (
-        boolean_field,
-        common_schema,
-        conformed,
-        from_parquet,
-        table_of,
-        to_numpy,
-        to_parquet,
-    )
+    from guideloom._columns._values import boolean_field, common_schema, from_parquet, table_of, to_numpy, to_parquet
 else:
     __getattr__ = lazy_names(
         __name__,
         {
             "carry_columns": "_carry",
             "Database": "_database",
-            **dict.fromkeys(["ColumnWriter", "Documents"], "_documents"),
+            **dict.fromkeys(["ColumnWriter", "Documents", "write_tables"], "_documents"),
             "join": "_join",
             **dict.fromkeys(["group", "summarize", "where"], "_queries"),
-            **dict.fromkeys(["common_schema", "conformed", "from_parquet", "table_of"], "_values"),
+            **dict.fromkeys(["common_schema", "from_parquet", "table_of"], "_values"),
             **dict.fromkeys(["boolean_field", "to_numpy", "to_parquet"], "_values"),
         },
     )

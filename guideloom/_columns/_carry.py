@@ -2,13 +2,14 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from typing import Any
 
 from guideloom._columns._arrow import pa
-from guideloom._columns._documents import ColumnWriter, Documents
+from guideloom._columns._documents import Documents, write_tables
 from guideloom._columns._store import DEDUP, ColumnStore
-from guideloom._columns._values import common_schema, conformed
+from guideloom._columns._values import common_schema
 from guideloom._shards import AllRecords, Location, ShardTable
 
 
@@ -39,18 +40,12 @@ def carry_columns(sources: Sequence[Location], output: Location, merged: ShardTa
             stacklevel=1,
         )
 
-    def write() -> None:
-        store = ColumnStore.of(output, merged)
-        writers = [ColumnWriter(store, field) for field in schema]
+    def tables() -> Iterator[Any]:
         for source, own in zip(sources, schemas, strict=True):
             with closing(source.open()) as shards:
                 documents = Documents(AllRecords(shards), ColumnStore.of(source, shards.table))
                 fields = list(map(documents.field, ["record", *own.names]))
                 for shard in range(len(shards.table.rows)):
-                    table = documents.shard_table(fields, shard).rename_columns(["record", *own.names])
-                    for writer, values in zip(writers, conformed(table, schema).columns, strict=True):
-                        writer.add(values)
-        for writer in writers:
-            writer.commit()
+                    yield documents.shard_table(fields, shard).rename_columns(["record", *own.names])
 
-    return write
+    return lambda: write_tables(ColumnStore.of(output, merged), schema, tables())

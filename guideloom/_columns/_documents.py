@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,16 @@ class ColumnWriter:
         field, schema = self._field, bytes(pa.schema([self._field]).serialize())
         kind = "text" if field.type == TEXT else str(field.type)
         self._store.commit(Column(field.name, kind, schema, self.missing, self._job, self._pieces))
+
+
+def write_tables(store: ColumnStore, schema: Any, tables: Iterable[Any], job: str | None = None) -> None:
+    """Store the columns of a schema, from a table for each shard. Those that a table lacks have no values there."""
+    writers = [ColumnWriter(store, field, job) for field in schema]
+    for table in tables:
+        for writer, values in zip(writers, conformed(table, schema).columns, strict=True):
+            writer.add(values)
+    for writer in writers:
+        writer.commit()
 
 
 class Part(NamedTuple):
@@ -174,19 +185,17 @@ class Documents:
         if earlier:
             old_schema = pa.schema(old.with_name(name) for old, name in zip(earlier, renamed, strict=True))
             schema = common_schema([schema.empty_table(), old_schema.empty_table()])
-        writers = [ColumnWriter(self.store, field) for field in schema]
-        for (shard, within, _), given in zip(self.parts(), tables, strict=True):
-            table = conformed(given, schema)
-            if within is not None:
-                count = int(self._shards.table.records[shard])
-                others = self.shard_table([self.field("record"), *earlier], shard).rename_columns(["record", *renamed])
-                rows = np.arange(count)
-                rows[within] = count + np.arange(len(within))
-                table = pa.concat_tables([conformed(others, schema), table]).take(rows)
-            for writer, values in zip(writers, table.columns, strict=True):
-                writer.add(values)
-        for writer in writers:
-            writer.commit()
+
+        def of_shard(part: Part, given: Any) -> Any:
+            if part.within is None:
+                return given
+            count, fields = int(self._shards.table.records[part.shard]), [self.field("record"), *earlier]
+            others = self.shard_table(fields, part.shard).rename_columns(["record", *renamed])
+            rows = np.arange(count)
+            rows[part.within] = count + np.arange(len(part.within))
+            return pa.concat_tables([conformed(others, schema), conformed(given, schema)]).take(rows)
+
+        write_tables(self.store, schema, starmap(of_shard, zip(self.parts(), tables, strict=True)))
 
     def _is_current(self, name: str) -> bool:
         column = self.store.find(name)

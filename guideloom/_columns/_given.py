@@ -19,6 +19,7 @@ from guideloom._inputs import (
     kept_value,
     listed,
     not_unicode,
+    open_arrow,
     open_content,
     open_parquet,
     sound_records,
@@ -80,8 +81,12 @@ class GivenTable:
 
     def _of_file(self, source: InputFile) -> Iterator[Any]:
         with open_content(source, self._options) as content:
-            is_parquet = content.format == "parquet"
-        if is_parquet:
+            format = content.format
+        if format == "arrow":
+            with open_arrow(source) as (_, batches):
+                yield from map(self._of_batch, batches)
+            return
+        if format == "parquet":
             with open_parquet(source) as file:
                 names = file.schema_arrow.names
                 self._fields = self._fields or names

@@ -1,17 +1,19 @@
-"""Users' files as records: finding the files, and reading JSON, Parquet, tables and plain text."""
+"""Users' files as records: finding the files, and reading JSON, Parquet, Arrow, tables, plain text and tars."""
 
 from typing import TYPE_CHECKING
 
+from guideloom._inputs._arrow import open_arrow
 from guideloom._inputs._content import open_content
 from guideloom._inputs._files import InputFile, find_files
 from guideloom._inputs._guess import encoding as guess_encoding
-from guideloom._inputs._guess import is_clutter, warn_of_suspect_files
+from guideloom._inputs._guess import first_few, is_clutter, warn_of_suspect_files
 from guideloom._inputs._lines import NO_SEPARATOR
 from guideloom._inputs._parquet import open_parquet
 from guideloom._inputs._read import read_records, sound_records
 from guideloom._inputs._records import (
     MASK_KEYS,
     MAX_DEPTH,
+    MAX_MEDIA_BYTES,
     MAX_RECORD_BYTES,
     MISSING,
     NOTHING,
@@ -31,6 +33,15 @@ from guideloom._inputs._records import (
 from guideloom._util import lazy_names
 
 if TYPE_CHECKING:
+    from guideloom._inputs._arrow_fields import arrow_records, class_names
+    from guideloom._inputs._tar import KEY, tar_samples
     from guideloom._inputs._yaml import read_yaml
 else:
-    __getattr__ = lazy_names(__name__, {"read_yaml": "_yaml"})
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "read_yaml": "_yaml",
+            **dict.fromkeys(["arrow_records", "class_names"], "_arrow_fields"),
+            **dict.fromkeys(["KEY", "tar_samples"], "_tar"),
+        },
+    )

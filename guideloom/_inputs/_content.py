@@ -52,8 +52,10 @@ def open_content(
         if head.startswith(PARQUET) and options.format in (None, "parquet"):
             yield Content(raw, "parquet", True, None)
             return
-        if name.lower().endswith((".arrow", ".feather")) and head.startswith((b"ARROW1", b"\xff" * 4)):
-            raise RecordError(f"{name} is an Arrow file. Save it as Parquet, or pass its rows from Python.")
+        is_arrow = name.lower().endswith((".arrow", ".feather")) and head.startswith((b"ARROW1", b"\xff" * 4))
+        if options.format == "arrow" or is_arrow:
+            yield Content(raw, "arrow", True, None)
+            return
         stream, encoding = open_text(raw, name, partial(_guess.encoding, given=options.encoding))
         head = stream.peek()
         if WEB_ARCHIVE.match(head) and options.format != "text":

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any, NamedTuple
 
+import msgspec
+
 from guideloom._inputs._guess import is_clutter, without_metadata_files
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io import Url, is_url, version_in
@@ -62,7 +64,7 @@ def find_files(inputs: Iterable[Any], output: str | None, storage_options: Mappi
                 f"There is no input file at {Url(given).path[:200]!r}. Check the path, and that it is outside the "
                 "output. (From Python, a list of strings names files. For a list of texts, pass iter(texts).)"
             )
-        for source in matches:
+        for source in _without_saved_extras(matches):
             if _TOKEN_FILE.fullmatch(os.path.basename(source.path)):  # Its bytes can pass for UTF-16.
                 raise ValueError(
                     f"{source.name} belongs to a GuideLoom dataset, which is no text. Move that out of the inputs, or "
@@ -70,6 +72,34 @@ def find_files(inputs: Iterable[Any], output: str | None, storage_options: Mappi
                 )
             found.setdefault((type(source.filesystem), source.path), source)
     return list(found.values())
+
+
+def _without_saved_extras(files: list[InputFile]) -> list[InputFile]:
+    """Of a folder that `datasets` saved, take what its state.json lists: its caches are Arrow files too."""
+    if not any(file.name.endswith(".arrow") for file in files):
+        return files
+    listed = {
+        os.path.dirname(file.name): _listed_in(file) for file in files if os.path.basename(file.name) == "state.json"
+    }
+    listed = {folder: names for folder, names in listed.items() if names}
+    by_name = {file.name: file for file in files}
+    chosen = []
+    for file in files:
+        folder, name = os.path.split(file.name)
+        if folder not in listed and name != "dataset_dict.json":
+            chosen.append(file)
+        elif name == "state.json":
+            for path in (os.path.join(folder, each) for each in listed[folder]):
+                if path not in by_name:
+                    raise FileNotFoundError(f"{path[:500]!r} is missing, but {file.name} lists it. Copy it again.")
+                chosen.append(by_name[path])
+    return chosen
+
+
+def _listed_in(state: InputFile) -> list[str]:
+    with state.open() as file, suppress(msgspec.DecodeError, LookupError, TypeError, RecursionError):
+        return [str(each["filename"]) for each in msgspec.json.decode(state.read(file, _BLOCK))["_data_files"]]
+    return []
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from guideloom.io import COMPRESSED
 
 _SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
 _CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
-_RECORDS = re.compile(r".*\.(jsonl|ndjson|json|parquet|csv|tsv)(\.\w+)?", re.IGNORECASE)
+_RECORDS = re.compile(r".*\.(jsonl|ndjson|json|parquet|arrow|feather|csv|tsv)(\.\w+)?", re.IGNORECASE)
 _TEXT = re.compile(r".*\.txt(\.\w+)?", re.IGNORECASE)
 _TRAINING = re.compile(r"(.*[^a-z])?train(ing)?([^a-z].*)?", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(.*[^a-z])?(val|valid|validation|test|dev|eval)([^a-z].*)?", re.IGNORECASE)
@@ -63,10 +63,10 @@ def warn_of_suspect_files(paths: list[str]) -> None:
     remedy = "name the rest with a glob, such as 'corpus/*.jsonl'."
     if suspects:
         warnings.warn(
-            f"The inputs include {_first_few(sorted(suspects))}. If that is no training data, {remedy}", stacklevel=3
+            f"The inputs include {first_few(sorted(suspects))}. If that is no training data, {remedy}", stacklevel=3
         )
     if copies := _copies(paths):
-        pairs = _first_few([f"{copy} beside {original}" for original, copy in copies])
+        pairs = first_few([f"{copy} beside {original}" for original, copy in copies])
         warnings.warn(
             f"The inputs include {pairs}. If that is a copy, its documents come twice: {remedy}", stacklevel=3
         )
@@ -105,7 +105,7 @@ def _copies(paths: list[str]) -> list[tuple[str, str]]:
     return pairs
 
 
-def _first_few(names: list[str]) -> str:
+def first_few(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 

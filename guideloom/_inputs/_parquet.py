@@ -1,8 +1,7 @@
-"""The reader of Parquet."""
+"""The reader of Parquet, and of the same fields in Arrow."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -32,25 +31,37 @@ def open_parquet(source: InputFile, advance: Callable[[int], None] = lambda _: N
 
 def parquet_rows(file: Any, options: ReadOptions, name: str, start: int, end: int | None) -> Records:
     """Read the row groups from `start` to `end`. A row's number, from 1, stands for its line."""
-    names, metadata = file.schema_arrow.names, file.metadata
+    metadata, columns = file.metadata, _columns(file.schema_arrow.names, options, name)
+    number = 1 + sum(metadata.row_group(group).num_rows for group in range(start))
+    for group in range(start, metadata.num_row_groups if end is None else end):
+        sizes = metadata.row_group(group)
+        count = min(1024, 1 + _BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size))
+        yield from enumerate(_rows(file.iter_batches(count, [group], columns, use_threads=False), options), number)
+        number += sizes.num_rows
+
+
+def arrow_rows(schema: Any, batches: Iterable[Any], options: ReadOptions, name: str) -> Records:
+    columns = _columns(schema.names, options, name)
+    return enumerate(_rows((batch.select(columns) for batch in batches), options), 1)
+
+
+def _columns(names: list[str], options: ReadOptions, name: str) -> list[str]:
+    """Choose the columns that hold the wanted fields."""
     columns = [field if field in names else field.partition(".")[0] for field in options.fields]
     if columns[0] not in names:
         remedy = f"Give {hint}" if (hint := other_schema(names, columns[0])) else f"Name one with {options.text_option}"
         raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. {remedy}.")
     if names.count(columns[0]) > 1:
         raise RecordError(f"{name} has two columns that are named {columns[0]!r}. Rename one.")
-    columns = [column for column in names if column in columns]
+    return [column for column in names if column in columns]
+
+
+def _rows(batches: Iterable[Any], options: ReadOptions) -> Iterator[Any]:
     kept = {part for path in options.keep or () for part in (path, path.partition(".")[0])}
     if options.chat:  # Its numbers become tokens, which must not change.
         kept -= {path.partition(".")[0] for path in options.main_fields}
-    number = 1 + sum(metadata.row_group(group).num_rows for group in range(start))
-    for group in range(start, metadata.num_row_groups if end is None else end):
-        sizes = metadata.row_group(group)
-        count = min(1024, 1 + _BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size))
-        batches = file.iter_batches(count, [group], columns, use_threads=False)
-        batches = (_with_decimal_floats(batch, kept) for batch in batches) if kept else batches
-        yield from enumerate(chain.from_iterable(_python_rows(batch, options) for batch in batches), number)
-        number += sizes.num_rows
+    for batch in batches:
+        yield from _python_rows(_with_decimal_floats(batch, kept) if kept else batch, options)
 
 
 def _with_decimal_floats(batch: Any, names: set[str]) -> Any:

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Callable
 
 from guideloom._inputs import _lines
+from guideloom._inputs._arrow import open_arrow
 from guideloom._inputs._content import Content, open_content
 from guideloom._inputs._files import InputFile
-from guideloom._inputs._parquet import open_parquet, parquet_rows
+from guideloom._inputs._parquet import arrow_rows, open_parquet, parquet_rows
 from guideloom._inputs._records import InputWarning, ReadOptions, Records
 from guideloom._inputs._tables import Delimited
 from guideloom.errors import RecordError
@@ -42,6 +43,9 @@ def read_records(
         elif format == "parquet":
             with open_parquet(source, advance) as table:
                 yield from parquet_rows(table, options, source.name, start, end)
+        elif format == "arrow":
+            with open_arrow(source, advance) as (schema, batches):
+                yield from arrow_rows(schema, batches, options, source.name)
         else:
             yield from Delimited(stream, format, options, source.name)
 
@@ -61,8 +65,8 @@ def sound_records(source: InputFile, options: ReadOptions) -> Records:
 
 
 def _is_never_empty(name: str) -> bool:
-    """Compressed and Parquet files have a header, even if they hold nothing."""
-    return bool(COMPRESSED.search(name)) or name.lower().endswith(".parquet")
+    """Compressed, Parquet and Arrow files have a header, even if they hold nothing."""
+    return bool(COMPRESSED.search(name)) or name.lower().endswith((".parquet", ".arrow", ".feather"))
 
 
 def _unused_options(content: Content, options: ReadOptions) -> Records:

@@ -12,7 +12,7 @@ import numpy as np
 from guideloom._tokenizers import KEYS, SchemaName, schema_hint
 from guideloom.errors import RecordError
 
-Format: TypeAlias = Literal["jsonl", "json", "parquet", "csv", "tsv", "tsv-unquoted", "text"]
+Format: TypeAlias = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-unquoted", "text"]
 SplitText: TypeAlias = Literal["file", "paragraph", "line"]
 
 # Line numbers and records. A record is a dict, a bare text, or the error that says why it could not be read.
@@ -20,6 +20,7 @@ SplitText: TypeAlias = Literal["file", "paragraph", "line"]
 Records: TypeAlias = Iterator[tuple[int, Any]]
 
 MAX_RECORD_BYTES = 64 * 2**20
+MAX_MEDIA_BYTES = 2**31  # Of a file that is stored as it is.
 MAX_DEPTH = 100
 MISSING: Any = object()
 NOTHING: Any = object()  # Stands in the place of a record, for an input that has none.
@@ -139,7 +140,9 @@ def kept_value(value: Any) -> Any:
             value.encode()
     elif isinstance(value, memoryview | bytearray):
         return bytes(value)
-    elif hasattr(value, "tolist"):  # A number or an array of NumPy, torch or JAX.
+    elif hasattr(value, "tolist") and not isinstance(
+        value, np.datetime64 | np.timedelta64
+    ):  # A number or an array of NumPy, torch or JAX.
         is_float32 = str(getattr(value, "dtype", "")).endswith("float32") and not value.ndim
         return float(str(np.float32(value.tolist()))) if is_float32 else value.tolist()  # So that 0.7 stays 0.7.
     elif isinstance(value, list | dict):  # Whatever yielded it may change it for the next record.

@@ -25,6 +25,10 @@ _IGNORED = re.compile(r"(\.ds\.metadata|\.csv\.gz|(_indexmap_\w+|-(document|samp
 _PURPOSES = {"val", "valid", "validation", "test", "dev", "eval", "mask"}
 _GLOB = re.compile(r"[*?[]")
 _MAX_DEPTH = 32
+_OF_RECORDS = {  # Layouts that are only converted, and the names that show them.
+    "webdataset": re.compile(r".*\.(tar(\.(gz|bz2|xz))?|tgz)", re.IGNORECASE),
+    "arrow": re.compile(r".*\.(arrow|feather)|dataset_dict\.json", re.IGNORECASE),
+}
 
 
 class Found(NamedTuple):
@@ -51,6 +55,15 @@ def find(location: Location, probe: Probe, layout: str | None, *, thorough: bool
     if old := [path for path in paths if _guideloom1.FILE.fullmatch(os.path.basename(path))]:
         raise SchemaError(f"{old[0]} is part of a GuideLoom 1.x dataset. Give its directory, and leave layout out.")
     return Found(layout or _recognise(probe, paths, thorough), paths) if paths else None
+
+
+def records_at(location: Location, probe: Probe) -> str | None:
+    """Name the layout of tars or Arrow files, by their names. Whatever might be a dataset of tokens comes first."""
+    names = _names(location, probe)
+    names = [location.split()[1]] if names is None else _visible(names)
+    if any(name.endswith(_DATA) or name in (INCOMPLETE, _MDS_INDEX) or SHARD_FILE.fullmatch(name) for name in names):
+        return None
+    return next((layout for layout, shows in _OF_RECORDS.items() if any(map(shows.fullmatch, names))), None)
 
 
 def guideloom1_files(location: Location, probe: Probe, names: Sequence[str] | None = None) -> list[str]:
@@ -188,7 +201,8 @@ def _layout_of(probe: Probe, path: str, head: bytes, has_index: bool) -> str:
     if not path.lower().endswith(_DATA):
         raise DatasetNotFoundError(
             f"{path} is not a token file of a known layout. Give a dataset's directory, run `guideloom build` if it "
-            "holds text, or pass layout='raw' and dtype if it holds bare tokens."
+            "holds text or `guideloom convert` if it is a tar or Arrow, or pass layout='raw' and dtype if it holds "
+            "bare tokens."
         )
     _raw.refuse_lookalike(path, head)
     return "raw"

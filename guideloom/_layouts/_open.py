@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from guideloom._layouts import _datatrove, _guideloom1, _headers, _litdata, _megatron, _npy, _raw
 from guideloom._layouts._assemble import DType
-from guideloom._layouts._find import Found, find, guideloom1_files
+from guideloom._layouts._find import Found, find, guideloom1_files, records_at
 from guideloom._layouts._probe import Probe
 from guideloom._layouts._rows import MaskedRows, with_checked_signs
 from guideloom._shards import Location, Schema, Shards, ShardTable, describe_dtype
@@ -35,6 +35,15 @@ _LAYOUTS: dict[str, Callable[[Probe, Sequence[str], DType | None], ShardTable]] 
 }
 
 
+_OF_RECORDS = ("webdataset", "folders", "arrow")
+_CONVERT = "Run `guideloom convert`, or call guideloom.convert."
+
+
+def layout_of_records(location: Location) -> str | None:
+    """Say whether a location is named as tars or Arrow files are, or holds such files and no tokens."""
+    return records_at(location, Probe(location.backend(scan=True)))
+
+
 def checked_dtype(dtype: DTypeLike | None) -> DType | None:
     """Refuse a dtype whose bytes we would read otherwise than it says."""
     if dtype is None:
@@ -49,9 +58,11 @@ def search(
     location: Location, layout: str | None, backend: Backend | None = None, *, thorough: bool = False
 ) -> tuple[Probe, Found | None]:
     """Look for another tool's files. The probe remembers what was seen on the way."""
-    if layout is not None and layout not in list(_LAYOUTS):
-        raise ValueError(f"layout must be one of {['guideloom', *_LAYOUTS]} or None, not {layout!r}.")
+    if layout is not None and layout not in [*_LAYOUTS, *_OF_RECORDS]:
+        raise ValueError(f"layout must be one of {['guideloom', *_LAYOUTS, *_OF_RECORDS]} or None, not {layout!r}.")
     probe = Probe(location.backend(backend, scan=True))
+    if layout in _OF_RECORDS:
+        raise SchemaError(f"The layout {layout} is not read in place. {_CONVERT}")
     found = find(location, probe, layout, thorough=thorough)
     if found is None and probe.denial is not None:
         raise probe.denial
@@ -75,6 +86,10 @@ def open_foreign(
     """Open whatever another tool left at a location, if anything."""
     probe, found = search(location, layout, backend)
     if found is None:
+        if not location.is_web and (other := records_at(location, probe)) and location.directory().names_if_any():
+            raise DatasetNotFoundError(
+                f"{location.path} has the layout {other}, which is not read in place. {_CONVERT}"
+            )
         return None
     return Shards(describe(probe, found, checked_dtype(dtype)), location.backend(backend))
 

@@ -9,13 +9,25 @@ from typing import Annotated, Any
 import typer
 
 from guideloom.cli._display import progress_bar, say, say_json
-from guideloom.cli._options import Json, StorageOptions, field_names, not_empty, output_option, storage_options_from
+from guideloom.cli._options import (
+    Json,
+    OnError,
+    Rebuild,
+    Scheduler,
+    ShardBytes,
+    StorageOptions,
+    Task,
+    Tasks,
+    Validation,
+    Workers,
+    field_names,
+    not_empty,
+    output_option,
+    storage_options_from,
+    valued,
+)
 
 _LISTED = 20
-
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
 def _variables(text: str) -> dict[str, Any]:
@@ -36,41 +48,41 @@ def build(
     tokenizer: Annotated[
         str, typer.Option(help="bytes; a Hugging Face name, tokenizer.json or folder; tiktoken:NAME; or ids:SIZE.")
     ] = "bytes",
-    eos_token: Annotated[str | None, _option("TOKEN", "The token or id that ends each document.")] = None,
+    eos_token: Annotated[str | None, valued("TOKEN", "The token or id that ends each document.")] = None,
     text_field: Annotated[
-        str | None, _option("KEY", "Where the text, ids or messages are, with dots if nested.  [default: text]")
+        str | None, valued("KEY", "Where the text, ids or messages are, with dots if nested.  [default: text]")
     ] = None,
     id_field: Annotated[str, typer.Option(metavar="KEY", help="Where a record's id is.")] = "id",
     keep: Annotated[
-        list[str] | None, _option("KEY,...", "Fields to store as columns, such as score,meta.language.")
+        list[str] | None, valued("KEY,...", "Fields to store as columns, such as score,meta.language.")
     ] = None,
     format: Annotated[
-        str | None, _option("NAME", "jsonl, json, parquet, csv, tsv, tsv-unquoted or text.  [default: by file]")
+        str | None, valued("NAME", "jsonl, json, parquet, arrow, csv, tsv, tsv-unquoted or text.  [default: by file]")
     ] = None,
-    encoding: Annotated[str | None, _option("NAME", "For files not in UTF-8, -16 or -32, such as cp1252.")] = None,
+    encoding: Annotated[str | None, valued("NAME", "For files not in UTF-8, -16 or -32, such as cp1252.")] = None,
     split_text: Annotated[
         str, typer.Option(metavar="UNIT", help="One document of plain text: a file, paragraph or line.")
     ] = "file",
     split_on: Annotated[
-        str | None, _option("TEXT", "What stands between documents in plain text, such as '<|endoftext|>'.")
+        str | None, valued("TEXT", "What stands between documents in plain text, such as '<|endoftext|>'.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Read `messages`, and store a loss mask.")] = False,
     schema: Annotated[
-        str | None, _option("NAME", "messages (as --chat), sharegpt, alpaca, prompt-completion or preference.")
+        str | None, valued("NAME", "messages (as --chat), sharegpt, alpaca, prompt-completion or preference.")
     ] = None,
-    chat_template: Annotated[str | None, _option("FILE", "A Jinja template, instead of the tokenizer's.")] = None,
-    template_kwargs: Annotated[str | None, _option("JSON", "Variables for the chat template, as an object.")] = None,
+    chat_template: Annotated[str | None, valued("FILE", "A Jinja template, instead of the tokenizer's.")] = None,
+    template_kwargs: Annotated[str | None, valued("JSON", "Variables for the chat template, as an object.")] = None,
     train_on: Annotated[str, typer.Option(metavar="ANSWERS", help="What is learned: all, or the last.")] = "all",
-    validation: Annotated[float, _option("FRACTION", "The share of documents for OUT/validation.")] = 0.0,
-    on_error: Annotated[str, typer.Option(metavar="ACTION", help="At a bad record: stop or skip.")] = "stop",
-    max_record_bytes: Annotated[int | None, _option("N", "Refuse larger records.  [default: 64 MiB]")] = None,
-    max_depth: Annotated[int | None, _option("N", "Refuse records nested more deeply.  [default: 100]")] = None,
-    shard_bytes: Annotated[int | None, _option("N", "Input for each shard.  [default: by the corpus's size]")] = None,
-    workers: Annotated[int | None, _option("N", "Local processes.  [default: a few more than usable CPUs]")] = None,
-    scheduler: Annotated[str | None, _option("ADDRESS", "Run on this Dask scheduler.")] = None,
-    task: Annotated[int | None, _option("I", "This job's number in an array, from 0.")] = None,
-    tasks: Annotated[int | None, _option("N", "The number of jobs in the array.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what was built differently.")] = False,
+    validation: Validation = 0.0,
+    on_error: OnError = "stop",
+    max_record_bytes: Annotated[int | None, valued("N", "Refuse larger records.  [default: 64 MiB]")] = None,
+    max_depth: Annotated[int | None, valued("N", "Refuse records nested more deeply.  [default: 100]")] = None,
+    shard_bytes: ShardBytes = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    task: Task = None,
+    tasks: Tasks = None,
+    overwrite: Rebuild = False,
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
@@ -88,6 +100,11 @@ def build(
     start = time.perf_counter()
     with progress_bar("Building") as progress:
         summary = corpus.build(progress=progress, **options)
+    say_summary(summary, "tokens", start, task, as_json)
+
+
+def say_summary(summary: Any, unit: str, start: float, task: int | None, as_json: bool) -> None:
+    """Report a run that began at the time `start`. `unit` is what its rows are."""
     if as_json:
         say_json(asdict(summary))
         return
@@ -98,13 +115,13 @@ def build(
     kept = f", {summary.shards_kept:,} of them from an earlier run" if summary.shards_kept else ""
     say(f"{'Built' if summary.complete else f'Finished task {task}'} in {time.perf_counter() - start:,.1f} s")
     say(f"  documents   {summary.documents:,}")
-    say(f"  tokens      {summary.tokens:,}")
+    say(f"  {unit:<12}{summary.tokens:,}")
     if summary.learned_tokens is not None:
         say(f"  learned     {summary.learned_tokens:,} tokens ({summary.learned_tokens / max(1, summary.tokens):.1%})")
     if summary.dropped_reasoning:
         say(f"  reasoning   left out by the template in {summary.dropped_reasoning:,} answers")
-    if validation:
-        say(f"  validation  {summary.validation_documents:,} more documents, of {summary.validation_tokens:,} tokens")
+    if summary.validation_documents:
+        say(f"  validation  {summary.validation_documents:,} more documents, of {summary.validation_tokens:,} {unit}")
     say(f"  skipped     {summary.skipped:,}")
     say(f"  empty       {summary.empty:,}")
     say(f"  shards      {summary.shards:,}{kept}")

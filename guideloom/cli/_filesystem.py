@@ -1,5 +1,6 @@
-"""`guideloom verify`, `upgrade`, `merge` and `convert`: the functions of `guideloom.filesystem` as commands."""
+"""`guideloom verify`, `upgrade`, `merge` and `convert`: the functions of those names as commands."""
 
+import time
 from contextlib import closing
 from dataclasses import asdict
 from enum import StrEnum
@@ -10,18 +11,28 @@ import typer
 
 from guideloom import filesystem
 from guideloom._shards import Location
+from guideloom.cli._build import say_summary
 from guideloom.cli._display import counted, progress_bar, say, say_json
 from guideloom.cli._options import (
     ColumnsDir,
     Dataset,
     DType,
     Json,
-    Layout,
+    OnError,
+    Rebuild,
+    Scheduler,
+    ShardBytes,
     StorageOptions,
+    Task,
+    Tasks,
+    Validation,
+    Workers,
     dtype_from,
+    field_names,
     not_empty,
     output_option,
     storage_options_from,
+    valued,
 )
 from guideloom.cli._recipe import Recipe, is_recipe
 from guideloom.filesystem import open_at
@@ -90,32 +101,43 @@ class Target(StrEnum):
 
 
 def convert(
+    context: typer.Context,
     source: Dataset,
     output: Annotated[str, output_option("A new directory or, for Megatron, a prefix.")],
     to: Annotated[Target, typer.Option(help="The format to write.")] = Target.guideloom,
-    layout: Layout = None,
+    layout: Annotated[
+        str | None,
+        valued("NAME", "folders, webdataset, arrow, or that of token files.  [default: detected, except folders]"),
+    ] = None,
     dtype: DType = None,
     column: Annotated[str | None, typer.Option(help="The MDS column, or the field to export, with the tokens.")] = None,
     eos_id: Annotated[int | None, typer.Option(help="Find documents by the token that ends each.")] = None,
     bos_id: Annotated[int | None, typer.Option(help="Find documents by the token that begins each.")] = None,
+    keep: Annotated[list[str] | None, valued("KEY,...", "Fields to store as columns.  [default: the class]")] = None,
+    validation: Validation = 0.0,
+    on_error: OnError = "stop",
+    shard_bytes: ShardBytes = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    task: Task = None,
+    tasks: Tasks = None,
+    overwrite: Rebuild = False,
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
-    """Copy another tool's data into GuideLoom's format, or tokens into Megatron's."""
-    options = storage_options_from(storage_options)
+    """Copy token files, tars, class folders or Arrow into GuideLoom's format, or tokens into Megatron's."""
+    from guideloom import corpus
+
+    options, start = storage_options_from(storage_options), time.perf_counter()
+    # Each option but --json is the argument of `convert` with the same name.
+    given = {name: value for name, value in context.params.items() if name != "as_json"}
+    given |= {"to": to.value, "dtype": dtype_from(dtype), "storage_options": options}
+    given["keep"] = list(filter(None, field_names(keep))) if keep else None
     with progress_bar("Converting") as progress:
-        filesystem.convert(
-            source,
-            output,
-            to=to.value,
-            layout=layout,
-            dtype=dtype_from(dtype),
-            column=column,
-            eos_id=eos_id,
-            bos_id=bos_id,
-            storage_options=options,
-            progress=progress,
-        )
+        summary = corpus.convert(progress=progress, **given)
+    if summary:
+        say_summary(summary, "bytes", start, task, as_json)
+        return
     location = Location(output, options)
     with closing(open_at(location, to.value, None)) as shards:
         table, path = shards.table, location.path

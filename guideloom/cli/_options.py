@@ -42,6 +42,22 @@ StorageOptions: TypeAlias = Annotated[
 ]
 
 
+def valued(metavar: str, help: str) -> Any:
+    """Make an option that takes a value, and whose help names any default itself."""
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+# How a dataset is made, by `build` and by `convert`.
+Validation: TypeAlias = Annotated[float, valued("FRACTION", "The share of documents for OUT/validation.")]
+OnError: TypeAlias = Annotated[str, typer.Option(metavar="ACTION", help="At a bad record: stop or skip.")]
+ShardBytes: TypeAlias = Annotated[int | None, valued("N", "Input for each shard.  [default: by the corpus's size]")]
+Workers: TypeAlias = Annotated[int | None, valued("N", "Local processes.  [default: a few more than usable CPUs]")]
+Scheduler: TypeAlias = Annotated[str | None, valued("ADDRESS", "Run on this Dask scheduler.")]
+Task: TypeAlias = Annotated[int | None, valued("I", "This job's number in an array, from 0.")]
+Tasks: TypeAlias = Annotated[int | None, valued("N", "The number of jobs in the array.")]
+Rebuild: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace what was built differently.")]
+
+
 def field_names(given: list[str] | None) -> list[str]:
     """Read an option that may be given several times, or with commas."""
     return [name.strip() for names in given or () for name in names.split(",")]

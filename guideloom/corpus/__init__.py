@@ -1,6 +1,7 @@
 """Jobs over a whole corpus: making a dataset of text or any other data, and marking duplicates and overlaps."""
 
 from guideloom.corpus._build import build
+from guideloom.corpus._convert import convert
 from guideloom.corpus._dedup import dedup
 from guideloom.corpus._marking import MarkExample, MarkReport, Place
 from guideloom.corpus._overlap import overlap

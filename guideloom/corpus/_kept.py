@@ -44,12 +44,8 @@ def write_columns(notes: Notes, locations: Sequence[Location], keep: dict[str, s
         if not keep and not _columns.has_columns(location):
             continue
         store = ColumnStore.of(location, location.claimed_table())
-        writers = [_columns.ColumnWriter(store, field, _JOB) for field in schema]
-        for table in tables(part) if keep else ():
-            for writer, values in zip(writers, _columns.conformed(table, schema).columns, strict=True):
-                writer.add(values)
-        for writer in writers:
-            writer.commit()
+        if keep:
+            _columns.write_tables(store, schema, tables(part), _JOB)
         for column in store.columns():
             if column.job == _JOB and column.name not in keep:
                 store.drop(column.name)

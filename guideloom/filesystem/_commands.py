@@ -85,14 +85,10 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
-    """Copy data into a sealed dataset of ours or, with `to="megatron"`, into `output.bin` and `output.idx`.
+    """Copy token files into a sealed dataset of ours or, with `to="megatron"`, into `output.bin` and `output.idx`.
 
-    `source`, `layout` and `dtype` are as for `open_storage`. MosaicML MDS and GuideLoom 1.x streams with metadata can
-    be sources too. `column` picks the MDS column, or the field to export, that holds the tokens. For files without
-    document boundaries, `eos_id` (the token that ends each document) or `bos_id` (that begins it) finds them.
-
-    Nothing is unpickled and nothing is overwritten. The same call can be run again, after an interruption or after it
-    has finished: what is there is compared with the source. `progress` is called with the bytes done and the total.
+    This is the part of `guideloom.convert` that needs no format and no workers. A rerun compares what is there with the
+    source.
     """
     from guideloom._layouts import Delimiter, open_source, write_megatron
     from guideloom._shards import write_guideloom

@@ -213,12 +213,14 @@ def test_json_lines_without_the_text_field_are_not_taken_for_text(built):
 
 
 @pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
-def test_an_arrow_file_is_not_skipped_as_one_bad_record(built, writer):
+def test_arrow(built, writer):
     data, rows = io.BytesIO(), pa.table({"text": TEXTS})
     with writer(data, rows.schema) as file:
         file.write(rows)
-    with pytest.raises(RecordError, match="a.arrow is an Arrow file"):
-        built("a.arrow", data.getvalue(), on_error="skip")
+    built("a.arrow", data.getvalue())
+    assert texts(built.out) == TEXTS
+    built("part-0", data.getvalue(), format="arrow")
+    assert [line for _, line, _ in origins(built.out)] == list(range(1, 61))
 
 
 def test_plain_text(built):

@@ -1,0 +1,128 @@
+"""The reader of WebDataset's tars. Nothing is extracted: a member's name only says which sample and field it is."""
+
+import gzip
+import io
+import json
+import lzma
+import re
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+from guideloom._inputs._content import CountingFile
+from guideloom._inputs._files import InputFile
+from guideloom._inputs._guess import is_clutter
+from guideloom._inputs._records import MAX_MEDIA_BYTES, NOTHING, InputWarning, Records
+from guideloom.errors import GuideLoomError, RecordError
+from guideloom.io import CHUNK
+
+KEY = "__key__"
+_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)  # The key ends at the first dot after the last slash.
+_OF_THE_TAR = re.compile(r"__[^/]*__($|/)")  # WebDataset's names for what describes a whole tar.
+_NO_FIELD = InputWarning("a member is left out, since its name is not of a sample's form, KEY.FIELD")
+
+
+def tar_samples(source: InputFile, advance: Callable[[int], None] = lambda _: None) -> Records:
+    """Read the samples, which are adjacent members with one key. A sample's number, from 1, stands for its line."""
+    seen: dict[str, frozenset[str]] = {}
+    shapes: dict[frozenset[str], frozenset[str]] = {}  # Samples with the same fields share one set of them.
+    number = 0
+    for key, members in groupby(_members(source, advance), lambda member: member[0]):
+        if key is None:
+            yield from ((number + 1, _NO_FIELD) for _ in members)
+            continue
+        number += 1
+        fields: dict[str, Any] = {}
+        for _, name, data in members:
+            if name in fields or name == KEY:
+                raise RecordError(f"{source.name} has {f'{key}.{name}'[:200]!r} twice. Give each sample its own key.")
+            fields[name] = data
+        if key in seen and seen[key].isdisjoint(fields):
+            raise RecordError(
+                f"In {source.name}, the files of the sample {key[:200]!r} do not follow one another. Pack it again, "
+                "with `tar --sort=name`."
+            )
+        seen[key] = shapes.setdefault(frozenset(fields), frozenset(fields))
+        try:
+            sample: Any = {KEY: key} | {name: _value(key, name, data) for name, data in fields.items()}
+        except RecordError as error:
+            sample = error
+        yield number, sample
+    if not number:
+        yield 1, NOTHING
+
+
+def _value(key: str, name: str, data: bytes | str) -> Any:
+    """Decode a class, a text or JSON. All else stays as its bytes."""
+    kind = name.rpartition(".")[2]
+    if isinstance(data, str):
+        raise RecordError(f"its {name[:60]!r} {data}, not a file that can be stored (the key is {key[:200]!r})")
+    try:
+        if kind == "cls":
+            return int(data)
+        return json.loads(data) if kind == "json" else data.decode("utf-8-sig") if kind == "txt" else data
+    except (ValueError, RecursionError) as error:
+        wanted = {"cls": "an integer", "json": "JSON", "txt": "UTF-8"}[kind]
+        raise RecordError(f"its {name[:60]!r} must be {wanted}, not that of {key[:200]!r} ({error})") from None
+
+
+def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tuple[str | None, str, bytes | str]]:
+    """Yield each member's key, its field, and its bytes or what it is instead."""
+    try:
+        with source.open(seekable=False) as file:
+            raw = io.BufferedReader(CountingFile(source, file, advance), CHUNK)
+            # tarfile would decompress gzip too, but without checking its CRC.
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(b"\x1f\x8b") else raw
+            with _Tar.open(fileobj=stream, mode="r|*", bufsize=2**16, ignore_zeros=True, encoding="utf-8") as tar:
+                while member := tar.next():
+                    tar.members.clear()  # type: ignore[attr-defined]
+                    path = member.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+                    if member.isdir() or is_clutter(path, "./..") or _OF_THE_TAR.match(path):
+                        continue
+                    name = _NAME.fullmatch(path)
+                    yield (name[1], name[2].lower(), _content(tar, member)) if name else (None, "", b"")
+                if not tar.is_ended:
+                    raise EOFError("its end is missing")
+    except GuideLoomError:
+        raise
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, RecursionError) as error:
+        raise RecordError(f"{source.name} is truncated, damaged or not a tar ({error}). Copy it again.") from None
+
+
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | str:
+    if not member.isreg():
+        return "is a link or a device (tar stores what links lead to with --dereference --hard-dereference)"
+    if member.size > MAX_MEDIA_BYTES:
+        return f"is larger than {MAX_MEDIA_BYTES:,} bytes"
+    return tar.extractfile(member).read(member.size)  # type: ignore[union-attr]
+
+
+class _Header(tarfile.TarInfo):
+    """Left alone, tarfile takes a damaged or missing header for the archive's end, and says nothing."""
+
+    @classmethod
+    def fromtarfile(cls, tar: Any) -> Any:
+        try:
+            member = super().fromtarfile(tar)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]  # A block of zeros.
+            tar.zero_blocks += 1
+            raise
+        except tarfile.EmptyHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(str(error)) from None
+        if tar.zero_blocks == 1:  # Two or more stand between tars that were joined.
+            raise tarfile.ReadError("a header is all zeros")
+        tar.zero_blocks = 0
+        return member
+
+
+class _Tar(tarfile.TarFile):
+    tarinfo = _Header
+    zero_blocks = 0  # Since the last member.
+
+    @property
+    def is_ended(self) -> bool:
+        return self.zero_blocks > 0

@@ -1,0 +1,324 @@
+"""`convert` from tars, class folders and Arrow files, as webdataset, Pillow, datasets and tar itself write them."""
+
+import datetime
+import gzip
+import io
+import json
+import random
+import shutil
+import tarfile
+
+import fsspec
+import numpy as np
+import pytest
+from corpus_support import origins, records, texts, tree
+from support import cli, python, run
+
+import guideloom as gl
+from guideloom.corpus import build
+from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
+
+pa = pytest.importorskip("pyarrow")
+pytest.importorskip("duckdb")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:guideloom", f"error::UserWarning:{__name__}")
+
+
+def picture(seed, format="JPEG"):
+    pixels = np.random.default_rng(seed).integers(0, 256, (8, 12, 3), np.uint8)
+    pytest.importorskip("PIL.Image").fromarray(pixels).save(encoded := io.BytesIO(), format)
+    return encoded.getvalue()
+
+
+def attributes(path):
+    with gl.open_storage(path).sync_reader() as reader:
+        return reader.attributes
+
+
+def tar_of(members, **options):
+    """`members` are (name, bytes), or (name, the target of a link)."""
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w", **options) as tar:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                member.type, member.linkname, content = tarfile.SYMTYPE, content, b""
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return data.getvalue()
+
+
+@pytest.fixture
+def tars(tmp_path):
+    webdataset = pytest.importorskip("webdataset")
+    (tmp_path / "tars").mkdir()
+    with webdataset.ShardWriter(str(tmp_path / "tars/part-%03d.tar"), maxcount=4, verbose=0) as writer:
+        for n in range(14):
+            about = {"json": {"size": {"width": n}, "tags": ["a"]}, "txt": f"Café {n}", "seg.png": picture(n, "PNG")}
+            writer.write({"__key__": f"v1.0/é{'x' * 120}{n}", "jpg": picture(n), "cls": n % 3, **about})
+    return tmp_path / "tars"
+
+
+def test_tars_give_what_webdataset_reads(tmp_path, tars):
+    import webdataset
+
+    summary = gl.convert(tars, tmp_path / "out", shard_bytes=1, workers=2)
+    theirs = list(webdataset.WebDataset(sorted(map(str, tars.iterdir())), shardshuffle=False))
+    assert (summary.documents, summary.shards) == (14, 4)
+    for ours, raw in zip(records(tmp_path / "out"), theirs, strict=True):
+        decoded = {"cls": int(raw["cls"]), "txt": raw["txt"].decode(), "json": json.loads(raw["json"])}
+        assert ours == {name: raw[name] for name in ("__key__", "jpg", "seg.png")} | decoded
+    assert origins(tmp_path / "out")[5] == (str(tars / "part-001.tar"), 2, theirs[5]["__key__"])
+    assert gl.open_storage(tmp_path / "out").where("cls = 2").column("record").tolist() == [2, 5, 8, 11]
+    with pytest.raises(DatasetNotFoundError, match="layout webdataset.*guideloom convert"):
+        gl.open_storage(tars)
+
+
+def test_tars_by_command_as_array_jobs_and_again(tmp_path, tars):
+    options = {"keep": ["json.size.width"], "shard_bytes": 1, "validation": 0.3}
+    gl.convert(tars / "*.tar", tmp_path / "clean", layout="webdataset", workers=1, **options)
+    command = ["convert", tars / "part-{000..003}.tar", "-o", tmp_path / "out", "--keep=json.size.width"]
+    command += ["--shard-bytes=1", "--validation=0.3", "--tasks=2"]
+    assert "Finished task 1" in cli(*command, "--task=1").stdout
+    assert json.loads(cli(*command, "--task=0", "--json").stdout)["complete"]
+    assert tree(tmp_path / "out") == tree(tmp_path / "clean")
+    assert gl.open_storage(tmp_path / "out").column_names[-1] == "width"
+    assert gl.convert(tars, tmp_path / "out", **options).shards_kept == 4
+    (tars / "part-003.tar").unlink()
+    with pytest.raises(ShardExistsError, match="have changed"):
+        gl.convert(tars, tmp_path / "out", **options)
+    (tars / "stats.json").write_text("{}")
+    with pytest.warns(UserWarning, match="left out: .*stats.json"):
+        assert gl.convert(tars, tmp_path / "out", overwrite=True, **options).shards_kept == 3
+
+
+@pytest.mark.parametrize("flag", ["", "z", "j", "J"])
+def test_what_the_tar_command_packs(tmp_path, flag):
+    for name in ["a.JPG", "a.cls", "._a.JPG", "deep/b.JPG", "deep/b.cls", "README"]:
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_bytes(b"7\r\n")
+    names = ["./a.JPG", "./._a.JPG", "./a.cls", "./README", "./deep"]
+    run("tar", f"-c{flag}f", tmp_path / "packed", "-C", tmp_path / "in", *names)
+    with pytest.warns(UserWarning, match="a member is left out"):
+        gl.convert(tmp_path / "packed", tmp_path / "out", layout="webdataset")
+    assert records(tmp_path / "out") == [{"__key__": key, "jpg": b"7\r\n", "cls": 7} for key in ("./a", "./deep/b")]
+
+
+def test_names_never_become_paths(tmp_path):
+    (secret := tmp_path / "secret").write_text("Mine")
+    members = [("../up.bin", b"1"), (f"{tmp_path}/root.bin", b"2"), ("link.bin", str(secret)), ("\udcff.bin", b"3")]
+    (tmp_path / "a.tar").write_bytes(tar_of(members))
+    with pytest.raises(RecordError, match="a.tar, line 3: its 'bin' is a link"):
+        gl.convert(tmp_path / "a.tar", tmp_path / "out")
+    assert gl.convert(tmp_path / "a.tar", tmp_path / "out", on_error="skip").skipped == 1
+    assert [record["__key__"] for record in records(tmp_path / "out")] == ["../up", f"{tmp_path}/root", "\\xff"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tar", "out", "secret"]
+
+
+def test_a_damaged_tar_never_passes_for_a_shorter_one(tmp_path):
+    data = tar_of([(f"{n}.bin", random.Random(n).randbytes(600)) for n in range(4)])
+    packed = gzip.compress(data, 0)
+    damaged = [data[:size] for size in (0, 100, 512, 700, 1536, 1600, 3072, 6144)]
+    damaged += [data[:1536] + fill * 512 + data[2048:] for fill in (b"\0", b"x")]
+    damaged += [packed[:-4], packed[:600] + bytes([packed[600] ^ 1]) + packed[601:], b"Not a tar" * 100]
+    for number, content in enumerate(damaged):
+        (tmp_path / "a.tar").write_bytes(content)
+        with pytest.raises(RecordError, match="a.tar is truncated, damaged or not a tar"):
+            gl.convert(tmp_path / "a.tar", tmp_path / str(number), on_error="skip")
+    (tmp_path / "a.tar").write_bytes(data + tar_of([("4.bin", b"")]))  # As `cat` joins them.
+    assert gl.convert(tmp_path / "a.tar", tmp_path / "joined").documents == 5
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ([("a.jpg", b""), ("b.jpg", b""), ("a.cls", b"1")], "do not follow one another"),
+        ([("a.jpg", b""), ("a.JPG", b"")], "twice"),
+        ([("a.cls", b"cat")], "line 1: its 'cls' must be an integer"),
+        ([("a.txt", b"\xff")], "must be UTF-8"),
+        ([("a.json", b"[" * 100_000)], "must be JSON"),
+    ],
+)
+def test_bad_samples(tmp_path, members, words):
+    (tmp_path / "a.tar").write_bytes(tar_of(members))
+    with pytest.raises(RecordError, match=words):
+        gl.convert(tmp_path / "a.tar", tmp_path / "out")
+
+
+PICTURES = ["cat/1.jpg", "cat/indoors/2.png", "great dane/10.JPEG", "great dane/9.jpg", "Zèbre/1.jpg"]
+
+
+@pytest.fixture
+def folders(tmp_path):
+    for seed, name in enumerate([*PICTURES, "cat/.DS_Store", ".ipynb_checkpoints/1.jpg"]):
+        (path := tmp_path / "train" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(picture(seed))
+    return tmp_path / "train"
+
+
+@pytest.mark.parametrize("spelling", ["train", "./train/", "../{}/train", "train/**/*.*", "link", "memory"])
+def test_class_folders(tmp_path, folders, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to("train")
+    if spelling == "memory":
+        fsspec.filesystem("memory").put(str(folders), spelling := f"memory://{folders}", recursive=True)
+    gl.convert(spelling.format(tmp_path.name), "out", layout="folders", workers=1)
+    classes = ["Zèbre", "cat", "great dane"]
+    assert attributes("out") == {"classes": {"label": classes}}
+    assert records("out") == [
+        {"data": (folders / id).read_bytes(), "label": classes.index(name := id.split("/")[0]), "class": name, "id": id}
+        for id in sorted(PICTURES)
+    ]
+    storage = gl.open_storage("out")
+    assert storage.where("class = 'cat'").column("id").tolist() == PICTURES[:2]
+    assert storage.group_by("label")[2].column("class").tolist() == ["great dane"] * 2
+
+
+def test_what_else_lies_in_class_folders(tmp_path, folders):
+    (folders / "ant").mkdir()
+    for name, text in {"labels.txt": "a", "cat/notes.txt": "b", "cat/empty.jpg": ""}.items():
+        (folders / name).write_text(text)
+    with (
+        pytest.warns(UserWarning, match="left out: .*labels.txt"),
+        pytest.warns(UserWarning, match="media: .*notes.txt"),
+    ):
+        with pytest.raises(RecordError, match="empty.jpg, line 1: it must have from 1"):
+            gl.convert(folders, folders / "out", layout="folders", keep=[])
+        assert gl.convert(folders, folders / "out", layout="folders", keep=[], on_error="skip").documents == 6
+    assert attributes(folders / "out")["classes"]["label"] == ["Zèbre", "ant", "cat", "great dane"]
+    assert "label" not in gl.open_storage(folders / "out").column_names
+
+
+def test_a_new_class_changes_every_label(tmp_path, folders):
+    gl.convert(folders, tmp_path / "out", layout="folders", shard_bytes=1, task=0, tasks=2)
+    shutil.copytree(folders / "cat", folders / "dog")
+    with pytest.raises(ShardExistsError, match="classes"):
+        gl.convert(folders, tmp_path / "out", layout="folders", shard_bytes=1, task=1, tasks=2)
+
+
+def test_mistakes(tmp_path, folders):
+    shutil.copytree(folders, tmp_path / "val")
+    for source, options, error, words in [
+        (tmp_path, {"layout": "folders"}, SchemaError, "splits, not classes"),
+        (folders / "great dane", {"layout": "folders"}, DatasetNotFoundError, "holds the classes"),
+        (folders, {"layout": "webdataset"}, DatasetNotFoundError, "no tar files"),
+        (folders, {"layout": "arrow"}, DatasetNotFoundError, "no Arrow files"),
+        (folders, {"layout": "folders", "eos_id": 0}, ValueError, "eos_id is for token files"),
+        (folders, {"layout": "folders", "to": "megatron"}, ValueError, "to is for token files"),
+        (folders, {"workers": 2}, ValueError, "workers is for the layouts"),
+        (folders, {"layout": "folder"}, ValueError, "'folders'"),
+    ]:
+        with pytest.raises(error, match=words):
+            gl.convert(source, tmp_path / "out", **options)
+    with pytest.raises(SchemaError, match="guideloom.convert"):
+        gl.filesystem.convert(folders, tmp_path / "out", layout="folders")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    (tmp_path / "first.jpg").write_bytes(picture(0))
+    features = {
+        "image": datasets.Image(),
+        "label": datasets.ClassLabel(names=["cat", "dog"]),
+        "text": datasets.Value("string"),
+        "score": datasets.Value("float32"),
+        "ids": datasets.List(datasets.Value("int16")),
+        "grid": datasets.Array2D((2, 3), "float32"),
+        "boxes": {"corners": datasets.List(datasets.List(datasets.Value("uint8"))), "name": datasets.Value("string")},
+        "day": datasets.Value("date32"),
+    }
+    rows = [
+        {
+            "image": {"bytes": picture(n), "path": None} if n else str(tmp_path / "first.jpg"),
+            "label": n % 2,
+            "text": f"Row {n}",
+            "score": n / 10,
+            "ids": [1, None] if n == 8 else None if n == 9 else list(range(n)),
+            "grid": np.full((2, 3), n),
+            "boxes": {"corners": [[n, 1], [2]], "name": None},
+            "day": datetime.date(2020, 1, n + 1),
+        }
+        for n in range(10)
+    ]
+    datasets.Dataset.from_list(rows, datasets.Features(features)).save_to_disk(tmp_path / "saved", num_shards=3)
+    datasets.load_from_disk(tmp_path / "saved").map(lambda _: {"text": "cached"})
+    assert list((tmp_path / "saved").glob("cache-*.arrow"))
+    return tmp_path / "saved"
+
+
+def test_what_datasets_saves(tmp_path, saved):
+    gl.convert(saved, tmp_path / "out")
+    rows = records(tmp_path / "out")
+    assert [row["image"] for row in rows] == [picture(n) for n in range(10)] and rows[0]["image.path"] == "first.jpg"
+    expected = {"image": rows[3]["image"], "label": 1, "text": "Row 3", "score": np.float32(0.3)}
+    expected |= {"ids": np.arange(3, dtype="i2"), "grid": np.full((2, 3), 3, "f4"), "day": datetime.date(2020, 1, 4)}
+    expected["boxes"] = {"corners": [np.array([3, 1], "u1"), np.array([2], "u1")], "name": None}
+    assert {name: repr(value) for name, value in rows[3].items()} == {k: repr(v) for k, v in expected.items()}
+    assert (rows[0]["ids"].shape, rows[8]["ids"], rows[9]["ids"]) == ((0,), [1, None], None)
+    assert attributes(tmp_path / "out") == {"classes": {"label": ["cat", "dog"]}}
+    assert gl.open_storage(tmp_path / "out").column("label").tolist() == [0, 1] * 5
+    python("import sys, guideloom; guideloom.convert(*sys.argv[1:])", saved, tmp_path / "without datasets")
+    assert tree(tmp_path / "without datasets") == tree(tmp_path / "out")
+    gl.convert(saved, tmp_path / "scored", layout="arrow", keep="score")
+    assert gl.open_storage(tmp_path / "scored").where("score >= 0.7").column("record").tolist() == [7, 8, 9]
+
+
+def test_build_reads_what_datasets_saves(tmp_path, saved):
+    build(saved, tmp_path / "out", keep="score")
+    assert texts(tmp_path / "out") == [f"Row {n}" for n in range(10)]
+    assert origins(tmp_path / "out")[5] == (str(saved / "data-00001-of-00003.arrow"), 2, None)
+    assert gl.open_storage(tmp_path / "out").column("score")[7] == 0.7
+    (saved / "data-00001-of-00003.arrow").unlink()
+    for job in (build, gl.convert):
+        with pytest.raises(FileNotFoundError, match="00001-of-00003.arrow' is missing"):
+            job(saved, tmp_path / "other")
+
+
+def test_splits_and_images_that_are_only_named(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    one = datasets.Dataset.from_dict({"text": ["a"]})
+    datasets.DatasetDict(train=one, test=one).save_to_disk(tmp_path / "both")
+    with pytest.raises(SchemaError, match="several datasets or splits"):
+        gl.convert(tmp_path / "both", tmp_path / "out")
+    datasets.DatasetDict(train=one).save_to_disk(tmp_path / "one")
+    assert gl.convert(tmp_path / "one", tmp_path / "out").documents == 1
+    named = pa.array([{"bytes": None, "path": __file__}], datasets.Image.pa_type)
+    with pytest.raises(RecordError, match="only names a file"):
+        gl.convert(arrow_file(tmp_path / "a.arrow", pa.table({"image": named})), tmp_path / "named")
+
+
+def arrow_file(path, table, new=pa.ipc.new_stream):
+    with new(str(path), table.schema) as writer:
+        writer.write_table(table, 2)
+    return path
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_arrow_of_other_tools(tmp_path, new):
+    columns = {
+        "id": pa.array(["c", "b", "a"]).dictionary_encode(),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12, dtype="i1").reshape(3, 2, 2)),
+        "pair": pa.array([[1, 2], None, [5, 6]], pa.list_(pa.uint32(), 2)),
+        "time": pa.array([1, None, 3], pa.timestamp("ns")),
+    }
+    with pytest.warns(UserWarning, match="1 of 3 documents have no 'time'"):
+        gl.convert(arrow_file(tmp_path / "a.arrow", pa.table(columns), new), tmp_path / "out", keep="time")
+    _, second, third = records(tmp_path / "out")
+    assert (second["pair"], second["time"], third["time"]) == (None, None, np.datetime64(3, "ns"))
+    assert (third["id"], third["tensor"].tolist(), third["pair"].tolist()) == ("a", [[8, 9], [10, 11]], [5, 6])
+    storage = gl.open_storage(tmp_path / "out")
+    assert storage.column("time")[2] == np.datetime64(3, "ns")
+    storage.join_columns(arrow_file(tmp_path / "b.arrow", pa.table({"id": ["b", "a", "c"], "rank": [1, 2, 3]}), new))
+    assert storage.column("rank").tolist() == [3, 1, 2]
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+@pytest.mark.parametrize("job", [build, gl.convert])
+def test_damaged_arrow_never_passes_for_less(tmp_path, new, job):
+    file = arrow_file(tmp_path / "a.arrow", pa.table({"text": ["abc", "de", "fgh", "ij"]}), new)
+    data = file.read_bytes()
+    wild = data.replace(np.array([0, 3, 5], "<i4").tobytes(), np.array([0, 2**30, 5], "<i4").tobytes())
+    for content in [*(data[:size] for size in range(8, len(data), 40)), data[:-8], wild]:
+        file.write_bytes(content)
+        with pytest.raises(RecordError, match="a.arrow is truncated, damaged or not Arrow"):
+            job(file, tmp_path / "out", on_error="skip")
