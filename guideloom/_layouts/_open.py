@@ -12,6 +12,7 @@ from guideloom._layouts._find import Found, find, guideloom1_files, records_at
 from guideloom._layouts._probe import Probe
 from guideloom._layouts._rows import MaskedRows, with_checked_signs
 from guideloom._shards import Location, Schema, Shards, ShardTable, describe_dtype
+from guideloom._util import as_dtype
 from guideloom.errors import DatasetNotFoundError, SchemaError
 from guideloom.storage_format import stored_dtype
 from guideloom.types import Backend
@@ -48,7 +49,7 @@ def checked_dtype(dtype: DTypeLike | None) -> DType | None:
     """Refuse a dtype whose bytes we would read otherwise than it says."""
     if dtype is None:
         return None
-    given = np.dtype(dtype)
+    given = as_dtype(dtype)
     if given != stored_dtype(given):
         raise SchemaError(f"Rows of {given} are big-endian or padded, so they cannot be read in place.")
     return given

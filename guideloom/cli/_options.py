@@ -8,6 +8,7 @@ import numpy as np
 import typer
 
 from guideloom._shards import Location
+from guideloom._util import as_dtype
 from guideloom.errors import UnsafeDataError
 from guideloom.storage import open_storage, open_undecoded
 
@@ -65,7 +66,7 @@ def field_names(given: list[str] | None) -> list[str]:
 
 def dtype_from(text: str | None) -> np.dtype[Any] | None:
     try:
-        return None if text is None else np.dtype(ast.literal_eval(text) if text.startswith("[") else text)
+        return None if text is None else as_dtype(ast.literal_eval(text) if text.startswith("[") else text)
     except (TypeError, ValueError, SyntaxError, RecursionError):
         raise ValueError(
             f"--dtype must be a NumPy type such as uint16, or fields such as \"[('tokens', 'u2')]\", not {text!r}."
