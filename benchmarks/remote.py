@@ -1,7 +1,7 @@
 """Batches of 32 x 2048 from 1 GiB of uint16 in 32 shards, on a loopback server that adds 30 ms to each request.
 
 Measures the full and the block shuffle over HTTP and over S3, with default settings, and how well each order mixes.
-Arguments choose among the parts: http, s3, mixing and checks.
+Arguments choose among the parts: http, s3, mixing, checks and mix.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,23 @@ import numpy as np
 from _harness import interleaved, scratch, seconds, table, target
 from fsspec.asyn import sync
 
-from guideloom import BatchLoader, BlockShuffle, StreamNumpyFormat, StreamStorage, open_storage
+from guideloom import (
+    BatchLoader,
+    BlockShuffle,
+    CausalLMDataset,
+    MixedDataset,
+    StreamNumpyFormat,
+    StreamStorage,
+    open_storage,
+)
 
 SHARDS, SHARD_TOKENS, BATCH, LENGTH, RANKS = 32, 2**24, 32, 2048, 4
 WINDOWS, WINDOW_BYTES = SHARDS * SHARD_TOKENS // LENGTH, 2 * LENGTH
 
 
-def write(folder: Path) -> None:
+def write(folder: Path, seed: int = 0) -> None:
     storage = StreamStorage(folder, StreamNumpyFormat([("tokens", "u2")]))
-    tokens = np.random.default_rng(0).integers(50_257, size=SHARD_TOKENS, dtype=np.uint16)
+    tokens = np.random.default_rng(seed).integers(50_257, size=SHARD_TOKENS, dtype=np.uint16)
     with storage.sync_writer() as writer:
         for shard in range(SHARDS):
             writer.append(shard, {"tokens": tokens})
@@ -163,12 +172,44 @@ def checks(store: Store) -> None:
         target("more with checks, in percent", 100 * (requests["check=True"] / requests["check=False"] - 1), at_most=10)
 
 
+def mix(store: Store, root: Path) -> None:
+    """Count the traffic of a mix of five sources, of 1 GiB each, of which a run reads 100,000 windows."""
+    weights, samples = {"a": 50, "b": 25, "c": 15, "d": 8, "e": 2}, 100_000
+    for seed, name in enumerate(weights, 1):
+        write(root / "bucket" / name, seed=seed)
+    sources = {name: CausalLMDataset(open_storage(f"{store.host}/bucket/{name}"), LENGTH) for name in weights}
+    print(f"\nA mix of five sources, {samples:,} windows (the full shuffle's traffic is scaled up from 40 steps)")
+    print(f"  {'':<52}{'requests':>10}{'bytes/used':>12}{'windows/s':>12}")
+    results = []
+    for shuffle, ranks, steps in (None, RANKS, 40), (BlockShuffle(), RANKS, None), (BlockShuffle(), 3, None):
+        view, requests, overread, rates = MixedDataset(sources, weights, num_samples=samples, shuffle=shuffle), 0, 0, []
+        for rank in range(ranks):
+            with BatchLoader(view, local_batch_size=BATCH, rank=rank, world_size=ranks) as loader:
+                if steps:  # The end of the epoch, so that nothing is read ahead and then left unused.
+                    loader.load_state_dict(
+                        loader.state_dict() | {"observation_offset": samples - steps * BATCH * ranks}
+                    )
+                store.counts()
+                used = BATCH * (steps or len(loader))
+                rates.append(used / seconds(partial(sum, (1 for _ in loader))))
+            made, received = store.counts()
+            requests += made * samples // (used * ranks)
+            overread = max(overread, received / (used * WINDOW_BYTES))
+        results.append((requests, overread))
+        name = f"{shuffle or 'full shuffle'} on {ranks} ranks"
+        print(f"  {name:<52}{requests:>10,}{overread:>12.2f}{np.median(rates):>12,.0f}", flush=True)
+    target("block shuffle, % of the full shuffle's requests", 100 * results[1][0] / results[0][0], at_most=5)
+    target("block shuffle, bytes for each used, worst rank", results[1][1], at_most=1.5)
+
+
 if __name__ == "__main__":
     with scratch() as root, server(root) as host:
         write(root / "bucket/data")
-        for part in sys.argv[1:] or ["http", "s3", "mixing", "checks"]:
+        for part in sys.argv[1:] or ["http", "s3", "mixing", "checks", "mix"]:
             store = Store(host, "s3" if part == "s3" else "http", root / "bucket/data")
             if part in ("http", "s3"):
                 speed(store, f"Over {part.upper()}, in one process")
+            elif part == "mix":
+                mix(store, root)
             else:
                 {"mixing": orders, "checks": checks}[part](store)

@@ -47,8 +47,8 @@ def loader_at(mix: gl.MixedDataset, position: int) -> gl.BatchLoader:
 def rate(mix: gl.MixedDataset) -> float:
     with loader_at(mix, 32_000) as loader:
         batches = iter(loader)
-        sum(1 for _ in islice(batches, 1000))
-        return 32 * 2000 / seconds(lambda: sum(1 for _ in islice(batches, 2000)))
+        sum(1 for _ in islice(batches, 4000))
+        return 32 * 20_000 / seconds(lambda: sum(1 for _ in islice(batches, 20_000)))
 
 
 def amendments(root: Path) -> None:

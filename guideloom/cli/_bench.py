@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from copy import copy
+from functools import partial
 from itertools import product
 from typing import Annotated, Any, NamedTuple
 
@@ -46,7 +47,13 @@ class Trial(NamedTuple):
     samples_per_second: float
 
 
-def _candidates(storage: Storage[Any, Any]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+class _Candidate(NamedTuple):
+    backend: str
+    options: dict[str, Any]
+    loader: Callable[[], BatchLoader]
+
+
+def _settings(storage: Storage[Any, Any]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     if storage._location.is_url:
         for concurrency, shuffle, workers in product((64, 256), (True, BlockShuffle()), _WORKERS[:2]):
             backend = FsspecIO(concurrency=concurrency)
@@ -57,40 +64,50 @@ def _candidates(storage: Storage[Any, Any]) -> Iterator[tuple[str, Any, dict[str
                 yield repr(kind()), kind(), {"shuffle": True, **workers}
 
 
-def _try_settings(
-    storage: Storage[Any, Any],
-    *,
-    sequence_length: int | None,
-    batch_size: int,
-    seconds: float,
-    step_seconds: float,
-    cold: bool,
-    progress: Callable[[int, int], None],
-) -> list[Trial]:
-    """Run every candidate for about `seconds` in all, and return them fastest first.
-
-    They take turns, each time in a new order of samples, so that none profits from what another left in a cache.
-    """
+def _storage_candidates(
+    storage: Storage[Any, Any], sequence_length: int | None, batch_size: int, cold: bool
+) -> list[_Candidate]:
     if cold and (storage._location.is_url or not hasattr(os, "posix_fadvise")):
         raise ValueError("--cold needs local files on Linux. Leave it out.")
-    candidates = list(_candidates(storage))
-    rates: list[list[float]] = [[] for _ in candidates]
-    for turn in range(_ROUNDS * len(candidates)):
-        _, backend, options = candidates[turn % len(candidates)]
+
+    def loader(backend: Any, options: dict[str, Any]) -> BatchLoader:
         tried = copy(storage)
         tried.read_interface = backend
         if cold:
             _evict(storage)
-        fixed: dict[str, Any] = {"local_batch_size": batch_size, "shuffle_seed": turn, "world_size": 1}
-        with BatchLoader.from_storage(tried, sequence_length=sequence_length, **fixed, **options) as loader:
-            steps = _steps_per_second(loader, seconds / _ROUNDS, step_seconds)
-        rates[turn % len(candidates)].append(batch_size * steps)
-        progress(turn + 1, _ROUNDS * len(candidates))
-    return _ranked([(name, options) for name, _, options in candidates], rates)
+        return BatchLoader.from_storage(
+            tried, sequence_length=sequence_length, local_batch_size=batch_size, world_size=1, **options
+        )
+
+    return [
+        _Candidate(name, options, partial(loader, backend, options)) for name, backend, options in _settings(storage)
+    ]
 
 
-def _ranked(settings: list[tuple[str, dict[str, Any]]], rates: list[list[float]]) -> list[Trial]:
-    trials = [Trial(*setting, statistics.median(own)) for setting, own in zip(settings, rates, strict=True)]
+def _recipe_candidates(view: Any, batch_size: int) -> list[_Candidate]:
+    """A recipe has its own views and backends, so only the workers vary."""
+    loader = partial(
+        BatchLoader, view, local_batch_size=batch_size, shuffle=not shared_view(view).info.staged, world_size=1
+    )
+    return [_Candidate("default", options, partial(loader, **options)) for options in _WORKERS]
+
+
+def _try_each(candidates: list[_Candidate], batch_size: int, seconds: float, step_seconds: float) -> list[Trial]:
+    """Run every candidate for about `seconds` in all, and return them fastest first.
+
+    They take turns, each time in another epoch, so that none profits from what another left in a cache.
+    """
+    rates: list[list[float]] = [[] for _ in candidates]
+    with progress_bar("Trying settings", in_bytes=False) as progress:
+        for turn in range(_ROUNDS * len(candidates)):
+            with candidates[turn % len(candidates)].loader() as loader:
+                loader.set_epoch(turn)
+                steps = _steps_per_second(loader, seconds / _ROUNDS, step_seconds)
+            rates[turn % len(candidates)].append(batch_size * steps)
+            progress(turn + 1, _ROUNDS * len(candidates))
+    trials = [
+        Trial(each.backend, each.options, statistics.median(own)) for each, own in zip(candidates, rates, strict=True)
+    ]
     return sorted(trials, key=lambda trial: -trial.samples_per_second)
 
 
@@ -116,7 +133,9 @@ def _evict(storage: Storage[Any, Any]) -> None:
 
 def bench(
     dataset: Dataset,
-    sequence_length: Annotated[int, typer.Option(min=0, help="Rows in a stream's window; 0 for whole records.")] = 2048,
+    sequence_length: Annotated[
+        int | None, typer.Option(min=0, help="Rows in a stream's window (2048); 0 for whole records.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Samples in a batch.")] = 32,
     step_ms: Annotated[float, typer.Option(min=0, help="Pause after each batch, as a training step would.")] = 0,
     seconds: Annotated[float | None, typer.Option(min=0, help="For each setting: 1.5, or 15 for a URL.")] = None,
@@ -130,52 +149,27 @@ def bench(
 ) -> None:
     """Try backends and worker settings on your own data, and print the fastest."""
     if is_recipe(dataset):
-        if cold:
-            raise ValueError("--cold is for one dataset. Leave it out.")
+        if cold or allow_pickle or (sequence_length, dtype, layout) != (None, None, None):
+            raise ValueError(
+                "A recipe has its own views. Leave out --sequence-length, --dtype, --layout, --allow-pickle and --cold."
+            )
         view = load_recipe(dataset, trust=trust, storage_options=storage_options_from(storage_options))
-        _bench_recipe(view, batch_size, 1.5 if seconds is None else seconds, step_ms / 1000, as_json)
-        return
-    storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
-    with progress_bar("Trying settings", in_bytes=False) as progress:
-        trials = _try_settings(
-            storage,
-            sequence_length=None if storage._kind == "documents" else sequence_length or None,
-            batch_size=batch_size,
-            seconds=(15 if storage._location.is_url else 1.5) if seconds is None else seconds,
-            step_seconds=step_ms / 1000,
-            cold=cold,
-            progress=progress,
-        )
+        candidates, is_remote = _recipe_candidates(view, batch_size), shared_view(view).info.is_remote
+    else:
+        storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
+        length = None if storage._kind == "documents" else 2048 if sequence_length is None else sequence_length or None
+        candidates, is_remote = _storage_candidates(storage, length, batch_size, cold), storage._location.is_url
+    seconds = (15 if is_remote else 1.5) if seconds is None else seconds
+    trials = _try_each(candidates, batch_size, seconds, step_ms / 1000)
     if as_json:
-        _say_as_json(trials)
+        say_json([{**trial._asdict(), "options": _arguments(trial), "kernels": KERNELS} for trial in trials])
         return
     say(f"{'samples/s':>12}  {'read_interface':<27}loader options")
     for trial in trials:
         say(f"{trial.samples_per_second:>12,.0f}  {trial.backend:<27}{_arguments(trial)}")
     say(f"\nKernels: {KERNELS}")
-    say(f"Fastest: open_storage(..., read_interface={trials[0].backend}), and a loader with {_arguments(trials[0])}")
-
-
-def _bench_recipe(view: Any, batch_size: int, seconds: float, step_seconds: float, as_json: bool) -> None:
-    """A recipe has its own views and backends, so only the workers vary."""
-    rates: list[list[float]] = [[] for _ in _WORKERS]
-    for turn in range(_ROUNDS * len(_WORKERS)):
-        options = _WORKERS[turn % len(_WORKERS)]
-        shuffle = not shared_view(view).info.staged
-        with BatchLoader(view, local_batch_size=batch_size, shuffle=shuffle, world_size=1, **options) as loader:
-            loader.set_epoch(turn)  # So that no setting profits from what another left in a cache.
-            rates[turn % len(_WORKERS)].append(batch_size * _steps_per_second(loader, seconds / _ROUNDS, step_seconds))
-    trials = _ranked([("default", options) for options in _WORKERS], rates)
-    if as_json:
-        _say_as_json(trials)
-        return
-    say(f"{'samples/s':>12}  loader options")
-    for trial in trials:
-        say(f"{trial.samples_per_second:>12,.0f}  {_arguments(trial)}")
-
-
-def _say_as_json(trials: list[Trial]) -> None:
-    say_json([{**trial._asdict(), "options": _arguments(trial), "kernels": KERNELS} for trial in trials])
+    opening = "" if is_recipe(dataset) else f"open_storage(..., read_interface={trials[0].backend}), and "
+    say(f"Fastest: {opening}a loader with {_arguments(trials[0]) or 'no workers'}")
 
 
 def _arguments(trial: Trial) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 
 from guideloom._engine import STATE_VERSION, Batches, Cursor, RunLoop, State, check_state, differences, identity
 from guideloom._workers import Workers
+from guideloom.data._grain import GrainSampler
 from guideloom.data._pipeline import Pipeline
-from guideloom.dataset import Description
+from guideloom.dataset import Info
 from guideloom.errors import CheckpointError
 
 _LONGEST_STATE = 2**20
@@ -27,11 +28,12 @@ class DataLoaderIterator(RunLoop):
         source: Pipeline,
         workers: Workers,
         settings: dict[str, Any],
-        data: Description,
+        data: Info,
         place: Callable[[Any], Any] | None,
     ) -> None:
         super().__init__(Cursor(len(source.beginning)), partial(_results, source, workers, place))
-        self._source, self._settings, self._data = source, settings, data
+        self._source, self._settings, self._data = source, settings, data.description
+        self._is_mix = data.endless
         self._first_offset = 0
 
     def close(self) -> None:
@@ -51,7 +53,9 @@ class DataLoaderIterator(RunLoop):
         current = self._saved()
         saved = check_state(_parsed(state), current)
         shards = {key: current[key] for key in ("shard_index", "shard_count")}
-        if changes := differences(saved, self._settings, self._data):
+        # Operations that hold records back have used some beyond the offset, and a sampler may have used any.
+        is_position = self._is_mix and not any(saved["skips"]) and not isinstance(self._source.order, GrainSampler)
+        if changes := differences(saved, self._settings, self._data, saved["offset"] if is_position else None):
             raise CheckpointError(
                 f"The state belongs to other data or settings: {changes}. Change them back to resume."
             )

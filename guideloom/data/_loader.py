@@ -106,7 +106,7 @@ class DataLoader:
         end = self._sampler.length if self._sampler else min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
         order = self._sampler or order_for(data, self._order)
         pipeline = Pipeline(source, length, self._operations, order, self._seed, end, *self._shard)
-        return DataLoaderIterator(pipeline, self._workers, self._settings(), data.description, self._place)
+        return DataLoaderIterator(pipeline, self._workers, self._settings(), data, self._place)
 
     def _settings(self) -> dict[str, Any]:
         operations = self._operations

@@ -1,5 +1,6 @@
 """From the arguments of `amend` to the next era."""
 
+import json
 import warnings
 from collections.abc import Mapping, Set
 from contextlib import closing
@@ -24,9 +25,11 @@ from guideloom.storage import Selection
 
 def position_of(name: str, at: Any) -> int:
     """Read a position, or a loader's or a trainer's state as the number of samples before its next one."""
-    if not isinstance(at, Mapping):
+    if not isinstance(at, Mapping | bytes):
         return whole_number(name, at, 0, MAX_SAMPLES)
     try:
+        if isinstance(at, bytes):  # The record loader's.
+            return int(json.loads(at)["offset"])
         at = (
             at["stateful_callbacks"]["GuideLoomPosition"]["attributes"]["position"]
             if "stateful_callbacks" in at
@@ -125,6 +128,8 @@ def _exclusion(name: str, source: Source, records: Any) -> Exclusion:
         if isinstance(records, str):
             raise TypeError(f"exclude[{name!r}] must be record numbers or a selection, such as storage.where(...).")
         records = sorted(records) if isinstance(records, Set) else records
+        if isinstance(records, np.ndarray) and records.dtype == bool and records.shape == (count,):
+            records = records.nonzero()[0]
         return Exclusion(dataset, np.unique(checked_indices(records, count)))
     with closing(records._open_records()) as chosen:
         if chosen.shards.table.fingerprint not in counts:

@@ -298,3 +298,25 @@ def test_bad_amendments(mix, data):
     with pytest.raises(ValueError, match="passes over source 'b'"):
         len(limited.amend(20, num_samples=28))
     assert len(limited.amend(20, num_samples=28, append={"b": windows(data[0])})) == 28
+
+
+def test_the_record_loader_resumes_into_an_amendment(mix):
+    def records(view, *operations):
+        return iter(gl.data.DataLoader(view, operations=operations, batch_size=2))
+
+    list(islice(before := records(mix), 3))
+    after = records(mix.amend(before.get_state(), skip=4))
+    after.set_state(before.get_state())
+    assert next(after)["input_ids"].tolist() == inputs(mix, 10, 12)
+    with pytest.raises(gl.CheckpointError, match="amended at position 5"):
+        records(mix.amend(5, skip=4)).set_state(before.get_state())
+    # This one has given two parts of the record at its offset, so that may not change.
+    thrice = gl.data.FlatMap(lambda record: [record] * 3, max_fan_out=3)
+    next(before := records(mix, thrice))
+    with pytest.raises(gl.CheckpointError, match="amended at"):
+        records(mix.amend(before.get_state(), skip=4), thrice).set_state(before.get_state())
+
+
+def test_a_mask_excludes_what_its_numbers_do(mix):
+    masked, numbered = (mix.amend(0, exclude={"a": given}) for given in (np.arange(11) % 4 == 1, [1, 5, 9]))
+    assert inputs(masked, 0, 24) == inputs(numbered, 0, 24) != inputs(mix, 0, 24)

@@ -25,8 +25,8 @@ def rows(view):
     return [sample["input_ids"].tolist() for sample in view]
 
 
-@pytest.mark.parametrize("name", ["recipe.yaml", "recipe.json"])
-def test_a_saved_tree_gives_the_same_samples_and_checkpoints_after_a_move(data, tmp_path, name):
+@pytest.mark.parametrize(("name", "shuffle"), [("recipe.yaml", None), ("recipe.json", gl.BlockShuffle(3, 2))])
+def test_a_saved_tree_gives_the_same_samples_and_checkpoints_after_a_move(data, tmp_path, name, shuffle):
     def windows(storage):
         return gl.CausalLMDataset(storage, 4, document_masking=True)
 
@@ -34,7 +34,12 @@ def test_a_saved_tree_gives_the_same_samples_and_checkpoints_after_a_move(data, 
     joined = gl.ConcatDataset([gl.Subset(windows(c), slice(None, None, -2)), gl.Subset(gl.PackedDataset(a, 4), [3, 1])])
     sources = {"yes": windows(a.take([5, 2, 7])).random_map(with_noise, seed=3, name="v1"), "1": joined}
     mix = gl.MixedDataset(
-        sources, [(0, {"yes": 0.7, "1": 0.3}), (9, {"yes": 1})], num_samples=20, seed=2, max_sequence_length=8
+        sources,
+        [(0, {"yes": 0.7, "1": 0.3}), (9, {"yes": 1})],
+        num_samples=20,
+        seed=2,
+        max_sequence_length=8,
+        shuffle=shuffle,
     )
     mix = mix.amend(4, skip=2, append={"yes": windows(b)}, exclude={"yes": iter([5])})
     mix = mix.amend(12, add={"part": gl.train_validation_split(windows(b), 2)[0]}, weights={"yes": 1, "part": 2})
@@ -110,3 +115,26 @@ def test_what_cannot_be_written_leaves_no_file(data, tmp_path):
         with pytest.raises(gl.RecipeError):
             gl.save_recipe(view, tmp_path / "recipe.yaml")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        ({"a": "a", "b": {"path": "b", "where": "length > 2"}}, "source 'b' has other data: 21 samples then, and 20"),
+        ({"a": "a", "b": "c"}, "source 'b' has other data"),
+        ({"a": "a", "b": {"path": "b", "view": "packed"}}, r"source 'b' was CausalLMDataset\(.* is now PackedDataset"),
+        ({"a": "a", "c": "b", "d": "c"}, "source 'b' is gone .*; source 'c' is new"),
+    ],
+)
+def test_a_refused_restore_names_the_source(data, tmp_path, sources, message):
+    def loader(sources):
+        recipe = MIX | {"document_masking": True, "sources": sources, "weights": dict.fromkeys(sources, 1)}
+        (tmp_path / "run" / "mix.json").write_text(json.dumps(recipe))
+        return gl.BatchLoader(gl.load_recipe(tmp_path / "run" / "mix.json"))
+
+    state = loader({"a": "a", "b": "b"}).state_dict()
+    with pytest.raises(gl.CheckpointError, match=message) as refusal:
+        loader(sources).load_state_dict(state)
+    assert "'a'" not in str(refusal.value)
+    same = {name: gl.CausalLMDataset(data[at], 2, document_masking=True) for at, name in enumerate("ab")}
+    gl.BatchLoader(gl.MixedDataset(same, {"a": 1, "b": 1}, num_samples=8)).load_state_dict(state)

@@ -9,8 +9,11 @@ from guideloom import (
     BlockShuffle,
     CausalLMDataset,
     DocumentDataset,
+    MixedDataset,
     PosixPreadIO,
+    SequenceDataset,
     StreamDataset,
+    Subset,
     open_storage,
 )
 from guideloom.errors import CheckpointError
@@ -158,3 +161,60 @@ def test_lanes_that_do_not_suit_the_world_size_are_pointed_out(numbered):
 def test_bad_settings_are_named(arguments):
     with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
         BlockShuffle(**arguments)
+
+
+def test_a_mixs_order_is_frozen():
+    sources = {"a": SequenceDataset(range(100)), "b": SequenceDataset(range(100, 130))}
+    mix = MixedDataset(sources, {"a": 2, "b": 1}, num_samples=90, shuffle=BlockShuffle(4, 2))
+    later = mix.amend(5, append={"b": SequenceDataset(range(200, 209))})
+    assert [[view[at] for at in range(12)] for view in (mix, later)] == [
+        [101, 8, 9, 103, 10, 11, 102, 96, 97, 52, 104, 99],
+        [101, 8, 9, 103, 10, 11, 102, 96, 97, 54, 201, 52],
+    ]
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "parallel_method": "process", "collate_fn": len}], ids=str)
+def test_each_rank_downloads_only_its_own_part_of_an_amended_mix(web, tmp_path, workers):
+    numbered_windows(tmp_path / "data", 12_000)
+    web.upload(tmp_path / "data")
+    a, b, more = (Subset(CausalLMDataset(web.open(), 512), range(n, n + 3999)) for n in (0, 4000, 8000))
+    mix = MixedDataset({"a": a, "b": b}, {"a": 3, "b": 1}, num_samples=4096, shuffle=BlockShuffle(256, 8))
+    with pytest.warns(UserWarning, match="had already"):
+        len(mix := mix.amend(1600, weights={"a": 1, "b": 1}, append={"b": more}).amend(3200, skip=3).map(dict))
+    for rank in range(4):
+        with BatchLoader(mix, local_batch_size=4, rank=rank, world_size=4, **workers) as loader:
+            loader.set_epoch(1)
+            web.front.seen.clear()
+            used = 4 * sum(1 for _ in loader)
+        requests = web.front.data_requests()
+        assert used * 1024 <= sum(seen.size for seen in requests) <= 1.2 * used * 1024
+        assert len(requests) < used / 20
+
+
+def test_a_mix_by_blocks_keeps_its_schedule_and_mixes_its_batches():
+    sources = {name: SequenceDataset(range(n * 10**6, (n + 1) * 10**6)) for n, name in enumerate("ab")}
+    full, blocks = (
+        np.array(next(iter(BatchLoader(mix, local_batch_size=60_000))))
+        for shuffle in (None, BlockShuffle())
+        for mix in [MixedDataset(sources, {"a": 3, "b": 1}, num_samples=60_000, shuffle=shuffle)]
+    )
+    assert (full // 10**6 == blocks // 10**6).all() and len(set(blocks)) == 60_000
+    assert min(len(set(batch // 256)) for batch in blocks[:49_152].reshape(-1, 128)) > 90
+
+
+def test_what_a_mix_by_blocks_refuses(numbered):
+    def mix(source, shuffle):
+        return MixedDataset({"a": source}, {"a": 1}, num_samples=40, shuffle=shuffle, max_sequence_length=4)
+
+    windows, blocks = CausalLMDataset(numbered, 2), BlockShuffle(4, 4)
+    with pytest.raises(TypeError, match="must be a BlockShuffle"):
+        mix(windows, True)
+    with pytest.raises(ValueError, match="Lower block_size"):
+        mix(windows, BlockShuffle(2**12, 2**11))
+    with pytest.raises(ValueError, match="Mix its sources"):
+        len(mix(mix(windows, None), blocks))
+    with pytest.raises(ValueError, match="at position 6.*Rounds end every 16"):
+        len(mix(windows, blocks).amend(6, sequence_length=4))
+    assert len(mix(windows, blocks).amend(16, sequence_length=4)[16]["input_ids"]) == 4
+    with pytest.raises(CheckpointError, match="shuffle=BlockShuffle"):
+        BatchLoader(mix(windows, None)).load_state_dict(BatchLoader(mix(windows, blocks)).state_dict())
