@@ -1,7 +1,7 @@
 """Records joined to a format: from where rows lie to the samples that they make. Readers and views both use these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -40,13 +40,18 @@ class Decoder(ABC):
     def read(self, reads: Reads) -> Plan[LazyBatch]:
         """Read a sample for each read, to be decoded when it is due."""
 
-    def _unpacked(self, reads: Reads, *columns: Sequence[Any]) -> LazyBatch:
-        """Have the format's `unpack` make each sample, with one argument from each column."""
+    def _unpacked(self, reads: Reads, first: Callable[[int, int], Sequence[Any]], *others: Sequence[Any]) -> LazyBatch:
+        """Have the format's `unpack` make each sample, with one argument from each column.
+
+        The first column holds the rows. It is asked for them only when they are due, since it checks them: they are
+        then still in the processor's cache when they are used.
+        """
 
         def make(start: int, stop: int) -> Iterator[Any]:
             samples: list[Any] = []
+            columns = first(start, stop), *(column[start:stop] for column in others)
             try:
-                for arguments in zip(*(column[start:stop] for column in columns), strict=True):
+                for arguments in zip(*columns, strict=True):
                     samples.append(self.format.unpack(*arguments))  # noqa: PERF401
             except Exception as error:
                 error.add_note(f"While decoding {self._name(reads, start + len(samples))} of {self.path}.")
@@ -66,7 +71,7 @@ class Decoder(ABC):
 class DocumentDecoder(Decoder):
     def read(self, reads: Reads) -> Plan[LazyBatch]:
         rows = yield from self.shards.rows.read(reads.extents)
-        return self._unpacked(reads, rows.views(), reads.extents.shards.tolist())
+        return self._unpacked(reads, rows.views, reads.extents.shards.tolist())
 
 
 class StreamDecoder(Decoder):
@@ -81,7 +86,7 @@ class StreamDecoder(Decoder):
             return ArrayBatch(rows, width, self.dtype)
         if self.has_array_batches:
             return SampleBatch(extents.num_reads, partial(self._fields, rows, only_field(self.dtype)), reads.collate)
-        arrays, edges = rows.arrays(self.dtype, 0, extents.num_reads), extents.edges()
+        arrays, edges = partial(rows.arrays, self.dtype), extents.edges()
         return self._unpacked(reads, arrays, _grouped(extents.lengths, edges), _grouped(extents.shards, edges))
 
     def _fields(self, rows: Buffers, only: str | None, start: int, stop: int) -> list[Any]:
@@ -101,7 +106,7 @@ class SpanDecoder(Decoder):
             fields = ArrayBatch(rows, width, self.dtype)
             return _SpanBatch(fields, width, spans, edges, payloads, running_total(request.sizes))
         views = (yield from request.read()).views()
-        arrays, shards = rows.arrays(self.dtype, 0, extents.num_reads), _grouped(spans.shards, edges)
+        arrays, shards = partial(rows.arrays, self.dtype), _grouped(spans.shards, edges)
         indices = [read_only(np.arange(len(own), dtype=np.int32).repeat(own)) for own in _grouped(spans.lengths, edges)]
         return self._unpacked(reads, arrays, shards, indices, _grouped(views, edges))
 

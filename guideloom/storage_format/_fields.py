@@ -6,6 +6,7 @@ them. So one call decodes the header, and each block is a view of the record.
 
 import copyreg
 import math
+import struct
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -38,7 +39,9 @@ _AS_TEXT: dict[type, tuple[int, Callable[[Any], str], Callable[[str], Any]]] = {
 }
 _FROM_TEXT = {code: parse for code, _, parse in _AS_TEXT.values()}
 _AS_THEY_ARE = frozenset({str, float, bool, type(None)})
+_UINT32, _UINT64 = struct.Struct("<I"), struct.Struct("<Q")
 _MAX_HEADER = 2**32 - 1
+_DAMAGE = (msgspec.DecodeError, struct.error, ValueError, TypeError, SyntaxError, ArithmeticError, RecursionError)
 
 
 class DocumentFieldsFormat(DocumentStorageFormat[Mapping[str, Any], dict[str, Any]]):
@@ -59,17 +62,17 @@ class DocumentFieldsFormat(DocumentStorageFormat[Mapping[str, Any], dict[str, An
             raise RecordError(f"The record cannot be stored: {error}.") from None
         if len(header) > _MAX_HEADER:
             raise RecordError("The record holds more than 4 GiB besides its bytes and arrays. Split it.")
-        return b"".join([len(header).to_bytes(4, "little"), header, bytes(padding(4 + len(header))), *blocks])
+        return b"".join([_UINT32.pack(len(header)), header, bytes(padding(4 + len(header))), *blocks])
 
     def unpack(self, encoded_data: memoryview, shard: int) -> dict[str, Any]:
         """Decode one record."""
-        end = 4 + int.from_bytes(encoded_data[:4], "little")
-        blocks = _Blocks(encoded_data, end + padding(end))
         try:
+            end = 4 + _UINT32.unpack_from(encoded_data)[0]
+            blocks = _Blocks(encoded_data, end + padding(end))
             record = decode(encoded_data[4:end], ext_hook=blocks.value)
             if type(record) is not dict or blocks.end != len(encoded_data):
                 raise ValueError(f"its header does not describe a dict of {len(encoded_data):,} bytes")
-        except (msgspec.DecodeError, ValueError, TypeError, SyntaxError, ArithmeticError, RecursionError) as error:
+        except _DAMAGE as error:
             raise undecodable("field data", shard, error) from None
         return record
 
@@ -88,7 +91,7 @@ def _described(value: Any, path: tuple[Any, ...], blocks: list[Any]) -> Any:
     if isinstance(value, bytes | bytearray | memoryview):
         block = as_bytes(value, _place(path))
         blocks += block, bytes(padding(len(block)))
-        return Ext(_BYTES, len(block).to_bytes(8, "little"))
+        return Ext(_BYTES, _UINT64.pack(len(block)))
     if kind is np.str_:
         return str(value)
     if isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
@@ -134,7 +137,7 @@ class _Blocks:
 
     def value(self, code: int, data: memoryview) -> Any:
         if code == _BYTES:
-            return self._take(int.from_bytes(data, "little"))
+            return self._take(_UINT64.unpack(data)[0])
         if code in (_ARRAY, _SCALAR):
             dtype, shape, size = _parse_array(bytes(data))
             array = np.ndarray(shape, dtype, self._take(size))
