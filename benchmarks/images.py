@@ -9,8 +9,11 @@ and within them, and WebDataset shuffles tars and a buffer of 1,000. Only GuideL
 import argparse
 import io
 import json
+import os
+import random
 import shutil
 import subprocess
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -29,7 +32,7 @@ from PIL import Image
 
 import guideloom as gl
 
-BATCH, SHARD_BYTES = 64, 64 * 2**20
+BATCH, SHARDS, CORES = 64, 16, len(os.sched_getaffinity(0))
 OURS, LOOP = "GuideLoom", "A folder, in a bare loop"
 Work = Callable[[list[dict[str, Any]]], int]
 
@@ -47,16 +50,16 @@ def write(root: Path, count: int) -> None:
     for name in ("folder", "webdataset"):
         (root / name).mkdir()
     storage = gl.DocumentStorage(root / "ours", gl.DocumentFieldsFormat())
-    chunks, size = Cache(str(root / "litdata"), chunk_bytes=SHARD_BYTES), 0
-    tars = webdataset.ShardWriter(str(root / "webdataset/%04d.tar"), maxsize=SHARD_BYTES, verbose=0)
+    per_shard = -(-count // SHARDS)
+    chunks = Cache(str(root / "litdata"), chunk_size=per_shard)
+    tars = webdataset.ShardWriter(str(root / "webdataset/%04d.tar"), maxcount=per_shard, verbose=0)
     with storage.sync_writer() as writer, tars:
         for number, (jpeg, label) in enumerate(jpegs(count)):
             record = chunks[number] = {"jpg": jpeg, "cls": label}
-            writer.append(size // SHARD_BYTES, record)
+            writer.append(number // per_shard, record)
             tars.write({"__key__": f"{number:07d}", **record})
             (root / f"folder/{label}").mkdir(exist_ok=True)
             (root / f"folder/{label}/{number:07d}.jpg").write_bytes(jpeg)
-            size += len(jpeg)
     storage.seal()
     chunks.done()
     chunks.merge()
@@ -89,9 +92,9 @@ class BareLoop:
             yield self.work([self.files[index] for index in order[first : first + BATCH]])
 
 
-def ours(folder: Path, work: Work, **options: Any) -> Iterable[int]:
+def ours(folder: Path, work: Work, backend: gl.Backend | None = None, **options: Any) -> Iterable[int]:
     options |= {"local_batch_size": BATCH, "shuffle": True, "drop_last": False}
-    return gl.BatchLoader.from_storage(gl.open_storage(folder), work, **options)
+    return gl.BatchLoader.from_storage(gl.open_storage(folder, read_interface=backend), work, **options)
 
 
 def torch_options(work: Work, num_workers: int) -> dict[str, Any]:
@@ -113,44 +116,65 @@ def from_webdataset(folder: Path, work: Work, num_workers: int) -> Iterable[int]
     return torch.utils.data.DataLoader(dataset, persistent_workers=num_workers > 0, **torch_options(work, num_workers))
 
 
-WORKERS = [{"num_workers": number} for number in (0, 2, 8)]
-OUR_WORKERS = [{}, {"num_workers": 2, "prefetch": 8}, {"num_workers": 2, "prefetch": 8, "parallel_method": "process"}]
-CONTENDERS: dict[str, tuple[str, Callable[..., Iterable[int]], list[dict[str, Any]]]] = {
-    OURS: ("ours", ours, OUR_WORKERS),
-    "LitData": ("litdata", from_litdata, WORKERS),
-    "WebDataset": ("webdataset", from_webdataset, WORKERS),
-    "A folder, in torch's DataLoader": ("folder", from_folder, WORKERS),
-    LOOP: ("folder", BareLoop, [{}]),
+CONTENDERS: dict[str, tuple[str, Callable[..., Iterable[int]]]] = {
+    OURS: ("ours", ours),
+    "LitData": ("litdata", from_litdata),
+    "WebDataset": ("webdataset", from_webdataset),
+    "A folder, in torch's DataLoader": ("folder", from_folder),
+    LOOP: ("folder", BareLoop),
 }
 
 
-def trials(root: Path, work: Work, *, cold: bool) -> dict[str, Callable[[], float]]:
+def settings(name: str, cold: bool) -> dict[str, dict[str, Any]]:
+    """Try as many workers as there are cores and, where they wait for the disk, more."""
+    counts = [CORES, 4 * CORES] if cold else [CORES]
+    if name == LOOP:
+        return {"no workers": {}}
+    if name != OURS:
+        return {"no workers": {"num_workers": 0}} | {f"{n} processes": {"num_workers": n} for n in counts}
+    threads = {f"{n} threads": {"num_workers": n, "prefetch": 4 * n} for n in counts}
+    processes = {f"{CORES} processes": {**threads[f"{CORES} threads"], "parallel_method": "process"}}
+    return {"no workers": {}} | threads | processes
+
+
+def trials(root: Path, work: Work, cold: bool) -> dict[str, Callable[[], float]]:
     """Give a function for each contender and setting, which returns the images a second of a whole epoch."""
-    files = Folder(root / "folder")
-    expected, size = sum(BareLoop(root / "folder", work)), sum(Path(path).stat().st_size for path, _ in files.files)
+    count, expected = len(Folder(root / "folder")), sum(BareLoop(root / "folder", work))
 
-    def epoch(folder: Path, make: Callable[..., Iterable[int]], setting: dict[str, Any]) -> float:
-        loader, results = make(folder, work, **setting), []
-        if cold:
-            evict(folder)
-        else:
-            sum(loader)  # This starts the workers.
-        before, time = bytes_from_disk(), seconds(lambda: results.extend(loader))
+    def rate(loader: Iterable[int]) -> float:
+        results: list[int] = []
+        time = seconds(lambda: results.extend(loader))
         assert sum(results) == expected
-        assert not cold or setting.get("num_workers") or bytes_from_disk() - before > 0.95 * size
-        if isinstance(loader, gl.BatchLoader):
-            loader.close()
-        return len(files) / time
+        return count / time
 
-    return {
-        f"{name}: {', '.join(map(str, setting.values())) or 0}": partial(epoch, root / folder, make, setting)
-        for name, (folder, make, settings) in CONTENDERS.items()
-        for setting in settings
-    }
+    def from_disk(folder: Path, make: Callable[[], Any]) -> float:
+        loader = make()
+        evict(folder)
+        before = bytes_from_disk()
+        found = rate(loader)
+        if isinstance(loader, gl.BatchLoader):
+            loader.close()  # Or the pages that it has mapped could not be evicted.
+        del loader  # The bytes that workers read are counted once they have ended.
+        assert bytes_from_disk() - before > 0.9 * sum(path.stat().st_size for path in folder.rglob("*.*"))
+        return found
+
+    found = {}
+    for name, (folder, kind) in CONTENDERS.items():
+        for label, setting in settings(name, cold).items():
+            make = partial(kind, root / folder, work, **setting)
+            if cold:
+                found[f"{name}: {label}"] = partial(from_disk, root / folder, make)
+            else:
+                found[f"{name}: {label}"] = partial(rate, make())
+                found[f"{name}: {label}"]()  # The first epoch starts the workers.
+    if cold:
+        make = partial(ours, root / "ours", work, gl.PosixPreadIO(), num_workers=4 * CORES, prefetch=16 * CORES)
+        found[f"GuideLoom by pread, as past 64 GiB: {4 * CORES} threads"] = partial(from_disk, root / "ours", make)
+    return found
 
 
 def best(title: str, rates: dict[str, float]) -> dict[str, float]:
-    table(f"{title} (after the colon: workers, and our prefetch)", rates, "images/s")
+    table(title, rates, "images/s")
     return {name: max(rate for trial, rate in rates.items() if trial.startswith(f"{name}:")) for name in CONTENDERS}
 
 
@@ -169,38 +193,47 @@ def fio(folder: Path, count: int) -> float:
     return float(json.loads(subprocess.check_output(command, cwd=folder))["jobs"][0]["read"]["bw_bytes"] / size)
 
 
-def warm(root: Path, work: Work, title: str, at_least: float, rounds: int) -> None:
+def warm(root: Path, rounds: int) -> None:
     with in_memory(root):
-        lead(best(title, interleaved(trials(root, work, cold=False), rounds)), at_least)
+        records = list(gl.DocumentDataset(gl.open_storage(root / "ours")))
+        random.shuffle(records)
+        limit = {
+            "Limit: the hashing alone, of bytes in memory": lambda: len(records) / seconds(lambda: hashed(records))
+        }
+        lead(best("Warm, hashing every byte", interleaved(trials(root, hashed, False) | limit, rounds)), 3)
 
 
-def cold(root: Path, count: int, rounds: int) -> None:
-    limit = {"fio": partial(fio, root / "ours", count)} if shutil.which("fio") else {}
-    rates = interleaved(trials(root, hashed, cold=True) | limit, rounds)
+def cold(root: Path, rounds: int) -> None:
+    limit = {"Limit: fio": partial(fio, root / "ours", len(Folder(root / "folder")))} if shutil.which("fio") else {}
+    rates = interleaved(trials(root, hashed, True) | limit, rounds)
     found = best("Cold, hashing every byte", rates)
     if limit:
-        target("share of fio", found[OURS] / rates["fio"], at_least=0.8)
+        target("share of fio", found[OURS] / rates["Limit: fio"], at_least=0.8)
+
+
+def decoding(root: Path, rounds: int) -> None:
+    with in_memory(root):
+        lead(best("Warm, decoding with Pillow", interleaved(trials(root, decoded, False), rounds)), 1)
+
+
+PARTS = {"warm": warm, "cold": cold, "decoding": decoding}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["warm", "cold", "decoded"], help="Run one part.")
+    parser.add_argument("--only", choices=list(PARTS), help="Run one part.")
     parser.add_argument("--images", type=int, default=8192, help="How many to read. An eighth as many are decoded.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="Keep the data here, and use it again.")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     with nullcontext(arguments.folder) if arguments.folder else scratch() as root:
-        for part in [arguments.only] if arguments.only else ["warm", "cold", "decoded"]:
-            count = arguments.images // 8 if part == "decoded" else arguments.images
+        for part in [arguments.only] if arguments.only else PARTS:
+            count = arguments.images // 8 if part == "decoding" else arguments.images
             if not (data := root / str(count)).exists():
                 data.mkdir(parents=True)
                 write(data, count)
-            if part == "warm":
-                warm(data, hashed, "Warm, hashing every byte", 3, arguments.rounds)
-            elif part == "cold":
-                cold(data, count, arguments.rounds)
-            else:
-                warm(data, decoded, "Warm, decoding with Pillow", 1, arguments.rounds)
+            PARTS[part](data, arguments.rounds)
 
 
 if __name__ == "__main__":
