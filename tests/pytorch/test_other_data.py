@@ -2,6 +2,7 @@
 
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -35,6 +36,8 @@ def test_bytes_stay_beside_the_tensors(tmp_path):
     options = {"local_batch_size": 3, "device": "meta", "num_workers": 1, "parallel_method": "process"}
     (batch,) = gl.StatefulDataLoader(gl.DocumentDataset(storage).map(dict), **options)
     assert batch["file"] == [b"", bytes(40), bytes(80)] and batch["label"].is_meta
+    (batch,) = gl.build_dataloader(gl.DataConfig(micro_batch_size=3), dataset=storage)
+    assert batch["file"] == [b"", bytes(40), bytes(80)] and batch["label"].tolist() == [0, 1, 2]
 
 
 def write_jpegs(path):
@@ -66,10 +69,12 @@ def test_an_image_model_is_killed_and_resumes_on_more_processes(tmp_path):
                 seen[step] = sorted(seen.get(step, []) + samples)
         return [losses[step] for step in sorted(losses)], seen
 
-    train(2, "unbroken")
-    assert "SIGKILL" in train(2, "broken", 5, check=False).stderr
-    train(3, "broken")
-    (losses, whole), (_, before), (_, after) = steps_of("unbroken", 2), steps_of("broken", 2), steps_of("broken", 3)
+    with ThreadPoolExecutor() as pool:  # Most of the time goes into imports, so the runs overlap.
+        unbroken = pool.submit(train, 1, "unbroken")
+        assert "SIGKILL" in train(2, "broken", 5, check=False).stderr
+        train(3, "broken")
+        unbroken.result()
+    (losses, whole), (_, before), (_, after) = steps_of("unbroken", 1), steps_of("broken", 2), steps_of("broken", 3)
 
     assert sorted(before) == list(range(5)) and sorted(after) == list(range(4, 9))  # Step 4 was lost, in mid-epoch.
     assert before == {step: whole[step] for step in before} and after == {step: whole[step] for step in after}
