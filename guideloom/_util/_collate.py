@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._util._dtypes import as_array, is_small_float, is_tensor
+from guideloom._util._dtypes import as_array, is_numeric, is_tensor
 
 _NUMBER = (int, float, complex, np.number, np.bool_)
 
@@ -64,7 +64,7 @@ def _is_number(value: Any) -> bool:
     if isinstance(value, _NUMBER):
         return True
     is_scalar = isinstance(value, np.generic) or (type(value) is np.ndarray and not value.ndim)
-    return is_scalar and (value.dtype.kind in "biufc" or is_small_float(value.dtype))
+    return is_scalar and is_numeric(value.dtype)
 
 
 def cut(batch: Any, start: int, stop: int) -> Any:

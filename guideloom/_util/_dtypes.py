@@ -17,6 +17,14 @@ def is_small_float(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__name__ in SMALL_FLOATS
 
 
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or is_small_float(dtype)
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuc" or is_float(dtype)
+
+
 def as_dtype(given: DTypeLike) -> np.dtype[Any]:
     """Do what `np.dtype` does, also for the names of the small floats."""
     try:

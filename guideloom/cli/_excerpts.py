@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from guideloom._shards import AllRecords, Location
+from guideloom._util import is_float
 from guideloom.cli._display import note
-from guideloom.cli._values import FEW, described, is_float
+from guideloom.cli._values import FEW, described
 from guideloom.dataset import Trace
 from guideloom.errors import SchemaError
 from guideloom.io import run
@@ -48,7 +49,9 @@ class Excerpts:
     def _values(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Describe the large arrays that cannot be ids. Give the values of those fields that have up to `limit`."""
         large = {name: field for name, field in fields.items() if isinstance(field, np.ndarray) and field.size > FEW}
-        arrays = {name: repr(described(field)) for name, field in large.items() if field.ndim > 1 or is_float(field)}
+        arrays = {
+            name: repr(described(field)) for name, field in large.items() if field.ndim > 1 or is_float(field.dtype)
+        }
         unlisted = {name for name in arrays if large[name].size > self._limit}
         values = {name: arrays[name] if name in unlisted else _plain(field) for name, field in fields.items()}
         return {"fields": values, "arrays": arrays} if arrays else {"fields": values}
@@ -72,7 +75,7 @@ class Excerpts:
 def _plain(field: Any) -> list[Any]:
     if isinstance(field, np.ndarray) and field.dtype.kind in "biuU":
         return list(field.tolist())
-    if isinstance(field, np.ndarray) and is_float(field) and np.isfinite(field).all():
+    if isinstance(field, np.ndarray) and is_float(field.dtype) and np.isfinite(field).all():
         return list(field.tolist())
     return list(map(str, field if isinstance(field, np.ndarray) else described(field)))  # What JSON has no form for.
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._util import is_small_float
+from guideloom._util import is_float
 from guideloom.cli._display import counted
 
 FEW = 16  # The most values, or bytes, that are shown as they are.
@@ -19,10 +19,6 @@ class _Words:
 
     def __repr__(self) -> str:
         return f"<{self._text}>"
-
-
-def is_float(array: NDArray[Any]) -> bool:
-    return array.dtype.kind == "f" or is_small_float(array.dtype)
 
 
 def described(value: Any, within: tuple[int, ...] = ()) -> Any:
@@ -46,7 +42,7 @@ def _contents(array: NDArray[Any]) -> str:
         return f": {array.tolist()}"
     if array.dtype.kind in "biu":
         return f", from {array.min()} to {array.max()}"
-    if not is_float(array):
+    if not is_float(array.dtype):
         return ""
     finite = array[np.isfinite(array)].astype(np.float64)
     span = f", from {finite.min():.4g} to {finite.max():.4g}" if finite.size else ""

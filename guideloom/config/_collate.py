@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from guideloom._kernels import IGNORED
-from guideloom._util import pad, rebuild
+from guideloom._util import is_numeric, is_small_float, pad, rebuild
 from guideloom.pytorch import to_tensors
 
 
@@ -15,8 +15,8 @@ def collate_batch(batch: Sequence[Any]) -> Any:
     """Collate samples by what they are.
 
     - Dicts keep every key. Arrays, tensors, numbers and lists of numbers are stacked into tensors, padded at the end
-      with 0, or `labels` with -100. Other values become lists. Dicts with `input_ids`, or with ids in `tokens`, get a
-      boolean `attention_mask`.
+      with 0, or `labels` with -100. Other values, such as stored bytes, become lists. Dicts with `input_ids`, or with
+      ids in `tokens`, get a boolean `attention_mask`.
     - Tuples or lists of equal width give a tuple, with each field of tensors stacked and any other as a list.
     - Tensors are stacked.
     - Anything else stays a list.
@@ -98,8 +98,8 @@ def _field(key: str, values: list[Any]) -> Any:
         rows = [row if isinstance(row, torch.Tensor) else to_tensors(row.copy()) for row in rows]
     if all(row.shape == rows[0].shape for row in rows):
         return torch.stack(rows) if isinstance(rows[0], torch.Tensor) else to_tensors(np.stack(rows))
-    if key == "labels":  # -100 must fit.
-        rows = [_signed(row) for row in rows]
+    if key == "labels":
+        rows = [_fitting_ignored(row) for row in rows]
     return to_tensors(pad(rows, IGNORED if key == "labels" else 0))
 
 
@@ -107,16 +107,23 @@ def _numbers(value: Any) -> Any:
     """Return a tensor or an array of numbers, or None for a value that is neither."""
     if isinstance(value, torch.Tensor):
         return value
+    if isinstance(value, memoryview) and value.readonly and value.format == "B":  # Padding would spoil a stored file.
+        return None
     try:
         array = np.asarray(value)
     except ValueError:
         return None
     if not hasattr(value, "dtype") and array.dtype == np.float64:  # Python's floats, or an empty list.
         return array.astype(np.float32 if array.size else np.uint8)
-    return array if array.dtype.kind in "biufc" else None
+    return array if is_numeric(array.dtype) else None
 
 
-def _signed(row: Any) -> Any:
+def _fitting_ignored(row: Any) -> Any:
+    """Widen labels whose type cannot hold -100: the unsigned ones, and float8, which would round it."""
     if isinstance(row, torch.Tensor):
+        if row.is_floating_point():
+            return row.float() if row.itemsize == 1 else row
         return row if row.dtype.is_signed else row.long()
+    if is_small_float(row.dtype) and row.itemsize == 1:
+        return row.astype(np.float32)
     return row.astype(np.int64) if row.dtype.kind in "bu" else row

@@ -35,7 +35,7 @@ class Delivery(NamedTuple):
 
     def _checked(self, batch: Any) -> Any:
         ids = batch.get("input_ids", batch.get("tokens")) if isinstance(batch, Mapping) else None
-        if self.vocab_size is None or not isinstance(ids, torch.Tensor) or not ids.numel():
+        if self.vocab_size is None or not isinstance(ids, torch.Tensor) or ids.is_floating_point() or not ids.numel():
             return batch
         labels = batch.get("labels")
         tokens = [ids, labels] if isinstance(labels, torch.Tensor) and labels.shape == ids.shape else [ids]

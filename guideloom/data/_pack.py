@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._engine import State
-from guideloom._util import flag
+from guideloom._util import as_array, flag
 from guideloom.data._base import Context, Operation, checked_count
 from guideloom.data._maps import checked_mapping, missing_field
 from guideloom.data._stages import Items, PackPart, packed
@@ -100,7 +100,7 @@ class _Fields:
         for key, axis in pack._axes.items():
             if key not in record:
                 raise missing_field("Pack", key, record)
-            array = np.asarray(record[key])
+            array = as_array(record[key])
             if not -array.ndim <= axis < array.ndim:
                 raise ValueError(f"Pack cannot use axis {axis} of {key!r}, which has shape {array.shape}.")
             arrays.append(array.swapaxes(0, axis) if axis else array)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._tokenizers import Encoder, as_ids
-from guideloom._util import Ints, pad
+from guideloom._util import Ints, as_array, is_float, pad
 from guideloom.errors import RecordError
 
 _INT32 = np.iinfo(np.int32)
@@ -82,8 +82,10 @@ class RowCollator:
         if len({label.ndim for label in labels}) > 1:
             raise RecordError(f"The column {self.label_column!r} has a number in some rows and a list in others.")
         # Python's floats become what losses take; NumPy's keep their precision, and so do integers beside them.
-        floats = [label.dtype for label in labels if label.dtype.kind == "f" and label.size]
+        floats = [label.dtype for label in labels if is_float(label.dtype) and label.size]
         dtype = np.result_type(*floats) if floats else np.dtype(np.int64)
+        if dtype.itemsize == 1 and labels[0].ndim:  # float8 would round the padding.
+            dtype = np.dtype(np.float32)
         labels = [label.astype(dtype, copy=False) for label in labels]
         return self._padded(labels, self.label_pad_id) if labels[0].ndim else np.stack(labels)
 
@@ -92,8 +94,8 @@ class RowCollator:
             found = f"its columns are {list(row)}" if isinstance(row, Mapping) else f"it is a {type(row).__name__}"
             raise RecordError(f"A row has no value for the label_column {self.label_column!r}; {found}.")
         value = row[self.label_column]
-        label = np.asarray(value)
-        if label.dtype.kind not in "biuf" or label.ndim > 1:
+        label = as_array(value)
+        if not (label.dtype.kind in "biu" or is_float(label.dtype)) or label.ndim > 1:
             raise RecordError(
                 f"A label in {self.label_column!r} must be a number or a list of numbers, not {repr(value)[:80]}. "
                 "Map class names to numbers first."

@@ -5,6 +5,7 @@ import enum
 import io
 import pickle
 import random
+import tracemalloc
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
@@ -79,6 +80,21 @@ def test_bytes_and_arrays_are_aligned_views_of_the_file(tmp_path):
             assert np.shares_memory(np.frombuffer(first["file"], "u1"), np.frombuffer(again["file"], "u1"))
             assert np.shares_memory(first["array"], again["array"]) and first["array"].ctypes.data % 16 == 0
             assert first["file"].readonly and not first["array"].flags.writeable
+
+
+def test_loaders_copy_no_bytes(tmp_path):
+    storage = stored(tmp_path, [{"file": bytes([n]) * (2**20 + n)} for n in range(4)])
+    view = gl.DocumentDataset(storage)
+    mix = gl.MixedDataset({"a": view, "b": view.map(dict)}, {"a": 1, "b": 1}, num_samples=4)
+    for source in (view, gl.DocumentDataset(storage.take([3, 1, 0, 2])), mix):
+        loaders = gl.BatchLoader(source, list, local_batch_size=4), DataLoader(source, batch_size=4, collate_fn=list)
+        for loader in loaders:
+            list(loader)
+            tracemalloc.start()
+            (batch,) = loader
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert len(batch) == 4 and peak < 2**20
 
 
 def endless():

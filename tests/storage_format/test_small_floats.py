@@ -6,7 +6,7 @@ import pytest
 from support import python
 
 import guideloom as gl
-from guideloom.data import DataLoader
+from guideloom.data import DataLoader, Pack
 
 IN_TORCH = ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
 NAMES = [*IN_TORCH, "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"]
@@ -62,6 +62,44 @@ def test_tensors_go_in_and_come_out(tmp_path, name):
         (batch,) = gl.StatefulDataLoader.from_storage(storage, local_batch_size=2, device="cpu")
         assert batch["x"].dtype == tensor.dtype and batch["x"].shape == (2, *tensor.shape)
         assert batch["x"][1].view(torch.uint8).numpy().tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_record_loader_and_the_pipeline_keep_every_bit(tmp_path, name):
+    values = every_value(name)
+    for storage in in_every_format(tmp_path, name, values):
+        (batch,) = DataLoader(storage, operations=[Pack(2 * len(values), keys="x")], batch_size=1, worker_count=1)
+        assert_same_bits(batch["x"], np.concatenate([values] * 2)[None])
+    rows = [{"input_ids": [1], "score": value} for value in values[1]]
+    (batch,) = gl.DataPipeline(rows, batch_size=16, max_length=1, label_column="score")
+    assert_same_bits(batch["labels"], values[1])
+
+
+@pytest.mark.parametrize("name", IN_TORCH)
+def test_the_config_loader_keeps_every_bit(name, tmp_path):
+    torch = pytest.importorskip("torch")
+    values, config = every_value(name), gl.DataConfig(micro_batch_size=2, vocab_size=2)
+    ragged = [{"tokens": values[:-1]}, {"tokens": values}]
+    views = list(map(gl.DocumentDataset, in_every_format(tmp_path, name, values)))
+    stored = written(gl.DocumentStorage(tmp_path / "ragged", gl.DocumentFieldsFormat()), ragged)
+    for dataset in (*views, views[0].map(dict), ragged, stored):
+        (batch,) = gl.build_dataloader(config, dataset=dataset)
+        found = batch.get("x", batch.get("tokens"))
+        assert found.dtype == getattr(torch, name) and found.shape == (2, *values.shape)
+        assert found[1].view(torch.uint8).numpy().tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_padded_labels_are_marked_exactly(name):
+    torch = pytest.importorskip("torch")
+    for ones in (np.ones(2, name), torch.ones(2).to(getattr(torch, name))):
+        assert gl.config.collate_batch([{"labels": ones[:1]}, {"labels": ones}])["labels"].tolist() == [
+            [1, -100],
+            [1, 1],
+        ]
+        rows = [{"input_ids": [7] * n, "labels": ones[:n]} for n in (1, 2)]
+        (batch,) = gl.DataPipeline(rows, batch_size=2, max_length=2, label_column="labels")
+        assert batch["labels"].tolist() == [[1, -100], [1, 1]]
 
 
 def test_other_tensors_and_lists_of_them(tmp_path):
