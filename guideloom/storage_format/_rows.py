@@ -134,7 +134,7 @@ def check_text(values: Any, field: str, width: int | None = None) -> None:
         if item[-1:] in ("\0", b"\0") and len(item) != width:
             raise RecordError(
                 f"{field} holds a value that ends in a zero byte, which NumPy's strings drop. "
-                "Store bytes as np.frombuffer(value, 'uint8'), or use DocumentMsgpackFormat."
+                "Store bytes as np.frombuffer(value, 'uint8'), or use DocumentFieldsFormat."
             )
 
 
