@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from guideloom._inputs._arrow import open_arrow
 from guideloom._inputs._content import open_content
-from guideloom._inputs._files import InputFile, find_files
+from guideloom._inputs._files import InputFile, find_files, printable
 from guideloom._inputs._guess import encoding as guess_encoding
 from guideloom._inputs._guess import first_few, is_clutter, warn_of_suspect_files
 from guideloom._inputs._lines import NO_SEPARATOR

@@ -9,6 +9,7 @@ from guideloom._inputs._content import CountingFile
 from guideloom._inputs._files import InputFile
 from guideloom._util import require
 from guideloom.errors import GuideLoomError, RecordError
+from guideloom.io import PARQUET
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _ROWS = 1024  # That become Python's objects at once.
@@ -21,7 +22,9 @@ def open_arrow(
     """Give a file's schema and its batches of rows."""
     arrow = require("pyarrow", "text")
     with source.open() as file:
-        is_stream = source.read(file, 6) != b"ARROW1"
+        if (head := source.read(file, 6)).startswith(PARQUET):
+            raise RecordError(f"{source.name} is Parquet, not Arrow. Load it with `datasets`, and use save_to_disk.")
+        is_stream = head != b"ARROW1"
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - len(_END_OF_STREAM)))
         is_ended = source.read(file, len(_END_OF_STREAM)) == _END_OF_STREAM

@@ -11,11 +11,12 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from guideloom._inputs._guess import is_clutter, without_metadata_files
+from guideloom._inputs._guess import CLUTTER, is_clutter, without_metadata_files
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io import Url, is_url, version_in
 
 _TOKEN_FILE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.rows")
+_HERE = f".{os.sep}"
 _BLOCK = 8 * 2**20  # What one request to a store asks for.
 
 
@@ -65,7 +66,8 @@ def find_files(inputs: Iterable[Any], output: str | None, storage_options: Mappi
                 "output. (From Python, a list of strings names files. For a list of texts, pass iter(texts).)"
             )
         for source in _without_saved_extras(matches):
-            if _TOKEN_FILE.fullmatch(os.path.basename(source.path)):  # Its bytes can pass for UTF-16.
+            # Its bytes can pass for UTF-16.
+            if source.path.endswith(".rows") and _TOKEN_FILE.fullmatch(os.path.basename(source.path)):
                 raise ValueError(
                     f"{source.name} belongs to a GuideLoom dataset, which is no text. Move that out of the inputs, or "
                     "name them with a glob."
@@ -131,15 +133,23 @@ def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[I
         if not is_output and not is_clutter(match, given):
             names += sorted(_walk(match, {output})) if os.path.isdir(match) else [match]
     sources, here = [], os.getcwd()
+    # There may be millions, so all that can be is worked out once for each folder.
+    prefixes = cache(lambda folder: (os.path.join(real_folder(folder), ""), os.path.join(here, folder, "")))
     for name in without_metadata_files(names):
         status = _status(name)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{name} is not a regular file. Save its content to one, or pass an iterable from Python.")
-        shown = os.fsencode(name).decode(errors="backslashreplace").removeprefix(f".{os.sep}")
+        shown = (name if name.isascii() else printable(name)).removeprefix(_HERE)
+        last = name.rpartition(os.sep)[2].rpartition("/")[2]
+        real_prefix, prefix = prefixes(name.removesuffix(last))
         # Two links to one file count twice, but two spellings of one name do not.
-        path, address = in_real_folder(name), os.path.join(here, name)
-        sources.append(InputFile(shown, status.st_size, str(status.st_mtime_ns), path, address))
+        sources.append(InputFile(shown, status.st_size, str(status.st_mtime_ns), real_prefix + last, prefix + last))
     return sources
+
+
+def printable(name: str) -> str:
+    """Spell out the bytes of a name that are no UTF-8."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _status(name: str) -> os.stat_result:
@@ -151,12 +161,15 @@ def _status(name: str) -> os.stat_result:
     raise FileNotFoundError(f"{name} is a link to {os.readlink(name)}, which is missing. Fetch that, or leave it out.")
 
 
-def _walk(folder: str, seen: set[str]) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) not in seen:  # Links can form a loop.
-        seen.add(real)
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if not is_clutter(entry.name):
-                yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
+def _walk(folder: str, seen: set[str]) -> list[str]:
+    if (real := os.path.realpath(folder)) in seen:  # Links can form a loop.
+        return []
+    seen.add(real)
+    files, folders = list[str](), list[str]()
+    for entry in os.scandir(folder):
+        if not CLUTTER.fullmatch(entry.name):
+            (folders if entry.is_dir() else files).append(entry.path)
+    return files + [path for inner in sorted(folders) for path in _walk(inner, seen)]
 
 
 def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[InputFile]:

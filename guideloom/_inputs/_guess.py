@@ -22,8 +22,9 @@ from guideloom.io import COMPRESSED
 # Telling data from the files that tools and people leave beside it, by name
 
 _SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
-_CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
-_RECORDS = re.compile(r".*\.(jsonl|ndjson|json|parquet|arrow|feather|csv|tsv)(\.\w+)?", re.IGNORECASE)
+CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
+_RECORDS_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet|arrow|feather|csv|tsv)", re.IGNORECASE)
+_RECORDS = re.compile(rf".*{_RECORDS_SUFFIX.pattern}(\.\w+)?", re.IGNORECASE)
 _TEXT = re.compile(r".*\.txt(\.\w+)?", re.IGNORECASE)
 _TRAINING = re.compile(r"(.*[^a-z])?train(ing)?([^a-z].*)?", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(.*[^a-z])?(val|valid|validation|test|dev|eval)([^a-z].*)?", re.IGNORECASE)
@@ -40,13 +41,15 @@ _METADATA = re.compile(
 
 def is_clutter(path: str, pattern: str = "") -> bool:
     """Say whether a path leads through anything hidden or a system's own, which the glob `pattern` does not spell."""
-    spelled = list(filter(_CLUTTER.fullmatch, _SEPARATOR.split(pattern)))
-    clutter = filter(_CLUTTER.fullmatch, _SEPARATOR.split(path))
+    spelled = list(filter(CLUTTER.fullmatch, _SEPARATOR.split(pattern)))
+    clutter = filter(CLUTTER.fullmatch, _SEPARATOR.split(path))
     return any(name not in spelled and not any(fnmatchcase(name, own) for own in spelled) for name in clutter)
 
 
 def without_metadata_files(paths: list[str]) -> list[str]:
     """Leave out what only describes record files. Among plain texts, a README may be one of them."""
+    if not _RECORDS_SUFFIX.search("\n".join(paths)):  # Only quicker, among very many images say.
+        return paths
     data = [path for path in paths if not _is(_METADATA, path)]
     return data if any(_is(_RECORDS, path) for path in data) else paths
 

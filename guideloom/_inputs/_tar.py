@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from guideloom._inputs._content import CountingFile
-from guideloom._inputs._files import InputFile
+from guideloom._inputs._files import InputFile, printable
 from guideloom._inputs._guess import is_clutter
 from guideloom._inputs._records import MAX_MEDIA_BYTES, NOTHING, InputWarning, Records
 from guideloom.errors import GuideLoomError, RecordError
@@ -61,7 +61,7 @@ def _value(key: str, name: str, data: bytes | str) -> Any:
         raise RecordError(f"its {name[:60]!r} {data}, not a file that can be stored (the key is {key[:200]!r})")
     try:
         if kind == "cls":
-            return int(data)
+            return int(data.decode("utf-8-sig"))
         return json.loads(data) if kind == "json" else data.decode("utf-8-sig") if kind == "txt" else data
     except (ValueError, RecursionError) as error:
         wanted = {"cls": "an integer", "json": "JSON", "txt": "UTF-8"}[kind]
@@ -78,7 +78,7 @@ def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tupl
             with _Tar.open(fileobj=stream, mode="r|*", bufsize=2**16, ignore_zeros=True, encoding="utf-8") as tar:
                 while member := tar.next():
                     tar.members.clear()  # type: ignore[attr-defined]
-                    path = member.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+                    path = printable(member.name)
                     if member.isdir() or is_clutter(path, "./..") or _OF_THE_TAR.match(path):
                         continue
                     name = _NAME.fullmatch(path)
@@ -88,7 +88,10 @@ def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tupl
     except GuideLoomError:
         raise
     except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, RecursionError) as error:
-        raise RecordError(f"{source.name} is truncated, damaged or not a tar ({error}). Copy it again.") from None
+        raise RecordError(
+            f"{source.name} is truncated, damaged or not a tar ({error}). Copy it again or, if it is compressed with "
+            "anything but gzip, bzip2 or xz, decompress it."
+        ) from None
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | str:

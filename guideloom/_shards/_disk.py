@@ -6,8 +6,10 @@ An NFS client that misses an answer sends its request again. The second one then
 
 import errno
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from guideloom.errors import ReadError
 from guideloom.io import Descriptor
@@ -23,6 +25,7 @@ _REMEDIES = {
 # File systems that only one machine can mount. Any other might have readers whose locks do not reach us.
 _ONE_MACHINE = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 _STALE_TRIES = 3
+_WRITE_BEHIND = 2 * 2**20
 
 
 @contextmanager
@@ -46,6 +49,20 @@ def read(path: str, limit: int) -> bytes:
             if error.errno != errno.ESTALE:
                 raise
     raise ReadError(f"{path} has a stale file handle. Open the dataset again when its writers are done, or remount it.")
+
+
+def append(path: str, data: Any, size: int) -> None:
+    """Add to a file of `size` bytes. If it is gone, that is an error, since a new one would lack those."""
+    with writing(path), open(path, "r+b" if size else "wb", buffering=0) as file:
+        file.seek(size)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[file.write(rest) :]
+        start, end = (position - position % _WRITE_BEHIND for position in (size, size + len(data)))
+        if start < end and sys.platform == "linux":
+            # This starts the disk on these pages, so that the commit's sync finds little to wait for. It drops only
+            # pages that are clean, so nearly all of them stay cached.
+            os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
 
 def sync(path: str) -> None:

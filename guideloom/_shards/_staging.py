@@ -51,7 +51,9 @@ class StagedFile:
     def add(self, data: Any) -> None:
         """Take a contiguous array or a view of bytes, which its owner may change afterwards."""
         if data.nbytes < _LARGE:
-            self._waiting.append(data.tobytes())
+            owner = data.obj if type(data) is memoryview else None
+            is_all_of_bytes = type(owner) is bytes and len(owner) == data.nbytes  # Those cannot change.
+            self._waiting.append(owner if is_all_of_bytes else data.tobytes())  # type: ignore[arg-type]
         else:
             self.flush()
             self._write(data.view(np.uint8) if isinstance(data, np.ndarray) else data)
@@ -69,10 +71,7 @@ class StagedFile:
 
     def _write(self, data: Any) -> None:
         if self.path:
-            # "r+b" fails if the file is gone, where "ab" would begin a new one that lacks the earlier bytes.
-            with _disk.writing(self.path), open(self.path, "r+b" if self._size else "wb") as stream:
-                stream.seek(0, os.SEEK_END)
-                stream.write(data)
+            _disk.append(self.path, data, self._size)
         self._hash.update(data)
         self.blocks.add(data)
         self._size += len(data)

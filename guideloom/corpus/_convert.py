@@ -20,6 +20,7 @@ from guideloom.corpus._run import OnError, Run
 from guideloom.corpus._sources import LAYOUTS
 from guideloom.corpus._splits import FileSplit, shards_of_whole_files
 from guideloom.corpus._summary import BuildSummary
+from guideloom.errors import DatasetNotFoundError
 from guideloom.storage_format import DocumentFieldsFormat
 
 _MAX_CLASS_BYTES = 2**19  # Of the names in the attributes, which every shard's commit record repeats.
@@ -74,9 +75,14 @@ def convert(
     found = layout or layout_of_records(Location(source, storage_options))
     if found not in list(LAYOUTS):
         _refuse(for_records, f"is for the layouts {', '.join(LAYOUTS)}. Give one of those as layout, or leave it out")
-        filesystem.convert(
-            source, output, layout=layout, storage_options=storage_options, progress=progress, **for_tokens
-        )
+        try:
+            filesystem.convert(
+                source, output, layout=layout, storage_options=storage_options, progress=progress, **for_tokens
+            )
+        except DatasetNotFoundError as error:
+            if layout is None and to == "guideloom":
+                error.add_note("A folder for each class needs --layout folders; nested tars, --layout webdataset.")
+            raise
         return None
     _refuse(for_tokens, f"is for token files, not for the layout {found}. Leave it out")
     where = workers, executor, scheduler, task, tasks

@@ -51,6 +51,10 @@ class Encoder(ABC):
     def use_threads(self, count: int) -> None:  # noqa: B027
         """Keep to this many threads from now on."""
 
+    def batch_bytes(self, threads: int) -> int:
+        """Return how much to prepare before it is encoded."""
+        return 2**20
+
     @abstractmethod
     def prepare(self, record: Any, origin: Origin, tally: Tally) -> tuple[Any, int]:
         """Return a record's value and its size, which is 0 if it is empty. Raise `RecordError` or `UnicodeError`."""
@@ -103,8 +107,7 @@ class Job:
         self, shard: ShardInput, tally: Tally, advance: Callable[[int], None], threads: int
     ) -> Iterator[_Batch]:
         """Read and check the records."""
-        # One thread is fastest on a batch that fits its cache. Several need enough records to share.
-        batch_bytes = 2**17 if threads == 1 else min(2**23, threads * 2**19)
+        batch_bytes = self.encoder.batch_bytes(threads)
         prepare, id_field, keep = self.encoder.prepare, self.encoder.id_field, tuple(self.output.keep.values())
         batch, filled = _Batch([], [], []), 0
         for split in shard.splits:

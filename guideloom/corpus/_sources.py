@@ -20,6 +20,7 @@ from guideloom._inputs import (
     class_names,
     first_few,
     is_clutter,
+    printable,
     tar_samples,
 )
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError
@@ -30,6 +31,8 @@ _ARROW = re.compile(r"\.(arrow|feather)$", re.IGNORECASE)
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _MAX_RANGE = 10**6
 _HELD_OUT = {"val", "valid", "validation", "test", "dev", "eval"}
+# What Windows, WSL and Synology put beside media, beyond the clutter that every reader leaves out.
+_BESIDE_MEDIA = re.compile(r"[/\\](thumbs\.db$|desktop\.ini$|@eaDir[/\\])|:Zone\.Identifier$", re.IGNORECASE)
 
 Find = Callable[[list[str]], list[InputFile]]
 
@@ -95,7 +98,7 @@ def _warn_of_left_out(files: list[InputFile], what: str) -> None:
 def _folders(path: str, find: Find, output: str) -> Source:
     if Url(path).is_web:
         raise ValueError("A web server lists no folders. Download them first.")
-    found = [file for file in find([path]) if not file.is_marker]
+    found = [file for file in find([path]) if not file.is_marker and not _BESIDE_MEDIA.search(file.name)]
     root = _root(path, found[0]) if found else ""
     places = [_place(root, file) for file in found]
     files = [file for file, place in zip(found, places, strict=True) if len(place) > 1]
@@ -104,21 +107,36 @@ def _folders(path: str, find: Find, output: str) -> Source:
             f"{Url(path).path} has no folders with files. Give the folder that holds the classes."
         )
     names = {place[0] for place in places if len(place) > 1}
-    if {"train", "training"} & (lower := set(map(str.lower, names))) and _HELD_OUT & lower and len(names) <= 4:
-        raise SchemaError(
-            f"The folders in {Url(path).path} seem to be splits, not classes: {first_few(sorted(names))}. Convert each "
-            "by itself."
-        )
+    _check_classes(Url(path).path, names, is_nested=all(len(place) != 2 for place in places))
     if not found[0].url:  # A class without files keeps its number, so that all splits have the same numbers.
         inside = os.path.realpath(output) + os.sep
-        folders = (entry for entry in os.scandir(root) if entry.is_dir() and not is_clutter(entry.name))
-        names |= {_shown(entry.name) for entry in folders if not inside.startswith(os.path.realpath(entry) + os.sep)}
+        folders = (entry for entry in os.scandir(root) if entry.is_dir() and not _is_a_systems(entry.name))
+        names |= {printable(entry.name) for entry in folders if not inside.startswith(os.path.realpath(entry) + os.sep)}
     _warn_of_left_out(
         [file for file, place in zip(found, places, strict=True) if len(place) < 2], "in no class's folder"
     )
     _warn_of_strays(files)
     labels = {name: label for label, name in enumerate(sorted(names))}
     return Source(files, partial(_labelled, root, labels), "id", ["label", "class"], {"label": list(labels)})
+
+
+def _is_a_systems(folder: str) -> bool:
+    return is_clutter(folder) or bool(_BESIDE_MEDIA.search(f"/{folder}/"))
+
+
+def _check_classes(path: str, names: set[str], *, is_nested: bool) -> None:
+    """Given the folder above the right one, each split would pass for a class. `is_nested`: they hold only folders."""
+    if len(names) > 4:
+        return
+    lower, shown = set(map(str.lower, names)), first_few(sorted(names))
+    if {"train", "training"} & lower and _HELD_OUT & lower:
+        raise SchemaError(f"The folders in {path} seem to be splits, not classes: {shown}. Convert each by itself.")
+    if is_nested and (len(names) == 1 or any("train" in name for name in lower)):
+        warnings.warn(
+            f"The classes are the folders in {path}: {shown}. If the folders within those are meant, give the one that "
+            "holds them.",
+            stacklevel=5,
+        )
 
 
 def _root(path: str, file: InputFile) -> str:
@@ -131,11 +149,7 @@ def _root(path: str, file: InputFile) -> str:
 
 def _place(root: str, file: InputFile) -> list[str]:
     """Return the names that lead from the root to a file."""
-    return _shown(os.path.abspath(file.path if file.url else file.address)[len(root) :]).strip(os.sep).split(os.sep)
-
-
-def _shown(name: str) -> str:
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return printable(os.path.abspath(file.path if file.url else file.address)[len(root) :]).strip(os.sep).split(os.sep)
 
 
 def _warn_of_strays(files: list[InputFile]) -> None:

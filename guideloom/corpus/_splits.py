@@ -86,21 +86,21 @@ class ShardInput(NamedTuple):
         return digest([split.key for split in self.splits])
 
 
-def _default_shard_bytes(sources: Sequence[InputFile]) -> int:
+def _default_shard_bytes(sources: Sequence[InputFile], scale: int) -> int:
     """Let shards grow with the root of the input: a small corpus keeps all cores busy, and a huge one has few files."""
     total = sum(source.size or 0 for source in sources)
-    return int(2 ** min(30, max(22, math.isqrt(total * 2**18).bit_length() - 1)))
+    return int(2 ** min(30, max(22, math.isqrt(total * scale).bit_length() - 1)))
 
 
 def shards_of_files(sources: Sequence[InputFile], options: ReadOptions, shard_bytes: int | None) -> list[ShardInput]:
     """Cut large files, and put small ones together."""
-    limit = shard_bytes or _default_shard_bytes(sources)
+    limit = shard_bytes or _default_shard_bytes(sources, 2**18)
     return _grouped((split for source in sources for split in _cut(source, options, limit)), limit, None)
 
 
 def shards_of_whole_files(sources: Sequence[InputFile], shard_bytes: int | None, most: int | None) -> list[ShardInput]:
     """Put small files together, up to `most` in a shard."""
-    limit = shard_bytes or _default_shard_bytes(sources)
+    limit = shard_bytes or _default_shard_bytes(sources, 2**22)  # Media take less work than text, byte for byte.
     return _grouped((_whole(source, limit) for source in sources if not source.is_marker), limit, most)
 
 

@@ -68,6 +68,10 @@ class TokenEncoder(Encoder):
     def use_threads(self, count: int) -> None:
         self.tokenizer.use_threads(count)
 
+    def batch_bytes(self, threads: int) -> int:
+        """One thread is fastest on a batch that fits its cache. Several need enough records to share."""
+        return 2**17 if threads == 1 else min(2**23, threads * 2**19)
+
     def prepare(self, record: Any, origin: Origin, tally: Tally) -> tuple[Any, int]:
         name = self.options.text_field
         value = (record.get(name) or field(record, name)) if type(record) is dict else record  # `get` is only quicker.

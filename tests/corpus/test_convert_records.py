@@ -94,7 +94,7 @@ def test_tars_by_command_as_array_jobs_and_again(tmp_path, tars):
 def test_what_the_tar_command_packs(tmp_path, flag):
     for name in ["a.JPG", "a.cls", "._a.JPG", "deep/b.JPG", "deep/b.cls", "README"]:
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "in" / name).write_bytes(b"7\r\n")
+        (tmp_path / "in" / name).write_bytes(b"\xef\xbb\xbf7\r\n" if name == "a.cls" else b"7\r\n")
     names = ["./a.JPG", "./._a.JPG", "./a.cls", "./README", "./deep"]
     run("tar", f"-c{flag}f", tmp_path / "packed", "-C", tmp_path / "in", *names)
     with pytest.warns(UserWarning, match="a member is left out"):
@@ -148,7 +148,8 @@ PICTURES = ["cat/1.jpg", "cat/indoors/2.png", "great dane/10.JPEG", "great dane/
 
 @pytest.fixture
 def folders(tmp_path):
-    for seed, name in enumerate([*PICTURES, "cat/.DS_Store", ".ipynb_checkpoints/1.jpg"]):
+    clutter = ["cat/.DS_Store", "cat/thumbs.db", "cat/1.jpg:Zone.Identifier", ".ipynb_checkpoints/1.jpg"]
+    for seed, name in enumerate([*PICTURES, *clutter, "cat/@eaDir/1.jpg/small.jpg", "@eaDir/cat/small.jpg"]):
         (path := tmp_path / "train" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(picture(seed))
     return tmp_path / "train"
@@ -187,6 +188,14 @@ def test_what_else_lies_in_class_folders(tmp_path, folders):
     assert "label" not in gl.open_storage(folders / "out").column_names
 
 
+@pytest.mark.parametrize("splits", [["photos"], ["seg_test", "seg_train"]])
+def test_the_folder_above_the_classes(tmp_path, folders, splits):
+    for name in splits:
+        shutil.copytree(folders, tmp_path / "above" / name)
+    with pytest.warns(UserWarning, match=f"The classes are .*: {', '.join(splits)}. If the folders within"):
+        gl.convert(tmp_path / "above", tmp_path / "out", layout="folders")
+
+
 def test_a_new_class_changes_every_label(tmp_path, folders):
     gl.convert(folders, tmp_path / "out", layout="folders", shard_bytes=1, task=0, tasks=2)
     shutil.copytree(folders / "cat", folders / "dog")
@@ -196,11 +205,13 @@ def test_a_new_class_changes_every_label(tmp_path, folders):
 
 def test_mistakes(tmp_path, folders):
     shutil.copytree(folders, tmp_path / "val")
+    pytest.importorskip("pyarrow.parquet").write_table(pa.table({"label": [1]}), tmp_path / "a.parquet")
     for source, options, error, words in [
         (tmp_path, {"layout": "folders"}, SchemaError, "splits, not classes"),
         (folders / "great dane", {"layout": "folders"}, DatasetNotFoundError, "holds the classes"),
         (folders, {"layout": "webdataset"}, DatasetNotFoundError, "no tar files"),
         (folders, {"layout": "arrow"}, DatasetNotFoundError, "no Arrow files"),
+        (tmp_path / "a.parquet", {"layout": "arrow"}, RecordError, "Parquet, not Arrow"),
         (folders, {"layout": "folders", "eos_id": 0}, ValueError, "eos_id is for token files"),
         (folders, {"layout": "folders", "to": "megatron"}, ValueError, "to is for token files"),
         (folders, {"workers": 2}, ValueError, "workers is for the layouts"),
@@ -208,6 +219,7 @@ def test_mistakes(tmp_path, folders):
     ]:
         with pytest.raises(error, match=words):
             gl.convert(source, tmp_path / "out", **options)
+    assert "needs --layout folders" in cli("convert", folders, "-o", tmp_path / "out", check=False).stderr
     with pytest.raises(SchemaError, match="guideloom.convert"):
         gl.filesystem.convert(folders, tmp_path / "out", layout="folders")
     assert not (tmp_path / "out").exists()
