@@ -13,6 +13,7 @@ nav:
   - Making data:
       - building.md
       - chat.md
+      - other-data.md
       - selecting.md
       - storage.md
       - foreign-data.md
