@@ -78,10 +78,10 @@ def amendments(root: Path) -> None:
     )
 
 
-def finding(root: Path) -> None:
+def finding(root: Path, copies: int) -> None:
     """The text is one line of Python's library, which the data holds many copies of."""
     gl.corpus.build(islice(documents(), 5000), root / "once", tokenizer=TOKENIZER)
-    gl.merge([root / "once"] * 120, root / "data")
+    gl.merge([root / "once"] * copies, root / "data")
     recipe = {"sequence_length": 2048, "num_samples": 10**6, "sources": {"a": "data"}, "weights": {"a": 1}}
     (root / "run.json").write_text(json.dumps(recipe))
 
@@ -101,6 +101,6 @@ def finding(root: Path) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "An amendment gives")  # All appends are of one dataset.
-    for part in (amendments, finding):
+    for part in (amendments, partial(finding, copies=120), partial(finding, copies=1200)):
         with scratch() as root:
             part(root)

@@ -17,4 +17,4 @@ else:
 KERNELS = _chosen.DESCRIPTION
 block_checksums, check, checksums = _chosen.block_checksums, _chosen.check, _chosen.checksums
 gather, gather_widened, next_token_batch = _chosen.gather, _chosen.gather_widened, _chosen.next_token_batch
-advise_ranges, read_ranges = _chosen.advise_ranges, _chosen.read_ranges
+advise_ranges, read_ranges, flagged = _chosen.advise_ranges, _chosen.read_ranges, _chosen.flagged

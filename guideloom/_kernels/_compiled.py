@@ -47,6 +47,12 @@ def gather_widened(pieces: Pieces, dtype: np.dtype[Any], count: int) -> Ints:
     return out
 
 
+def flagged(ids: NDArray[Any], flags: NDArray[np.bool_]) -> Ints:
+    out, is_wide = np.empty(len(ids), np.int64), ids.dtype != np.uint16
+    ids = np.require(ids, np.uint32 if is_wide else np.uint16, ["C_CONTIGUOUS", "ALIGNED"])
+    return out[: _native.flagged(ids, is_wide, flags, out)]
+
+
 def next_token_batch(rows: TokenRows, length: int, shift: int) -> dict[str, Ints]:
     pieces, counts, layouts, segments = rows
     names = ("input_ids", "labels") if segments is None else ("input_ids", "labels", "position_ids")

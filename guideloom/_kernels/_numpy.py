@@ -54,6 +54,11 @@ def gather_widened(pieces: Pieces, dtype: np.dtype[Any], count: int) -> Ints:
     return np.frombuffer(gather(pieces), dtype, count).astype(np.int64)
 
 
+def flagged(ids: NDArray[Any], flags: NDArray[np.bool_]) -> Ints:
+    """Return the places of the ids whose flags are set. Ids count modulo the number of flags, a power of two."""
+    return flags.take(ids.astype(np.uint32) & (len(flags) - 1)).nonzero()[0]
+
+
 def read_ranges(ranges: Ints, out: memoryview) -> int:
     """Read each row of (descriptor, start, size) into `out`, end to end. Return how many came before a failure."""
     done = 0

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from guideloom._kernels import flagged
 from guideloom._shards import RecordSource
 from guideloom._tokenizers import Tokenizer
 from guideloom._util import Ints
@@ -52,15 +53,14 @@ class _Needle:
             self._begins[np.strings.endswith(texts, start)] |= bit
             self._ends[np.strings.startswith(texts, rest)] |= bit
             self._continues[np.strings.startswith(rest, texts)] |= bit
-        self._is_first = self._holds | (self._begins > 0)
+        padding = 2 ** len(spellings).bit_length() - len(spellings)
+        self._is_first = np.pad(self._holds | (self._begins > 0), (0, padding))
 
     def places(self, ids: Any) -> Ints:
         """Return places among the ids, at least one for each time that the needle comes."""
-        places = self._is_first.take(ids, mode="clip").nonzero()[0]
-        found, states = (
-            [places[self._holds.take(ids[places], mode="clip")]],
-            self._begins.take(ids[places], mode="clip"),
-        )
+        places = flagged(ids, self._is_first)
+        tokens = ids[places].clip(0, len(self._ends) - 1)
+        found, states = [places[self._holds[tokens]]], self._begins[tokens]
         while len(places := places[(alive := (states > 0) & (places + 1 < len(ids)))] + 1):
             states, tokens = states[alive], ids[places].clip(0, len(self._ends) - 1)
             found.append(places[states & self._ends[tokens] > 0])

@@ -23,6 +23,7 @@ from guideloom.storage import Collate, LazyBatch
 T = TypeVar("T")
 
 _MAX_GROUP_BYTES = 64 * 2**20
+_MAX_MAPPED_BYTES = 256 * 2**20  # Rows that stay in mapped files take no memory until their step is due.
 
 
 def checked_view(name: str, view: View[T]) -> View[T]:
@@ -74,13 +75,15 @@ class JoinedView(OpenView):
         tokenizer = next((info.samples.tokenizer for info in infos if info.samples.tokenizer), None)
         samples = replace(_common_type([info.samples for info in filled]), tokenizer=tokenizer)
         wanted, lazily = 128 * len(infos), max(128, filled[0].lazy_group_size // 2) * len(infos)
+        in_place = all(info.reads_in_place for info in filled)
+        lazy_bytes = _MAX_MAPPED_BYTES if in_place else _MAX_GROUP_BYTES
         self.info = Info(
             description=description,
             samples=samples,
             group_size=max(filled[0].group_size, fitting(_MAX_GROUP_BYTES, samples.size, wanted)),
-            lazy_group_size=max(filled[0].lazy_group_size, fitting(_MAX_GROUP_BYTES, samples.stored_size, lazily)),
+            lazy_group_size=max(filled[0].lazy_group_size, fitting(lazy_bytes, samples.stored_size, lazily)),
             is_remote=any(info.is_remote for info in filled),
-            reads_in_place=all(info.reads_in_place for info in filled),
+            reads_in_place=in_place,
             endless=endless,
             staged=staged or any(info.staged for info in filled),
         )

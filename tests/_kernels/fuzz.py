@@ -107,6 +107,19 @@ def next_tokens():
     return native.next_tokens, arguments, outs, lambda: oracle.next_token_batch(rows, length, shift).values()
 
 
+def flagged():
+    ids = rng.integers(dice.choice([5, 300, 2**16]), size=dice.choice([0, 1, 7, 3001])).astype(
+        dice.choice(["u2", "u4"])
+    )
+    flags = rng.random(dice.choice([1, 256, 2**16])) < dice.random()
+    out = np.zeros(len(ids), np.int64)
+
+    def scan(*arguments):
+        return [out[: native.flagged(*arguments)]]
+
+    return scan, [ids, ids.itemsize == 4, flags, out], [out], lambda: [oracle.flagged(ids, flags)]
+
+
 def read_ranges():
     ranges = [(DESCRIPTOR, dice.randint(0, 9000), dice.randint(0, 1000)) for _ in range(dice.randint(0, 5))]
     out = np.empty(sum(size for *_, size in ranges), "u1")
@@ -154,7 +167,7 @@ with tempfile.TemporaryFile() as file:
     file.flush()
     DESCRIPTOR, seen = file.fileno(), Counter()
     for _ in range(int(sys.argv[2])):
-        case = dice.choice([checksums, gather, check, gather_widened, read_ranges, *[next_tokens] * 3])
+        case = dice.choice([checksums, gather, check, gather_widened, flagged, read_ranges, *[next_tokens] * 3])
         function, arguments, outs, expected = case()
         result = outcome(lambda: function(*arguments) or outs)  # noqa: B023
         assert result == outcome(expected), case.__name__

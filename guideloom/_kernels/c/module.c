@@ -81,6 +81,40 @@ static PyObject *gather_widened(PyObject *Py_UNUSED(module), PyObject *arguments
     return finish(&pieces, &walk);
 }
 
+INLINE size_t scan(int64_t *out, const void *ids, size_t size, size_t count, const uint8_t *flags, size_t last) {
+    size_t found = 0;
+#pragma GCC unroll 8
+    for (size_t place = 0; place < count; place++) {
+        size_t id = size == 2 ? ((const uint16_t *)ids)[place] : ((const uint32_t *)ids)[place];
+        if (__builtin_expect(flags[id & last], 0)) {
+            out[found++] = (int64_t)place;
+        }
+    }
+    return found;
+}
+
+/* Write the places of the flagged ids, which have 2 or 4 bytes each. Returns how many there are. */
+static PyObject *flagged(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer ids, flags, out;
+    int is_wide;
+    if (!PyArg_ParseTuple(arguments, "y*py*w*", &ids, &is_wide, &flags, &out)) {
+        return NULL;
+    }
+    size_t size = is_wide ? 4 : 2, count = (size_t)ids.len / size, last = (size_t)flags.len - 1, found = 0;
+    if (!flags.len) {
+        refuse("There must be at least one flag.");
+    } else if (check_array(&ids, count, size) == 0 && check_array(&out, count, 8) == 0) {
+        Py_BEGIN_ALLOW_THREADS
+        found = is_wide ? scan(out.buf, ids.buf, 4, count, flags.buf, last)
+                        : scan(out.buf, ids.buf, 2, count, flags.buf, last);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&ids);
+    PyBuffer_Release(&flags);
+    PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : PyLong_FromSize_t(found);
+}
+
 /* Read ranges, end to end, until one fails or is short. Returns how many were read. */
 static PyObject *read_ranges(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer ranges, out;
@@ -131,6 +165,7 @@ static PyMethodDef functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"gather_widened", gather_widened, METH_VARARGS, NULL},
     {"next_tokens", next_tokens, METH_VARARGS, NULL},
+    {"flagged", flagged, METH_VARARGS, NULL},
     {"read_ranges", read_ranges, METH_VARARGS, NULL},
     {"advise_ranges", advise_ranges, METH_VARARGS, NULL},
     {0},
