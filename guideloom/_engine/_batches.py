@@ -22,7 +22,7 @@ from guideloom._workers import Workers, in_background, seeded
 from guideloom.dataset import Info, OpenView, open_source, read_pass, source_ids
 from guideloom.errors import ShardCorruptError
 from guideloom.io import Plan, ReadAhead, run
-from guideloom.shuffle import Order, Permutation, Steps, derive_key
+from guideloom.shuffle import LengthGrouped, Order, Permutation, Steps, derive_key
 from guideloom.storage import Collate, LazyBatch
 
 Finish: TypeAlias = Callable[[Any], Any] | None  # What is done to each batch last, in the caller's process.
@@ -77,7 +77,15 @@ class BatchReader:
             view.close()
 
     def permutation(self, order: Order, seed: int, epoch: int) -> Permutation:
-        return order_for(self.info, order)._permutation(self.info.length, seed, epoch)
+        permutation = order_for(self.info, order)._permutation(self.info.length, seed, epoch)
+        if not isinstance(order, LengthGrouped):
+            return permutation
+        if self.info.staged:
+            raise ValueError(
+                "LengthGrouped would move samples across the stages or amendments of this mix. Pass shuffle=True, or "
+                "mix PackedDatasets, which need no grouping."
+            )
+        return order._regrouped(permutation, self.view.lengths, self.info.length, seed, epoch)
 
     def batches(
         self, steps: Steps, order: Order, seed: int, epoch: int, workers: Workers, finish: Finish

@@ -63,14 +63,14 @@ class Loader(ABC):
         That is an error or, if `strict` is False, a warning.
         """
         saved, data = check_state(state, self.state_dict()), self._data()
-        position = position_of("state", saved) if data and data.endless else None
-        changes = differences(saved, self._checked_settings(), data.description if data else None, position)
+        position = position_of("state", saved, in_any_order=True) if data and data.endless else None
+        changes = differences(saved, self._checked_settings(saved), data.description if data else None, position)
         report_differences(changes, flag("strict", strict))
         if data:
             saved["epoch"], saved["observation_offset"] = position_in(saved, data)
         self._restore(saved, strict)
 
-    def _checked_settings(self) -> dict[str, Any]:
+    def _checked_settings(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that a saved state must share."""
         return self._settings()
 

@@ -74,7 +74,7 @@ class Layout(NamedTuple):
 
 
 @cache  # Samples that share one object are quicker to make.
-def layout_of(dtype: np.dtype[Any], tokens: str | None, pad_id: int) -> Layout:
+def layout_of(dtype: np.dtype[Any], tokens: str | None, pad_id: int, mask: str = "loss_mask") -> Layout:
     """Describe rows whose tokens are the named field, or else the rows themselves."""
     fields: Any = dtype.fields or {}
 
@@ -82,7 +82,7 @@ def layout_of(dtype: np.dtype[Any], tokens: str | None, pad_id: int) -> Layout:
         own, offset = (dtype, 0) if name is None else fields[name][:2]
         return Field(dtype.itemsize, offset, own.itemsize, own.kind)
 
-    return Layout(field(tokens), field("loss_mask") if "loss_mask" in fields else None, pad_id)
+    return Layout(field(tokens), field(mask) if mask in fields else None, pad_id)
 
 
 class TokenRows(NamedTuple):

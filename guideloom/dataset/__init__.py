@@ -8,7 +8,9 @@ from guideloom.dataset._mixed import MixedDataset, SourceReport
 from guideloom.dataset._open_mix import OpenMix, mix_under, source_ids
 from guideloom.dataset._open_view import Info, OpenView, Trace, read_pass
 from guideloom.dataset._packed import PackedDataset, PackingReport
+from guideloom.dataset._padded import PaddedDataset
 from guideloom.dataset._plain import DocumentDataset, StreamDataset
+from guideloom.dataset._preference import PreferenceDataset
 from guideloom.dataset._recipe_reading import load_recipe, read_recipe
 from guideloom.dataset._recipe_writing import save_recipe
 from guideloom.dataset._sequences import (
@@ -34,6 +36,8 @@ __all__ = [
     "MixedDataset",
     "PackedDataset",
     "PackingReport",
+    "PaddedDataset",
+    "PreferenceDataset",
     "SequenceDataset",
     "SourceReport",
     "StreamDataset",

@@ -23,8 +23,11 @@ from guideloom.shuffle import MAX_SAMPLES
 from guideloom.storage import Selection
 
 
-def position_of(name: str, at: Any) -> int:
-    """Read a position, or a loader's or a trainer's state as the number of samples before its next one."""
+def position_of(name: str, at: Any, *, in_any_order: bool = False) -> int:
+    """Read a position, or a loader's or a trainer's state as the number of samples before its next one.
+
+    Those must be the mix's first samples, unless `in_any_order`.
+    """
     if not isinstance(at, Mapping | bytes):
         return whole_number(name, at, 0, MAX_SAMPLES)
     try:
@@ -35,9 +38,15 @@ def position_of(name: str, at: Any) -> int:
             if "stateful_callbacks" in at
             else at
         )
-        return int(at["epoch"]) * int(at["num_samples"]) + int(at["observation_offset"])
+        position = int(at["epoch"]) * int(at["num_samples"]) + int(at["observation_offset"])
     except (KeyError, TypeError, ValueError):
         raise CheckpointError(f"{name} must be a position, or the dict that a loader's state_dict() gave.") from None
+    if str(at.get("order")).startswith("LengthGrouped") and not in_any_order:
+        raise CheckpointError(
+            f"{name} is the state of a run that was grouped by length, so its samples did not come in the mix's order. "
+            "Such a run cannot be amended or traced. For one that can, mix PackedDatasets, which need no grouping."
+        )
+    return position
 
 
 def amended(last: Era, at: int, change: dict[str, Any], seed: int, longest: int | None) -> Era:

@@ -1,7 +1,9 @@
 """Windows for next-token prediction."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,9 @@ from guideloom._kernels import IGNORED
 from guideloom._shards import Extents
 from guideloom._util import Ints, flag, whole_number
 from guideloom.dataset._descriptions import NextTokens
+from guideloom.dataset._fields import Side, checked_fields, fields_repr
 from guideloom.dataset._open_view import OpenView, read_pass
-from guideloom.dataset._stored import MIB, checked_stream, fitting
+from guideloom.dataset._stored import MIB, checked_stream, fitting, opened
 from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
 from guideloom.dataset._view import View
 from guideloom.errors import GuideLoomError
@@ -31,7 +34,11 @@ class CausalLMDataset(View[dict[str, Ints]]):
             themselves, as those of transformers do.
         document_masking: Whether to add `position_ids`, which start at 0 in each window and at each stored record,
             and to set a label to -100 where one document would predict the next.
+        fields: Further stored fields, each aligned with the "input" or the "label" of its token, such as
+            `{"top_logits": "input", "weight": "label"}`. They keep their dtype and shape, and are 0 on padding.
     """
+
+    fields: Mapping[str, Side] = MappingProxyType({})  # Views that release 0.1.0 pickled have none of their own.
 
     def __init__(
         self,
@@ -40,32 +47,35 @@ class CausalLMDataset(View[dict[str, Ints]]):
         *,
         shift_labels: bool = True,
         document_masking: bool = False,
+        fields: Mapping[str, Side] | None = None,
     ) -> None:
         self.storage = checked_stream(storage, "CausalLMDataset")
         self.sequence_length = whole_number("sequence_length", sequence_length, 1, MAX_SEQUENCE_LENGTH)
         self.shift_labels = flag("shift_labels", shift_labels)
         self.document_masking = flag("document_masking", document_masking)
+        self.fields = checked_fields(fields)
 
     def _open(self) -> OpenView:
-        return _OpenNextTokens(self.storage._open(), self.sequence_length, self.shift_labels, self.document_masking)
+        return opened(self.storage, _OpenNextTokens, self)
 
     def __repr__(self) -> str:
         return (
             f"CausalLMDataset({self.storage!r}, sequence_length={self.sequence_length}, "
-            f"shift_labels={self.shift_labels}, document_masking={self.document_masking})"
+            f"shift_labels={self.shift_labels}, document_masking={self.document_masking}{fields_repr(self.fields)})"
         )
 
 
 class _OpenNextTokens(TokenView):
-    def __init__(self, decoder: Decoder, sequence_length: int, shift_labels: bool, document_masking: bool) -> None:
-        super().__init__(decoder, sequence_length, shift_labels, positions=document_masking)
+    def __init__(self, decoder: Decoder, view: CausalLMDataset) -> None:
+        super().__init__(decoder, view.sequence_length, view.shift_labels, view.fields, positions=view.document_masking)
         description = NextTokens(
             path=self.path,
             data=self.source.fingerprint,
-            length=max(0, self.source.num_rows - self.shift) // sequence_length,
-            sequence_length=sequence_length,
-            shift_labels=shift_labels,
-            document_masking=document_masking,
+            length=max(0, self.source.num_rows - self.shift) // view.sequence_length,
+            sequence_length=view.sequence_length,
+            shift_labels=view.shift_labels,
+            document_masking=view.document_masking,
+            fields=tuple(view.fields.items()),
         )
         self.describe_tokens(description)
         if self.has_loss_mask and description.length and self.width > 1:

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 import msgspec
 import xxhash
+
+Named: TypeAlias = tuple[tuple[str, str], ...]  # A dict's items. A setting that has none is left out of the text.
 
 
 def hash_of(*parts: object) -> str:
@@ -50,6 +53,7 @@ class Stored(Leaf, frozen=True, kw_only=True):
     @property
     def text(self) -> str:
         settings = [name for name in self.__struct_fields__ if name not in Stored.__struct_fields__]
+        settings = [name for name in settings if getattr(self, name) != ()]
         return f"{self.__struct_config__.tag}({', '.join(f'{name}={getattr(self, name)!r}' for name in settings)})"
 
 
@@ -65,11 +69,30 @@ class NextTokens(Stored, frozen=True, kw_only=True, tag="CausalLMDataset"):
     sequence_length: int
     shift_labels: bool
     document_masking: bool
+    fields: Named = ()
 
 
 class Packs(Stored, frozen=True, kw_only=True, tag="PackedDataset"):
     sequence_length: int
     shift_labels: bool
+    overflow: str
+    pad_id: int
+    fields: Named = ()
+
+
+class PaddedRows(Stored, frozen=True, kw_only=True, tag="PaddedDataset"):
+    """Its `data` covers the values of its columns too."""
+
+    max_length: int
+    shift_labels: bool
+    overflow: str
+    pad_id: int
+    columns: Named
+    fields: Named
+
+
+class Pairs(Stored, frozen=True, kw_only=True, tag="PreferenceDataset"):
+    max_length: int
     overflow: str
     pad_id: int
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._util import Ints, stack
-from guideloom.storage import LazyBatch
+from guideloom._util import Ints, cut
+from guideloom.storage import Collate, LazyBatch
 
 
 def grouping_order(owners: Ints) -> Ints:
@@ -15,10 +15,11 @@ def grouping_order(owners: Ints) -> Ints:
     return owners.astype(np.min_scalar_type(owners.max(initial=0))).argsort(kind="stable")  # Narrow keys sort fastest.
 
 
-def interleave(parts: Sequence[LazyBatch], owners: Ints) -> LazyBatch:
+def interleave(parts: Sequence[LazyBatch], owners: Ints, collate: Collate) -> LazyBatch:
     """Join lazy batches, none of them empty. Sample i of the result is the next one of `parts[owners[i]]`.
 
-    Parts of one kind are merged first, so that the cost of a step does not grow with the number of sources.
+    Parts of one kind are merged first, so that the cost of a step does not grow with the number of sources. If
+    several kinds remain, `collate` makes the batches.
     """
     kinds: dict[Hashable, list[int]] = defaultdict(list)
     for number, part in enumerate(parts):
@@ -33,7 +34,7 @@ def interleave(parts: Sequence[LazyBatch], owners: Ints) -> LazyBatch:
         order[places] = np.arange(len(places))
         alike = [parts[number] for number in numbers]
         merged.append(alike[0].merge(alike, order) if len(alike) > 1 else alike[0])
-    return merged[0] if len(merged) == 1 else _Interleaved(merged, new_owners)
+    return merged[0] if len(merged) == 1 else _Interleaved(merged, new_owners, collate)
 
 
 class _Interleaved(LazyBatch):
@@ -41,8 +42,8 @@ class _Interleaved(LazyBatch):
 
     kind = None
 
-    def __init__(self, parts: Sequence[LazyBatch], owners: Ints) -> None:
-        self.count, self._parts, self._owners = len(owners), parts, owners
+    def __init__(self, parts: Sequence[LazyBatch], owners: Ints, collate: Collate) -> None:
+        self.count, self._parts, self._owners, self._collate = len(owners), parts, owners, collate
         self._places = [np.flatnonzero(owners == number) for number in range(len(parts))]
 
     def _shares(self, start: int, stop: int) -> list[list[int]]:
@@ -50,7 +51,9 @@ class _Interleaved(LazyBatch):
         return [places.searchsorted((start, stop)).tolist() for places in self._places]
 
     def batch(self, start: int, stop: int) -> Any:
-        return stack(list(self.items(start, stop)))
+        if start == stop:  # An empty batch has the fields of a full one.
+            return cut(self.batch(0, 1), 0, 0)
+        return self._collate(list(self.items(start, stop)))
 
     def items(self, start: int, stop: int) -> Iterator[Any]:
         shares = zip(self._parts, self._shares(start, stop), strict=True)
@@ -58,4 +61,4 @@ class _Interleaved(LazyBatch):
         return (next(samples[owner]) for owner in self._owners[start:stop].tolist())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Interleaved, (self._parts, self._owners)
+        return _Interleaved, (self._parts, self._owners, self._collate)

@@ -103,7 +103,8 @@ class JoinedView(OpenView):
                 plans.append(source.read(inner[start : start + count], passes[start : start + count]))
                 start += count
         owners = ((counts > 0).cumsum() - 1)[numbers]  # Numbered among the sources that have a sample here.
-        samples, collate = interleave((yield from together(plans)), owners), self.info.samples.collate
+        samples = interleave((yield from together(plans)), owners, self.info.samples.pad or stack)
+        collate = self.info.samples.collate
         return samples if collate is None else UserBatch(len(indices), partial(_items, samples), collate)
 
 
@@ -122,8 +123,11 @@ def _common_type(types: list[SampleType]) -> SampleType:
     stored = [each for each in types if each.form is not None]
     is_mapped = len(stored) < len(types)
     is_even = len({each.rows for each in stored}) == 1 and stored[0].rows is not None
+    pad = next((each.pad for each in types if each.pad), None)
     collate: Collate | None
-    if stored and not is_even:
+    if pad:
+        collate = pad if is_mapped or len({each.form for each in stored}) > 1 else None
+    elif stored and not is_even:
         collate = list
     elif is_mapped:
         collate = partial(_stack_alike, must_stack=any(each.collate is None for each in stored))
@@ -132,6 +136,7 @@ def _common_type(types: list[SampleType]) -> SampleType:
     return SampleType(
         form=None if is_mapped else stored[0].form,
         collate=collate,
+        pad=pad,
         rows=stored[0].rows if is_even and not is_mapped else None,
         shifted=next((each.shifted for each in (*stored, *types) if each.shifted is not None), None),
         size=max(each.size for each in types),

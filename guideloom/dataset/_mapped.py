@@ -41,12 +41,12 @@ class OpenMap(OpenView):
         self.info = replace(
             info,
             description=Mapped(source=info.description, length=info.length, name=name, seed=seed),
-            samples=replace(info.samples, form=None, rows=None, collate=stack),
+            samples=replace(info.samples, form=None, rows=None, collate=info.samples.pad or stack),
         )
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         samples = yield from self._source.read(indices, draws)
-        return UserBatch(len(indices), partial(self._apply, samples, indices, draws))
+        return UserBatch(len(indices), partial(self._apply, samples, indices, draws), self.info.samples.pad or stack)
 
     def _apply(self, samples: LazyBatch, indices: Ints, draws: Ints, start: int, stop: int) -> Iterator[Any]:
         own = zip(samples.items(start, stop), indices[start:stop].tolist(), draws[start:stop].tolist(), strict=True)

@@ -40,6 +40,7 @@ class SampleType(Struct, frozen=True, kw_only=True):
 
     form: str | None  # In words. Only views of one form can be joined. None if a user's code makes the samples.
     collate: Collate | None  # Makes a batch of them. None if the view makes whole batches of arrays.
+    pad: Collate | None = None  # Makes a batch of samples that need padding, also after a map or among others.
     rows: int | None = None  # The length of every sample, if that is known to be the same.
     tokenizer: dict[str, Any] | None = None  # As the data describes it, if it does.
     shifted: bool | None = None  # Whether their labels are already shifted, if the view makes labels.
@@ -85,6 +86,21 @@ class OpenView(ABC):
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         """Return the number of the child that each sample comes from, and its index there."""
         return np.zeros_like(indices), indices
+
+    def lengths(self, indices: Ints) -> Ints:
+        """Return numbers that rise with the samples' lengths as they are stored, without reading the samples."""
+        if not self.children:
+            if self.info.samples.rows is None:
+                raise TypeError(
+                    f"The lengths of the samples of a {self.info.description.text} are not stored, so they cannot be "
+                    "grouped. Pass shuffle=True."
+                )
+            return np.full_like(indices, self.info.samples.rows)
+        (numbers, inner), lengths = self.locate(indices), np.empty_like(indices)
+        children = list(self.children.values())
+        for number in np.unique(numbers).tolist():
+            lengths[numbers == number] = children[number].lengths(inner[numbers == number])
+        return lengths
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         """Find the stored records in one sample."""

@@ -1,7 +1,9 @@
 """Whole documents, packed into rows of one length. Only their stored lengths are read to plan that."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -11,8 +13,9 @@ from guideloom._shards import Extents, RecordSource
 from guideloom._util import Ints, flag, ranges, running_total, whole_number
 from guideloom.dataset._best_fit import best_fit
 from guideloom.dataset._descriptions import Packs
+from guideloom.dataset._fields import Side, checked_fields, fields_repr
 from guideloom.dataset._open_view import OpenView
-from guideloom.dataset._stored import checked_stream
+from guideloom.dataset._stored import checked_stream, opened
 from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
 from guideloom.dataset._view import View
 from guideloom.errors import RecordError
@@ -45,7 +48,10 @@ class PackedDataset(View[dict[str, Ints]]):
         overflow: What to do with a document that is longer than a pack: "split" it into full packs and a rest,
             "truncate" it, "drop" it, or raise an "error".
         pad_id: The input in the slots that are left over.
+        fields: As in `CausalLMDataset`.
     """
+
+    fields: Mapping[str, Side] = MappingProxyType({})  # Views that release 0.1.0 pickled have none of their own.
 
     def __init__(
         self,
@@ -55,6 +61,7 @@ class PackedDataset(View[dict[str, Ints]]):
         shift_labels: bool = True,
         overflow: Literal["split", "truncate", "drop", "error"] = "split",
         pad_id: int = 0,
+        fields: Mapping[str, Side] | None = None,
     ) -> None:
         if overflow not in ("split", "truncate", "drop", "error"):
             raise ValueError(f"overflow must be 'split', 'truncate', 'drop' or 'error', not {overflow!r}.")
@@ -62,6 +69,7 @@ class PackedDataset(View[dict[str, Ints]]):
         self.sequence_length = whole_number("sequence_length", sequence_length, 1, MAX_SEQUENCE_LENGTH)
         self.shift_labels, self.overflow = flag("shift_labels", shift_labels), overflow
         self.pad_id = whole_number("pad_id", pad_id, 0, 2**32 - 1)
+        self.fields = checked_fields(fields)
 
     def report(self) -> PackingReport:
         """Count the packs, their fill, and what `overflow` did."""
@@ -70,12 +78,13 @@ class PackedDataset(View[dict[str, Ints]]):
         return view.packing.report
 
     def _open(self) -> OpenView:
-        return _OpenPacks(self.storage._open(), self)
+        return opened(self.storage, _OpenPacks, self)
 
     def __repr__(self) -> str:
         return (
             f"PackedDataset({self.storage!r}, sequence_length={self.sequence_length}, "
-            f"shift_labels={self.shift_labels}, overflow={self.overflow!r}, pad_id={self.pad_id})"
+            f"shift_labels={self.shift_labels}, overflow={self.overflow!r}, pad_id={self.pad_id}"
+            f"{fields_repr(self.fields)})"
         )
 
 
@@ -125,7 +134,9 @@ _packings: WeakValueDictionary[tuple[str, str, int, str], _Packing] = WeakValueD
 
 class _OpenPacks(TokenView):
     def __init__(self, decoder: Decoder, view: PackedDataset) -> None:
-        super().__init__(decoder, view.sequence_length, view.shift_labels, positions=True, pad_id=view.pad_id)
+        super().__init__(
+            decoder, view.sequence_length, view.shift_labels, view.fields, positions=True, pad_id=view.pad_id
+        )
         key = self.path, self.source.fingerprint, view.sequence_length, view.overflow
         packing = _packings.get(key) or _Packing(self.path, self.source, view.sequence_length, view.overflow)
         self.packing = _packings[key] = packing
@@ -137,6 +148,7 @@ class _OpenPacks(TokenView):
             shift_labels=view.shift_labels,
             overflow=view.overflow,
             pad_id=view.pad_id,
+            fields=tuple(view.fields.items()),
         )
         self.describe_tokens(description)
 

@@ -88,6 +88,9 @@ class _OpenDocuments(StoredView):
         extents = yield from self.source.records(indices)
         return (yield from self.decoder.read(Reads(extents, self._width, self._collate, indices)))
 
+    def lengths(self, indices: Ints) -> Ints:
+        return run(self.source.records(indices)).lengths
+
     def trace(self, index: int) -> Plan[list[Trace]]:
         indices = np.array([index])
         extents, records = yield from both(self.source.records(indices), self.source.numbers(indices))

@@ -16,7 +16,9 @@ from guideloom._util import flag, whole_number
 from guideloom.dataset._causal import CausalLMDataset
 from guideloom.dataset._mixed import MixedDataset
 from guideloom.dataset._packed import PackedDataset
+from guideloom.dataset._padded import PaddedDataset
 from guideloom.dataset._plain import DocumentDataset, StreamDataset
+from guideloom.dataset._preference import PreferenceDataset
 from guideloom.dataset._split import _Shuffled, train_validation_split
 from guideloom.dataset._subset import ConcatDataset, Subset
 from guideloom.dataset._view import View
@@ -25,10 +27,12 @@ from guideloom.io import is_url
 from guideloom.shuffle import BlockShuffle
 from guideloom.storage import open_storage
 
-# Each kind of view over a storage, and its settings. Those pass down from a mix to its sources.
+# Each kind of view over a storage, and its settings, of which it needs the first. A mix passes them to its sources.
 VIEWS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "causal": (CausalLMDataset, ("sequence_length", "shift_labels", "document_masking")),
-    "packed": (PackedDataset, ("sequence_length", "shift_labels", "overflow", "pad_id")),
+    "causal": (CausalLMDataset, ("sequence_length", "shift_labels", "document_masking", "fields")),
+    "packed": (PackedDataset, ("sequence_length", "shift_labels", "overflow", "pad_id", "fields")),
+    "padded": (PaddedDataset, ("max_length", "shift_labels", "overflow", "pad_id", "columns", "fields")),
+    "preference": (PreferenceDataset, ("max_length", "overflow", "pad_id")),
     "windows": (StreamDataset, ("sequence_length",)),
     "documents": (DocumentDataset, ()),
 }
@@ -177,8 +181,8 @@ class _Reader:
             raise ValueError(f"view must be one of {', '.join(VIEWS)}, not {kind!r}.")
         make, names = VIEWS[kind]
         _checked(node, (*_STORAGE, "view", *names, "then"))
-        if names and "sequence_length" not in settings:
-            raise ValueError("It lacks 'sequence_length', which may also stand at the top of the file.")
+        if names and names[0] not in settings:
+            raise ValueError(f"It lacks {names[0]!r}, which may also stand at the top of the file.")
         view: View[Any] = make(self._storage(node), **{name: settings[name] for name in names if name in settings})
         return view
 

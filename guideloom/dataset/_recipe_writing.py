@@ -60,7 +60,10 @@ class _Writer:
             return {"concat": list(map(self.view, view.views))}
         for kind, (make, settings) in VIEWS.items():
             if type(view) is make:
-                return {**self._storage(view.storage), "view": kind, **{name: getattr(view, name) for name in settings}}
+                given = {name: getattr(view, name) for name in settings if getattr(view, name) != {}}
+                if "columns" in given and view.storage._columns_dir:
+                    given["columns_dir"] = self._path(view.storage._columns_dir)
+                return {**self._storage(view.storage), "view": kind, **given}
         raise RecipeError(f"{view!r} cannot go into a recipe, which holds only views of stored data.")
 
     def _storage(self, storage: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the views share that read straight from one storage."""
 
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -37,12 +38,24 @@ def _selection(view: View[Any], storage: Storage[Any, Any]) -> Storage[Any, Any]
     return storage.take(records)
 
 
+def opened(storage: Storage[Any, Any], make: Callable[[Decoder, Any], OpenView], view: View[Any]) -> OpenView:
+    """Open a view of a storage. If that fails, the storage is closed again."""
+    decoder = storage._open()
+    try:
+        return make(decoder, view)
+    except BaseException:
+        decoder.close()
+        raise
+
+
 def fitting(budget: int, size: int, most: int = 2048) -> int:
     """Count the samples of `size` bytes that fit a budget: at least one, and no more than `most`."""
     return min(most, max(1, budget // max(1, size)))
 
 
 class StoredView(OpenView):
+    further_keys: tuple[str, ...] = ()  # Those of the fields and columns that the user has asked for.
+
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.source, self.path, self.dtype = decoder, decoder.source, decoder.path, decoder.dtype
         self.table = decoder.shards.table
@@ -59,6 +72,10 @@ class StoredView(OpenView):
             is_remote=self.source.is_remote,
             reads_in_place=self.source.shards.reads_in_place,
         )
+
+    def describe_samples(self, description: Description, samples: SampleType) -> None:
+        """Set `info` for samples that are made a batch at a time."""
+        self.describe(description, samples, fitting(8 * MIB, samples.size), self.lazy_group_size(samples.stored_size))
 
     def lazy_group_size(self, stored_size: int) -> int:
         """Count the samples for one plan. Rows that reading copies should stay in the processor's cache."""

@@ -1,7 +1,7 @@
 """`BatchLoader`: its arguments, its order and its checkpoint. The engine does the running."""
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from typing import Any, Literal, Self
 
@@ -12,7 +12,7 @@ from guideloom._util import flag, require, whole_number
 from guideloom._workers import Workers
 from guideloom.dataset import DocumentDataset, Info, StreamDataset, checked_source
 from guideloom.loader._stats import LoaderStats, Meter
-from guideloom.shuffle import FullShuffle, InOrder, Order, Steps
+from guideloom.shuffle import FullShuffle, InOrder, LengthGrouped, Order, Steps
 from guideloom.storage import Storage
 
 
@@ -26,7 +26,8 @@ class BatchLoader(Loader):
         collate_fn: Makes a batch from a list of samples. Without it, samples of fixed shape are stacked into writable
             arrays, and ragged ones come as a list.
         local_batch_size: Samples in each step on this rank.
-        shuffle: Whether each epoch has a new random order. A `MixedDataset` keeps its own order either way.
+        shuffle: Whether each epoch has a new random order, or a `BlockShuffle` or `LengthGrouped`. A `MixedDataset`
+            keeps its own order, which only the last of these regroups.
         shuffle_seed: The same on all ranks. None draws one, which the state records; that needs a single rank.
         drop_last: Whether to drop samples that do not fill the last step on every rank. If not, each sample comes
             exactly once, and a rank's last batch may be short or empty.
@@ -73,8 +74,8 @@ class BatchLoader(Loader):
         self._batch_size = whole_number("local_batch_size", local_batch_size, 1)
         if not isinstance(shuffle, Order):
             shuffle = FullShuffle() if flag("shuffle", shuffle) else InOrder()
-        self._order = shuffle
-        self._shuffled = not isinstance(self._order, InOrder)
+        self._given_order = self._restored_order = shuffle
+        self._shuffled = not isinstance(shuffle, InOrder)
         self._seed_is_drawn = shuffle_seed is None
         drawn = int.from_bytes(os.urandom(6), "little")  # 48 bits pass unharmed through any JSON library.
         self._seed = drawn if shuffle_seed is None else whole_number("shuffle_seed", shuffle_seed)
@@ -170,12 +171,26 @@ class BatchLoader(Loader):
     def _data(self) -> Info:
         return self._reader.info
 
+    @property
+    def _order(self) -> Order:
+        return self._sized(self._restored_order)
+
+    def _sized(self, order: Order) -> Order:
+        if not isinstance(order, LengthGrouped):
+            return order
+        return order._for_steps_of(self._batch_size * resolve_ranks(*self._given_ranks)[1])
+
+    def _order_after(self, saved: Mapping[str, Any]) -> Order:
+        """Return the order to go on with. Groups keep the size that they had, whatever a step's is now."""
+        order = self._given_order
+        return order._as_saved(saved["order"]) if isinstance(order, LengthGrouped) else order
+
     def _settings(self) -> dict[str, Any]:
         order = {"shuffle": self._shuffled, "order": repr(self._order), "shuffle_seed": self._seed}
         return {**order, "drop_last": self._drop_last}
 
-    def _checked_settings(self) -> dict[str, Any]:
-        settings = self._settings()
+    def _checked_settings(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        settings = self._settings() | {"order": repr(self._sized(self._order_after(saved)))}
         if self._seed_is_drawn or not self._shuffled:
             del settings["shuffle_seed"]
         return settings
@@ -183,6 +198,7 @@ class BatchLoader(Loader):
     def _restore(self, saved: dict[str, Any], strict: bool) -> None:
         if self._seed_is_drawn:
             self._seed = saved["shuffle_seed"]
+        self._restored_order = self._order_after(saved)
         super()._restore(saved, strict)
 
     def _check_seed(self, world_size: int) -> None:

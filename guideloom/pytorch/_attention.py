@@ -10,6 +10,8 @@ from transformers.utils.generic import is_flash_attention_requested
 
 from guideloom.dataset import flash_attention_arguments
 
+_STATEFUL_LAYERS = frozenset({"linear_attention", "conv", "hybrid", "hybrid_sliding"})
+
 
 def with_document_boundaries(inputs: Any, model: Any, gpus: int) -> Any:
     """Add the arguments without which the model would overlook the documents that `position_ids` mark.
@@ -22,6 +24,7 @@ def with_document_boundaries(inputs: Any, model: Any, gpus: int) -> Any:
     config = config.get_text_config()
     flash = is_flash_attention_requested(config)
     _check_mask(inputs, flash)
+    _check_layers(inputs, config)
     if not flash:  # The other kinds read position_ids, unless there is a cache.
         cached = getattr(config, "use_cache", False) and _later_starts(inputs).any()
         return {"use_cache": False, **inputs} if cached else inputs
@@ -47,6 +50,16 @@ def _later_starts(inputs: Mapping[str, Any]) -> Any:
     """Mark where a document begins after another in its row, from the second column on. Padding is no document."""
     starts, mask = inputs["position_ids"][:, 1:] == 0, inputs.get("attention_mask")
     return starts if mask is None or mask.ndim != 2 else starts & (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
+
+
+def _check_layers(inputs: Mapping[str, Any], config: Any) -> None:
+    stateful = _STATEFUL_LAYERS.intersection(getattr(config, "layer_types", None) or ())
+    if stateful and "seq_idx" not in inputs and _later_starts(inputs).any():
+        warnings.warn(
+            f"The model has layers of the type {sorted(stateful)}, which carry their state from one packed document to "
+            "the next. To keep documents apart, use PaddedDataset.",
+            stacklevel=1,
+        )
 
 
 def _check_mask(inputs: Mapping[str, Any], flash: bool) -> None:

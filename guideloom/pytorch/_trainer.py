@@ -1,36 +1,40 @@
 """The Hugging Face `Trainer`, reading through a `StatefulDataLoader`."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeAlias
+from functools import cache, partial
+from typing import Any
 
 import transformers
-from transformers.trainer_callback import ExportableState
 
-from guideloom._kernels import IGNORED
-from guideloom.dataset import View, shared_view
-from guideloom.errors import CheckpointError
+from guideloom._util import stack
+from guideloom.dataset import StoredView, View, shared_view
 from guideloom.pytorch._attention import with_document_boundaries
+from guideloom.pytorch._collators import FILLER, Collator, as_tensors, chained, filled, or_filler, with_label_column
 from guideloom.pytorch._loader import StatefulDataLoader
+from guideloom.pytorch._resuming import GuideLoomPosition, ResumingTrainer
+from guideloom.shuffle import LengthGrouped, Order
 
 if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
     raise ImportError(
         f"transformers {transformers.__version__} is too old for this Trainer. Upgrade to 5.27.1 or later."
     )
 
-Collator: TypeAlias = Callable[[list[Any]], Any]
-
+_ORDERS: dict[str, bool | Order] = {"random": True, "sequential": False, "group_by_length": LengthGrouped()}
 _SHIFTED_TWICE = "The view's labels are shifted, and the model would shift them again. Make it with shift_labels=False."
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(ResumingTrainer):
     """A `transformers.Trainer` whose `train_dataset` is a view, or a `StatefulDataLoader` that is used as it is.
 
     A view is shuffled by `data_seed` (or `seed`), and read a batch at a time. Checkpoints hold the loader's position,
     so `resume_from_checkpoint` goes on at the exact batch without reading the earlier ones.
     """
+
+    _default_collator: Collator = staticmethod(transformers.default_data_collator)
+    _library_loss: Callable[..., Any] = transformers.Trainer.compute_loss  # It shifts labels, and reads no other key.
 
     def __init__(
         self, model: Any = None, args: Any = None, data_collator: Any = None, *more: Any, **options: Any
@@ -42,10 +46,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> StatefulDataLoader:
         """Make the loader. It is not passed through Accelerate, so it is sharded once."""
         data, args = self.train_dataset, self.args
-        if args.train_sampling_strategy not in ("random", "sequential"):
+        if args.train_sampling_strategy not in _ORDERS:
             raise ValueError(
-                f"train_sampling_strategy must be 'random' or 'sequential', not {args.train_sampling_strategy!r}. To "
-                "spend less on padding, train on a PackedDataset."
+                f"train_sampling_strategy must be one of {list(_ORDERS)}, not {args.train_sampling_strategy!r}."
             )
         if isinstance(data, StatefulDataLoader):
             self._check_labels(data.dataset)
@@ -55,14 +58,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.get_sp_size() > 1:
             raise ValueError("DeepSpeed's sequence parallelism wraps the loader, which is not supported.")
         self._check_labels(data)
+        self._warn_of_unused_keys(data)
         peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
         # A user's function may return lists, or draw from the global generators, as it may under torch's loader.
-        collator = self.data_collator if shared_view(data).info.runs_user_code else self._own_collator()
+        collator = self._collator_for(data) if shared_view(data).info.runs_user_code else self._own_collator()
         return _SeededLoader(
             data,
-            None if collator is None else partial(_collate, collator, data),
+            None if collator is None else partial(or_filler, collator, data),
             local_batch_size=self._train_batch_size,
-            shuffle=args.train_sampling_strategy != "sequential",
+            shuffle=_ORDERS[args.train_sampling_strategy],
             shuffle_seed=args.seed if args.data_seed is None else args.data_seed,
             drop_last=args.dataloader_drop_last,
             rank=args.process_index // peers,
@@ -72,55 +76,86 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             **_worker_options(args, collator),
         )
 
-    def get_resumed_dataloader(self, dataloader: StatefulDataLoader, num_batches: int) -> StatefulDataLoader:
-        """Skip nothing: the position is already restored."""
-        return dataloader
-
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Leave evaluation to torch's loader, whose short last batches the trainer knows how to gather."""
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
         self._check_labels(data)
-        with self._keeping_fields(data):
+        with self._collating(data):
             return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Load as for evaluation. Shifted labels spoil only the loss, and not the predictions."""
         if self._shifts_twice(test_dataset):
             warnings.warn(f"The test loss will be wrong. {_SHIFTED_TWICE}", stacklevel=2)
-        with self._keeping_fields(test_dataset):
+        with self._collating(test_dataset):
             return super().get_test_dataloader(test_dataset)
 
-    def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
-        """Give a rank that has no sample left in the last step one that carries no loss: all ranks must take part."""
-        if isinstance(inputs, Mapping) and "labels" in inputs and not len(inputs["labels"]):
-            fill = {"labels": IGNORED}
-            inputs = {key: value.new_full((1, *value.shape[1:]), fill.get(key, 0)) for key, value in inputs.items()}
-        inputs = with_document_boundaries(inputs, self.model, self.args.n_gpu)
-        return super().training_step(model, inputs, *more, **options)
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *more: Any, **options: Any) -> Any:
+        """Take the batches of one update, in the form that the loss needs."""
+        return super().get_batch_samples(map(self._finisher(), map(filled, epoch_iterator)), *more, **options)
 
-    def prediction_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
-        """Keep packed documents apart, as in training."""
-        inputs = with_document_boundaries(inputs, self.model, self.args.n_gpu)
-        return super().prediction_step(model, inputs, *more, **options)
+    def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+        """Have a filler teach nothing, whatever the loss makes of it."""
+        if not isinstance(inputs, Mapping) or FILLER not in inputs:
+            return super().training_step(model, inputs, *more, **options)
+        inputs, loss = {key: value for key, value in inputs.items() if key != FILLER}, self.compute_loss
+        with _replaced(self, compute_loss=lambda *given, **named: loss(*given, **named).nan_to_num() * 0):
+            return super().training_step(model, inputs, *more, **options)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Keep packed documents apart, in training and in evaluation."""
+        return super()._prepare_inputs(with_document_boundaries(inputs, self.model, self.args.n_gpu))
+
+    _model_inputs = staticmethod(with_label_column)
+
+    def _finisher(self) -> Callable[[Any], Any]:
+        """Return what turns a view's batch into the inputs of the library's loss. The user's own gets it as it is."""
+        is_plain = self._model_inputs is with_label_column
+        return _unchanged if is_plain and self._has_own_loss() else self._model_inputs
+
+    def _has_own_loss(self) -> bool:
+        return type(self).compute_loss is not type(self)._library_loss
 
     def _own_collator(self) -> Collator | None:
-        return None if self.data_collator is transformers.default_data_collator else self.data_collator
+        collator: Collator = self.data_collator
+        return None if collator in (self._default_collator, transformers.default_data_collator) else collator
+
+    def _collator_for(self, view: View[Any]) -> Collator:
+        """Return the user's collator, or else one that takes this view's samples."""
+        info = shared_view(view).info
+        if info.runs_user_code and not info.samples.pad:
+            return self._own_collator() or transformers.default_data_collator
+        return self._own_collator() or partial(as_tensors, info.samples.pad or stack)
 
     @contextmanager
-    def _keeping_fields(self, data: Any) -> Iterator[None]:
-        """Make loaders that give the user's collator a view's whole samples, not just the fields the model takes."""
-        removes = self.args.remove_unused_columns
-        if isinstance(data, View) and self._own_collator() is not None:
-            self.args.remove_unused_columns = False
-        try:
+    def _collating(self, data: Any) -> Iterator[None]:
+        """Make loaders whose batches of a view are those of training. Code of the user's or TRL's gets all keys."""
+        if not isinstance(data, View):
             yield
-        finally:
-            self.args.remove_unused_columns = removes
+            return
+        is_plain = self._own_collator() is None and type(self).compute_loss is transformers.Trainer.compute_loss
+        with (
+            _replaced(self, data_collator=partial(chained, self._collator_for(data), self._finisher())),
+            _replaced(self.args, remove_unused_columns=self.args.remove_unused_columns and is_plain),
+        ):
+            yield
+
+    def _warn_of_unused_keys(self, view: View[Any]) -> None:
+        if self._has_own_loss() or self._own_collator() or shared_view(view).info.runs_user_code:
+            return
+        taken = {"label", "labels", *inspect.signature(self.model.forward).parameters}
+        if unused := sorted(_further_keys(view) - taken):
+            warnings.warn(
+                f"The view's {unused} have no effect, since the model has no such arguments. Use them in a subclass's "
+                "compute_loss.",
+                stacklevel=1,
+            )
 
     def _shifts_twice(self, data: Any) -> bool:
-        own_loss = self.compute_loss_func or type(self).compute_loss is not transformers.Trainer.compute_loss
-        return isinstance(data, View) and not own_loss and bool(shared_view(data).info.samples.shifted)
+        if not isinstance(data, View) or self.compute_loss_func or self._has_own_loss():
+            return False
+        return bool(shared_view(data).info.samples.shifted) and "label" not in _further_keys(data)
 
     def _check_labels(self, data: Any) -> None:
         if self._shifts_twice(data):
@@ -133,12 +168,25 @@ class _SeededLoader(StatefulDataLoader):
     _seeds_caller = True
 
 
-def _collate(collator: Collator, view: View[Any], samples: list[Any]) -> Any:
-    """Apply the user's collator, which need not know what to do with no samples."""
-    batch = collator(samples or [view[0]])
-    if not samples:
-        batch["labels"] = batch["labels"].new_full(batch["labels"].shape, IGNORED)
+def _unchanged(batch: Any) -> Any:
     return batch
+
+
+def _further_keys(view: View[Any]) -> set[str]:
+    return {key for each in shared_view(view).walk() if isinstance(each, StoredView) for key in each.further_keys}
+
+
+@contextmanager
+def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Give an object other attributes for a while."""
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(before)
 
 
 def _worker_options(args: Any, collator: Collator | None) -> dict[str, Any]:
@@ -152,48 +200,23 @@ def _worker_options(args: Any, collator: Collator | None) -> dict[str, Any]:
     return {**options, "parallel_method": "process"}  # Threads would share torch's generator with the model's dropout.
 
 
-class GuideLoomPosition(transformers.TrainerCallback, ExportableState):  # type: ignore[misc]
-    """Keeps the loader's state in trainer_state.json. It is stored under this class's name, so that must stay."""
+@cache
+def resumable(trainer_class: type[Any]) -> type[Any]:
+    """Return a subclass of a trainer that is to it what `Trainer` is to that of transformers.
 
-    # The position after the last finished update. A checkpoint on SIGTERM can come in the middle of the next one, when
-    # the loader has already given its batches.
-    _position: dict[str, Any] | None = None
+    The class may be any subclass of `transformers.Trainer` that leaves loading to it, or TRL's `SFTTrainer` or
+    `DPOTrainer`, or a subclass of those: `resumable(trl.SFTTrainer)(model, args, train_dataset=view)`.
+    """
+    if not isinstance(trainer_class, type) or not issubclass(trainer_class, transformers.Trainer):
+        raise TypeError(f"trainer_class must be a subclass of transformers.Trainer, not {trainer_class!r}.")
+    if issubclass(trainer_class, Trainer):
+        return trainer_class
+    ours: type[Any] = Trainer
+    if any(base.__module__.startswith("trl.") for base in trainer_class.__mro__):
+        from guideloom.pytorch._trl import ADAPTERS
 
-    def state(self) -> dict[str, Any]:
-        return {"args": {}, "attributes": {"position": self._position}}
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
-        saved = state.stateful_callbacks.setdefault(type(self).__name__, {}).get("attributes", {}).get("position")
-        if state.global_step and not args.ignore_data_skip:
-            self._restore(train_dataloader, saved, args, state)
-        self._position = train_dataloader.state_dict()
-
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
-        """Note the position here, since callbacks that come before this one may save in `on_step_end`."""
-        self._position = train_dataloader.state_dict()
-
-    def on_train_end(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
-        train_dataloader.close()
-
-    @staticmethod
-    def _restore(loader: StatefulDataLoader, saved: dict[str, Any] | None, args: Any, state: Any) -> None:
-        remedy = "or set ignore_data_skip=True to begin the epoch again"
-        if saved is None:
-            raise CheckpointError(f"The checkpoint holds no loader position. Use the trainer that saved it, {remedy}.")
-        loader.load_state_dict(saved)
-
-        # The trainer works out its epoch and the steps left in it from global_step alone, so the two must agree.
-        steps, accumulated = loader._steps(0), args.gradient_accumulation_steps
-        epoch, updates = divmod(state.global_step, -(-steps.total // accumulated))
-        if loader.position != epoch * steps.length + steps.offset_after(updates * accumulated):
-            if saved["num_samples"] != steps.length:
-                raise CheckpointError(
-                    f"The checkpoint is at position {loader.position:,}, and under the mix's new length, its "
-                    f"{state.global_step:,} steps do not lead there: a step was short, or the batch has changed. Begin "
-                    "a new training from its weights, on a StatefulDataLoader that has loaded its position."
-                )
-            raise CheckpointError(
-                f"The checkpoint is at sample {saved['observation_offset']:,} of epoch {saved['epoch']}, which is not "
-                f"where {state.global_step:,} steps lead now. Keep processes x per_device_train_batch_size x "
-                f"gradient_accumulation_steps as it was, {remedy}."
-            )
+        if not (found := [adapter for base, adapter in ADAPTERS.items() if issubclass(trainer_class, base)]):
+            raise TypeError(f"Of TRL's trainers, SFTTrainer and DPOTrainer take views. {trainer_class!r} is neither.")
+        ours = found[0]
+    # Ours comes behind the user's class, so it is called with the library's arguments, whatever that one takes.
+    return ours if issubclass(ours, trainer_class) else type(trainer_class.__name__, (trainer_class, ours), {})

@@ -16,8 +16,8 @@ from support import token_storage  # noqa: E402
 from training_support import numbered_view, numbers  # noqa: E402
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E402
 
-from guideloom import CausalLMDataset, CheckpointError, MixedDataset, PackedDataset, StreamDataset  # noqa: E402
-from guideloom.pytorch import Trainer  # noqa: E402
+from guideloom import CausalLMDataset, MixedDataset, PackedDataset, PaddedDataset, StreamDataset  # noqa: E402
+from guideloom.pytorch import Trainer, resumable  # noqa: E402
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 DOCUMENTS = [np.random.default_rng(length).integers(5, 50, length).tolist() for length in (9, 5, 7, 2, 4, 3, 6)]
@@ -179,10 +179,16 @@ def test_a_checkpoint_on_sigterm_resumes_after_the_last_finished_update(tmp_path
 # Arguments and collators
 
 
-@pytest.mark.parametrize("strategy", ["group_by_length", "batch_rebalance"])
-def test_an_order_that_the_loader_cannot_give_is_refused(tmp_path, packs, strategy):
-    with pytest.raises(ValueError, match=f"train_sampling_strategy.*{strategy}"):
-        Trainer(llama(), arguments(tmp_path, train_sampling_strategy=strategy), train_dataset=packs).train()
+def test_an_order_that_the_loader_cannot_give_is_refused(tmp_path, packs):
+    with pytest.raises(ValueError, match=r"train_sampling_strategy.*batch_rebalance"):
+        Trainer(llama(), arguments(tmp_path, train_sampling_strategy="batch_rebalance"), train_dataset=packs).train()
+
+
+def test_grouping_by_length(tmp_path):
+    view = PaddedDataset(token_storage(tmp_path / "data", [DOCUMENTS[1:]]), 13, shift_labels=False)
+    calls, options = watch(model := llama()), {"per_device_train_batch_size": 2, "num_train_epochs": 1}
+    Trainer(model, arguments(tmp_path, train_sampling_strategy="group_by_length", **options), None, view).train()
+    assert sorted(call["attention_mask"].sum(1).tolist() for call in calls) == [[2, 3], [4, 5], [6, 7]]
 
 
 def from_tokens(samples):
@@ -249,6 +255,109 @@ def test_a_finished_run_goes_on_under_an_amended_mix(tmp_path):
         Trainer(model, args, train_dataset=data).train(resume_from_checkpoint=resume)
         seen += [row for call in calls for row in call["input_ids"].tolist()]
     assert seen == [sample["input_ids"].tolist() for sample in later]
-    with pytest.raises(CheckpointError, match="under the mix's new length"):
-        args = arguments(tmp_path, per_device_train_batch_size=3, num_train_epochs=1)
-        Trainer(llama(), args, train_dataset=later.amend(20, num_samples=30)).train(resume_from_checkpoint=True)
+
+
+def test_a_run_whose_last_step_was_short_can_be_extended(tmp_path):
+    mix = MixedDataset({"all": numbered_view(tmp_path / "data", 30)}, {"all": 1}, num_samples=10)
+    later, calls = mix.amend(10, num_samples=21), watch(model := llama())
+    for data, resume in ((mix, None), (later, True)):
+        args = arguments(tmp_path, per_device_train_batch_size=4, num_train_epochs=1, save_strategy="epoch")
+        (trainer := Trainer(model, args, train_dataset=data)).train(resume_from_checkpoint=resume)
+    assert list(map(len, numbers(calls))) == [4, 4, 2, 4, 4, 3] and trainer.state.epoch == 1
+    assert [number for batch in numbers(calls) for number in batch] == [sample["input_ids"][0] for sample in later]
+
+
+@pytest.mark.parametrize(("size", "accumulated"), [(1, 1), (2, 2), (5, 1), (4, 3), (20, 1)])
+def test_a_run_resumes_with_another_batch(tmp_path, size, accumulated):
+    view = numbered_view(tmp_path / "data", 11)
+
+    def run(resume=None, **options):
+        calls = watch(model := llama())
+        trainer = Trainer(model, arguments(tmp_path, **{"num_train_epochs": 2, **options}), train_dataset=view)
+        trainer.train(resume and str(tmp_path / f"run/checkpoint-{resume}"))
+        return [number for batch in numbers(calls) for number in batch], trainer
+
+    expected, _ = run(per_device_train_batch_size=3, save_strategy="steps", save_steps=1)
+    options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulated}
+    for step, done in (1, 3), (4, 11), (6, 17):
+        seen, trainer = run(step, **options)
+        assert seen == expected[done:] and trainer.state.epoch == 2
+        assert trainer.state.global_step == trainer.state.max_steps and not any(trainer.lr_scheduler.get_last_lr())
+    seen, trainer = run(1, max_steps=5, **options)
+    assert trainer.state.global_step == 5 and seen[:19] == expected[3 : 3 + len(seen)]
+
+
+# Padded rows, columns and fields, and other trainers
+
+
+def test_padded_rows_have_the_loss_of_each_document_alone(tmp_path):
+    view = PaddedDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 13, shift_labels=False)
+    assert_documents_are_apart(tmp_path, view, llama())
+    assert_documents_are_apart(tmp_path, view.map(dict), llama())
+
+
+@pytest.mark.filterwarnings("error:The view's")
+@pytest.mark.parametrize("columns", [["label"], {"labels": "label"}])
+@pytest.mark.parametrize("labels", [[0, 1, 1, 0, 1, 0, 0], [True, False] * 3 + [True], [0.5] * 4 + [2.0] * 3])
+def test_a_column_is_a_classifiers_labels(tmp_path, columns, labels):
+    (storage := token_storage(tmp_path / "data", [DOCUMENTS])).add_column("label", labels)
+    view, scores = PaddedDataset(storage, 13, columns=columns), isinstance(labels[0], float)
+    config = transformers.BertConfig(
+        **SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0, num_labels=2 - scores
+    )
+    model, targets = transformers.BertForSequenceClassification(config), torch.tensor(labels) * 1
+    losses = [model(torch.tensor([ids]), labels=targets[[at]]).loss.item() for at, ids in enumerate(DOCUMENTS)]
+    trainer = Trainer(model, arguments(tmp_path, max_steps=1, learning_rate=0), train_dataset=view)
+    assert trainer.train().training_loss == pytest.approx(np.mean(losses), rel=1e-5)
+    assert trainer.evaluate(view)["eval_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert trainer.predict(view).label_ids.tolist() == labels
+
+
+def test_classes_that_are_text_are_refused(tmp_path):
+    (storage := token_storage(tmp_path / "data", [DOCUMENTS])).add_column("label", list("abababa"))
+    with pytest.raises(TypeError, match="add_column"):
+        Trainer(llama(), arguments(tmp_path), train_dataset=PaddedDataset(storage, 13, columns=["label"])).train()
+
+
+class Weighing(transformers.Trainer):
+    def __init__(self, seen, **options):
+        super().__init__(**options)
+        self.seen = seen
+
+    def compute_loss(self, model, inputs, *more, **options):
+        self.seen.append(torch.equal(inputs.pop("tokens"), inputs["input_ids"]))
+        return super().compute_loss(model, inputs, *more, **options)
+
+
+def test_fields_reach_a_subclasss_loss_and_are_otherwise_warned_of(tmp_path):
+    storage, seen = token_storage(tmp_path / "data", [DOCUMENTS]), []
+    view = PackedDataset(storage, 13, shift_labels=False, fields={"tokens": "input"})
+    trainer = resumable(Weighing)(seen, model=llama(), args=arguments(tmp_path, max_steps=2), train_dataset=view)
+    trainer.train()
+    trainer.evaluate(view)
+    assert seen == [True] * 3 and isinstance(trainer, Weighing)
+    with pytest.warns(UserWarning, match=r"\['tokens'\] have no effect"):
+        Trainer(llama(), arguments(tmp_path, max_steps=1), train_dataset=view).train()
+
+
+def test_what_resumable_takes(tmp_path, packs):
+    class OwnLoader(transformers.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset)
+
+    assert resumable(transformers.Trainer) is resumable(Trainer) is Trainer
+    seq2seq = transformers.Seq2SeqTrainingArguments(tmp_path, use_cpu=True)
+    loss = resumable(transformers.Seq2SeqTrainer)(llama(), seq2seq).evaluate(packs)["eval_loss"]
+    assert loss == Trainer(llama(), arguments(tmp_path)).evaluate(packs)["eval_loss"]
+    with pytest.raises(TypeError, match=r"subclass of transformers\.Trainer"):
+        resumable(dict)
+    with pytest.raises(TypeError, match="position cannot be saved"):
+        resumable(OwnLoader)(llama(), arguments(tmp_path), train_dataset=packs).train()
+
+
+def test_layers_that_carry_a_state_across_documents_are_warned_of(tmp_path, packs):
+    config = transformers.Lfm2Config(
+        **{**SIZES, "num_hidden_layers": 2}, num_key_value_heads=2, layer_types=["conv", "full_attention"]
+    )
+    with pytest.warns(UserWarning, match="carry their state"):
+        Trainer(transformers.Lfm2ForCausalLM(config), arguments(tmp_path)).evaluate(packs)

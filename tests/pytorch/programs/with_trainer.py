@@ -10,7 +10,6 @@ from training_support import numbers
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments, default_data_collator
 
 from guideloom import CausalLMDataset, StatefulDataLoader
-from guideloom.errors import CheckpointError
 from guideloom.pytorch import Trainer
 
 CONFIG = LlamaConfig(vocab_size=32, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
@@ -50,10 +49,9 @@ assert stored["GuideLoomPosition"]["attributes"]["position"]["observation_offset
 assert train("by-1/checkpoint-2", restore_callback_states_from_checkpoint=True)[0] == expected[2:]
 assert train("by-1/checkpoint-2", ignore_data_skip=True)[0][:4] == expected[:4]
 
-smaller = train("by-1/checkpoint-2", batch_size=1, gradient_accumulation_steps=3)[0]
-assert [sample for batch in smaller for sample in batch] == [sample for batch in expected[2:] for sample in batch]
-with pytest.raises(CheckpointError, match="per_device_train_batch_size"):
-    train("by-1/checkpoint-2", batch_size=2)
+for options in {"batch_size": 1, "gradient_accumulation_steps": 3}, {"batch_size": 2}:
+    other = train("by-1/checkpoint-2", **options)[0]
+    assert [sample for batch in other for sample in batch] == [sample for batch in expected[2:] for sample in batch]
 
 assert train(collator=lambda samples: default_data_collator(samples[::-1]))[0] == [batch[::-1] for batch in expected]
 own = StatefulDataLoader(numbered(), local_batch_size=3, shuffle=True, shuffle_seed=5)

@@ -1,0 +1,104 @@
+"""Keeping the loader's position in a trainer's checkpoints, and going on from there under any batch."""
+
+import os
+from typing import Any, NamedTuple
+
+import transformers
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+
+from guideloom.errors import CheckpointError
+from guideloom.pytorch._loader import StatefulDataLoader
+
+
+class GuideLoomPosition(transformers.TrainerCallback, ExportableState):  # type: ignore[misc]
+    """Keeps the loader's state in trainer_state.json. It is stored under this class's name, so that must stay."""
+
+    # The position after the last finished update. A checkpoint on SIGTERM can come in the middle of the next one, when
+    # the loader has already given its batches.
+    _position: dict[str, Any] | None = None
+
+    def state(self) -> dict[str, Any]:
+        return {"args": {}, "attributes": {"position": self._position}}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
+        state.stateful_callbacks.setdefault(type(self).__name__, {})
+        self._position = train_dataloader.state_dict()
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
+        """Note the position here, since callbacks that come before this one may save in `on_step_end`."""
+        self._position = train_dataloader.state_dict()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
+        train_dataloader.close()
+
+
+class _Rest(NamedTuple):
+    """What is left of the epoch in which a run goes on."""
+
+    epoch: int
+    batches: int
+    updates_done: int  # Those of a whole epoch, less those that the batches make.
+
+
+class ResumingTrainer(transformers.Trainer):  # type: ignore[misc]
+    """Takes the epoch, and the steps left in it, from the loader's position.
+
+    transformers works them out from `global_step`, which is wrong once the batch or the length of an epoch has changed.
+    """
+
+    _checkpoint: str | None = None
+    _rest: _Rest | None = None
+
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        self._checkpoint, self._rest = options["resume_from_checkpoint"], None
+        return super()._inner_training_loop(*arguments, **options)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
+        """Restore the loader, and count the run's steps from those that it has really taken."""
+        if not isinstance(dataloader, StatefulDataLoader):
+            raise TypeError(
+                f"{type(self).__name__} has made a {type(dataloader).__name__} in place of the StatefulDataLoader, so "
+                "its position cannot be saved. Have get_train_dataloader return the one that super() gives."
+            )
+        epochs, updates, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        if taken := 0 if args.ignore_data_skip else _restore(dataloader, self._checkpoint):
+            offset = max(0, dataloader.position - dataloader.epoch * dataloader._steps(0).length)
+            batches = dataloader._steps(offset).total
+            self._rest = _Rest(dataloader.epoch, batches, updates - -(-batches // args.gradient_accumulation_steps))
+            surplus = taken - (self._rest.epoch * updates + self._rest.updates_done)
+            if args.max_steps > 0:
+                epochs = -(-(max_steps - surplus) // updates)
+            else:
+                max_steps += surplus
+        return epochs, updates, *others, max_steps
+
+    def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
+        """Return the epochs that are done, and the batches of the next."""
+        done, rest = super()._init_training_state(*arguments, **options), self._rest
+        return done if rest is None else (rest.epoch, rest.updates_done * self.args.gradient_accumulation_steps)
+
+    def _run_epoch(self, **options: Any) -> Any:
+        if self._rest and options["epoch"] == self._rest.epoch:
+            options["steps_in_epoch"] = options["steps_trained_in_current_epoch"] + self._rest.batches
+        return super()._run_epoch(**options)
+
+    def get_resumed_dataloader(self, dataloader: StatefulDataLoader, num_batches: int) -> StatefulDataLoader:
+        """Skip nothing: the position is already restored."""
+        return dataloader
+
+
+def _restore(loader: StatefulDataLoader, checkpoint: str | None) -> int:
+    """Move the loader to a checkpoint's position, and return the updates that led there."""
+    if checkpoint is None or not os.path.isfile(file := os.path.join(checkpoint, TRAINER_STATE_NAME)):
+        return 0
+    state = transformers.TrainerState.load_from_json(file)
+    if state.global_step:
+        saved = state.stateful_callbacks.get(GuideLoomPosition.__name__, {}).get("attributes", {}).get("position")
+        if saved is None:
+            raise CheckpointError(
+                "The checkpoint holds no loader position. Use the trainer that saved it, or set ignore_data_skip=True "
+                "to begin the epoch again."
+            )
+        loader.load_state_dict(saved)
+    return int(state.global_step)
