@@ -20,6 +20,7 @@ nav:
   - Training:
       - loading.md
       - packing-and-mixing.md
+      - fine-tuning.md
       - runs.md
       - transforms.md
       - frameworks.md
