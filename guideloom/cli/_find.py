@@ -64,7 +64,7 @@ def _matches(recipe: Recipe, stored: StoredView, text: str, given: str | None) -
             f"{stored.path} does not say where its documents end. `guideloom convert --eos-id` finds them."
         )
     with progress_bar("Searching") as progress:
-        return list(search(AllRecords(stored.source.shards), stored.path, tokenizer, text, progress))
+        return list(search(AllRecords(stored.source.shards), stored.path, tokenizer, text, stored.masks, progress))
 
 
 def _sightings(recipe: Recipe, path: str, match: Any, stop: int) -> Iterator[dict[str, Any]]:

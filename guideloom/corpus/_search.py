@@ -77,8 +77,10 @@ def _rarest_part(text: str, spellings: list[str], sample: Any) -> str:
     return min(parts, key=lambda part: sum(ends[part[:length]] for length in range(1, len(part) + 1)))
 
 
-def search(source: RecordSource, path: str, tokenizer: Tokenizer, text: str, progress: Progress) -> Iterator[Match]:
-    """Yield the records of a whole dataset that hold a text, in order."""
+def search(
+    source: RecordSource, path: str, tokenizer: Tokenizer, text: str, masks: tuple[str, ...], progress: Progress
+) -> Iterator[Match]:
+    """Yield the records of a whole dataset that hold a text, in order. `masks` are the fields that mark targets."""
     if not source.num_rows:
         return
     name, starts = token_field(path, source.shards.dtype), np.arange(_SAMPLES) * (source.num_rows // _SAMPLES)
@@ -93,8 +95,8 @@ def search(source: RecordSource, path: str, tokenizer: Tokenizer, text: str, pro
             for at in np.unique(edges.searchsorted(needle.places(ids), "right") - 1).tolist():
                 own = slice(edges[at], edges[at + 1])
                 if span := _span(tokenizer, ids[own].clip(0, tokenizer.vocab_size - 1).tolist(), text):
-                    is_masked = "loss_mask" in (rows.dtype.names or ())
-                    learned = np.count_nonzero(rows["loss_mask"][own][slice(*span)]) if is_masked else span[1] - span[0]
+                    marks = [rows[mask][own][slice(*span)] for mask in masks if mask in (rows.dtype.names or ())]
+                    learned = np.any(marks, axis=0).sum() if marks else span[1] - span[0]
                     yield Match(first + at, *span, int(learned))
 
     parts, done = parts_of([source.shards.table]), 0

@@ -61,9 +61,11 @@ class PreferenceDataset(View[dict[str, Ints]]):
 
 
 class _OpenPairs(RecordView):
+    masks = tuple(_MASKS.values())
+
     def __init__(self, decoder: Decoder, view: PreferenceDataset) -> None:
         super().__init__(decoder)
-        needed = ["tokens", "rejected", *_MASKS.values()]
+        needed = ["tokens", "rejected", *self.masks]
         if any(name not in (self.dtype.names or ()) or self.dtype[name].kind not in "biu" for name in needed):
             raise SchemaError(
                 f"{self.path} holds no preference pairs: its rows are {self.dtype}, and pairs have the integer fields "

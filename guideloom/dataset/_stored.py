@@ -55,6 +55,7 @@ def fitting(budget: int, size: int, most: int = 2048) -> int:
 
 class StoredView(OpenView):
     further_keys: tuple[str, ...] = ()  # Those of the fields and columns that the user has asked for.
+    masks: tuple[str, ...] = ("loss_mask",)  # The fields that mark targets, if the rows have them.
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.source, self.path, self.dtype = decoder, decoder.source, decoder.path, decoder.dtype

@@ -59,6 +59,7 @@ class Trainer(ResumingTrainer):
             raise ValueError("DeepSpeed's sequence parallelism wraps the loader, which is not supported.")
         self._check_labels(data)
         self._warn_of_unused_keys(data)
+        self._warn_of_other_tokenizer(data)
         peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
         # A user's function may return lists, or draw from the global generators, as it may under torch's loader.
         collator = self._collator_for(data) if shared_view(data).info.runs_user_code else self._own_collator()
@@ -149,6 +150,16 @@ class Trainer(ResumingTrainer):
             warnings.warn(
                 f"The view's {unused} have no effect, since the model has no such arguments. Use them in a subclass's "
                 "compute_loss.",
+                stacklevel=1,
+            )
+
+    def _warn_of_other_tokenizer(self, view: View[Any]) -> None:
+        """Compare with the vocabulary before added tokens. Ids beyond the model's are an error anyway."""
+        stored, size = shared_view(view).info.samples.tokenizer, getattr(self.processing_class, "vocab_size", 0)
+        if stored and stored.get("vocab_size", size) < size:
+            warnings.warn(
+                f"The data has the {stored['vocab_size']:,} tokens of {stored.get('name')!r}, and the model's "
+                f"tokenizer has {size:,}. Build the data with --tokenizer and the model's name.",
                 stacklevel=1,
             )
 

@@ -101,6 +101,6 @@ def test_any_piece_of_a_text_is_found_whatever_its_tokens(tmp_path, name):
     tokenizer.spellings = lambda: spellings
     for length in (1, 2, 3, 5, 8, 13, 40) * 2:
         text = rng.choice(texts)[rng.randrange(20) :][:length]
-        matches = list(search(AllRecords(storage._open_shards()), "", tokenizer, text, lambda *_: None))
+        matches = list(search(AllRecords(storage._open_shards()), "", tokenizer, text, ("loss_mask",), lambda *_: None))
         assert [match.record for match in matches] == [at for at, each in enumerate(texts) if text in each], text
         assert all(text in tokenizer.decode(ids[match.record][match.start : match.stop]) for match in matches)

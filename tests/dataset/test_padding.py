@@ -175,6 +175,7 @@ def test_traces_and_find_leave_out_what_was_cut(tmp_path):
 
     assert (seen("nop", max_length=5), seen("nop", max_length=10)) == ([], [1])
     assert seen("rs", max_length=7, overflow="drop") == [1]
+    assert "the loss leaves out 1 of its 3 tokens" in cli("find", tmp_path / "run.json", "bde").stdout
     assert "+ s" in cli("show", tmp_path / "run.json", 1).stdout
 
 

@@ -205,6 +205,8 @@ def test_what_a_view_cannot_follow_is_said(tmp_path, tokenizer):
         dpo(gl.PreferenceDataset(pairs, 200), precompute_ref_log_probs=True)
     with pytest.warns(UserWarning, match="max_length=100 has no effect"):
         sft(max_length=100)
+    with pytest.warns(UserWarning, match="257 tokens of 'bytes'"):
+        sft().get_train_dataloader()
     with pytest.raises(ValueError, match="shift_labels=False"):
         sft(gl.PaddedDataset(pairs, 200)).train()
     with pytest.raises(ValueError, match="Use PaddedDataset"):
