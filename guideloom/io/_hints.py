@@ -21,6 +21,7 @@ from guideloom.io._plan import Ranges
 
 _AFTER_DISK = 2**15  # Ranges that are still hinted after the last sign of disk activity: several reads' worth.
 _AT_FIRST = 2**11  # Ranges that are hinted before anything is known.
+_ONE_RANGE = 16 * 1024  # Longer ranges count as several, since a hint costs by the page.
 _NEAR = 128 * 1024  # A gap of up to this many bytes is cheaper to read through than to skip.
 _LONG = 64 * 2**20  # Beside a range of this size, what the kernel reads beyond its end does not count.
 _LONGEST_HINT = 128 * 1024  # Linux cuts a hint to the device's read-ahead size, which is usually at least this.
@@ -35,8 +36,8 @@ class _DiskWatch:
         self._activity: int | None = None
         self._hints_left = _AT_FIRST
 
-    def is_cold(self, count: int) -> bool:
-        """Say whether this many ranges are worth hinting. A race between threads costs a few hints at most."""
+    def is_cold(self, request: Ranges) -> bool:
+        """Say whether these ranges are worth hinting. A race between threads costs a few hints at most."""
         if sys.platform == "win32":
             return False
         import resource
@@ -49,7 +50,7 @@ class _DiskWatch:
             self._hints_left = _AFTER_DISK
         self._activity = activity
         cold = self._hints_left > 0
-        self._hints_left -= count
+        self._hints_left -= max(len(request.ids), int(request.each_size().sum()) // _ONE_RANGE)
         return cold
 
 

@@ -152,7 +152,7 @@ class _MappedFiles(LocalFiles):
                 self._map(maps, file)
             if maps.addresses[ids].min() == _REFUSED:
                 return self._unmapped.start(request)
-        if is_cold(len(ids)):
+        if is_cold(request):
             self._hint(maps, request)
         return partial(_MappedBuffers, maps, request, self._stored is not None)
 

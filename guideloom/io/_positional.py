@@ -51,7 +51,7 @@ class PreadFiles(LocalFiles):
 
     def _start(self, request: Ranges) -> Wait:
         count = len(request.ids)
-        if count > 1 and hasattr(os, "posix_fadvise") and is_cold(count) and not self._scans.is_scan(request):
+        if count > 1 and hasattr(os, "posix_fadvise") and is_cold(request) and not self._scans.is_scan(request):
             numbers, starts, sizes = in_parts(request.starts, request.each_size())
             for ranges, held in self._with_descriptors(request.ids[numbers], starts, sizes):
                 will_read(ranges, held)
