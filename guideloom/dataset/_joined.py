@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from guideloom._util import Ints, map_leaves, stack
+from guideloom._util import Ints, is_small_float, map_leaves, stack
 from guideloom.dataset._descriptions import Description
 from guideloom.dataset._interleave import grouping_order, interleave
 from guideloom.dataset._mapped import UserBatch
@@ -164,5 +164,7 @@ def _kind(value: Any, with_shape: bool) -> str:
     if not isinstance(value, np.ndarray | np.number | int | float):
         return type(value).__name__
     array = np.asarray(value)
-    kind = "integers" if array.dtype.kind in "biu" else "floats" if array.dtype.kind == "f" else array.dtype.kind
+    kind: str = "integers" if array.dtype.kind in "biu" else "floats" if array.dtype.kind == "f" else array.dtype.kind
+    if is_small_float(array.dtype):  # These seldom have a common type with others.
+        kind = array.dtype.name
     return f"{kind} of shape {array.shape}" if with_shape else kind

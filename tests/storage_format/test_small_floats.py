@@ -212,6 +212,13 @@ def test_bits_that_were_stored_as_integers_open_as_what_they_are(tmp_path):
             gl.open_storage(tmp_path / "data", dtype=dtype)
 
 
+def test_a_mix_refuses_different_small_floats():
+    sources = {name: gl.SequenceDataset([{"x": np.ones(2, name)}]) for name in ("float8_e4m3fn", "float8_e4m3fnuz")}
+    mix = gl.MixedDataset(sources, dict.fromkeys(sources, 1), num_samples=2)
+    with pytest.raises(gl.SchemaError, match="float8_e4m3fnuz"):
+        list(gl.BatchLoader(mix, local_batch_size=2))
+
+
 def test_a_loss_mask_of_small_floats_is_refused(tmp_path):
     storage = gl.StreamStorage(tmp_path, gl.StreamNumpyFormat([("tokens", "u2"), ("loss_mask", "float8_e5m2")]))
     with pytest.raises(gl.SchemaError, match="loss_mask of float8_e5m2"):
