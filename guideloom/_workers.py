@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from guideloom._util import PerProcess
+from guideloom._util import PerProcess, pickled
 from guideloom.errors import WorkerError
 
 # A job turns a task into any number of items.
@@ -283,7 +283,7 @@ def _serve(job: Job, pipe: Any) -> None:
             task = pickle.loads(pipe.recv_bytes())
             items, error = _collect(lambda: job(task))  # noqa: B023
             try:
-                reply = pickle.dumps((items, error and _portable(error)), protocol=5)
+                reply = pickled((items, error and _portable(error)))
             except Exception as failure:
                 failure.add_note("A worker process can only return what can be pickled. Threads have no such limit.")
                 reply = pickle.dumps(([], _portable(failure)))

@@ -29,6 +29,14 @@ def test_integers_can_stay_narrow(tmp_path, row, workers):
         assert wide["sound"].dtype == narrow["sample_id"].dtype == torch.int64
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.uint16, torch.uint32, torch.uint64])
+def test_tensors_of_any_type_come_from_worker_processes(dtype):
+    rows = torch.arange(6).reshape(2, 3).to(dtype)
+    options = {"local_batch_size": 2, "device": "cpu", "num_workers": 1, "parallel_method": "process"}
+    ((found, last),) = gl.StatefulDataLoader([0, 1], lambda _: (rows.T, rows[1, 2]), **options)
+    assert (found.dtype, found.tolist(), last.dtype, last.item()) == (dtype, rows.T.tolist(), dtype, 5)
+
+
 def test_bytes_stay_beside_the_tensors(tmp_path):
     storage = gl.DocumentStorage(tmp_path, gl.DocumentFieldsFormat())
     with storage.sync_writer() as writer:
