@@ -7,6 +7,7 @@ and within them, and WebDataset shuffles tars and a buffer of 1,000. Only GuideL
 """
 
 import argparse
+import gc
 import io
 import json
 import os
@@ -154,7 +155,8 @@ def trials(root: Path, work: Work, cold: bool) -> dict[str, Callable[[], float]]
         found = rate(loader)
         if isinstance(loader, gl.BatchLoader):
             loader.close()  # Or the pages that it has mapped could not be evicted.
-        del loader  # The bytes that workers read are counted once they have ended.
+        del loader
+        gc.collect()  # That ends LitData's workers, whose bytes are counted only then.
         assert bytes_from_disk() - before > 0.9 * sum(path.stat().st_size for path in folder.rglob("*.*"))
         return found
 
