@@ -10,12 +10,14 @@ import argparse
 import gc
 import io
 import json
+import multiprocessing
 import os
 import random
 import shutil
 import subprocess
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -138,40 +140,47 @@ def settings(name: str, cold: bool) -> dict[str, dict[str, Any]]:
     return {"no workers": {}} | threads | processes
 
 
+def rate(loader: Iterable[int], count: int, expected: int) -> float:
+    results: list[int] = []
+    time = seconds(lambda: results.extend(loader))
+    assert sum(results) == expected
+    return count / time
+
+
+def from_disk(folder: Path, make: Callable[[], Iterable[int]], measure: Callable[[Iterable[int]], float]) -> float:
+    loader = make()
+    evict(folder)
+    before = bytes_from_disk()
+    found = measure(loader)
+    del loader
+    gc.collect()  # That ends the peers' workers, whose bytes are counted only then.
+    share = (bytes_from_disk() - before) / sum(path.stat().st_size for path in folder.rglob("*.*"))
+    assert share > 0.9, f"Only {share:.0%} of {folder} came from the disk."
+    return found
+
+
+def in_child(function: Callable[..., float], *arguments: Any) -> float:
+    """Leave nothing mapped, since that could not be evicted. LitData keeps its last chunks for the process's life."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def trials(root: Path, work: Work, cold: bool) -> dict[str, Callable[[], float]]:
     """Give a function for each contender and setting, which returns the images a second of a whole epoch."""
-    count, expected = len(Folder(root / "folder")), sum(BareLoop(root / "folder", work))
-
-    def rate(loader: Iterable[int]) -> float:
-        results: list[int] = []
-        time = seconds(lambda: results.extend(loader))
-        assert sum(results) == expected
-        return count / time
-
-    def from_disk(folder: Path, make: Callable[[], Any]) -> float:
-        loader = make()
-        evict(folder)
-        before = bytes_from_disk()
-        found = rate(loader)
-        if isinstance(loader, gl.BatchLoader):
-            loader.close()  # Or the pages that it has mapped could not be evicted.
-        del loader
-        gc.collect()  # That ends LitData's workers, whose bytes are counted only then.
-        assert bytes_from_disk() - before > 0.9 * sum(path.stat().st_size for path in folder.rglob("*.*"))
-        return found
-
+    measure = partial(rate, count=len(Folder(root / "folder")), expected=sum(BareLoop(root / "folder", work)))
     found = {}
     for name, (folder, kind) in CONTENDERS.items():
         for label, setting in settings(name, cold).items():
             make = partial(kind, root / folder, work, **setting)
             if cold:
-                found[f"{name}: {label}"] = partial(from_disk, root / folder, make)
+                found[f"{name}: {label}"] = partial(in_child, from_disk, root / folder, make, measure)
             else:
-                found[f"{name}: {label}"] = partial(rate, make())
+                found[f"{name}: {label}"] = partial(measure, make())
                 found[f"{name}: {label}"]()  # The first epoch starts the workers.
     if cold:
         make = partial(ours, root / "ours", work, gl.PosixPreadIO(), num_workers=4 * CORES, prefetch=16 * CORES)
-        found[f"GuideLoom by pread, as past 64 GiB: {4 * CORES} threads"] = partial(from_disk, root / "ours", make)
+        name = f"GuideLoom by pread, as past 64 GiB: {4 * CORES} threads"
+        found[name] = partial(in_child, from_disk, root / "ours", make, measure)
     return found
 
 
@@ -218,7 +227,7 @@ def decoding(root: Path, rounds: int) -> None:
         lead(best("Warm, decoding with Pillow", interleaved(trials(root, decoded, False), rounds)), 1)
 
 
-PARTS = {"warm": warm, "cold": cold, "decoding": decoding}
+PARTS = {"cold": cold, "warm": warm, "decoding": decoding}  # Cold is first, while nothing is mapped.
 
 
 def main() -> None:
