@@ -101,7 +101,7 @@ class Trainer(ResumingTrainer):
         if not isinstance(inputs, Mapping) or FILLER not in inputs:
             return super().training_step(model, inputs, *more, **options)
         inputs, loss = {key: value for key, value in inputs.items() if key != FILLER}, self.compute_loss
-        with _replaced(self, compute_loss=lambda *given, **named: loss(*given, **named).nan_to_num() * 0):
+        with replaced(self, compute_loss=lambda *given, **named: loss(*given, **named).nan_to_num() * 0):
             return super().training_step(model, inputs, *more, **options)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
@@ -137,8 +137,8 @@ class Trainer(ResumingTrainer):
             return
         is_plain = self._own_collator() is None and type(self).compute_loss is transformers.Trainer.compute_loss
         with (
-            _replaced(self, data_collator=partial(chained, self._collator_for(data), self._finisher())),
-            _replaced(self.args, remove_unused_columns=self.args.remove_unused_columns and is_plain),
+            replaced(self, data_collator=partial(chained, self._collator_for(data), self._finisher())),
+            replaced(self.args, remove_unused_columns=self.args.remove_unused_columns and is_plain),
         ):
             yield
 
@@ -188,7 +188,7 @@ def _further_keys(view: View[Any]) -> set[str]:
 
 
 @contextmanager
-def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
     """Give an object other attributes for a while."""
     before = {name: vars(owner)[name] for name in values if name in vars(owner)}
     vars(owner).update(values)

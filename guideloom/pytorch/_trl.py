@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 
 from guideloom._kernels import IGNORED
 from guideloom.dataset import View, shared_view
-from guideloom.pytorch._collators import chained, filler_rows, widened
+from guideloom.pytorch._collators import FILLER, chained, filler_rows, widened
 from guideloom.pytorch._loader import StatefulDataLoader
-from guideloom.pytorch._trainer import Trainer
+from guideloom.pytorch._trainer import Trainer, replaced
 
 _SIDES = ("chosen", "rejected")
 
@@ -113,14 +113,26 @@ class DPOTrainer(_OnViews, trl.DPOTrainer, Trainer):
         return inputs
 
     def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
-        """Add pairs without answers where other ranks have more in the last step: TRL gathers values for each pair."""
+        """Give each pair of an epoch's short last step the weight that it would have on one process.
+
+        TRL gathers values for each pair, so all ranks need equally many. Those without an answer have no gradient.
+        """
+        loss: Callable[..., torch.Tensor] = self.compute_loss
         pairs = len(inputs["input_ids"]) // 2
-        if missing := int(self.accelerator.gather(inputs["input_ids"].new_tensor([pairs])).max()) - pairs:
+        counts = self.accelerator.gather(inputs["input_ids"].new_tensor([0 if FILLER in inputs else pairs])).tolist()
+        if missing := max(counts) - pairs:
             inputs = dict(inputs)
             for key in "input_ids", "attention_mask", "completion_mask":
                 filler = filler_rows(key, inputs[key], missing)
                 inputs[key] = torch.cat([inputs[key][:pairs], filler, inputs[key][pairs:], filler])
-        return super().training_step(model, inputs, *more, **options)  # type: ignore[no-untyped-call]
+        factor = max(counts) * len(counts) / sum(counts)
+        with replaced(self, compute_loss=lambda *given, **named: _steeper(loss(*given, **named), factor)):
+            return super().training_step(model, inputs, *more, **options)  # type: ignore[no-untyped-call]
+
+
+def _steeper(loss: torch.Tensor, factor: float) -> torch.Tensor:
+    """Scale a loss's gradient, and keep its value."""
+    return loss + (factor - 1) * (loss - loss.detach())
 
 
 ADAPTERS = {trl.SFTTrainer: SFTTrainer, trl.DPOTrainer: DPOTrainer}

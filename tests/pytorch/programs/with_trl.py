@@ -54,8 +54,7 @@ for name in "packed", "padded", "pairs":
     if sys.argv[1:]:
         (expected, weights), (steps, resumed) = torch.load(f"{name}.pt"), train(name, int(sys.argv[1]))
         assert steps == expected[int(sys.argv[1]) :]
-        # DPO averages each rank's pairs, so the short step of an epoch weighs a little differently.
-        assert name == "pairs" or torch.allclose(resumed, weights, atol=1e-3)
+        assert torch.allclose(resumed, weights, atol=1e-3)
         continue
     steps, weights = train(name)
     half = len(steps) // 2
