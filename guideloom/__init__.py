@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from guideloom.pytorch import StatefulDataLoader as StatefulDataLoader
     from guideloom.text import DataPipeline as DataPipeline
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each of these packages lists its public names in its own `__all__`.
 __all__ = ["Backend", "DocumentStorageFormat", "StreamStorageFormat", "StreamWithMetaStorageFormat"]

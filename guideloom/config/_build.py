@@ -14,7 +14,7 @@ from guideloom._util import flag, whole_number
 from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
 from guideloom.config._loaders import Delivery, IndexedLoader, StreamingLoader
-from guideloom.dataset import CausalLMDataset, MixedDataset, View, as_records, is_indexable, load_recipe
+from guideloom.dataset import CausalLMDataset, MixedDataset, View, as_records, is_indexable, load_recipe, shared_view
 from guideloom.errors import UnsafeDataError
 from guideloom.storage import Storage, open_storage
 
@@ -81,10 +81,21 @@ def _chosen_source(config: DataConfig, tokenizer: Any) -> Any:
     if config.shards is not None:
         return _given_source(config, open_storage(config.shards))
     if config.recipe is not None:
-        return load_recipe(config.recipe, trust=config.trust_dataset)
+        return _recipe(config, config.recipe)
     if config.synthetic:
         return SyntheticTokenDataset(config.num_tokens, block_size, vocab_size, config.seed or 0)
     raise ConfigError("No data is configured: set text_path, dataset or shards, or turn synthetic on.")
+
+
+def _recipe(config: DataConfig, path: str | os.PathLike[str]) -> View[Any]:
+    view = load_recipe(path, trust=config.trust_dataset)
+    length = shared_view(view).info.samples.rows
+    if config.block_size is not None and length not in (None, config.block_size):
+        raise ConfigError(
+            f"block_size is {config.block_size:,}, but the samples of {os.fspath(path)} have {length:,} tokens. Set "
+            "sequence_length in the recipe, and leave block_size out."
+        )
+    return view
 
 
 def _mix(config: DataConfig, shards: Mapping[Any, float]) -> View[Any]:

@@ -15,12 +15,13 @@ import tiktoken
 import tokenizers
 import torch
 import torch.distributed.checkpoint as dcp
-from compatibility import runs, surface
+from compatibility import runs, runs_0_2, surface
 
 import guideloom as gl
 from guideloom.config import CharTokenizer, SyntheticTokenDataset, TextFileTokenDataset
 
-FOLDER = Path(__file__).absolute().parent / "fixtures" / gl.__version__
+DESTINATION = Path(__file__).absolute().parent / "fixtures" / gl.__version__
+FOLDER = Path(tempfile.gettempdir(), f"guideloom-{gl.__version__}")  # A selection stores its absolute path.
 
 
 def save(name, entries):
@@ -53,6 +54,33 @@ def freeze_data():
     fsspec.filesystem("memory").put("story.txt", "story.txt")  # A local file would be saved by its absolute path.
     torch.save(TextFileTokenDataset("memory://story.txt", 6, CharTokenizer(200)), "text.pt")
     save("text.json", {"blocks": [block["input_ids"].tolist() for block in torch.load("text.pt", weights_only=False)]})
+
+
+def freeze_data_0_2():
+    rng = np.random.default_rng(1)
+    for name in ("crawl", "math"):
+        records = [{"tokens": rng.integers(2, 256, length)} for length in rng.integers(1, 12, 14)]
+        write(gl.StreamStorage(name, gl.StreamNumpyFormat([("tokens", "u2")])), records)
+    gl.open_storage("web").take(range(39, 0, -2)).save("chosen")
+    weighted = gl.StreamNumpyFormat([("tokens", "u2"), ("weight", "bfloat16")])
+    write(gl.StreamStorage("weighted", weighted), runs_0_2.weighted_records(rng))
+    pairs = ({"prompt": f"{n}?", "chosen": "yes" * (n % 3 + 1), "rejected": "no" * (n % 4 + 1)} for n in range(14))
+    gl.corpus.build(pairs, "pairs", schema="preference", workers=1)
+    Path("recipe.json").write_text(json.dumps(runs_0_2.RECIPE))
+    gl.save_recipe(gl.load_recipe("recipe.json").amend(30, exclude={"code": [2]}), "saved.json")
+
+
+def freeze_write():
+    """Stop a write in its third shard, and finish a copy of it."""
+
+    def failing(number):
+        assert number != 7
+        return runs_0_2.media(number)
+
+    with suppress(gl.errors.RecordError):
+        runs_0_2.write(function=failing)
+    shutil.copytree("written", "half-written")
+    runs_0_2.write()
 
 
 def freeze_tokenizers():
@@ -107,12 +135,16 @@ def freeze_build():
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(parents=True)
+    assert not DESTINATION.exists(), "This release is frozen already."
+    FOLDER.mkdir()
     with chdir(FOLDER):
         freeze_data()
+        freeze_data_0_2()
+        freeze_write()
         freeze_tokenizers()
         freeze_checkpoints()
         freeze_frameworks()
         freeze_build()
     save("names.json", surface.names())
     save("flags.json", {command: surface.flags(command) for command in surface.commands()})
+    shutil.move(FOLDER, DESTINATION)

@@ -5,6 +5,7 @@ import os
 from itertools import chain, islice, repeat
 
 import numpy as np
+from compatibility import runs_0_2
 
 import guideloom as gl
 from guideloom import data as ops
@@ -133,7 +134,8 @@ def torch_loaders(folder):
 
 def runs(folder):
     """Return the function that makes each run's loader, by the run's name."""
-    return batch_loaders(folder) | text_pipelines(folder) | record_loaders(folder) | torch_loaders(folder)
+    first = batch_loaders(folder) | text_pipelines(folder) | record_loaders(folder) | torch_loaders(folder)
+    return first | runs_0_2.runs(folder)
 
 
 class Run:

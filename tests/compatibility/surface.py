@@ -10,10 +10,11 @@ MODULES = ["", ".config", ".corpus", ".data", ".dataset", ".errors", ".filesyste
 MODULES += [".shuffle", ".storage", ".storage_format", ".text", ".types"]
 LAZY = {
     "": ["DataConfig", "DataPipeline", "StatefulDataLoader", "build_dataloader", "collate_batch", "infinite_batches"],
-    ".pytorch": ["Trainer"],
+    ".pytorch": ["Trainer", "resumable"],
 }
+LAZY[""] += ["convert"]
 PRIVATE = {"FileSystemDocument", "FileSystemStream"}  # docs/compatibility.md says so, as it does of these constructors:
-MADE_BY_METHODS = re.compile(r"Reader|Writer|Iterator")
+MADE_BY_METHODS = re.compile(r"Reader|Writer|Iterator|Selection|JoinReport")
 SPECIAL = re.compile(r"__(len|iter|next|getitems?|call|a?enter|a?exit)__")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from compatibility import runs, surface
+from compatibility import runs, runs_0_2, surface
 
 import guideloom as gl
 
@@ -108,6 +108,16 @@ def test_a_build_is_kept_after_an_upgrade(release, output, tmp_path, monkeypatch
     gl.upgrade("built")
     assert len(list(Path("built").rglob("*.checksums"))) == 14
     assert (runs.build().shards_kept, gl.verify("built")) == (7, [])
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_a_write_goes_on_where_it_stopped(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(release / "half-written", "written")
+    summary = runs_0_2.write()
+    assert (summary.shards, summary.shards_kept, gl.verify("written")) == (4, 2, [])
+    records = [{**record, "data": bytes(record["data"])} for record in gl.DocumentDataset(gl.open_storage("written"))]
+    assert records == [record for number in range(12) for record in runs_0_2.media(number)]
 
 
 def accepts_every_call(now, then):

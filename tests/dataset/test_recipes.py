@@ -85,6 +85,9 @@ def test_a_config_names_a_recipe(data, tmp_path):
     assert [batch["input_ids"].tolist() for batch in batches] == [
         rows(gl.train_validation_split(gl.CausalLMDataset(data[0], 3), 2)[1])
     ]
+    assert len(gl.build_dataloader(gl.DataConfig(recipe=recipe, block_size=3))) == 2
+    with pytest.raises(ValueError, match=r"block_size is 4, but the samples of .*one\.json have 3 tokens"):
+        gl.build_dataloader(gl.DataConfig(recipe=recipe, block_size=4))
 
 
 MIX = {"sequence_length": 2, "num_samples": 8, "sources": {"a": "a"}, "weights": {"a": 1}}
