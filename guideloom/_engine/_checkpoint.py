@@ -18,6 +18,7 @@ STATE_VERSION = 1
 
 _ORDERS_TRIED = 5040  # All those of seven sources.
 _MOST_LISTED = 1000
+_MIX_LENGTH = re.compile(r"MixedDataset\(num_samples=[0-9]+")
 _WEIGHTS = re.compile(r", weights=\w+")
 
 
@@ -72,7 +73,8 @@ def _data_changes(saved: Mapping[str, Any], data: Description, position: int | N
     text_then, text_now = AMENDMENT.sub("", saved["view"]), AMENDMENT.sub("", data.text)
     view_then, view_now = _WEIGHTS.sub("", text_then), _WEIGHTS.sub("", text_now)
     if view_then != view_now:
-        yield f"view was {view_then!r} and is now {view_now!r}"
+        is_length = _MIX_LENGTH.sub("", view_then) == _MIX_LENGTH.sub("", view_now)
+        yield f"view was {view_then!r} and is now {view_now!r}" + (" (to extend a mix, use amend)" if is_length else "")
     elif text_then != text_now:
         yield "the mix has other weights, stages or source names (to change them from here on, use amend)"
     then, now = ([(int(at), change) for at, change in AMENDMENT.findall(text)] for text in (saved["view"], data.text))

@@ -60,14 +60,23 @@ _Loader.add_constructor("!exponent", _exponent)
 _Loader.add_constructor(None, lambda loader, node: [node.tag])
 
 
-def read_yaml(path: str | os.PathLike[str]) -> Any:
-    """Return the document, or raise a `ValueError` that says where it is wrong."""
+class _DecimalLoader(_Loader):
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        node = super().compose_scalar_node(anchor)
+        if node.tag == "tag:yaml.org,2002:int" and node.value.isdecimal():
+            node.value = str(int(node.value))
+        return node
+
+
+def read_yaml(path: str | os.PathLike[str], *, octal: bool = True) -> Any:
+    """Return the document, or raise a `ValueError` that says where it is wrong. With `octal`, 0500 is 320."""
     with open(os.path.expanduser(path), "rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"The file has more than {MAX_BYTES:,} bytes, which is too much for a configuration.")
+    loader = _Loader if octal else _DecimalLoader
     try:
-        return yaml.load(_without_json_tabs(data), _Loader)  # From bytes, it knows UTF-8, UTF-16 and their marks.
+        return yaml.load(_without_json_tabs(data), loader)  # From bytes, it knows UTF-8, UTF-16 and their marks.
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"Line {mark.line + 1}, column {mark.column + 1}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._util import checked_indices, whole_number
+from guideloom._util import Ints, checked_indices, whole_number
 from guideloom.dataset._blanked import Exclusion
 from guideloom.dataset._causal import CausalLMDataset
 from guideloom.dataset._eras import Era, Source, innermost, is_mapped, new_source, window_length
@@ -20,7 +20,7 @@ from guideloom.dataset._weights import checked_stages, warn_of_idle_sources
 from guideloom.errors import CheckpointError
 from guideloom.io import run
 from guideloom.shuffle import MAX_SAMPLES
-from guideloom.storage import Selection
+from guideloom.storage import Selection, Storage
 
 
 def position_of(name: str, at: Any, *, in_any_order: bool = False) -> int:
@@ -134,18 +134,37 @@ def _exclusion(name: str, source: Source, records: Any) -> Exclusion:
         )
     if not isinstance(records, Selection):
         dataset, count = next(iter(counts.items()))
-        if isinstance(records, str):
-            raise TypeError(f"exclude[{name!r}] must be record numbers or a selection, such as storage.where(...).")
+        if isinstance(records, str | Storage):
+            raise TypeError(
+                f"exclude[{name!r}] must be record numbers, or a selection of the source's own data that is no copy, "
+                "such as storage.where(...)."
+            )
         records = sorted(records) if isinstance(records, Set) else records
         if isinstance(records, np.ndarray) and records.dtype == bool and records.shape == (count,):
-            records = records.nonzero()[0]
-        return Exclusion(dataset, np.unique(checked_indices(records, count)))
+            return Exclusion(dataset, records.nonzero()[0])
+        numbers = np.unique(checked_indices(records, count))
+        _warn_of_records_not_read(name, _check_excludable(name, source.parts[0]), numbers)
+        return Exclusion(dataset, numbers)
     with closing(records._open_records()) as chosen:
         if chosen.shards.table.fingerprint not in counts:
             raise ValueError(
                 f"exclude[{name!r}] is a selection of {records.storage_dir}, which that source does not read."
             )
         return Exclusion(chosen.shards.table.fingerprint, np.unique(run(chosen.list.all_entries()).numbers[:-1]))
+
+
+def _warn_of_records_not_read(name: str, storage: Storage[Any, Any], numbers: Ints) -> None:
+    """Places in a selection are easily taken for numbers in its dataset."""
+    if not isinstance(storage, Selection):
+        return
+    with closing(storage._open_records()) as chosen:
+        absent = numbers[~np.isin(numbers, run(chosen.list.all_entries()).numbers[:-1])]
+    if len(absent):
+        warnings.warn(
+            f"exclude[{name!r}] has record {absent[0]:,}, which that source's selection leaves out anyway. Its numbers "
+            "must be those in the whole dataset, as traces and `find` give them.",
+            stacklevel=5,
+        )
 
 
 def _resized(era: Era, length: int, longest: int | None, added: Mapping[str, Any]) -> Era:

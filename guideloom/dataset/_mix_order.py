@@ -14,6 +14,7 @@ from guideloom.dataset._eras import Era
 from guideloom.shuffle import BlockShuffle, Passes, Rounds, derive_key, in_pass, source_key
 
 _NONE = np.empty(0, np.int64)
+_ROUNDS_TRIED = 1000
 
 
 class Drawn(NamedTuple):
@@ -52,7 +53,7 @@ class MixOrder:
         self._has_grown = np.array([len(each) > 2 for each in edges])
         self._blocks = np.ones_like(self._units)  # In units.
         self._rounds: list[Rounds] = []  # For each era, under a block shuffle.
-        self._stranded: dict[str, int] = {}  # Sources whose unread samples have a length that changed, and where.
+        self._stranded: dict[str, str] = {}  # Sources whose unread samples have a length that changed, and the error.
         self.passes: list[Passes] = []
         for number in range(len(eras)):
             self._begin(number)
@@ -68,7 +69,7 @@ class MixOrder:
                 self._rounds.append(rounds)
                 return
             unread[: len(before.sources)] = rounds.unread_at(onward.first_slot)
-            self._check_lengths(before, era, unread)
+            self._check_lengths(before, era, rounds, onward.first_slot, unread)
         for source, (name, now) in enumerate(era.sources.items()):
             units, is_new = np.diff(self._edges[source]).tolist(), source == len(self.passes)
             if is_new:
@@ -85,18 +86,20 @@ class MixOrder:
                 Rounds(self._shuffle, key, era.schedule, era.first_slot, *counts, [*self.passes], unread)
             )
 
-    def _check_lengths(self, before: Era, era: Era, unread: Sequence[Ints]) -> None:
-        for (name, source), left in zip(before.sources.items(), unread, strict=False):
-            if len(left) and source.step != era.sources[name].step:
-                self._stranded.setdefault(name, era.start)
-        for name in self._stranded.keys() & {*era.weighted(), *era.change.get("append", ())}:
-            size = self._rounds[0].size
-            raise ValueError(
-                f"Source {name!r} cannot change its sequence_length at position {self._stranded[name]:,}, where the "
-                "block shuffle has left scattered windows of it unread. Amend where an epoch or a round ends, a round "
-                f"or more after other amendments. Rounds end every {size:,} "
-                "samples from the start of the epoch, or from its last change of weights or num_samples."
-            )
+    def _check_lengths(self, before: Era, era: Era, rounds: Rounds, slot: int, unread: Sequence[Ints]) -> None:
+        """Refuse to draw from a source whose length changed while some of its windows were left unread."""
+        names = list(before.sources)
+        resized = [at for at, name in enumerate(names) if before.sources[name].step != era.sources[name].step]
+        if stranded := [names[source] for source in resized if len(unread[source])]:
+            drawn = [source for source in resized if names[source] in era.weighted()]
+            advice = _way_to_resize(era, rounds, slot, drawn) if drawn else "Leave its weight at 0."
+            for name in stranded:
+                self._stranded[name] = (
+                    f"Source {name!r} cannot change its sequence_length at position {era.start:,}, where the block "
+                    f"shuffle has left scattered windows of it unread. {advice}"
+                )
+        for name in sorted(self._stranded.keys() & {*era.weighted(), *era.change.get("append", ())}):
+            raise ValueError(self._stranded[name])
 
     def round_end(self, number: int, position: int) -> int:
         slot = self._eras[number].slots(position)
@@ -150,6 +153,19 @@ class MixOrder:
             slots = _slots_of(era, source, samples - offset, first, stop)
         positions: Ints = slots[(slots >= first) & (slots < stop)] - first + era.start
         return positions
+
+
+def _way_to_resize(era: Era, rounds: Rounds, slot: int, sources: Sequence[int]) -> str:
+    """Find the first end of a round, after the slot at which an era begins, where these sources have nothing unread."""
+    if "num_samples" in era.change:
+        return "Extend the run here, and give sequence_length in a second amendment, whose error will say where."
+    end = slot
+    for _ in range(_ROUNDS_TRIED):
+        end = rounds.round_of(end).stop
+        unread = rounds.unread_at(end)
+        if not any(len(unread[source]) for source in sources):
+            return f"Move the amendment to position {era.start + end - slot:,}, the next at which none are."
+    return "Give it the weight 0, or first give it enough weight to read those."
 
 
 def _slots_of(era: Era, source: int, draws: Ints, first: int, stop: int) -> Ints:

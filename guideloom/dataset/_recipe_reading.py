@@ -87,7 +87,7 @@ def _document(file: str) -> Any:
     if not file.lower().endswith(".json"):
         from guideloom._inputs import read_yaml  # That package would slow down every program's start.
 
-        return read_yaml(file)
+        return read_yaml(file, octal=False)
     if os.path.getsize(file) > _MAX_JSON_BYTES:
         raise ValueError(f"The file has more than {_MAX_JSON_BYTES:,} bytes. Save long lists as selections.")
     with open(file, "rb") as stream:

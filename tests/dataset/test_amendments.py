@@ -320,3 +320,17 @@ def test_the_record_loader_resumes_into_an_amendment(mix):
 def test_a_mask_excludes_what_its_numbers_do(mix):
     masked, numbered = (mix.amend(0, exclude={"a": given}) for given in (np.arange(11) % 4 == 1, [1, 5, 9]))
     assert inputs(masked, 0, 24) == inputs(numbered, 0, 24) != inputs(mix, 0, 24)
+
+
+def test_what_cannot_be_meant_as_an_exclusion_is_pointed_out(data):
+    mix = gl.MixedDataset({"a": windows(data[0].take([1, 3, 5]))}, {"a": 1}, num_samples=8)
+    with pytest.raises(TypeError, match="a selection of the source's own data"):
+        mix.amend(0, exclude={"a": data[0]})
+    with pytest.warns(UserWarning, match="has record 2, which that source's selection leaves out"):
+        mix.amend(0, exclude={"a": [2, 3]})
+
+
+def test_a_longer_mix_is_refused_with_the_way_to_extend_it(data):
+    short, long = (gl.MixedDataset({"a": windows(data[0])}, {"a": 1}, num_samples=count) for count in (8, 16))
+    with pytest.raises(gl.CheckpointError, match="to extend a mix, use amend"):
+        gl.BatchLoader(long).load_state_dict(gl.BatchLoader(short).state_dict())

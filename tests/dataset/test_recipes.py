@@ -90,6 +90,16 @@ def test_a_config_names_a_recipe(data, tmp_path):
         gl.build_dataloader(gl.DataConfig(recipe=recipe, block_size=4))
 
 
+def test_leading_zeros_do_not_make_a_number_octal(data, tmp_path):
+    pytest.importorskip("yaml")
+    recipe = tmp_path / "run" / "zeros.yaml"
+    recipe.write_text(
+        "sequence_length: 2\nnum_samples: 0700\nsources: {a: a}\nweights: {a: 1}\namendments: [{at: 0500, skip: 1}]"
+    )
+    mix = gl.load_recipe(recipe)
+    assert (len(mix), mix.stages[-1][0]) == (700, 500)
+
+
 MIX = {"sequence_length": 2, "num_samples": 8, "sources": {"a": "a"}, "weights": {"a": 1}}
 
 

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -213,8 +215,19 @@ def test_what_a_mix_by_blocks_refuses(numbered):
         mix(windows, BlockShuffle(2**12, 2**11))
     with pytest.raises(ValueError, match="Mix its sources"):
         len(mix(mix(windows, None), blocks))
-    with pytest.raises(ValueError, match="at position 6.*Rounds end every 16"):
+    with pytest.raises(ValueError, match="at position 6.*to position 16,"):
         len(mix(windows, blocks).amend(6, sequence_length=4))
     assert len(mix(windows, blocks).amend(16, sequence_length=4)[16]["input_ids"]) == 4
     with pytest.raises(CheckpointError, match="shuffle=BlockShuffle"):
         BatchLoader(mix(windows, None)).load_state_dict(BatchLoader(mix(windows, blocks)).state_dict())
+
+
+@pytest.mark.parametrize("change", [{"skip": 3}, {"weights": {"a": 9, "b": 1}}, {"num_samples": 300}])
+def test_a_refused_change_of_length_names_the_next_position_that_takes_it(numbered, change):
+    sources = {"a": CausalLMDataset(numbered, 2), "b": CausalLMDataset(numbered, 2)}
+    mix = MixedDataset(sources, {"a": 1, "b": 1}, num_samples=200, shuffle=BlockShuffle(4, 4), max_sequence_length=4)
+    mix = mix.amend(21, **change)
+    with pytest.raises(ValueError, match="Move the amendment") as refusal:
+        len(mix.amend(26, sequence_length=4))
+    at = int(re.search(r"to position (\d+),", str(refusal.value))[1])
+    assert len(mix.amend(at, sequence_length=4)[at]["input_ids"]) == 4
