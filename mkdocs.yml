@@ -10,18 +10,20 @@ theme:
 
 nav:
   - index.md
-  - Making data:
+  - Pre-training:
       - building.md
-      - chat.md
-      - other-data.md
-      - selecting.md
-      - storage.md
       - foreign-data.md
-  - Training:
-      - loading.md
+      - selecting.md
       - packing-and-mixing.md
-      - fine-tuning.md
       - runs.md
+  - Fine-tuning:
+      - fine-tuning.md
+      - chat.md
+  - Other data:
+      - other-data.md
+      - storage.md
+  - Any training:
+      - loading.md
       - transforms.md
       - frameworks.md
       - remote.md
