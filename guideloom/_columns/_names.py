@@ -38,7 +38,7 @@ def folder_of(name: str) -> str:
 def named_paths(argument: str, given: str | Iterable[str]) -> dict[str, str]:
     """Read fields that are given as "PATH", and named by its last part, or as "NAME=PATH"."""
     found: dict[str, str] = {}
-    for item in [given] if isinstance(given, str) else given:
+    for item in map(str.strip, given.split(",")) if isinstance(given, str) else given:
         if not isinstance(item, str):
             raise TypeError(f"{argument} must be a list of field names, but it holds {item!r}.")
         name, equals, path = item.partition("=")

@@ -12,6 +12,7 @@ from numpy.lib import format as npy
 from guideloom._layouts._assemble import DType, common_dtype, even_table, stream_schema, with_fields
 from guideloom._layouts._probe import Probe, damaged, expect_sizes
 from guideloom._shards import ShardTable
+from guideloom._util import as_dtype
 from guideloom.errors import SchemaError
 from guideloom.storage_format import read_as, stored_dtype
 
@@ -43,6 +44,8 @@ def _parse(path: str, head: bytes) -> _Header:
     except (KeyError, ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError):
         reason = f"has a .npy header that is damaged, longer than {len(head):,} bytes, or not of version 1 or 2"
         raise damaged(path, reason) from None
+    if b"'descr': '<f1'" in head[: stream.tell()]:
+        dtype = as_dtype("float8_e5m2")
     if dtype.hasobject:
         raise SchemaError(f"{path} holds pickled objects, which are never loaded. Save an array of numbers instead.")
     if min(shape, default=-1) < 0 or not 0 < math.prod(shape[2:]) * dtype.itemsize < 2**31:
@@ -61,8 +64,11 @@ def _row_type(path: str, header: _Header, given: DType | None) -> DType:
     """Return the type that rows are read as. NumPy does not record which small float a file holds."""
     saved = with_fields(header.row)
     row = saved if given is None else read_as(saved, given)
-    if row is None:
-        raise SchemaError(f"{path} holds {header.dtype}, but dtype is {given}. Leave dtype out, or match its size.")
+    if row is None or (header.dtype == "V2" and given == np.float16):  # NumPy would have recorded that one.
+        raise SchemaError(
+            f"{path} holds {header.dtype}, but dtype is {given}. Leave dtype out. For raw values, name the small "
+            "float of that size."
+        )
     if given is None and header.dtype in ("V1", "V2"):
         raise SchemaError(
             f"{path} holds raw values of {8 * header.dtype.itemsize} bits, which is how NumPy saves bfloat16 and the "

@@ -80,6 +80,9 @@ def dedup(
         list[str], typer.Argument(callback=not_empty, help="In order: the earliest copy is the first.")
     ],
     column: Annotated[str, typer.Option(metavar="NAME", help="The column to write.")] = "duplicate",
+    fields: Annotated[
+        list[str] | None, typer.Option(metavar="KEY,...", help="Of images and other records, compare only these.")
+    ] = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
     overwrite: Overwrite = False,
@@ -101,7 +104,13 @@ def dedup(
     storages = [undecoded_storage(dataset, layout, dtype, storage_options, folder) for dataset, folder in pairs]
     with progress_bar("Finding copies") as progress:
         reports = corpus.dedup(
-            storages, column=column, overwrite=overwrite, workers=workers, scheduler=scheduler, progress=progress
+            storages,
+            column=column,
+            fields=field_names(fields) or None,
+            overwrite=overwrite,
+            workers=workers,
+            scheduler=scheduler,
+            progress=progress,
         )
     if as_json:
         say_json(list(map(asdict, reports)))

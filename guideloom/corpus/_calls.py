@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,9 +11,12 @@ from typing import Any, NamedTuple
 import xxhash
 
 from guideloom._inputs import NOTHING, Records
+from guideloom._util import pickled
 from guideloom.corpus._fingerprint import input_digest
 from guideloom.corpus._splits import FileSplit, ShardInput
 from guideloom.errors import RecordError
+
+_NO_MEMORY = re.compile("OutOfMemory|DefaultCPUAllocator|RESOURCE_EXHAUSTED")  # As CuPy, torch and JAX say it.
 
 
 class ValueSplit(NamedTuple):
@@ -38,7 +42,7 @@ def shards_of_values(values: Iterable[Any], shard_bytes: int, shard_inputs: int 
             yield shard()
             pickles, number, first, size, key = [], number + 1, place, 0, xxhash.xxh3_128()
         try:
-            pickles.append(pickle.dumps(value, protocol=5))
+            pickles.append(pickled(value))
             key.update(input_digest(value))
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise TypeError(
@@ -92,5 +96,5 @@ def _is_of_the_machine(error: Exception) -> bool:
     """Say whether another run might not fail. Skipping such an input would lose good data, and by chance."""
     if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
         return True
-    is_memory = "OutOfMemory" in type(error).__name__  # That of an accelerator, in torch or CuPy.
+    is_memory = bool(_NO_MEMORY.search(f"{type(error).__name__}: {error}"))
     return is_memory or isinstance(error, MemoryError | ImportError | ConnectionError | TimeoutError)

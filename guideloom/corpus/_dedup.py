@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from xxhash import xxh3_128_digest
@@ -19,19 +19,23 @@ from guideloom import _columns
 from guideloom._columns import DEDUP
 from guideloom._shards import RecordSource
 from guideloom._util import Ints, cut_evenly, require, running_total
+from guideloom.corpus._content import content_fields, packed, unpacked
 from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Place, storage_to_mark
 from guideloom.corpus._parts import Part, read_part
 from guideloom.corpus._runners import Progress
 from guideloom.errors import SchemaError
-from guideloom.io import run
+from guideloom.io import Buffers, run
 
 _COMPARED_BYTES = 2**22
+
+Content: TypeAlias = Callable[[Any], bytes] | None  # Gives what is compared of a record's bytes, unless that is all.
 
 
 def dedup(
     datasets: Any,
     *,
     column: str = "duplicate",
+    fields: str | Iterable[str] | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     executor: Executor | None = None,
@@ -46,6 +50,7 @@ def dedup(
     Args:
         datasets: A path or a storage, or a list of them with one tokenizer. The earliest copy counts as the first.
         column: The column's name.
+        fields: For records of `DocumentFieldsFormat`, those to compare. By default, all but a record's names.
         overwrite: Whether a column that other work made may be replaced.
         workers: As for `build`.
         executor: As for `build`.
@@ -56,14 +61,16 @@ def dedup(
     is_one = isinstance(datasets, str | os.PathLike) or not isinstance(datasets, Iterable)
     storages = [storage_to_mark(dataset, storage_options) for dataset in ([datasets] if is_one else datasets)]
     require("duckdb", "select")
-    marking = Marking(storages, column, DEDUP, None, overwrite)
+    names = None if fields is None else sorted(fields.split(",") if isinstance(fields, str) else fields)
+    marking = Marking(storages, column, DEDUP, names, overwrite)
     _check_comparable(marking)
+    content = _content_for(marking, names)
     parts = marking.parts()
     with marking.runner(workers, executor, scheduler) as runner:
-        runner.run(partial(_hash, marking), marking.waiting("hashes", parts), progress)
+        runner.run(partial(_hash, marking, content), marking.waiting("hashes", parts), progress)
         if marking.waiting("pairs", parts):
             _pair(marking, parts)
-        runner.run(partial(_confirm, marking), marking.waiting("marks", parts), progress)
+        runner.run(partial(_confirm, marking, content), marking.waiting("marks", parts), progress)
 
     def example(document: Place, first: Ints) -> MarkExample:
         dataset = int(marking.first_record.searchsorted(first[0], "right")) - 1
@@ -96,12 +103,28 @@ def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype[0] if len(dtype.names or ()) == 1 else dtype
 
 
-def _hash(marking: Marking, part: Part, advance: Callable[[int], None], threads: int | None) -> None:
+def _content_for(marking: Marking, fields: list[str] | None) -> Content:
+    others = [store.path for store in marking.stores() if store.table.schema.format != "fields"]
+    if others and fields is not None:
+        raise ValueError(
+            f"fields is for records of DocumentFieldsFormat, which {others[0]} does not hold. Leave it out."
+        )
+    return None if others else partial(_fields_of, fields)
+
+
+def _fields_of(fields: list[str] | None, data: Any) -> bytes:
+    record = unpacked(data)
+    if fields is not None and record.keys().isdisjoint(fields):
+        raise SchemaError(f"A record has the fields {list(record)[:20]}, and none of {fields}. Name one that all have.")
+    return packed(record, fields or content_fields(record))
+
+
+def _hash(marking: Marking, content: Content, part: Part, advance: Callable[[int], None], threads: int | None) -> None:
     hashes = []
     with marking.open(part.dataset) as source:
         for _, rows, edges in read_part(source, part, advance):
             records = map(io.BytesIO(rows).read, (np.diff(edges) * rows.itemsize).tolist())  # Quicker than slices.
-            hashes.append(b"".join(map(xxh3_128_digest, records)))
+            hashes.append(b"".join(map(xxh3_128_digest, map(content, records) if content else records)))
     marking.save("hashes", part, np.frombuffer(b"".join(hashes), "<i8"))
 
 
@@ -129,7 +152,9 @@ def _pair(marking: Marking, parts: Sequence[Part]) -> None:
             marking.save("pairs", part, np.stack([column.to_numpy() for column in pairs.columns], axis=1))
 
 
-def _confirm(marking: Marking, part: Part, advance: Callable[[int], None], threads: int | None) -> None:
+def _confirm(
+    marking: Marking, content: Content, part: Part, advance: Callable[[int], None], threads: int | None
+) -> None:
     records, firsts = marking.load("pairs", part, 2).T
     records, datasets = (
         records - marking.first_record[part.dataset],
@@ -141,16 +166,22 @@ def _confirm(marking: Marking, part: Part, advance: Callable[[int], None], threa
         with marking.open(part.dataset) as source, marking.open(dataset) as other:
             originals = firsts[own] - marking.first_record[dataset]
             lengths[own] = run(source.records(records[own])).lengths
-            as_long = lengths[own] == run(other.records(originals)).lengths
-            own, originals = own[as_long], originals[as_long]
+            if not content:  # Equal contents may have names of other lengths.
+                as_long = lengths[own] == run(other.records(originals)).lengths
+                own, originals = own[as_long], originals[as_long]
             edges = running_total(lengths[own] * source.shards.dtype.itemsize)
             for start, stop in pairwise(cut_evenly(edges, _COMPARED_BYTES).tolist()):
                 some = own[start:stop]
-                differs = _contents(source, records[some]) != _contents(other, originals[start:stop])
-                is_equal[some] = True
-                is_equal[own[edges.searchsorted(edges[start] + differs.nonzero()[0], "right") - 1]] = False
+                ours, theirs = _rows(source, records[some]), _rows(other, originals[start:stop])
+                if content:
+                    pairs = zip(ours.views(), theirs.views(), strict=True)
+                    is_equal[some] = [content(copy) == content(first) for copy, first in pairs]
+                else:
+                    differs = (ours.joined() != theirs.joined()).nonzero()[0]
+                    is_equal[some] = True
+                    is_equal[own[edges.searchsorted(edges[start] + differs, "right") - 1]] = False
     marking.save("marks", part, np.stack([records, lengths, firsts], axis=1)[is_equal])
 
 
-def _contents(source: RecordSource, records: Ints) -> Any:
-    return run(source.shards.rows.read_runs(run(source.records(records)))).joined()
+def _rows(source: RecordSource, records: Ints) -> Buffers:
+    return run(source.shards.rows.read_runs(run(source.records(records))))

@@ -12,11 +12,12 @@ from guideloom._inputs import Records
 from guideloom._shards import Location
 from guideloom._tokenizers import digest
 from guideloom._util import Ints
+from guideloom.corpus._content import split_by
 from guideloom.corpus._job import Encoder
 from guideloom.corpus._summary import Tally
 from guideloom.errors import RecordError
 from guideloom.storage import DocumentStorage, Origin, Storage, StreamStorage, StreamWithMetaStorage, Writer
-from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat
+from guideloom.storage_format import DocumentFieldsFormat, StreamNumpyFormat, StreamSpanFormat
 from guideloom.types import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 
 _STORAGES: dict[type, Any] = {
@@ -102,6 +103,8 @@ class FormatEncoder(Encoder):
 
     def content(self, value: Any) -> Any:
         rows = value[0]
+        if type(self._format) is DocumentFieldsFormat:
+            return split_by(rows, self.id_field)
         return rows.view(np.uint8) if isinstance(rows, np.ndarray) else rows
 
 

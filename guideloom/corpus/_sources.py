@@ -110,14 +110,19 @@ def _folders(path: str, find: Find, output: str) -> Source:
     _check_classes(Url(path).path, names, is_nested=all(len(place) != 2 for place in places))
     if not found[0].url:  # A class without files keeps its number, so that all splits have the same numbers.
         inside = os.path.realpath(output) + os.sep
-        folders = (entry for entry in os.scandir(root) if entry.is_dir() and not _is_a_systems(entry.name))
+        folders = _class_folders(root)
         names |= {printable(entry.name) for entry in folders if not inside.startswith(os.path.realpath(entry) + os.sep)}
+        _warn_of_other_classes(root, names)
     _warn_of_left_out(
         [file for file, place in zip(found, places, strict=True) if len(place) < 2], "in no class's folder"
     )
     _warn_of_strays(files)
     labels = {name: label for label, name in enumerate(sorted(names))}
     return Source(files, partial(_labelled, root, labels), "id", ["label", "class"], {"label": list(labels)})
+
+
+def _class_folders(root: str) -> list[os.DirEntry[str]]:
+    return [entry for entry in os.scandir(root) if entry.is_dir() and not _is_a_systems(entry.name)]
 
 
 def _is_a_systems(folder: str) -> bool:
@@ -135,6 +140,19 @@ def _check_classes(path: str, names: set[str], *, is_nested: bool) -> None:
         warnings.warn(
             f"The classes are the folders in {path}: {shown}. If the folders within those are meant, give the one that "
             "holds them.",
+            stacklevel=5,
+        )
+
+
+def _warn_of_other_classes(root: str, names: set[str]) -> None:
+    """Each split numbers its own classes, so one that lacks a class shifts the labels of all later ones."""
+    training = os.path.join(os.path.dirname(root), "train")
+    if os.path.basename(root).lower() not in _HELD_OUT or not os.path.isdir(training):
+        return
+    if differing := names ^ {printable(entry.name) for entry in _class_folders(training)}:
+        warnings.warn(
+            f"Only one of {root} and {training} has the classes {first_few(sorted(differing))}, so their labels may "
+            "disagree. Give both a folder for every class, even an empty one.",
             stacklevel=5,
         )
 

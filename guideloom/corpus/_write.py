@@ -1,5 +1,6 @@
 """`write`: its arguments, checked and put together."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
@@ -53,8 +54,8 @@ def write(
         output: The dataset's directory or URL.
         function: Takes one input, and yields any number of records or returns a list of them.
         storage_format: A format for documents or for a stream. By default, `DocumentFieldsFormat()`.
-        name: What a rerun knows the function and the format by. By default that is a hash of your code and of the
-            values that it names, so any change in those is noticed.
+        name: What a rerun knows the function and the format by, in the place of a hash of your code and of the values
+            that it names. Under one name, no change in those is noticed.
         attributes: JSON values that describe the whole dataset, as for `sync_writer`.
         id_field: The key of a record's id, which is kept with its origin.
         keep: Fields to store as columns too. A stream's records may have these, and an id, beside their rows.
@@ -63,12 +64,15 @@ def write(
             that and goes on. Errors of the machine, such as a lost connection or a lack of memory, always stop it.
         shard_bytes: The most input that goes into one shard, by the size of the files or of the pickled values.
         shard_inputs: The most inputs that go into one shard. Give it where small inputs yield much.
+        workers: As for `build`, except that the default is 1 once JAX is imported, since JAX hangs after a fork.
     """
     if not callable(function):
         raise TypeError(f"function must take an input and yield records, but it is {function!r}.")
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string, not {name!r}.")
     shard_inputs = None if shard_inputs is None else whole_number("shard_inputs", shard_inputs, 1)
+    if "jax" in sys.modules and (workers, executor, scheduler) == (None, None, None):
+        workers = 1  # A process that is forked after JAX has started hangs once it computes.
     where = workers, executor, scheduler, task, tasks
     run = Run(output, keep, validation, on_error, shard_bytes, *where, overwrite, storage_options, progress)
     storage_format = DocumentFieldsFormat() if storage_format is None else storage_format
@@ -84,7 +88,13 @@ def write(
     else:
         shards = shards_of_values(values, run.shard_bytes or ITEMS_SHARD_BYTES, shard_inputs)
     summary = run.make(shards, encoder)
-    if overwrite and summary.shards_kept == summary.shards and run.tasks == 1:
+    if overwrite and name is not None and summary.shards_kept:
+        warnings.warn(
+            f"{summary.shards_kept:,} shards of {run.location.path} are kept from an earlier run with the name "
+            f"{name!r}. If the function gives other records now, give a new `name`.",
+            stacklevel=2,
+        )
+    elif overwrite and summary.shards_kept == summary.shards and run.tasks == 1:
         warnings.warn(
             f"{run.location.path} is kept as it is, since its inputs and its function seem the same. If a library or a "
             "file that the function reads has changed, give a new `name`.",

@@ -14,7 +14,7 @@ from guideloom.dataset._descriptions import Description
 from guideloom.dataset._interleave import grouping_order, interleave
 from guideloom.dataset._mapped import UserBatch
 from guideloom.dataset._open_view import Info, OpenView, SampleType
-from guideloom.dataset._stored import fitting
+from guideloom.dataset._stored import StoredView, fitting
 from guideloom.dataset._view import View
 from guideloom.errors import SchemaError
 from guideloom.io import Plan, together
@@ -45,6 +45,7 @@ class JoinedView(OpenView):
                 children[name] = view._open()
                 opened.callback(children[name].close)
             self.check({label.format(name): child.info for name, child in children.items()})
+            _warn_of_other_classes(children.values())
             opened.pop_all()
         self.children, self._sources = children, list(children.values())
         self.descriptions = {name: child.info.description for name, child in children.items()}
@@ -111,6 +112,21 @@ class JoinedView(OpenView):
 def _items(samples: LazyBatch, start: int, stop: int) -> Iterable[Any]:
     """Stand in for `samples.items`, which could not be pickled: a lazy batch may come back as another class."""
     return samples.items(start, stop)
+
+
+def _warn_of_other_classes(sources: Iterable[OpenView]) -> None:
+    """`convert` stores the names of the classes that a field numbers. A user's map may have renumbered them."""
+    first: dict[str, tuple[str, Any]] = {}
+    for view in (each for source in sources for each in source.walk() if isinstance(each, StoredView)):
+        classes = view.table.schema.attributes.get("classes")
+        for field, names in classes.items() if isinstance(classes, dict) else ():
+            path, earlier = first.setdefault(field, (view.path, names))
+            if names != earlier:
+                warnings.warn(
+                    f"{path} and {view.path} have other classes, so one {field!r} means different things in them. "
+                    "Renumber one in a map, if you have not.",
+                    stacklevel=1,
+                )
 
 
 def _differing(values: Mapping[str, Any]) -> tuple[str, str] | None:

@@ -64,7 +64,9 @@ class MixedDataset(View[T]):
         shuffle: BlockShuffle | None = None,
     ) -> None:
         if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
-            raise TypeError("sources must be a dict of views by name, such as {'web': web, 'code': code}.")
+            raise TypeError(
+                "sources must be a dict of views by name, with strings as keys, such as {'web': web, 'code': code}."
+            )
         if not sources:
             raise ValueError("sources is empty. Give at least one view.")
         if max_passes is not None and (

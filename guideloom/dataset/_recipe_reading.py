@@ -182,7 +182,10 @@ class _Reader:
         make, names = VIEWS[kind]
         _checked(node, (*_STORAGE, "view", *names, "then"))
         if names and names[0] not in settings:
-            raise ValueError(f"It lacks {names[0]!r}, which may also stand at the top of the file.")
+            raise ValueError(
+                f"It lacks {names[0]!r}, which may also stand at the top of the file. For whole records, such as "
+                "images, give `view: documents`."
+            )
         view: View[Any] = make(self._storage(node), **{name: settings[name] for name in names if name in settings})
         return view
 

@@ -56,7 +56,8 @@ def test_a_field_of_small_floats(tmp_path):
     ("saved_as", "dtype", "message"),
     [
         ("V2", None, "raw values of 16 bits.*'bfloat16'"),
-        ("V2", "float8_e5m2", "match its size"),
+        ("V2", "float8_e5m2", "small float of that size"),
+        ("V2", "float16", "small float of that size"),
         ("f2", "bfloat16", "holds float16, but dtype is bfloat16"),
         (">u2", "bfloat16", "holds >u2"),
         (">u2", None, "big-endian"),

@@ -334,3 +334,39 @@ def test_damaged_arrow_never_passes_for_less(tmp_path, new, job):
         file.write_bytes(content)
         with pytest.raises(RecordError, match="a.arrow is truncated, damaged or not Arrow"):
             job(file, tmp_path / "out", on_error="skip")
+
+
+def class_folders(root, images):
+    for name, seed in images.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(picture(seed))
+    return root
+
+
+def test_copies_of_an_image_are_found_and_held_out_together_whatever_their_names(tmp_path):
+    images = {f"cat/{'x' * copy}{seed}.jpg": seed for seed in range(12) for copy in range(3)} | {"dog/0.jpg": 0}
+    source = class_folders(tmp_path / "photos", images)
+    gl.convert(source, tmp_path / "all", layout="folders")
+    assert gl.corpus.dedup(tmp_path / "all")[0].marked_documents == 24
+    cli("dedup", tmp_path / "all", "--fields", "data", "--column", "same")
+    assert gl.open_storage(tmp_path / "all").column("same").sum() == 25
+    with pytest.raises(SchemaError, match=r"none of \['jpg'\]"):
+        gl.corpus.dedup(tmp_path / "all", fields="jpg", column="misspelt")
+    gl.convert(source, tmp_path / "split", layout="folders", validation=0.5)
+    training, held_out = (
+        {bytes(each["data"]) for each in records(tmp_path / name) if each["class"] == "cat"}
+        for name in ("split", "split/validation")
+    )
+    assert training and held_out and not training & held_out
+
+
+def test_splits_that_number_their_classes_differently_are_warned_of(tmp_path):
+    class_folders(tmp_path, {"train/cat/a.jpg": 0, "train/dog/a.jpg": 1, "val/dog/a.jpg": 2})
+    gl.convert(tmp_path / "train", tmp_path / "a", layout="folders")
+    with pytest.warns(UserWarning, match="has the classes .*cat.*even an empty one"):
+        gl.convert(tmp_path / "val", tmp_path / "b", layout="folders")
+    with pytest.warns(UserWarning, match="one 'label' means different things"):
+        len(gl.ConcatDataset([gl.DocumentDataset(gl.open_storage(tmp_path / name)) for name in "ab"]))
+    (tmp_path / "val/cat").mkdir()
+    gl.convert(tmp_path / "val", tmp_path / "c", layout="folders")
+    assert [each["label"] for each in records(tmp_path / "c")] == [1]

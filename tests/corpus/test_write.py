@@ -365,3 +365,22 @@ def test_errors_of_the_machine_are_never_skipped(tmp_path, error):
 def test_mistakes(tmp_path, change, words):
     with pytest.raises(TypeError, match=words):
         write(**{"inputs": [1], "output": tmp_path, "function": squares, "on_error": "skip"} | change)
+
+
+def test_a_function_may_compute_with_jax_after_the_caller_has(tmp_path):
+    pytest.importorskip("jax")
+    code = """
+        import sys, guideloom, jax.numpy as jnp
+        ones = jnp.ones((8, 8)) @ jnp.ones((8, 8))
+        function = lambda n: [{"x": ones @ ones * n}]
+        print(guideloom.corpus.write(range(4), sys.argv[1], function, shard_inputs=2).documents)
+    """
+    assert python(code, tmp_path / "data").stdout == "4\n"
+
+
+def test_overwriting_under_the_same_name_says_that_shards_are_kept(tmp_path):
+    pytest.importorskip("pyarrow")
+    write(range(2), tmp_path, lambda n: [{"a": n, "b": 1}], name="same", keep="a, b", workers=1)
+    assert gl.open_storage(tmp_path).column("b").tolist() == [1, 1]
+    with pytest.warns(UserWarning, match="kept from an earlier run with the name 'same'"):
+        write(range(2), tmp_path, lambda n: [{"a": n, "b": 2}], name="same", keep="a, b", workers=1, overwrite=True)
