@@ -90,6 +90,12 @@ class RecordView(StoredView):
                 f"(records that are too long: {long.sum():,} of {len(long):,}). Raise it, or pass overflow='truncate'"
                 + ("." if long.all() else " or 'drop'.")
             )
+        if long.sum() > len(long) / 10:
+            warnings.warn(
+                f"{long.sum():,} of the {len(long):,} records of {self.path} are dropped, being longer than "
+                f"{self.sequence_length:,}. Raise max_length to keep more.",
+                stacklevel=1,
+            )
         self.kept = self.kept[~long]
 
     def try_longest(self) -> None:

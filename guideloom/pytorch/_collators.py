@@ -1,5 +1,6 @@
 """From a view's samples to a trainer's batches, also where a rank has no sample left."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -24,12 +25,23 @@ def as_tensors(collate: Collator, samples: list[Any]) -> Any:
 
 def or_filler(collator: Collator, view: View[Any], samples: list[Any]) -> Any:
     """Apply a collator, which need not know what to do with no samples."""
+    is_packed = any(map(_has_several_documents, samples))
     batch = collator(samples or [view[0]])
+    if is_packed and isinstance(batch, Mapping) and "position_ids" not in batch:
+        warnings.warn(
+            "The data_collator drops position_ids, so the documents in a row attend to each other. Views need no "
+            "collator: leave it out.",
+            stacklevel=1,
+        )
     if not samples:
         batch[FILLER] = True
         if "labels" in batch:
             batch["labels"] = batch["labels"].new_full(batch["labels"].shape, IGNORED)
     return batch
+
+
+def _has_several_documents(sample: Any) -> bool:
+    return isinstance(sample, Mapping) and 0 in sample.get("position_ids", ())[1:]
 
 
 def filled(batch: Any) -> Any:

@@ -1,18 +1,25 @@
 """The Hugging Face `Trainer`, reading through a `StatefulDataLoader`."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import transformers
 
 from guideloom._util import stack
-from guideloom.dataset import StoredView, View, shared_view
+from guideloom.dataset import View, shared_view
 from guideloom.pytorch._attention import with_document_boundaries
 from guideloom.pytorch._collators import FILLER, Collator, as_tensors, chained, filled, or_filler, with_label_column
+from guideloom.pytorch._fit import (
+    SHIFTED_TWICE,
+    check_classifier,
+    has_shifted_labels,
+    warn_of_other_tokenizer,
+    warn_of_unused_keys,
+    warning_of_labels,
+)
 from guideloom.pytorch._loader import StatefulDataLoader
 from guideloom.pytorch._resuming import GuideLoomPosition, ResumingTrainer
 from guideloom.shuffle import LengthGrouped, Order
@@ -23,7 +30,6 @@ if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
     )
 
 _ORDERS: dict[str, bool | Order] = {"random": True, "sequential": False, "group_by_length": LengthGrouped()}
-_SHIFTED_TWICE = "The view's labels are shifted, and the model would shift them again. Make it with shift_labels=False."
 
 
 class Trainer(ResumingTrainer):
@@ -35,6 +41,7 @@ class Trainer(ResumingTrainer):
 
     _default_collator: Collator = staticmethod(transformers.default_data_collator)
     _library_loss: Callable[..., Any] = transformers.Trainer.compute_loss  # It shifts labels, and reads no other key.
+    _watches_labels = False  # Whether the next step is to find out what the user's loss does with shifted labels.
 
     def __init__(
         self, model: Any = None, args: Any = None, data_collator: Any = None, *more: Any, **options: Any
@@ -58,8 +65,10 @@ class Trainer(ResumingTrainer):
         if self.get_sp_size() > 1:
             raise ValueError("DeepSpeed's sequence parallelism wraps the loader, which is not supported.")
         self._check_labels(data)
-        self._warn_of_unused_keys(data)
-        self._warn_of_other_tokenizer(data)
+        if not (self._has_own_loss() or self._own_collator() or shared_view(data).info.runs_user_code):
+            warn_of_unused_keys(data, self.model)
+        warn_of_other_tokenizer(data, self.processing_class)
+        self._watches_labels = self._has_own_loss() and has_shifted_labels(data)
         peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
         # A user's function may return lists, or draw from the global generators, as it may under torch's loader.
         collator = self._collator_for(data) if shared_view(data).info.runs_user_code else self._own_collator()
@@ -88,7 +97,7 @@ class Trainer(ResumingTrainer):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Load as for evaluation. Shifted labels spoil only the loss, and not the predictions."""
         if self._shifts_twice(test_dataset):
-            warnings.warn(f"The test loss will be wrong. {_SHIFTED_TWICE}", stacklevel=2)
+            warnings.warn(f"The test loss will be wrong. {SHIFTED_TWICE}", stacklevel=2)
         with self._collating(test_dataset):
             return super().get_test_dataloader(test_dataset)
 
@@ -98,10 +107,15 @@ class Trainer(ResumingTrainer):
 
     def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
         """Have a filler teach nothing, whatever the loss makes of it."""
-        if not isinstance(inputs, Mapping) or FILLER not in inputs:
-            return super().training_step(model, inputs, *more, **options)
-        inputs, loss = {key: value for key, value in inputs.items() if key != FILLER}, self.compute_loss
-        with replaced(self, compute_loss=lambda *given, **named: loss(*given, **named).nan_to_num() * 0):
+        with ExitStack() as changes:
+            if self._watches_labels:
+                self._watches_labels = False
+                changes.enter_context(warning_of_labels(self.model))
+            if isinstance(inputs, Mapping) and FILLER in inputs:
+                inputs, loss = {key: value for key, value in inputs.items() if key != FILLER}, self.compute_loss
+                changes.enter_context(
+                    replaced(self, compute_loss=lambda *given, **named: loss(*given, **named).nan_to_num() * 0)
+                )
             return super().training_step(model, inputs, *more, **options)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
@@ -142,35 +156,14 @@ class Trainer(ResumingTrainer):
         ):
             yield
 
-    def _warn_of_unused_keys(self, view: View[Any]) -> None:
-        if self._has_own_loss() or self._own_collator() or shared_view(view).info.runs_user_code:
-            return
-        taken = {"label", "labels", *inspect.signature(self.model.forward).parameters}
-        if unused := sorted(_further_keys(view) - taken):
-            warnings.warn(
-                f"The view's {unused} have no effect, since the model has no such arguments. Use them in a subclass's "
-                "compute_loss.",
-                stacklevel=1,
-            )
-
-    def _warn_of_other_tokenizer(self, view: View[Any]) -> None:
-        """Compare with the vocabulary before added tokens. Ids beyond the model's are an error anyway."""
-        stored, size = shared_view(view).info.samples.tokenizer, getattr(self.processing_class, "vocab_size", 0)
-        if stored and stored.get("vocab_size", size) < size:
-            warnings.warn(
-                f"The data has the {stored['vocab_size']:,} tokens of {stored.get('name')!r}, and the model's "
-                f"tokenizer has {size:,}. Build the data with --tokenizer and the model's name.",
-                stacklevel=1,
-            )
-
     def _shifts_twice(self, data: Any) -> bool:
-        if not isinstance(data, View) or self.compute_loss_func or self._has_own_loss():
-            return False
-        return bool(shared_view(data).info.samples.shifted) and "label" not in _further_keys(data)
+        return not self.compute_loss_func and not self._has_own_loss() and has_shifted_labels(data)
 
     def _check_labels(self, data: Any) -> None:
+        if isinstance(data, View) and self._own_collator() is None:
+            check_classifier(data, self.model)
         if self._shifts_twice(data):
-            raise ValueError(_SHIFTED_TWICE)
+            raise ValueError(SHIFTED_TWICE)
 
 
 class _SeededLoader(StatefulDataLoader):
@@ -181,10 +174,6 @@ class _SeededLoader(StatefulDataLoader):
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def _further_keys(view: View[Any]) -> set[str]:
-    return {key for each in shared_view(view).walk() if isinstance(each, StoredView) for key in each.further_keys}
 
 
 @contextmanager

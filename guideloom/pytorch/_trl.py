@@ -23,7 +23,7 @@ _SIDES = ("chosen", "rejected")
 _REFUSED = {
     "formatting_func": "A view holds tokens: format the records before `guideloom build`.",
     "assistant_only_loss": "`guideloom build --chat` has stored which tokens are learned.",
-    "padding_free": "PackedDataset does without padding.",
+    "padding_free": "For SFT, PackedDataset does without padding.",
     "precompute_ref_log_probs": "The reference model then runs at each step.",
     "completion_only_loss": "`guideloom build` has stored which tokens are learned.",
     "chat_template_path": "Give the template to `guideloom build`, and set it on the tokenizer that you pass.",

@@ -251,3 +251,9 @@ def test_a_record_that_is_no_pair_is_refused(tmp_path, rejected):
         writer.commit(0)
     with pytest.raises(gl.RecordError, match="is no pair"):
         gl.PreferenceDataset(storage, 9)[0]
+
+
+def test_dropping_many_records_is_warned_of(tmp_path):
+    storage = token_storage(tmp_path, [[[1, 2], [3, 4, 5, 6], [7]]])
+    with pytest.warns(UserWarning, match="1 of the 3 records .* are dropped"):
+        assert len(gl.PaddedDataset(storage, 3, overflow="drop")) == 2

@@ -329,6 +329,37 @@ class Weighing(transformers.Trainer):
         return super().compute_loss(model, inputs, *more, **options)
 
 
+def test_a_subclass_that_hands_shifted_labels_on_is_warned_of(tmp_path):
+    view = PackedDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 13, fields={"tokens": "input"})
+    trainer = resumable(Weighing)([], model=llama(), args=arguments(tmp_path, max_steps=1), train_dataset=view)
+    with pytest.warns(UserWarning, match="gives the model its labels.*shift_labels=False"):
+        trainer.train()
+
+
+def test_a_collator_that_drops_the_positions_is_warned_of(tmp_path):
+    def collator(samples):
+        return {key: torch.tensor(np.stack([each[key] for each in samples])) for key in ("input_ids", "labels")}
+
+    view = PackedDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 13, shift_labels=False)
+    with pytest.warns(UserWarning, match="drops position_ids"):
+        Trainer(llama(), arguments(tmp_path, max_steps=1), collator, train_dataset=view).train()
+
+
+def test_a_decoder_that_classifies_needs_a_class_and_its_own_padding(tmp_path):
+    (storage := token_storage(tmp_path / "data", [DOCUMENTS])).add_column("label", [0, 1, 0, 1, 0, 1, 0])
+    model = transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**SIZES, pad_token_id=3))
+
+    def loss(batch_size=8, **options):
+        trainer = Trainer(model, arguments(tmp_path, per_device_eval_batch_size=batch_size))
+        return trainer.evaluate(PaddedDataset(storage, 13, **options))["eval_loss"]
+
+    with pytest.raises(ValueError, match="needs a class for each row"):
+        loss(pad_id=3)
+    with pytest.raises(ValueError, match="pad_id=3"):
+        loss(columns="label")
+    assert loss(columns="label", pad_id=3) == pytest.approx(loss(1, columns="label", pad_id=3), rel=1e-5)
+
+
 def test_fields_reach_a_subclasss_loss_and_are_otherwise_warned_of(tmp_path):
     storage, seen = token_storage(tmp_path / "data", [DOCUMENTS]), []
     view = PackedDataset(storage, 13, shift_labels=False, fields={"tokens": "input"})
