@@ -95,9 +95,11 @@ class BareLoop:
             yield self.work([self.files[index] for index in order[first : first + BATCH]])
 
 
-def ours(folder: Path, work: Work, backend: gl.Backend | None = None, **options: Any) -> Iterable[int]:
+def ours(
+    folder: Path, work: Work, backend: gl.Backend | None = None, check: bool = True, **options: Any
+) -> Iterable[int]:
     options |= {"local_batch_size": BATCH, "shuffle": True, "drop_last": False}
-    return gl.BatchLoader.from_storage(gl.open_storage(folder, read_interface=backend), work, **options)
+    return gl.BatchLoader.from_storage(gl.open_storage(folder, read_interface=backend, check=check), work, **options)
 
 
 def torch_options(work: Work, num_workers: int) -> dict[str, Any]:
@@ -181,6 +183,8 @@ def trials(root: Path, work: Work, cold: bool) -> dict[str, Callable[[], float]]
         make = partial(ours, root / "ours", work, gl.PosixPreadIO(), num_workers=4 * CORES, prefetch=16 * CORES)
         name = f"GuideLoom by pread, as past 64 GiB: {4 * CORES} threads"
         found[name] = partial(in_child, from_disk, root / "ours", make, measure)
+    else:
+        found["GuideLoom with check=False: no workers"] = partial(measure, ours(root / "ours", work, check=False))
     return found
 
 
