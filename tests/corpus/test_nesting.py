@@ -1,5 +1,7 @@
 """The limit on nesting is reported alike, however deep this Python's own JSON parser can go."""
 
+import gc
+
 import pytest
 
 from guideloom.corpus import build
@@ -23,6 +25,7 @@ def test_too_deep_a_record_is_named_as_such_whatever_else_is_wrong(tmp_path, suf
         "whole": '{"text": "a", "x": ' + down + up + "}",
         "no object": f"[{down}{up}]",
     }
+    gc.collect()  # Or other tests' garbage may be finalised at the parser's deepest point, with no stack left for that.
     with pytest.raises(RecordError, match="line 2: it is nested more than 100"):
         build_from(tmp_path, suffix, records[shape])
 
