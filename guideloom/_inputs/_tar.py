@@ -1,12 +1,9 @@
 """The reader of WebDataset's tars. Nothing is extracted: a member's name only says which sample and field it is."""
 
-import gzip
 import io
 import json
-import lzma
 import re
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
@@ -16,7 +13,7 @@ from guideloom._inputs._files import InputFile, printable
 from guideloom._inputs._guess import is_clutter
 from guideloom._inputs._records import MAX_MEDIA_BYTES, NOTHING, InputWarning, Records
 from guideloom.errors import GuideLoomError, RecordError
-from guideloom.io import CHUNK
+from guideloom.io import CHUNK, decompressed
 
 KEY = "__key__"
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)  # The key ends at the first dot after the last slash.
@@ -72,10 +69,9 @@ def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tupl
     """Yield each member's key, its field, and its bytes or what it is instead."""
     try:
         with source.open(seekable=False) as file:
-            raw = io.BufferedReader(CountingFile(source, file, advance), CHUNK)
-            # tarfile would decompress gzip too, but without checking its CRC.
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(b"\x1f\x8b") else raw
-            with _Tar.open(fileobj=stream, mode="r|*", bufsize=2**16, ignore_zeros=True, encoding="utf-8") as tar:
+            raw: io.BufferedReader = io.BufferedReader(CountingFile(source, file, advance), CHUNK)
+            stream = decompressed(raw, source.name)  # tarfile would check no CRC, and stop after the first stream.
+            with _Tar.open(fileobj=stream, mode="r|", bufsize=2**16, ignore_zeros=True, encoding="utf-8") as tar:
                 while member := tar.next():
                     tar.members.clear()  # type: ignore[attr-defined]
                     path = printable(member.name)
@@ -87,10 +83,10 @@ def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tupl
                     raise EOFError("its end is missing")
     except GuideLoomError:
         raise
-    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, RecursionError) as error:
+    except (tarfile.TarError, EOFError, RecursionError) as error:
         raise RecordError(
             f"{source.name} is truncated, damaged or not a tar ({error}). Copy it again or, if it is compressed with "
-            "anything but gzip, bzip2 or xz, decompress it."
+            "anything but gzip, zstd, bzip2 or xz, decompress it."
         ) from None
 
 

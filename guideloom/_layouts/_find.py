@@ -26,7 +26,7 @@ _PURPOSES = {"val", "valid", "validation", "test", "dev", "eval", "mask"}
 _GLOB = re.compile(r"[*?[]")
 _MAX_DEPTH = 32
 _OF_RECORDS = {  # Layouts that are only converted, and the names that show them.
-    "webdataset": re.compile(r".*\.(tar(\.(gz|bz2|xz))?|tgz)", re.IGNORECASE),
+    "webdataset": re.compile(r".*\.(tar(\.(gz|zst|bz2|xz))?|tgz)", re.IGNORECASE),
     "arrow": re.compile(r".*\.(arrow|feather)|dataset_dict\.json", re.IGNORECASE),
 }
 

@@ -114,6 +114,7 @@ def _code_parts(value: Any) -> tuple[Any, ...]:
     if is_function:
         return value.__code__, value.__defaults__, value.__kwdefaults__, list(_named_values(value))
     own = {name: each for name, each in vars(value).items() if not name.startswith(("__", "_abc")) or callable(each)}
+    own.pop("__annotate_func__", None)  # From Python 3.14, annotations are a function, which holds the class's line.
     return value.__name__, value.__bases__, own
 
 

@@ -26,7 +26,7 @@ from guideloom._inputs import (
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError
 from guideloom.io import Url
 
-_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", re.IGNORECASE)
+_TAR = re.compile(r"\.(tar(\.(gz|zst|bz2|xz))?|tgz)$", re.IGNORECASE)
 _ARROW = re.compile(r"\.(arrow|feather)$", re.IGNORECASE)
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _MAX_RANGE = 10**6

@@ -27,9 +27,18 @@ from guideloom.io._versions import VersionedPaths, version_in
 if TYPE_CHECKING:
     from guideloom.io._remote.download import WebFile
     from guideloom.io._remote.store import Store
-    from guideloom.io._text import CHUNK, COMPRESSED, PARQUET, WEB_ARCHIVE, chunks_of, open_text, stream_of
+    from guideloom.io._text import (
+        CHUNK,
+        COMPRESSED,
+        PARQUET,
+        WEB_ARCHIVE,
+        chunks_of,
+        decompressed,
+        open_text,
+        stream_of,
+    )
 else:  # These load at first use, since asyncio and the decompressors would slow down every program's start.
-    _TEXT = ("CHUNK", "COMPRESSED", "PARQUET", "WEB_ARCHIVE", "chunks_of", "open_text", "stream_of")
+    _TEXT = ("CHUNK", "COMPRESSED", "PARQUET", "WEB_ARCHIVE", "chunks_of", "decompressed", "open_text", "stream_of")
     _LAZY = {"Store": "_remote.store", "WebFile": "_remote.download", **dict.fromkeys(_TEXT, "_text")}
     __getattr__ = lazy_names(__name__, _LAZY)
 

@@ -45,9 +45,9 @@ def open_text(file: io.BufferedReader, name: str, encoding_of: Callable[[bytes],
     Return the stream, past any byte-order mark and with its line ends unchanged, and the file's encoding.
     `encoding_of` is given the first bytes of a text without a byte-order mark, and names its encoding.
     """
-    stream = _decompressed(file, name)
+    stream = decompressed(file, name)
     if _COMPRESSION.match(stream.peek()):  # A web server may compress a compressed file again.
-        stream = _decompressed(stream, name)
+        stream = decompressed(stream, name)
     head = stream.peek()
     if _ARCHIVE.match(head):
         raise RecordError(f"{name} is a zip or tar archive. Unpack it, or leave it out.")
@@ -86,7 +86,8 @@ class _Joined(io.RawIOBase):
         return filled
 
 
-def _decompressed(file: io.BufferedReader, name: str) -> io.BufferedReader:
+def decompressed(file: io.BufferedReader, name: str) -> io.BufferedReader:
+    """Undo any compression, with its checks. A file that has none is given back as it is."""
     head = file.peek()
     if compression := _COMPRESSION.match(head):
         return stream_of(_checked_chunks(file, compression.lastgroup or "", name))

@@ -1,9 +1,11 @@
 """`convert` from tars, class folders and Arrow files, as webdataset, Pillow, datasets and tar itself write them."""
 
+import bz2
 import datetime
 import gzip
 import io
 import json
+import lzma
 import random
 import shutil
 import tarfile
@@ -11,6 +13,7 @@ import tarfile
 import fsspec
 import numpy as np
 import pytest
+import zstandard
 from corpus_support import origins, records, texts, tree
 from support import cli, python, run
 
@@ -102,6 +105,16 @@ def test_what_the_tar_command_packs(tmp_path, flag):
     assert records(tmp_path / "out") == [{"__key__": key, "jpg": b"7\r\n", "cls": 7} for key in ("./a", "./deep/b")]
 
 
+@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma), ("zst", zstandard)])
+def test_every_stream_of_a_compressed_tar_is_read(tmp_path, suffix, library):
+    first, second = (library.compress(tar_of([(f"{key}.bin", b"1")])) for key in "ab")
+    (path := tmp_path / f"a.tar.{suffix}").write_bytes(first + second)
+    assert gl.convert(path, tmp_path / "whole").documents == 2
+    path.write_bytes(first + second[:-4])
+    with pytest.raises(RecordError, match="truncated"):
+        gl.convert(path, tmp_path / "cut")
+
+
 def test_names_never_become_paths(tmp_path):
     (secret := tmp_path / "secret").write_text("Mine")
     members = [("../up.bin", b"1"), (f"{tmp_path}/root.bin", b"2"), ("link.bin", str(secret)), ("\udcff.bin", b"3")]
@@ -121,7 +134,7 @@ def test_a_damaged_tar_never_passes_for_a_shorter_one(tmp_path):
     damaged += [packed[:-4], packed[:600] + bytes([packed[600] ^ 1]) + packed[601:], b"Not a tar" * 100]
     for number, content in enumerate(damaged):
         (tmp_path / "a.tar").write_bytes(content)
-        with pytest.raises(RecordError, match="a.tar is truncated, damaged or not a tar"):
+        with pytest.raises(RecordError, match="a.tar is truncated(,| or) damaged"):
             gl.convert(tmp_path / "a.tar", tmp_path / str(number), on_error="skip")
     (tmp_path / "a.tar").write_bytes(data + tar_of([("4.bin", b"")]))  # As `cat` joins them.
     assert gl.convert(tmp_path / "a.tar", tmp_path / "joined").documents == 5
