@@ -25,8 +25,9 @@ _IGNORED = re.compile(r"(\.ds\.metadata|\.csv\.gz|(_indexmap_\w+|-(document|samp
 _PURPOSES = {"val", "valid", "validation", "test", "dev", "eval", "mask"}
 _GLOB = re.compile(r"[*?[]")
 _MAX_DEPTH = 32
+TAR_SUFFIX = r"\.(tar(\.(gz|zst|bz2|xz))?|tgz)"
 _OF_RECORDS = {  # Layouts that are only converted, and the names that show them.
-    "webdataset": re.compile(r".*\.(tar(\.(gz|zst|bz2|xz))?|tgz)", re.IGNORECASE),
+    "webdataset": re.compile(f".*{TAR_SUFFIX}", re.IGNORECASE),
     "arrow": re.compile(r".*\.(arrow|feather)|dataset_dict\.json", re.IGNORECASE),
 }
 

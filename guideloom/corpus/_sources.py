@@ -23,10 +23,11 @@ from guideloom._inputs import (
     printable,
     tar_samples,
 )
+from guideloom._layouts import TAR_SUFFIX
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError
 from guideloom.io import Url
 
-_TAR = re.compile(r"\.(tar(\.(gz|zst|bz2|xz))?|tgz)$", re.IGNORECASE)
+_TAR = re.compile(f"{TAR_SUFFIX}$", re.IGNORECASE)
 _ARROW = re.compile(r"\.(arrow|feather)$", re.IGNORECASE)
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _MAX_RANGE = 10**6
