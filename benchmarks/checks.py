@@ -4,7 +4,6 @@
 """
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -17,11 +16,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from _harness import bytes_from_disk, evict, in_memory, interleaved, scratch, table, target
+from _release.sides import as_released, catalog_of, check_out
 
 import guideloom as gl
-from guideloom._shards._catalog import Catalog, decode, encode
-
-RELEASE = "8c532b3"
+from guideloom._shards._catalog import Catalog, encode
 
 # Answers each name of a view with its samples a second.
 SPEEDS = """
@@ -62,10 +60,6 @@ def write(folder: Path, shards: int, tokens: int) -> None:
     storage.seal()
 
 
-def catalog_of(folder: Path) -> Catalog:
-    return decode((folder / "manifest.json").read_bytes(), "manifest.json")
-
-
 @contextmanager
 def speeds(data: Path, options: str, **environment: str) -> Iterator[Callable[[str], float]]:
     command = [sys.executable, "-P", "-c", SPEEDS, str(data), options]
@@ -84,11 +78,8 @@ def kernels(root: Path) -> None:
     """Compare warm, shuffled tensors from 960 MiB. The release reads the same files, under a manifest of version 1."""
     data, old, code = root / "data", root / "old", root / "release"
     write(data, 40, 12 * 2**20)
-    shutil.copytree(data, old, copy_function=os.link, ignore=shutil.ignore_patterns("*.json"))
-    (old / "manifest.json").write_bytes(encode(catalog_of(data).without_checksums()))
-    code.mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASE, "guideloom"], cwd=Path(__file__).parent.parent)
-    subprocess.run(["tar", "-x"], input=archive, cwd=code, check=True)
+    as_released(data, old)
+    check_out(code)
     with in_memory(data), ExitStack() as running:
         contenders = {
             "release 0.1.0": speeds(old, "{}", PYTHONPATH=str(code)),
