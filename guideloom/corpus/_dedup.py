@@ -61,7 +61,9 @@ def dedup(
     is_one = isinstance(datasets, str | os.PathLike) or not isinstance(datasets, Iterable)
     storages = [storage_to_mark(dataset, storage_options) for dataset in ([datasets] if is_one else datasets)]
     require("duckdb", "select")
-    names = None if fields is None else sorted(fields.split(",") if isinstance(fields, str) else fields)
+    if isinstance(fields, str):
+        fields = [name.strip() for name in fields.split(",")]
+    names = None if fields is None else sorted(fields)
     marking = Marking(storages, column, DEDUP, names, overwrite)
     _check_comparable(marking)
     content = _content_for(marking, names)

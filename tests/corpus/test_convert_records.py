@@ -363,6 +363,7 @@ def test_copies_of_an_image_are_found_and_held_out_together_whatever_their_names
     assert gl.corpus.dedup(tmp_path / "all")[0].marked_documents == 24
     cli("dedup", tmp_path / "all", "--fields", "data", "--column", "same")
     assert gl.open_storage(tmp_path / "all").column("same").sum() == 25
+    assert gl.corpus.dedup(tmp_path / "all", fields="data, class", column="spaced")[0].marked_documents == 24
     with pytest.raises(SchemaError, match=r"none of \['jpg'\]"):
         gl.corpus.dedup(tmp_path / "all", fields="jpg", column="misspelt")
     gl.convert(source, tmp_path / "split", layout="folders", validation=0.5)
