@@ -307,7 +307,7 @@ def all_cases() -> Iterator[tuple[str, Case]]:
     yield "writing: large arrays", Case(large_arrays, "ms")
     for title, write in {
         "from datatrove": lambda root, output: gl.convert(root / "foreign/web.ds", output),
-        "to Megatron": lambda root, output: gl.convert(root / "foreign/ours", output, to="megatron"),
+        "to Megatron": lambda root, output: gl.convert(root / "foreign/ours", output / "data", to="megatron"),
         "build": tokenize,
     }.items():
         yield f"writing: {title}", Case(partial(writing, write), "ms")

@@ -13,6 +13,6 @@ from guideloom._util._dtypes import (
     is_tensor,
 )
 from guideloom._util._imports import lazy_names, require
-from guideloom._util._indices import Ints, cut_evenly, groups, pick_groups, ranges, running_total
+from guideloom._util._indices import Ints, cut_evenly, distinct, groups, pick_groups, ranges, running_total
 from guideloom._util._pickling import pickled
 from guideloom._util._process import PerProcess

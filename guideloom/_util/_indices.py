@@ -18,10 +18,16 @@ def running_total(counts: Any) -> Ints:
     return offsets.cumsum(out=offsets)
 
 
+def distinct(values: Ints) -> Ints:
+    """Sort without repeats. `np.unique` is many times slower on integers, and its first call imports `numpy.ma`."""
+    ordered = np.sort(values)
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+
+
 def cut_evenly(offsets: Ints, size: int) -> Ints:
     """Cut the items between these offsets into runs of about `size`. Return the runs' edges."""
     cuts = offsets.searchsorted(np.arange(offsets[0] + size, offsets[-1], size))
-    return np.unique(np.concatenate([[0], cuts, [len(offsets) - 1]]))
+    return distinct(np.concatenate([[0], cuts, [len(offsets) - 1]]))
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._util import Ints, checked_indices, whole_number
+from guideloom._util import Ints, checked_indices, distinct, whole_number
 from guideloom.dataset._blanked import Exclusion
 from guideloom.dataset._causal import CausalLMDataset
 from guideloom.dataset._eras import Era, Source, innermost, is_mapped, new_source, window_length
@@ -142,7 +142,7 @@ def _exclusion(name: str, source: Source, records: Any) -> Exclusion:
         records = sorted(records) if isinstance(records, Set) else records
         if isinstance(records, np.ndarray) and records.dtype == bool and records.shape == (count,):
             return Exclusion(dataset, records.nonzero()[0])
-        numbers = np.unique(checked_indices(records, count))
+        numbers = distinct(checked_indices(records, count))
         _warn_of_records_not_read(name, _check_excludable(name, source.parts[0]), numbers)
         return Exclusion(dataset, numbers)
     with closing(records._open_records()) as chosen:
@@ -150,7 +150,7 @@ def _exclusion(name: str, source: Source, records: Any) -> Exclusion:
             raise ValueError(
                 f"exclude[{name!r}] is a selection of {records.storage_dir}, which that source does not read."
             )
-        return Exclusion(chosen.shards.table.fingerprint, np.unique(run(chosen.list.all_entries()).numbers[:-1]))
+        return Exclusion(chosen.shards.table.fingerprint, distinct(run(chosen.list.all_entries()).numbers[:-1]))
 
 
 def _warn_of_records_not_read(name: str, storage: Storage[Any, Any], numbers: Ints) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from guideloom._shards import AllRecords
-from guideloom._util import Ints, ranges, running_total
+from guideloom._util import Ints, distinct, ranges, running_total
 from guideloom.dataset._open_view import OpenView, Trace
 from guideloom.dataset._tokens import Blank, TokenBatch, TokenView
 from guideloom.dataset._view import View
@@ -35,7 +35,7 @@ class Blanked(View[dict[str, Ints]]):
         source = self.view._open()
         assert isinstance(source, TokenView)
         own = [each.records for each in self._exclusions if each.dataset == source.table.fingerprint]
-        return _OpenBlanked(source, np.unique(np.concatenate([[-1], *own])), self._head)
+        return _OpenBlanked(source, distinct(np.concatenate([[-1], *own])), self._head)
 
 
 class _OpenBlanked(OpenView):
@@ -77,7 +77,7 @@ class _OpenBlanked(OpenView):
             self._rows = np.append(starts, shards.num_rows), starts + found.lengths
         extents, (starts, ends) = (yield from self._source.rows_of(indices)), self._rows
         firsts = shards.first_row[extents.shards] + extents.starts
-        return np.unique(extents.reads[starts[ends.searchsorted(firsts, "right")] < firsts + extents.lengths])
+        return distinct(extents.reads[starts[ends.searchsorted(firsts, "right")] < firsts + extents.lengths])
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         kept, head = [], self._head

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from guideloom._util import Ints
+from guideloom._util import Ints, distinct
 from guideloom.dataset._descriptions import Description
 from guideloom.io import Plan, ready
 from guideloom.storage import Collate, LazyBatch
@@ -98,7 +98,7 @@ class OpenView(ABC):
             return np.full_like(indices, self.info.samples.rows)
         (numbers, inner), lengths = self.locate(indices), np.empty_like(indices)
         children = list(self.children.values())
-        for number in np.unique(numbers).tolist():
+        for number in distinct(numbers).tolist():
             lengths[numbers == number] = children[number].lengths(inner[numbers == number])
         return lengths
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from guideloom._shards import RecordSource
-from guideloom._util import Ints
+from guideloom._util import Ints, distinct
 from guideloom.dataset._descriptions import Amended, Derived, ListSubset, Mapped, Mix
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._sequences import OpenSequence
@@ -111,7 +111,7 @@ def repeated_source(view: OpenView) -> str | None:
     for start in range(0, length, _CHUNK):
         for leaf, indices in _resolved(view, np.arange(start, min(start + _CHUNK, length))):
             bitmap, places, bits = seen[_identity(leaf)], indices // 8, (1 << indices % 8).astype(np.uint8)
-            if (bitmap[places] & bits).any() or len(np.unique(indices)) < len(indices):
+            if (bitmap[places] & bits).any() or len(distinct(indices)) < len(indices):
                 return " and ".join(repr(path) for path, other in leaves if _identity(other) == _identity(leaf))
             np.bitwise_or.at(bitmap, places, bits)
     return None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from guideloom._shards import Extents
-from guideloom._util import Ints
+from guideloom._util import Ints, distinct
 from guideloom.dataset._descriptions import Description
 from guideloom.dataset._open_view import Info, OpenView, SampleType, Trace
 from guideloom.dataset._view import View
@@ -98,7 +98,7 @@ class StoredView(OpenView):
         if path == self.path:
             _, starts, length = run(self.source.find(record))
             found += [self.holding_rows(start, start + length) for start in starts.tolist() if length]
-        return np.unique(np.concatenate(found))
+        return distinct(np.concatenate(found))
 
     def holding_rows(self, start: int, stop: int) -> Ints:
         """Return the samples that hold any of one record's rows, which are these of the source."""

@@ -15,7 +15,7 @@ from functools import cache, partial
 import numpy as np
 
 from guideloom._kernels import advise_ranges
-from guideloom._util import Ints, ranges
+from guideloom._util import Ints, distinct, ranges
 from guideloom.io._memory import advise_together, libc
 from guideloom.io._plan import Ranges
 
@@ -96,7 +96,7 @@ def will_need(addresses: Ints, sizes: Ints) -> None:
 def will_need_once(addresses: Ints, sizes: Ints) -> None:
     """Do the same for small ranges that share their pages, with one hint for each run of pages."""
     firsts, lasts = addresses // mmap.PAGESIZE, (addresses + sizes - 1) // mmap.PAGESIZE
-    pages = np.unique(ranges(firsts, lasts - firsts + 1))
+    pages = distinct(ranges(firsts, lasts - firsts + 1))
     heads = np.flatnonzero(np.diff(pages, prepend=-2) > 1)
     will_need(pages[heads] * mmap.PAGESIZE, np.diff(heads, append=len(pages)) * mmap.PAGESIZE)
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from guideloom._util import Ints, whole_number
+from guideloom._util import Ints, distinct, whole_number
 from guideloom.shuffle._feistel import FeistelShuffler
 from guideloom.shuffle._keys import derive_key
 from guideloom.shuffle._order import Order, Permutation
@@ -91,7 +91,7 @@ class _Epoch:
         cuts = self._cuts
         rounds, taken = cuts.locate(positions)
         lanes, samples = positions % cuts.lanes, np.empty_like(positions)
-        for number in np.unique(rounds).tolist():
+        for number in distinct(rounds).tolist():
             own = rounds == number
             start, long, before, after = self._round(number)[:, lanes[own]]
             size = cuts.size + long

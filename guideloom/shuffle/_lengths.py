@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from guideloom._util import Ints, whole_number
+from guideloom._util import Ints, distinct, whole_number
 from guideloom.shuffle._feistel import FeistelShuffler
 from guideloom.shuffle._keys import derive_key
 from guideloom.shuffle._order import FullShuffle, Permutation
@@ -61,7 +61,7 @@ class LengthGrouped(FullShuffle):
 
         def permutation(positions: Ints) -> Ints:
             (pools, within), samples = np.divmod(positions, pool_size), np.empty_like(positions)
-            for number in np.unique(pools).tolist():
+            for number in distinct(pools).tolist():
                 samples[pools == number] = pool(number)[within[pools == number]]
             return samples
 
