@@ -76,6 +76,8 @@ class ScanDetector:
 def in_parts(starts: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
     """Cut ranges into parts that one hint can cover. Return the range, the start and the size of each."""
     counts = -(-sizes // _LONGEST_HINT)
+    if (counts == 1).all():
+        return np.arange(len(sizes)), starts, sizes
     numbers, skipped = np.arange(len(sizes)).repeat(counts), _LONGEST_HINT * ranges(np.zeros_like(counts), counts)
     return numbers, starts[numbers] + skipped, np.minimum(sizes[numbers] - skipped, _LONGEST_HINT)
 

@@ -71,18 +71,19 @@ class Steps(NamedTuple):
     def groups(self, permutation: Permutation, most: int) -> Iterator[tuple[Ints, range]]:
         """Yield the indices of several steps at a time, with this rank's first position in each of those steps.
 
-        Groups start at one step, so that the first batch comes at once, and double up to `most`.
+        Groups start at one step, so that the first batch comes at once. They grow slowly up to `most`: the next one's
+        reads go to the disk while this one is in use, and would otherwise hold up a young pass.
         """
         step, size = 0, 1
         starts = range(
             self.offset + self.rank, self.offset_after(self.total) + self.rank, self.batch_size * self.world_size
         )
+        first = last = 0  # The steps whose indices are at hand. Those of several groups cost little more than one's.
         while step < self.total:
-            steps = size * max(1, _CHUNK // (size * self.batch_size)) if step and size == most else size
-            steps = min(steps, self.total - step)
-            indices = permutation(self.positions(step, step + steps))
-            for first in range(0, steps, size):
-                last = min(first + size, steps)
-                own = indices[first * self.batch_size : last * self.batch_size]
-                yield own, starts[step + first : step + last]
-            step, size = step + steps, min(2 * size, most)
+            stop = min(step + size, self.total)
+            if stop > last:
+                groups = max(1, min(step, _CHUNK // (size * self.batch_size)))
+                first, last = step, min(step + groups * size, self.total)
+                indices = permutation(self.positions(first, last))
+            yield indices[(step - first) * self.batch_size : (stop - first) * self.batch_size], starts[step:stop]
+            step, size = stop, min(size + size // 8 + 1, most)
