@@ -103,7 +103,8 @@ class BatchReader:
         at_once = workers.in_background and not has_user_code and info.samples.rows is not None
 
         def tasks_of(some: Steps, size: int = size) -> Iterator[Task]:
-            return (Task(indices, starts, epoch, worker_seed) for indices, starts in some.groups(permutation, size))
+            groups = some.groups(permutation, size, grow=some is steps)  # A read group arrives all at once.
+            return (Task(indices, starts, epoch, worker_seed) for indices, starts in groups)
 
         def plans_of(some: Steps, size: int = size) -> Iterator[Plan[Task]]:
             return map(self._read, tasks_of(some, size))

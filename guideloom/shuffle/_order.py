@@ -68,13 +68,13 @@ class Steps(NamedTuple):
         start, stop = self.offset_after(first) + self.rank, min(self.offset_after(last), self.length)
         return start + self.world_size * np.arange(len(range(start, stop, self.world_size)), dtype=np.int64)
 
-    def groups(self, permutation: Permutation, most: int) -> Iterator[tuple[Ints, range]]:
+    def groups(self, permutation: Permutation, most: int, *, grow: bool = True) -> Iterator[tuple[Ints, range]]:
         """Yield the indices of several steps at a time, with this rank's first position in each of those steps.
 
-        Groups start at one step, so that the first batch comes at once. They grow slowly up to `most`: the next one's
-        reads go to the disk while this one is in use, and would otherwise hold up a young pass.
+        Groups that `grow` start at one step, so that the first batch comes at once. They approach `most` slowly: the
+        next one's reads go to the disk while this one is in use, and would otherwise hold up a young pass.
         """
-        step, size = 0, 1
+        step, size = 0, 1 if grow else most
         starts = range(
             self.offset + self.rank, self.offset_after(self.total) + self.rank, self.batch_size * self.world_size
         )
