@@ -79,7 +79,7 @@ def main(root: Path, pattern: str, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run only the cases that match this regular expression")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--data", type=Path, help="a folder in which to keep the data between runs")
     arguments = parser.parse_args()
     with scratch() as folder:

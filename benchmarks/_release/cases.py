@@ -299,7 +299,7 @@ def all_cases() -> Iterator[tuple[str, Case]]:
         for title, view in ("next tokens", next_tokens), ("masked", masked), ("documents", documents):
             yield f"foreign: {tool}, {title}", Case(partial(repeated, partial(foreign, view, name)))
     for protocol in "http", "s3":
-        for title, shuffle, steps in ("full", True, 50), ("block", gl.BlockShuffle(), None):
+        for title, shuffle, steps in ("full", True, 100), ("block", gl.BlockShuffle(), None):
             figures = partial(repeated, partial(remote, protocol, shuffle, steps))
             yield f"remote: {protocol}, {title} shuffle", Case(figures)
     yield "writing: append", Case(partial(small_records, 1), "ms")
