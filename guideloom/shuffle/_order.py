@@ -71,8 +71,9 @@ class Steps(NamedTuple):
     def groups(self, permutation: Permutation, most: int, *, grow: bool = True) -> Iterator[tuple[Ints, range]]:
         """Yield the indices of several steps at a time, with this rank's first position in each of those steps.
 
-        Groups that `grow` start at one step, so that the first batch comes at once. They approach `most` slowly: the
-        next one's reads go to the disk while this one is in use, and would otherwise hold up a young pass.
+        Groups that `grow` start at one step, so that the first batch comes at once. They gain a share of `most` each:
+        the next one's reads go to the disk while this one is in use, so doubling would hold up a young pass, while
+        many small groups are costly for a view that asks for large ones.
         """
         step, size = 0, 1 if grow else most
         starts = range(
@@ -86,4 +87,4 @@ class Steps(NamedTuple):
                 first, last = step, min(step + groups * size, self.total)
                 indices = permutation(self.positions(first, last))
             yield indices[(step - first) * self.batch_size : (stop - first) * self.batch_size], starts[step:stop]
-            step, size = stop, min(size + size // 8 + 1, most)
+            step, size = stop, min(size + 1 + most // 16, most)
