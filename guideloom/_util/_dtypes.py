@@ -46,6 +46,8 @@ def is_tensor(value: Any) -> bool:
 
 def as_array(value: Any) -> NDArray[Any]:
     """Do what `np.asarray` does, also for tensors that are small floats, need gradients or lie on another device."""
+    if type(value) is np.ndarray:
+        return value
     if isinstance(value, list | tuple) and value and is_tensor(value[0]):
         return np.asarray(list(map(as_array, value)))
     if not is_tensor(value):
