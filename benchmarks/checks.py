@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 import numpy as np
 from _harness import bytes_from_disk, evict, in_memory, interleaved, scratch, table, target
+from _release.data import write_tokens
 from _release.sides import as_released, catalog_of, check_out
 
 import guideloom as gl
@@ -49,17 +49,6 @@ for name in map(str.strip, sys.stdin):
 VIEWS = ("windows", "short windows", "documents", "masked", "packs")
 
 
-def write(folder: Path, shards: int, tokens: int) -> None:
-    """Write uint16 documents of about 500 tokens."""
-    storage, rng = gl.StreamStorage(folder, gl.StreamNumpyFormat([("tokens", "u2")])), np.random.default_rng(0)
-    with storage.sync_writer() as writer:
-        for shard in range(shards):
-            ends = np.cumsum(rng.lognormal(5.7, 1, tokens // 400).astype(int) + 2)
-            rows = rng.integers(50_257, size=tokens, dtype="u2").view([("tokens", "u2")])
-            writer.extend(shard, (rows[start:end] for start, end in pairwise([0, *ends[ends < tokens], tokens])))
-    storage.seal()
-
-
 @contextmanager
 def speeds(data: Path, options: str, **environment: str) -> Iterator[Callable[[str], float]]:
     command = [sys.executable, "-P", "-c", SPEEDS, str(data), options]
@@ -77,7 +66,7 @@ def speeds(data: Path, options: str, **environment: str) -> Iterator[Callable[[s
 def kernels(root: Path) -> None:
     """Compare warm, shuffled tensors from 960 MiB. The release reads the same files, under a manifest of version 1."""
     data, old, code = root / "data", root / "old", root / "release"
-    write(data, 40, 12 * 2**20)
+    write_tokens(data, 40, 12 * 2**20)
     as_released(data, old)
     check_out(code)
     with in_memory(data), ExitStack() as running:
@@ -101,7 +90,7 @@ def kernels(root: Path) -> None:
 
 def overread(root: Path) -> None:
     """Read 5% of a shuffled epoch of 8 GiB from the disk, as rank 0 of 20. Windows of next tokens straddle pages."""
-    write(root, 32, 2**27)
+    write_tokens(root, 32, 2**27)
     for backend in gl.MmapIO(), gl.PosixPreadIO():
         for name, kind in ("aligned", gl.StreamDataset), ("next tokens", gl.CausalLMDataset):
             print(f"\nBytes from the disk for each one used: {backend}, {name}")
