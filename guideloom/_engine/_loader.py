@@ -15,7 +15,7 @@ from guideloom._engine._checkpoint import (
 )
 from guideloom._engine._cursor import Batches, Cursor, EpochIterator, State
 from guideloom._util import flag, whole_number
-from guideloom.dataset import Info, position_of
+from guideloom.dataset import Info, position_of, refuse_flaws
 from guideloom.errors import CheckpointError
 
 
@@ -24,6 +24,7 @@ class Loader(ABC):
 
     def __init__(self, state_keys: tuple[str, ...]) -> None:
         self._state_keys, self._cursor = state_keys, Cursor(len(state_keys))
+        self._is_restored = False
 
     @abstractmethod
     def _batches(self, epoch: int, start: State) -> Batches: ...
@@ -35,6 +36,16 @@ class Loader(ABC):
     def _data(self) -> Info | None:
         """Describe the source, if it has random access."""
         return None
+
+    def _flaws(self) -> tuple[str, ...]:
+        """Return why no new run may start with this data and these settings."""
+        data = self._data()
+        return data.flaws if data else ()
+
+    def _run(self, epoch: int, start: State) -> Batches:
+        if not self._is_restored:
+            refuse_flaws(self._flaws())
+        return self._batches(epoch, start)
 
     @property
     def epoch(self) -> int:
@@ -48,7 +59,7 @@ class Loader(ABC):
 
     def __iter__(self) -> Iterator[Any]:
         """Start from where this epoch's pass began: its start, or the restored position. Older iterators retire."""
-        return self._cursor.iterate(self._batches)
+        return self._cursor.iterate(self._run)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last delivered batch, as a flat, JSON-safe dict."""
@@ -69,6 +80,7 @@ class Loader(ABC):
         if data:
             saved["epoch"], saved["observation_offset"] = position_in(saved, data)
         self._restore(saved, strict)
+        self._is_restored = True
 
     def _checked_settings(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that a saved state must share."""
@@ -135,7 +147,7 @@ class StreamLoader(Loader):
             warnings.warn(message, stacklevel=5)
             start = self._cursor.beginning
         self._begun = True
-        return self._batches(epoch, start)
+        return self._run(epoch, start)
 
     def _restore(self, saved: dict[str, Any], strict: bool) -> None:
         if not strict:

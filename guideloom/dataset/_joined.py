@@ -87,6 +87,7 @@ class JoinedView(OpenView):
             reads_in_place=in_place,
             endless=endless,
             staged=staged or any(info.staged for info in filled),
+            flaws=tuple(flaw for info in infos for flaw in info.flaws),
         )
 
     def route(self, indices: Ints, draws: Ints) -> tuple[Ints, Ints, Ints]:

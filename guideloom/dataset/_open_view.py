@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -60,6 +60,7 @@ class Info(Struct, frozen=True, kw_only=True):
     endless: bool = False  # Whether the view is its own order: epoch e is then the indices from e * length on.
     staged: bool = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
     resized_at: tuple[int, ...] = ()  # The positions at which samples change their length. No step may cross one.
+    flaws: tuple[str, ...] = ()  # Why no new run may start on it, each with the way out. A restored run may go on.
 
     @property
     def length(self) -> int:
@@ -125,6 +126,12 @@ class OpenView(ABC):
         yield self
         for child in self.children.values():
             yield from child.walk()
+
+
+def refuse_flaws(flaws: Sequence[str]) -> None:
+    """Refuse to start a run whose design is flawed. A run that is restored from a state is not checked."""
+    if flaws:
+        raise ValueError("\n".join(dict.fromkeys(flaws)))
 
 
 def read_pass(view: OpenView, indices: Ints, epoch: Ints | int = 0) -> Plan[LazyBatch]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from guideloom._util import Ints, PerProcess, checked_indices, whole_number
 from guideloom.dataset._mapped import OpenMap
-from guideloom.dataset._open_view import OpenView, Trace, read_pass
+from guideloom.dataset._open_view import OpenView, Trace, read_pass, refuse_flaws
 from guideloom.io import Plan, ReadAhead, run, run_async
 from guideloom.shuffle import MAX_LENGTH
 from guideloom.storage import AsyncResource, Resource, Storage, SyncResource
@@ -153,6 +153,12 @@ class View(ABC, Generic[T]):
         # Of a copy: a reader that referred back to this view would hold its files until the next collection.
         return own.get(lambda: copy(self).sync_reader().open())
 
+    def _reader_for_a_run(self) -> ViewReader[T]:
+        """Return the reader for indexing the view itself, which is how other libraries' loaders start a run on it."""
+        reader = self._reader()
+        refuse_flaws(reader._opened.info.flaws)
+        return reader
+
     def __len__(self) -> int:
         return len(self._reader())
 
@@ -161,13 +167,13 @@ class View(ABC, Generic[T]):
     @overload
     def __getitem__(self, key: slice) -> list[T]: ...
     def __getitem__(self, key: Any) -> Any:
-        return self._reader()[key]
+        return self._reader_for_a_run()[key]
 
     def __getitems__(self, indices: Iterable[int]) -> list[T]:
-        return self._reader().__getitems__(indices)
+        return self._reader_for_a_run().__getitems__(indices)
 
     def __iter__(self) -> Iterator[T]:
-        return iter(self._reader())
+        return iter(self._reader_for_a_run())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_own"}
