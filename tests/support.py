@@ -1,13 +1,17 @@
 """Helpers that tests in several folders use."""
 
+import io
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
+import warnings
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -37,10 +41,14 @@ def counting_storage(path, sizes, **options):
 
 def run(*command, check=True, env=None, **options):
     """Run a program to its end. Scripts can import from this folder and from helpers/."""
-    path = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests" / "helpers")])
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), str(ROOT / "tests" / "helpers")])
     environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
-    assert not check or result.returncode == 0, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return _checked(result, check)
+
+
+def _checked(result, must_succeed):
+    assert not must_succeed or result.returncode == 0, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result
 
 
@@ -48,8 +56,25 @@ def python(code, *arguments, **options):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
 
 
-def cli(*arguments, **options):
-    return run(sys.executable, "-m", "guideloom", *arguments, **options)
+def cli(*arguments, check=True, cwd=".", env=None):
+    """Run a command of ours. That happens in this process, which is much quicker, unless it needs an `env`."""
+    if env is not None:
+        return run(sys.executable, "-m", "guideloom", *arguments, check=check, cwd=cwd, env=env)
+    from guideloom.cli import main
+
+    command, status = ["guideloom", *map(str, arguments)], 0
+    with (
+        chdir(cwd),
+        mock.patch.object(sys, "argv", command),
+        redirect_stdout(io.StringIO()) as stdout,
+        redirect_stderr(io.StringIO()) as stderr,
+        warnings.catch_warnings(action="default", category=UserWarning),
+    ):
+        try:
+            main()
+        except SystemExit as end:
+            status = end.code or 0
+    return _checked(subprocess.CompletedProcess(command, status, stdout.getvalue(), stderr.getvalue()), check)
 
 
 def free_port():
