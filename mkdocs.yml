@@ -14,7 +14,8 @@ nav:
       - building.md
       - foreign-data.md
       - selecting.md
-      - packing-and-mixing.md
+      - packing.md
+      - mixing.md
       - runs.md
   - Fine-tuning:
       - fine-tuning.md
@@ -26,6 +27,7 @@ nav:
       - loading.md
       - transforms.md
       - frameworks.md
+      - trainer.md
       - remote.md
   - Other loaders:
       - choosing-a-loader.md

@@ -31,8 +31,8 @@ views = {
     "windows": (gl.StreamDataset(storage, 2048), 32),
     "short windows": (gl.StreamDataset(storage, 512), 256),
     "documents": (gl.DocumentDataset(storage), 32),
-    "masked": (gl.CausalLMDataset(storage, 2048, document_masking=True), 32),
-    "packs": (gl.PackedDataset(storage, 2048), 32),
+    "masked": (gl.CausalLMDataset(storage, 2048, shift_labels=True, document_masking=True), 32),
+    "packs": (gl.PackedDataset(storage, 2048, shift_labels=True), 32),
 }
 def forever(view, size):
     loader = gl.StatefulDataLoader(view, local_batch_size=size, shuffle=True, device="cpu")
@@ -110,7 +110,7 @@ MEMORY = """
 import sys, time, guideloom as gl
 def megabytes(field):
     return int(open("/proc/self/status").read().split(field + ":")[1].split()[0]) * 1024 / 1e6
-view = gl.CausalLMDataset(gl.open_storage(sys.argv[1]), 2048, document_masking=True)
+view = gl.CausalLMDataset(gl.open_storage(sys.argv[1]), 2048, shift_labels=True, document_masking=True)
 peak, start = (0, 0), time.perf_counter()
 for step, _ in zip(range(10**6 // 32), gl.BatchLoader(view, local_batch_size=32, shuffle=True)):
     if step % 50 == 0:

@@ -132,7 +132,7 @@ def padding(count: int, batch_size: int, seeds: int) -> None:
     lengths = lengths_of(300, count)
     with scratch() as folder:
         storage = stored(folder / "ours", [("tokens", "u1")], ({"tokens": np.ones(size, "u1")} for size in lengths))
-        view = gl.PaddedDataset(storage, MAX_LENGTH)
+        view = gl.PaddedDataset(storage, MAX_LENGTH, shift_labels=True)
 
         def ours(order: Any, seed: int) -> list[int]:
             loader = gl.BatchLoader(

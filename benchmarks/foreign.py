@@ -47,8 +47,10 @@ def main():
         opening = {name: lambda path=path: 1000 * seconds(lambda: open_storage(path)) for name, path in paths.items()}
         table("Opening", interleaved(opening), "ms")
         for title, view in {
-            "Shuffled windows": lambda storage: CausalLMDataset(storage, LENGTH),
-            "Shuffled windows with document masking": lambda s: CausalLMDataset(s, LENGTH, document_masking=True),
+            "Shuffled windows": lambda storage: CausalLMDataset(storage, LENGTH, shift_labels=True),
+            "Shuffled windows with document masking": lambda s: CausalLMDataset(
+                s, LENGTH, shift_labels=True, document_masking=True
+            ),
             "Shuffled documents": DocumentDataset,
         }.items():
             contenders = {name: rate(view(open_storage(path))) for name, path in paths.items()}

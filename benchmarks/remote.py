@@ -177,7 +177,10 @@ def mix(store: Store, root: Path) -> None:
     weights, samples = {"a": 50, "b": 25, "c": 15, "d": 8, "e": 2}, 100_000
     for seed, name in enumerate(weights, 1):
         write(root / "bucket" / name, seed=seed)
-    sources = {name: CausalLMDataset(open_storage(f"{store.host}/bucket/{name}"), LENGTH) for name in weights}
+    sources = {
+        name: CausalLMDataset(open_storage(f"{store.host}/bucket/{name}"), LENGTH, shift_labels=True)
+        for name in weights
+    }
     print(f"\nA mix of five sources, {samples:,} windows (the full shuffle's traffic is scaled up from 40 steps)")
     print(f"  {'':<52}{'requests':>10}{'bytes/used':>12}{'windows/s':>12}")
     results = []

@@ -20,7 +20,7 @@ NAMES = [f"source-{number}" for number in range(10)]
 
 
 def masked(path: Path) -> gl.View:
-    return gl.CausalLMDataset(gl.open_storage(path), 2048, document_masking=True)
+    return gl.CausalLMDataset(gl.open_storage(path), 2048, shift_labels=True, document_masking=True)
 
 
 def amended(root: Path, mix: gl.MixedDataset, kinds: list[str], last: int) -> gl.MixedDataset:

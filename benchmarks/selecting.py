@@ -70,14 +70,16 @@ def print_peak(job: Callable[..., object], *paths: str) -> None:
 
 
 def masked_rate(storage: gl.Storage, steps: int = 3000) -> float:
-    view = gl.CausalLMDataset(storage, 2048, document_masking=True)
+    view = gl.CausalLMDataset(storage, 2048, shift_labels=True, document_masking=True)
     with gl.BatchLoader(view, local_batch_size=32, shuffle=True) as loader:
         steps = min(steps, len(loader))
         return 32 * steps / seconds(lambda: sum(1 for _ in islice(loader, steps)))
 
 
 def first_batch(path: str) -> None:
-    with gl.CausalLMDataset(gl.open_storage(path), 2048, document_masking=True).sync_reader() as reader:
+    with gl.CausalLMDataset(
+        gl.open_storage(path), 2048, shift_labels=True, document_masking=True
+    ).sync_reader() as reader:
         reader.read_batch(np.random.default_rng(0).integers(len(reader), size=32))
 
 

@@ -71,17 +71,17 @@ def batches(root: Path) -> None:
     whole, weights = open_storage(root / "all"), {folder.name: 1 + n % 3 for n, folder in enumerate(folders)}
 
     def masked(storage: StreamStorage) -> View:
-        return CausalLMDataset(storage, LENGTH, document_masking=True)
+        return CausalLMDataset(storage, LENGTH, shift_labels=True, document_masking=True)
 
     def mixed(make) -> View:
         return MixedDataset({f.name: make(open_storage(f)) for f in folders}, weights, num_samples=10**9)
 
     loaders = {
         "np.memmap loop, tokens only": memmap_loop(root / "all"),
-        "CausalLMDataset": ours(CausalLMDataset(whole, LENGTH)),
+        "CausalLMDataset": ours(CausalLMDataset(whole, LENGTH, shift_labels=True)),
         "CausalLMDataset, masked": ours(masked(whole)),
         "CausalLMDataset, masked, mix of 100": ours(mixed(masked)),
-        "PackedDataset": ours(PackedDataset(whole, LENGTH)),
+        "PackedDataset": ours(PackedDataset(whole, LENGTH, shift_labels=True)),
         "StreamDataset": ours(StreamDataset(whole, LENGTH)),
         "StreamDataset, mix of 100": ours(mixed(lambda storage: StreamDataset(storage, LENGTH))),
     }
@@ -102,7 +102,7 @@ def packing(root: Path) -> None:
     for name, all_lengths, rounds in ("1M", lengths, 5), ("10M", lengths * 10, 3):
 
         def pack(folder: Path = root / name) -> float:
-            return PackedDataset(open_storage(folder), LENGTH).report().fill
+            return PackedDataset(open_storage(folder), LENGTH, shift_labels=True).report().fill
 
         work = {"packing": pack, "sorted": lambda values=all_lengths: sorted(values)}
         times = interleaved({key: lambda job=job: seconds(job) for key, job in work.items()}, rounds)

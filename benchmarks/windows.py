@@ -45,7 +45,11 @@ def write(folder: Path) -> None:
 
 def ours(folder: Path, masked: bool = False, **changes: object) -> Iterator[object]:
     storage = open_storage(folder)
-    view = CausalLMDataset(storage, LENGTH, document_masking=True) if masked else StreamDataset(storage, LENGTH)
+    view = (
+        CausalLMDataset(storage, LENGTH, shift_labels=True, document_masking=True)
+        if masked
+        else StreamDataset(storage, LENGTH)
+    )
     options = {"local_batch_size": BATCH, "shuffle": True, "device": "cpu", **changes}
     with StatefulDataLoader(view, **options) as loader:
         while True:

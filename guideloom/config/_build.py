@@ -117,7 +117,7 @@ def _mix(config: DataConfig, shards: Mapping[Any, float]) -> View[Any]:
 
 def _given_source(config: DataConfig, dataset: Any) -> Any:
     if isinstance(dataset, Storage) and dataset._kind != "documents":
-        return CausalLMDataset(dataset, config.block_size or BLOCK_SIZE)
+        return CausalLMDataset(dataset, config.block_size or BLOCK_SIZE, shift_labels=True)
     dataset = as_records(dataset)
     if isinstance(dataset, str | bytes | Mapping) or not (is_indexable(dataset) or isinstance(dataset, Iterable)):
         raise ConfigError(

@@ -18,6 +18,8 @@ def test_columns_and_a_selection_open():
 def test_a_checkpoint_over_a_selection_goes_on():
     frozen = json.loads((V1 / "checkpoint.json").read_text())
     for selection in (gl.open_storage(V1 / "some"), gl.open_storage(V1 / "data").take([4, 1, 1, 5])):
-        with gl.BatchLoader(gl.CausalLMDataset(selection, 4), local_batch_size=2, shuffle=True) as loader:
+        with gl.BatchLoader(
+            gl.CausalLMDataset(selection, 4, shift_labels=True), local_batch_size=2, shuffle=True
+        ) as loader:
             loader.load_state_dict(frozen["state"])
             assert [batch["input_ids"].tolist() for batch in loader] == frozen["batches"]

@@ -71,7 +71,7 @@ def test_a_stream_by_its_dtype(tmp_path):
     old_stream(tmp_path, [np.array([(1, 0.5, True), (2, 1.5, False), (3, 2.5, True)], ROW)])
     for storage in (open_storage(tmp_path, dtype=ROW), StreamStorage(tmp_path, StreamNumpyFormat(ROW))):
         assert tokens_in(storage, "reward") == [0.5, 1.5, 2.5]
-        assert next(iter(BatchLoader(CausalLMDataset(storage, 2))))["labels"].tolist() == [[-100, 3]]
+        assert next(iter(BatchLoader(CausalLMDataset(storage, 2, shift_labels=True))))["labels"].tolist() == [[-100, 3]]
 
 
 def test_documents_with_the_users_format_in_place_and_converted(tmp_path):

@@ -56,7 +56,10 @@ def test_items_are_records_and_mask_as_converted_data_does(tmp_path, write, held
         assert [reader[number]["tokens"].tolist() for number in some] == [everything[number] for number in some]
     assert verify(tmp_path) == []
     convert(tmp_path, tmp_path / "out")
-    views = [CausalLMDataset(data, 16, document_masking=True) for data in (storage, open_storage(tmp_path / "out"))]
+    views = [
+        CausalLMDataset(data, 16, shift_labels=True, document_masking=True)
+        for data in (storage, open_storage(tmp_path / "out"))
+    ]
     for number in (0, 1, 50, -1):
         np.testing.assert_equal(views[0][number], views[1][number])
 
@@ -168,10 +171,10 @@ def test_one_high_token_that_opening_misses_is_caught_when_it_is_read(tmp_path):
     tokens[5000] = 40000
     tokens.tofile(tmp_path / "a.bin")
     storage = open_storage(tmp_path / "a.bin", dtype="int16")
-    assert CausalLMDataset(storage, 100)[0]["input_ids"].tolist() == [1] * 100
+    assert CausalLMDataset(storage, 100, shift_labels=True)[0]["input_ids"].tolist() == [1] * 100
 
     def load():
-        with BatchLoader(CausalLMDataset(storage, 100), local_batch_size=8) as loader:
+        with BatchLoader(CausalLMDataset(storage, 100, shift_labels=True), local_batch_size=8) as loader:
             list(loader)
 
     for read in (

@@ -33,15 +33,15 @@ from guideloom.errors import CheckpointError, SchemaError, ShardCorruptError, Sh
 SHARDS = [files.random_documents(30), [], [[], *files.random_documents(20, seed=1), [], []], [[7]]]
 WINDOW_VIEWS = [
     lambda storage: StreamDataset(storage, 7),
-    lambda storage: CausalLMDataset(storage, 7),
+    lambda storage: CausalLMDataset(storage, 7, shift_labels=True),
     lambda storage: MixedDataset(
         {"a": StreamDataset(storage, 5), "b": StreamDataset(storage, 5)}, {"a": 1, "b": 2}, num_samples=50
     ),
 ]
 DOCUMENT_VIEWS = [
     DocumentDataset,
-    lambda storage: CausalLMDataset(storage, 7, document_masking=True),
-    lambda storage: PackedDataset(storage, 32),
+    lambda storage: CausalLMDataset(storage, 7, shift_labels=True, document_masking=True),
+    lambda storage: PackedDataset(storage, 32, shift_labels=True),
 ]
 
 
@@ -117,7 +117,7 @@ def test_rows_of_a_two_dimensional_array_are_records(tmp_path):
 
 def test_the_fields_of_an_array_are_kept(tmp_path):
     np.save(tmp_path / "a.npy", np.array([(1, 0), (2, 1), (3, 0)], [("tokens", "u4"), ("loss_mask", "?")]))
-    assert CausalLMDataset(open_storage(tmp_path / "a.npy"), 2)[0]["labels"].tolist() == [2, -100]
+    assert CausalLMDataset(open_storage(tmp_path / "a.npy"), 2, shift_labels=True)[0]["labels"].tolist() == [2, -100]
 
 
 def test_llama_shards_of_llmc(tmp_path):
@@ -158,7 +158,9 @@ def test_a_large_index_is_searched(tmp_path, layout, kind, most_rounds):
         (tmp_path / "b.idx").write_bytes(files.megatron_index(lengths, boundaries))
         files.megatron(tmp_path, "a", [[1] * 100])
     edges, backend = np.append(0, edges + 100), Counting()
-    view = CausalLMDataset(open_storage(tmp_path, read_interface=backend), 200, document_masking=True)
+    view = CausalLMDataset(
+        open_storage(tmp_path, read_interface=backend), 200, shift_labels=True, document_masking=True
+    )
     with view.sync_reader() as reader:
         indices = np.r_[0, 1, len(reader) - 1, np.random.default_rng(1).integers(len(reader), size=200)]
         backend.rounds = backend.size_read = 0
@@ -181,7 +183,7 @@ def test_damage_inside_a_large_index_is_named(tmp_path):
     edges.tofile(tmp_path / "a.ds.index")
     storage = open_storage(tmp_path)
     with pytest.raises(ShardCorruptError, match=r"a\.ds\.index holds offsets"):
-        CausalLMDataset(storage, 100, document_masking=True)[10_000]
+        CausalLMDataset(storage, 100, shift_labels=True, document_masking=True)[10_000]
     with pytest.raises(ShardCorruptError, match=r"a\.ds\.index holds offsets"):
         DocumentDataset(storage)[500_000]
 
@@ -203,7 +205,7 @@ def test_the_record_loader_takes_the_storage_itself(tmp_path):
 
 
 def test_worker_processes_get_a_small_description(tmp_path):
-    view = PackedDataset(written(tmp_path, "megatron", [DOCUMENTS] * 200), 8)
+    view = PackedDataset(written(tmp_path, "megatron", [DOCUMENTS] * 200), 8, shift_labels=True)
     assert len(view) and len(pickle.dumps(view)) < 1500
     np.testing.assert_equal(batches(view, num_workers=2, parallel_method="process"), batches(view))
 

@@ -72,7 +72,9 @@ def test_megatron_reads_our_export_and_would_write_the_same_bytes(tmp_path, ours
 def test_the_torch_loader_trains_on_megatron_files(tmp_path):
     documents = random_documents(60)
     build(tmp_path / "web", [[document] for document in documents], np.uint16)
-    with StatefulDataLoader(CausalLMDataset(open_storage(tmp_path / "web"), 16), local_batch_size=4) as loader:
+    with StatefulDataLoader(
+        CausalLMDataset(open_storage(tmp_path / "web"), 16, shift_labels=True), local_batch_size=4
+    ) as loader:
         labels = torch.cat([batch["labels"].flatten().cpu() for batch in loader]).tolist()
     assert len(labels) > 900 and labels == flat(documents)[1 : len(labels) + 1]
 
@@ -126,7 +128,7 @@ def test_a_datatrove_loss_mask_reaches_the_labels(tmp_path):
     assert set(loss) == {0, 1}
     storage = open_storage(tmp_path / "out")
     assert tokens_in(storage, "loss_mask") == loss.tolist()
-    with CausalLMDataset(storage, 8).sync_reader() as reader:
+    with CausalLMDataset(storage, 8, shift_labels=True).sync_reader() as reader:
         labels = reader.read_batch(range(len(reader)))["labels"].ravel()
     assert labels.tolist() == np.where(loss, flat(documents), -100)[1 : len(labels) + 1].tolist()
 

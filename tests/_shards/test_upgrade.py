@@ -214,7 +214,9 @@ def test_readers_loaders_and_checkpoints_go_on(tmp_path, workers):
     storage = open_storage(by_hand.to_version_1(tmp_path))
 
     def loader(**options):
-        return BatchLoader(CausalLMDataset(storage, 8), local_batch_size=4, shuffle=True, shuffle_seed=1, **options)
+        return BatchLoader(
+            CausalLMDataset(storage, 8, shift_labels=True), local_batch_size=4, shuffle=True, shuffle_seed=1, **options
+        )
 
     expected, running = [batch["input_ids"].tolist() for batch in loader()], loader(num_workers=workers)
     batches = iter(running)

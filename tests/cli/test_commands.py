@@ -121,12 +121,12 @@ def test_a_terminal_without_unicode(tmp_path):
         (gl.DocumentDataset, False, ""),
         (lambda s: gl.StreamDataset(s, 64), True, "--sequence-length 64 --shuffle --seed 5"),
         (
-            lambda s: gl.CausalLMDataset(s, 64),
+            lambda s: gl.CausalLMDataset(s, 64, shift_labels=True),
             gl.BlockShuffle(4, 2),
             "--view causal --sequence-length 64 --block-shuffle 4,2 --seed 5",
         ),
         (
-            lambda s: gl.PackedDataset(s, 64, overflow="truncate"),
+            lambda s: gl.PackedDataset(s, 64, shift_labels=True, overflow="truncate"),
             True,
             "--view packed --sequence-length 64 --overflow truncate --shuffle --seed 5",
         ),

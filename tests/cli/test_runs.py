@@ -73,7 +73,7 @@ def test_inspect_verify_and_bench(folder):
 
 
 def test_a_state_of_another_run_is_refused(folder):
-    loader = gl.BatchLoader(gl.CausalLMDataset(gl.open_storage(folder / "web"), 16))
+    loader = gl.BatchLoader(gl.CausalLMDataset(gl.open_storage(folder / "web"), 16, shift_labels=True))
     (folder / "other.json").write_text(json.dumps(loader.state_dict()))
     assert "another run" in cli("inspect", "run.yaml", "--until", "other.json", cwd=folder, check=False).stderr
 

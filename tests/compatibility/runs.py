@@ -18,12 +18,16 @@ def storages(folder):
 
 
 def windows(storage):
-    return gl.CausalLMDataset(storage, 6, document_masking=True)
+    return gl.CausalLMDataset(storage, 6, shift_labels=True, document_masking=True)
 
 
 def mix(folder, weights=None):
     web, code, chat = storages(folder)
-    sources = {"web": windows(web), "code": windows(code), "chat": gl.PackedDataset(chat, 6, overflow="drop")}
+    sources = {
+        "web": windows(web),
+        "code": windows(code),
+        "chat": gl.PackedDataset(chat, 6, shift_labels=True, overflow="drop"),
+    }
     return gl.MixedDataset(sources, weights or {"web": 0.5, "code": 0.3, "chat": 0.2}, num_samples=23, seed=3)
 
 
@@ -39,13 +43,13 @@ def views(folder):
         "stream with spans": gl.StreamDataset(gl.open_storage(folder / "spans"), 2),
         "stream records": gl.DocumentDataset(web),
         "documents": gl.DocumentDataset(gl.open_storage(folder / "notes")),
-        "raw token file": gl.CausalLMDataset(gl.open_storage(folder / "raw.bin", dtype="uint16"), 5),
-        "next tokens": gl.CausalLMDataset(web, 6),
+        "raw token file": gl.CausalLMDataset(gl.open_storage(folder / "raw.bin", dtype="uint16"), 5, shift_labels=True),
+        "next tokens": gl.CausalLMDataset(web, 6, shift_labels=True),
         "unshifted next tokens": gl.CausalLMDataset(web, 6, shift_labels=False, document_masking=True),
         "next tokens with a loss mask": windows(chat),
-        "packs": gl.PackedDataset(web, 8, pad_id=1),
+        "packs": gl.PackedDataset(web, 8, shift_labels=True, pad_id=1),
         "truncated packs": gl.PackedDataset(web, 7, shift_labels=False, overflow="truncate"),
-        "packs with a loss mask": gl.PackedDataset(chat, 12),
+        "packs with a loss mask": gl.PackedDataset(chat, 12, shift_labels=True),
         "mix": mix(folder),
         "staged mix": mix(folder, [(0, {"web": 3, "code": 1}), (11, {"code": 1, "chat": 1})]),
         "mix of mixes": mix_of_mixes(folder),

@@ -47,7 +47,7 @@ def runs(folder):
         return gl.open_storage(folder / name)
 
     def windows(name, length=6):
-        return gl.CausalLMDataset(stored(name), length, document_masking=True)
+        return gl.CausalLMDataset(stored(name), length, shift_labels=True, document_masking=True)
 
     def mix(length=6, **options):
         sources = {"web": windows("web", length), "code": windows("code", length)}
@@ -59,7 +59,7 @@ def runs(folder):
         return mix.amend(27, add={"more": windows("math")}, weights={"web": 1, "code": 0, "more": 2})
 
     views = {
-        "selection": lambda: gl.CausalLMDataset(stored("web").take([9, 3, 3, 30, 12, 7, 0, 21]), 3),
+        "selection": lambda: gl.CausalLMDataset(stored("web").take([9, 3, 3, 30, 12, 7, 0, 21]), 3, shift_labels=True),
         "saved selection": lambda: windows("chosen"),
         "random map": lambda: windows("web").random_map(noisy, seed=4, name="noise"),
         "random map in a mix": lambda: gl.MixedDataset(
@@ -74,8 +74,8 @@ def runs(folder):
         ),
         "recipe": lambda: gl.load_recipe(folder / "recipe.json"),
         "saved recipe": lambda: gl.load_recipe(folder / "saved.json"),
-        "padded": lambda: gl.PaddedDataset(stored("chat"), 9, overflow="drop", pad_id=1),
-        "fields": lambda: gl.PackedDataset(stored("weighted"), 12, fields={"weight": "label"}),
+        "padded": lambda: gl.PaddedDataset(stored("chat"), 9, shift_labels=True, overflow="drop", pad_id=1),
+        "fields": lambda: gl.PackedDataset(stored("weighted"), 12, shift_labels=True, fields={"weight": "label"}),
         "pairs": lambda: gl.PreferenceDataset(stored("pairs"), 20),
         "written records": lambda: gl.DocumentDataset(stored("written")).map(plain),
     }

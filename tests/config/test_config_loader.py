@@ -118,9 +118,9 @@ def test_shards_views_and_storages(tmp_path):
     settings = {"block_size": 2, "micro_batch_size": 2}
     expected = {"input_ids": [[1, 2], [3, 4]], "labels": [[2, 3], [4, 5]], "attention_mask": [[True, True]] * 2}
     assert list(map(plain, loader_of(shards=tmp_path, **settings))) == [expected]
-    for dataset in (storage, CausalLMDataset(storage, 2)):
+    for dataset in (storage, CausalLMDataset(storage, 2, shift_labels=True)):
         assert list(map(plain, loader_of(dataset, num_workers=2, **settings))) == [expected]
-    (masked,) = loader_of(CausalLMDataset(storage, 2, document_masking=True), **settings)
+    (masked,) = loader_of(CausalLMDataset(storage, 2, shift_labels=True, document_masking=True), **settings)
     assert set(masked) == {"input_ids", "labels", "position_ids"}
 
 

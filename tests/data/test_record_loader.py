@@ -197,7 +197,10 @@ def test_views_and_storages_are_sources(tmp_path):
 
 
 def test_a_mix_keeps_its_own_order_and_goes_on_in_the_next_epoch(tmp_path):
-    views = {name: CausalLMDataset(counting_storage(tmp_path / name, [n]), 2) for name, n in (("a", 90), ("b", 31))}
+    views = {
+        name: CausalLMDataset(counting_storage(tmp_path / name, [n]), 2, shift_labels=True)
+        for name, n in (("a", 90), ("b", 31))
+    }
     mix = MixedDataset(views, {"a": 2, "b": 1}, num_samples=9)
     other = BatchLoader(mix, local_batch_size=9)
     ours = DataLoader(mix, shuffle=True, num_epochs=2, batch_size=9)

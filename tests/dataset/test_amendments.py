@@ -38,7 +38,7 @@ def data(tmp_path_factory):
 
 
 def windows(storage, length=2):
-    return gl.CausalLMDataset(storage, length, document_masking=True)
+    return gl.CausalLMDataset(storage, length, shift_labels=True, document_masking=True)
 
 
 def tokens_of(number):
@@ -180,7 +180,7 @@ def mix(data):
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "parallel_method": "process"}])
 def test_every_target_is_learned_once_across_two_lengths(data, options):
-    view = gl.CausalLMDataset(data[2], 1)
+    view = gl.CausalLMDataset(data[2], 1, shift_labels=True)
     mix = gl.MixedDataset({"a": view}, {"a": 1}, num_samples=13, max_sequence_length=4).amend(6, sequence_length=4)
     with gl.BatchLoader(mix, local_batch_size=2, drop_last=False, **options) as loader:
         labels = [batch["labels"] for batch in loader]
@@ -210,7 +210,9 @@ def test_positions_through_subsets_selections_and_inner_mixes(data):
     inner = gl.MixedDataset(
         {"x": windows(data[2].take([4, 1, 1])), "y": windows(data[0])}, {"x": 2, "y": 1}, num_samples=5
     )
-    joined = gl.ConcatDataset([gl.train_validation_split(windows(data[4]), 2)[0], gl.PackedDataset(data[2], 2)])
+    joined = gl.ConcatDataset(
+        [gl.train_validation_split(windows(data[4]), 2)[0], gl.PackedDataset(data[2], 2, shift_labels=True)]
+    )
     mix = gl.MixedDataset({"inner": inner, "joined": joined}, {"inner": 1, "joined": 3}, num_samples=150)
     with gl.BatchLoader(mix, local_batch_size=150, with_ids=True) as loader, mix.sync_reader() as reader:
         names = [mix.source_names[number] for number in next(iter(loader))["source_id"]]

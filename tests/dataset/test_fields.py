@@ -90,7 +90,7 @@ def test_excluded_records_take_their_fields_with_them(tmp_path, make, shifted):
 
 @pytest.mark.parametrize(("before", "after"), [(2, 8), (8, 4)])
 def test_fields_follow_a_change_of_sequence_length(tmp_path, before, after):
-    view = gl.CausalLMDataset(stored(tmp_path, [[30, 35]]), before, fields=FIELDS)
+    view = gl.CausalLMDataset(stored(tmp_path, [[30, 35]]), before, shift_labels=True, fields=FIELDS)
     mix = gl.MixedDataset({"a": view}, {"a": 1}, num_samples=9, max_sequence_length=8).amend(3, sequence_length=after)
     batches = list(gl.BatchLoader(mix, local_batch_size=3))
     assert [batch["top"].shape for batch in batches] == [(3, before, 3), (3, after, 3), (3, after, 3)]
@@ -118,7 +118,7 @@ def test_a_checkpoint_knows_the_fields_but_not_their_order(tmp_path):
     storage = stored(tmp_path, [[9]])
 
     def loader(fields):
-        return gl.BatchLoader(gl.CausalLMDataset(storage, 2, fields=fields))
+        return gl.BatchLoader(gl.CausalLMDataset(storage, 2, shift_labels=True, fields=fields))
 
     assert "fields" not in loader(fields={}).state_dict()["view"]
     state = loader(fields=FIELDS).state_dict()
@@ -137,13 +137,17 @@ def test_a_view_that_was_pickled_without_fields_has_none(tmp_path, make):
 def test_mistakes(tmp_path):
     storage = stored(tmp_path / "data", [[9]])
     with pytest.raises(TypeError, match="must be a dict"):
-        gl.PackedDataset(storage, 4, fields=["top"])
+        gl.PackedDataset(storage, 4, shift_labels=True, fields=["top"])
     with pytest.raises(ValueError, match="'input' or 'label'"):
-        gl.PackedDataset(storage, 4, fields={"top": "labels"})
+        gl.PackedDataset(storage, 4, shift_labels=True, fields={"top": "labels"})
     with pytest.raises(ValueError, match="makes itself"):
-        gl.PackedDataset(storage, 4, fields={"labels": "label"})
+        gl.PackedDataset(storage, 4, shift_labels=True, fields={"labels": "label"})
     for data in storage, token_storage(tmp_path / "plain", [[[1, 2]]]):
         with pytest.raises(gl.SchemaError, match="has no field 'tops'"):
-            len(gl.CausalLMDataset(data, 4, fields={"tops": "input"}))
+            len(gl.CausalLMDataset(data, 4, shift_labels=True, fields={"tops": "input"}))
     with pytest.raises(gl.SchemaError, match=r"'top' of .* by input"):
-        len(gl.ConcatDataset([gl.PackedDataset(storage, 9, fields=fields) for fields in (FIELDS, None)]))
+        len(
+            gl.ConcatDataset(
+                [gl.PackedDataset(storage, 9, shift_labels=True, fields=fields) for fields in (FIELDS, None)]
+            )
+        )

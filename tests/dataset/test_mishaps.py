@@ -110,7 +110,12 @@ def test_a_split_is_refused_exactly_if_a_sample_comes_twice(views, tree):
 
 def test_a_split_of_two_views_of_the_same_tokens_warns(views):
     storage = views["news"].storage
-    joined = gl.ConcatDataset([gl.CausalLMDataset(storage, 4, document_masking=True), gl.PackedDataset(storage, 4)])
+    joined = gl.ConcatDataset(
+        [
+            gl.CausalLMDataset(storage, 4, shift_labels=True, document_masking=True),
+            gl.PackedDataset(storage, 4, shift_labels=True),
+        ]
+    )
     with pytest.warns(UserWarning, match="views of the same data"):
         gl.train_validation_split(joined, 5)
 
@@ -207,7 +212,7 @@ def test_windows_without_a_target_get_a_warning(tmp_path):
     with storage.sync_writer() as writer:
         writer.extend(0, [{"tokens": np.arange(30), "loss_mask": np.arange(30) >= 25}] * 50)
     with pytest.warns(UserWarning, match="no target.*NaN.*PackedDataset"):
-        windows = gl.CausalLMDataset(storage, 8)[:]
+        windows = gl.CausalLMDataset(storage, 8, shift_labels=True)[:]
     assert any((window["labels"] == -100).all() for window in windows)
     with warnings.catch_warnings(action="error"):
-        assert all((window["labels"] != -100).any() for window in gl.CausalLMDataset(storage, 32))
+        assert all((window["labels"] != -100).any() for window in gl.CausalLMDataset(storage, 32, shift_labels=True))

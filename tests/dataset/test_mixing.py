@@ -188,8 +188,14 @@ def unlike_sources(folder):
     masked, _ = masked_storage(folder / "masked", [[5, 9, 2], [30, 1, 4]])
     plain = token_storage(folder / "plain", numbered_documents([[3, 3, 20], [7]]))
     twos, threes = (token_storage(folder / str(n), numbered_documents([[n] * 4])) for n in (2, 3))
-    yield CausalLMDataset(plain, 6, document_masking=True), PackedDataset(masked, 6)
-    yield PackedDataset(plain, 6), CausalLMDataset(plain, 6, document_masking=True)
+    yield (
+        CausalLMDataset(plain, 6, shift_labels=True, document_masking=True),
+        PackedDataset(masked, 6, shift_labels=True),
+    )
+    yield (
+        PackedDataset(plain, 6, shift_labels=True),
+        CausalLMDataset(plain, 6, shift_labels=True, document_masking=True),
+    )
     yield CausalLMDataset(plain, 4, shift_labels=False), CausalLMDataset(masked, 4, shift_labels=False)
     yield StreamDataset(plain, 3), StreamDataset(twos, 3)
     yield DocumentDataset(twos), DocumentDataset(threes)
@@ -263,7 +269,7 @@ def test_bad_sources_are_refused_by_name(views):
         (Subset(views["a"], []), ValueError, "'bad' has no samples"),
         (storage, TypeError, "'bad' must be a view"),
         (CausalLMDataset(storage, 3, shift_labels=False), SchemaError, "'bad' are 3 input_ids"),
-        (CausalLMDataset(storage, 2), SchemaError, "'bad' are 2 input_ids with shifted labels"),
+        (CausalLMDataset(storage, 2, shift_labels=True), SchemaError, "'bad' are 2 input_ids with shifted labels"),
         (StreamDataset(storage, 2), SchemaError, "'bad' are windows"),
     ]:
         with pytest.raises(error, match=message):

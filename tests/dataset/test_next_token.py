@@ -27,7 +27,7 @@ SHARDS = st.lists(st.lists(st.integers(0, 30), max_size=6), min_size=1, max_size
 
 def test_boundaries_come_from_offsets_and_never_from_token_values(tmp_path):
     storage = token_storage(tmp_path, [[[1, 2, EOS], [3, EOS, 4, EOS], [5], [6, 7]]])
-    assert as_lists(CausalLMDataset(storage, 8, document_masking=True)[0]) == {
+    assert as_lists(CausalLMDataset(storage, 8, shift_labels=True, document_masking=True)[0]) == {
         "input_ids": [1, 2, EOS, 3, EOS, 4, EOS, 5],
         "labels": [2, EOS, -100, EOS, 4, EOS, -100, -100],
         "position_ids": [0, 1, 2, 0, 1, 2, 3, 0],
@@ -61,7 +61,7 @@ def test_windows_equal_a_token_by_token_model(tmp_path_factory, shards, length, 
 @pytest.mark.parametrize("length", [255, 256, 65_535, 65_536, 70_000])
 def test_positions_do_not_wrap_around(tmp_path, length):
     storage = token_storage(tmp_path, [[np.ones(length - 1, "u2"), np.ones(length + 2, "u2")]])
-    first, second = CausalLMDataset(storage, length, document_masking=True)
+    first, second = CausalLMDataset(storage, length, shift_labels=True, document_masking=True)
     assert first["position_ids"].tolist() == [*range(length - 1), 0]
     assert (first["labels"] == -100).nonzero()[0].tolist() == [length - 2]
     assert second["position_ids"].tolist() == list(range(length))
@@ -81,7 +81,13 @@ def test_a_stream_with_spans_is_masked_by_record(tmp_path):
     storage = StreamWithMetaStorage(tmp_path, StreamSpanFormat([("tokens", "u2")]))
     with storage.sync_writer() as writer:
         writer.extend(0, [{"tokens": [1, 2, 3], "spans": [(1, "a"), (2, "b")]}] * 2)
-    assert CausalLMDataset(storage, 5, document_masking=True)[0]["position_ids"].tolist() == [0, 1, 2, 0, 1]
+    assert CausalLMDataset(storage, 5, shift_labels=True, document_masking=True)[0]["position_ids"].tolist() == [
+        0,
+        1,
+        2,
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["f4", [("a", "u2"), ("b", "u2")], [("tokens", "u2", (3,))], [("loss_mask", "u1")]])
@@ -90,28 +96,32 @@ def test_rows_that_are_not_tokens_are_refused(tmp_path, dtype):
     with storage.sync_writer() as writer:
         writer.append(0, np.zeros(9, dtype))
     with pytest.raises(SchemaError, match="named 'tokens'"):
-        len(CausalLMDataset(storage, 4))
+        len(CausalLMDataset(storage, 4, shift_labels=True))
 
 
 def test_data_without_boundaries_gives_windows_but_no_documents(tmp_path):
     np.arange(9, dtype="<u2").tofile(tmp_path / "train.bin")
     storage = open_storage(tmp_path / "train.bin", dtype="u2")
-    assert CausalLMDataset(storage, 4)[1]["labels"].tolist() == [5, 6, 7, 8]
-    for view in CausalLMDataset(storage, 4, document_masking=True), PackedDataset(storage, 4), DocumentDataset(storage):
+    assert CausalLMDataset(storage, 4, shift_labels=True)[1]["labels"].tolist() == [5, 6, 7, 8]
+    for view in (
+        CausalLMDataset(storage, 4, shift_labels=True, document_masking=True),
+        PackedDataset(storage, 4, shift_labels=True),
+        DocumentDataset(storage),
+    ):
         with pytest.raises(SchemaError, match="--eos-id"):
             len(view)
 
 
 def test_trace_includes_the_token_that_is_only_a_label(tmp_path):
     storage = token_storage(tmp_path, [[[1, 2, 3]], [[4, 5, 6], [7, 8]]])
-    with CausalLMDataset(storage, 3).sync_reader() as reader:
+    with CausalLMDataset(storage, 3, shift_labels=True).sync_reader() as reader:
         assert [(part.record, part.start, part.length) for part in reader.trace(1)] == [(1, 0, 3), (2, 0, 1)]
 
 
 @pytest.mark.parametrize("change", [{"shift_labels": False}, {"document_masking": True}])
 def test_a_checkpoint_knows_the_settings(tmp_path, change):
     storage = token_storage(tmp_path, [[range(50)]])
-    state = BatchLoader(CausalLMDataset(storage, 4)).state_dict()
+    state = BatchLoader(CausalLMDataset(storage, 4, shift_labels=True)).state_dict()
     assert state["view"] == "CausalLMDataset(sequence_length=4, shift_labels=True, document_masking=False)"
     with pytest.raises(CheckpointError, match=next(iter(change))):
         BatchLoader(CausalLMDataset(storage, 4, **change)).load_state_dict(state)

@@ -31,13 +31,13 @@ def one_by_one_best_fit(lengths, capacity):
 
 def test_the_packs_are_frozen(tmp_path):
     storage = token_storage(tmp_path, numbered_documents([[2, 5, 0, 3], [10, 3, 1]]))
-    view = PackedDataset(storage, 8, pad_id=77)
+    view = PackedDataset(storage, 8, shift_labels=True, pad_id=77)
     assert list(map(runs_of, view)) == [
         [[3, 4, 5, 6, 7], [8, 9, 10]],
         [[11, 12, 13, 14, 15, 16, 17, 18]],
         [[21, 22, 23], [1, 2], [19, 20], [24]],
     ]
-    assert as_lists(PackedDataset(storage, 9, overflow="drop", pad_id=77)[1]) == {
+    assert as_lists(PackedDataset(storage, 9, shift_labels=True, overflow="drop", pad_id=77)[1]) == {
         "input_ids": [21, 22, 23, 1, 2, 77, 77, 77, 77],
         "labels": [22, 23, -100, 2, -100, -100, -100, -100, -100],
         "position_ids": [0, 1, 2, 0, 1, 0, 1, 2, 3],
@@ -48,7 +48,7 @@ def test_the_packs_are_frozen(tmp_path):
 
 def test_ties_are_frozen(tmp_path):
     storage = token_storage(tmp_path, [[[number] * (1 + number * number % 13) for number in range(1, 21)]])
-    packs = [[run[0] for run in runs_of(sample)] for sample in PackedDataset(storage, 16)]
+    packs = [[run[0] for run in runs_of(sample)] for sample in PackedDataset(storage, 16, shift_labels=True)]
     assert packs == [
         [3, 9, 1],
         [5, 14, 13],
@@ -97,18 +97,18 @@ def test_every_kept_token_appears_once(tmp_path_factory, shards, length, overflo
 
 def test_overflow_error_names_the_document(tmp_path):
     storage = token_storage(tmp_path, numbered_documents([[4], [2, 9]]))
-    assert len(PackedDataset(storage, 9, overflow="error")) == 2
+    assert len(PackedDataset(storage, 9, shift_labels=True, overflow="error")) == 2
     with pytest.raises(RecordError, match="Document 2 of .* has 9 tokens, but sequence_length is 8"):
-        len(PackedDataset(storage, 8, overflow="error"))
+        len(PackedDataset(storage, 8, shift_labels=True, overflow="error"))
     with pytest.raises(ValueError, match="overflow must be"):
-        PackedDataset(storage, 8, overflow="wrap")
+        PackedDataset(storage, 8, shift_labels=True, overflow="wrap")
 
 
 def test_typical_lengths_fill_the_packs_and_nothing_is_written(tmp_path):
     lengths = np.random.default_rng(0).lognormal(3.5, 1, 5000).astype(int)
     storage = token_storage(tmp_path, [[np.ones(length, "u2") for length in lengths]])
     files = sorted(tmp_path.iterdir())
-    view = PackedDataset(storage, 256)
+    view = PackedDataset(storage, 256, shift_labels=True)
     assert view.report().fill > 0.99
     assert sum(int(sample["input_ids"].sum()) for sample in view) == lengths.sum()
     assert len(pickle.dumps(view)) < 2000 and sorted(tmp_path.iterdir()) == files
@@ -116,16 +116,16 @@ def test_typical_lengths_fill_the_packs_and_nothing_is_written(tmp_path):
 
 def test_replaced_data_is_packed_anew(tmp_path):
     storage = token_storage(tmp_path, [[[1, 2], [3, 4]]])
-    with PackedDataset(storage, 4).sync_reader() as old:
+    with PackedDataset(storage, 4, shift_labels=True).sync_reader() as old:
         with storage.sync_writer(overwrite=True) as writer:
             writer.extend(0, [{"tokens": [5]}, {"tokens": [6, 7, 8]}])
-        assert len(old) == 1 and runs_of(PackedDataset(storage, 4)[0]) == [[6, 7, 8], [5]]
+        assert len(old) == 1 and runs_of(PackedDataset(storage, 4, shift_labels=True)[0]) == [[6, 7, 8], [5]]
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("overflow", ["split", "truncate"])
 def test_cutting_masked_documents_gives_a_warning(tmp_path, overflow):
     storage, _ = masked_storage(tmp_path, [[3, 9, 4]])
-    assert PackedDataset(storage, 9, overflow=overflow).report().long_documents == 0
+    assert PackedDataset(storage, 9, shift_labels=True, overflow=overflow).report().long_documents == 0
     with pytest.warns(UserWarning, match="1 of 3 documents.*NaN"):
-        PackedDataset(storage, 8, overflow=overflow).report()
+        PackedDataset(storage, 8, shift_labels=True, overflow=overflow).report()

@@ -94,7 +94,9 @@ def views(request, tmp_path):
         one, other = pair_storage(tmp_path / "one"), pair_storage(tmp_path / "other", [("A", "B" * 20, "C")] * 2)
         return [gl.PreferenceDataset(data, limit, pad_id=7) for data, limit in ((one, 20), (one, 7), (other, 15))]
     one, other = masked_storage(tmp_path / "one", LENGTHS)[0], token_storage(tmp_path / "other", [[[5] * 20, [6]]])
-    return [gl.PaddedDataset(data, limit, pad_id=7) for data, limit in ((one, 20), (one, 4), (other, 15))]
+    return [
+        gl.PaddedDataset(data, limit, shift_labels=True, pad_id=7) for data, limit in ((one, 20), (one, 4), (other, 15))
+    ]
 
 
 def mix_of(views, **options):
@@ -163,8 +165,8 @@ def test_traces_and_find_leave_out_what_was_cut(tmp_path):
         with view.sync_reader() as reader:
             return [(part.record, part.start, part.length) for part in reader.trace(index)]
 
-    assert parts(gl.PaddedDataset(storage, 5), 1) == [(1, 0, 5)]
-    assert parts(gl.PaddedDataset(storage, 6, overflow="drop"), 0) == [(2, 0, 6)]
+    assert parts(gl.PaddedDataset(storage, 5, shift_labels=True), 1) == [(1, 0, 5)]
+    assert parts(gl.PaddedDataset(storage, 6, shift_labels=True, overflow="drop"), 0) == [(2, 0, 6)]
     assert parts(gl.PreferenceDataset(storage, 5), 0) == [(0, 0, 4 + 5)]
     assert parts(gl.PreferenceDataset(storage, 5), 1) == [(1, 0, 5), (1, 10, 5)]
 
@@ -184,12 +186,19 @@ def test_cutting_all_targets_away_is_never_silent(tmp_path):
     build(iter(records), tmp_path / "data", schema="prompt-completion", workers=1)
     storage, pairs = gl.open_storage(tmp_path / "data"), pair_storage(tmp_path / "pairs")
     with warnings.catch_warnings(action="error"):
-        assert len(list(gl.PaddedDataset(storage, 9))) == 201 and len(list(gl.PreferenceDataset(pairs, 7))) == 4
-        late = gl.PaddedDataset(storage, 8)
+        assert (
+            len(list(gl.PaddedDataset(storage, 9, shift_labels=True))) == 201
+            and len(list(gl.PreferenceDataset(pairs, 7))) == 4
+        )
+        late = gl.PaddedDataset(storage, 8, shift_labels=True)
         assert len(late) == 201  # Opening tries only the longest records.
     with pytest.warns(UserWarning, match="no target left"):
-        list(gl.BatchLoader(gl.ConcatDataset([gl.PaddedDataset(storage, 30), late]), local_batch_size=67))
-    for view in gl.PaddedDataset(storage.take([0, 200]), 8), gl.PreferenceDataset(pairs, 6):
+        list(
+            gl.BatchLoader(
+                gl.ConcatDataset([gl.PaddedDataset(storage, 30, shift_labels=True), late]), local_batch_size=67
+            )
+        )
+    for view in gl.PaddedDataset(storage.take([0, 200]), 8, shift_labels=True), gl.PreferenceDataset(pairs, 6):
         with pytest.warns(UserWarning, match="no target left"):
             len(view)
 
@@ -199,12 +208,14 @@ def test_columns_give_a_value_for_each_record(tmp_path):
     storage = gl.open_storage(tmp_path / "data", columns_dir=tmp_path / "columns")
     storage.add_column("stars", [10, 11, 12, 13])
     storage.add_column("name", list("abcd"))
-    view = gl.PaddedDataset(storage.take([3, 1, 0, 2]), 3, overflow="drop", columns=["stars", "name"])
+    view = gl.PaddedDataset(
+        storage.take([3, 1, 0, 2]), 3, shift_labels=True, overflow="drop", columns=["stars", "name"]
+    )
     for each in view, view.map(dict), gl.ConcatDataset([gl.Subset(view, [0]), gl.Subset(view, [1, 2])]):
         batch = as_lists(next(iter(gl.BatchLoader(each, local_batch_size=3))))
         assert (batch["stars"], batch["name"], len(batch["labels"][0])) == ([13, 10, 12], list("dac"), 3)
 
-    view = gl.PaddedDataset(storage, 3, columns={"labels": "stars"})
+    view = gl.PaddedDataset(storage, 3, shift_labels=True, columns={"labels": "stars"})
     gl.save_recipe(view, tmp_path / "run.json")
     loader = gl.BatchLoader(gl.load_recipe(tmp_path / "run.json"), local_batch_size=4)
     assert next(iter(loader))["labels"].tolist() == [10, 11, 12, 13] and view[1]["labels"] == 11
@@ -215,25 +226,29 @@ def test_columns_give_a_value_for_each_record(tmp_path):
     for values in [1, None, 2, 3], [1.0, None, 2.0, 3.0], ["a", None, "b", "c"]:
         storage.add_column("stars", values, overwrite=True)
         with pytest.raises(gl.ColumnError, match="no value for 1 records"):
-            len(gl.PaddedDataset(storage, 3, columns=["stars"]))
+            len(gl.PaddedDataset(storage, 3, shift_labels=True, columns=["stars"]))
 
 
 def test_mistakes(tmp_path):
     storage, pairs = masked_storage(tmp_path / "data", LENGTHS)[0], pair_storage(tmp_path / "pairs")
     with pytest.raises(gl.RecordError, match=r"Record 1 .* 2 of 7\)"):
-        len(gl.PaddedDataset(storage, 5, overflow="error"))
+        len(gl.PaddedDataset(storage, 5, shift_labels=True, overflow="error"))
     with pytest.raises(gl.RecordError, match=r"Record 1 .* 1 of 4\)"):
         len(gl.PreferenceDataset(pairs, 8, overflow="error"))
     with pytest.raises(gl.RecordError, match="4 of 4"):
         len(gl.PreferenceDataset(pairs, 2, overflow="drop"))
     with pytest.raises(ValueError, match="overflow"):
-        gl.PaddedDataset(storage, 5, overflow="split")
+        gl.PaddedDataset(storage, 5, shift_labels=True, overflow="split")
     with pytest.raises(ValueError, match="'input_ids' already"):
-        gl.PaddedDataset(storage, 5, columns=["input_ids"])
+        gl.PaddedDataset(storage, 5, shift_labels=True, columns=["input_ids"])
     with pytest.raises(gl.SchemaError, match="--schema preference"):
         len(gl.PreferenceDataset(storage, 5))
     with pytest.raises(gl.SchemaError, match="same settings"):
-        len(gl.ConcatDataset([gl.PaddedDataset(pairs, 20), gl.PackedDataset(pairs, 20)]))
+        len(
+            gl.ConcatDataset(
+                [gl.PaddedDataset(pairs, 20, shift_labels=True), gl.PackedDataset(pairs, 20, shift_labels=True)]
+            )
+        )
     with pytest.raises(gl.SchemaError, match="cannot share a padded batch"):
         views = [gl.PaddedDataset(pairs, 20, shift_labels=False).map(dict), gl.PreferenceDataset(pairs, 20)]
         next(iter(gl.BatchLoader(gl.ConcatDataset(views), local_batch_size=8)))
@@ -256,4 +271,4 @@ def test_a_record_that_is_no_pair_is_refused(tmp_path, rejected):
 def test_dropping_many_records_is_warned_of(tmp_path):
     storage = token_storage(tmp_path, [[[1, 2], [3, 4, 5, 6], [7]]])
     with pytest.warns(UserWarning, match="1 of the 3 records .* are dropped"):
-        assert len(gl.PaddedDataset(storage, 3, overflow="drop")) == 2
+        assert len(gl.PaddedDataset(storage, 3, shift_labels=True, overflow="drop")) == 2

@@ -28,10 +28,12 @@ def rows(view):
 @pytest.mark.parametrize(("name", "shuffle"), [("recipe.yaml", None), ("recipe.json", gl.BlockShuffle(3, 2))])
 def test_a_saved_tree_gives_the_same_samples_and_checkpoints_after_a_move(data, tmp_path, name, shuffle):
     def windows(storage):
-        return gl.CausalLMDataset(storage, 4, document_masking=True)
+        return gl.CausalLMDataset(storage, 4, shift_labels=True, document_masking=True)
 
     a, b, c = data
-    joined = gl.ConcatDataset([gl.Subset(windows(c), slice(None, None, -2)), gl.Subset(gl.PackedDataset(a, 4), [3, 1])])
+    joined = gl.ConcatDataset(
+        [gl.Subset(windows(c), slice(None, None, -2)), gl.Subset(gl.PackedDataset(a, 4, shift_labels=True), [3, 1])]
+    )
     sources = {"yes": windows(a.take([5, 2, 7])).random_map(with_noise, seed=3, name="v1"), "1": joined}
     mix = gl.MixedDataset(
         sources,
@@ -69,12 +71,14 @@ def test_settings_pass_down_and_follow_an_amendment(data, tmp_path):
           - {at: 6, sequence_length: 4, add: {b: {path: b, view: packed}}, weights: {a: 1, b: 1}}
     """)
     mix = gl.MixedDataset(
-        {"a": gl.CausalLMDataset(data[0].take(range(3, 8)), 2, document_masking=True)},
+        {"a": gl.CausalLMDataset(data[0].take(range(3, 8)), 2, shift_labels=True, document_masking=True)},
         {"a": 1},
         num_samples=12,
         max_sequence_length=4,
     )
-    expected = mix.amend(6, sequence_length=4, add={"b": gl.PackedDataset(data[1], 4)}, weights={"a": 1, "b": 1})
+    expected = mix.amend(
+        6, sequence_length=4, add={"b": gl.PackedDataset(data[1], 4, shift_labels=True)}, weights={"a": 1, "b": 1}
+    )
     assert rows(gl.load_recipe(tmp_path / "run" / "recipe.yml")) == rows(expected)
 
 
@@ -83,7 +87,7 @@ def test_a_config_names_a_recipe(data, tmp_path):
     recipe.write_text(json.dumps({"path": "a", "sequence_length": 3, "then": [{"split": 2, "part": "validation"}]}))
     batches = gl.build_dataloader(gl.DataConfig(recipe=recipe, micro_batch_size=2))
     assert [batch["input_ids"].tolist() for batch in batches] == [
-        rows(gl.train_validation_split(gl.CausalLMDataset(data[0], 3), 2)[1])
+        rows(gl.train_validation_split(gl.CausalLMDataset(data[0], 3, shift_labels=True), 2)[1])
     ]
     assert len(gl.build_dataloader(gl.DataConfig(recipe=recipe, block_size=3))) == 2
     with pytest.raises(ValueError, match=r"block_size is 4, but the samples of .*one\.json have 3 tokens"):
@@ -149,5 +153,7 @@ def test_a_refused_restore_names_the_source(data, tmp_path, sources, message):
     with pytest.raises(gl.CheckpointError, match=message) as refusal:
         loader(sources).load_state_dict(state)
     assert "'a'" not in str(refusal.value)
-    same = {name: gl.CausalLMDataset(data[at], 2, document_masking=True) for at, name in enumerate("ab")}
+    same = {
+        name: gl.CausalLMDataset(data[at], 2, shift_labels=True, document_masking=True) for at, name in enumerate("ab")
+    }
     gl.BatchLoader(gl.MixedDataset(same, {"a": 1, "b": 1}, num_samples=8)).load_state_dict(state)

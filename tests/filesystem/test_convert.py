@@ -44,7 +44,7 @@ def test_converting_does_not_invent_boundaries(tmp_path, layout):
     storage = converted(write(tmp_path, "a", DOCUMENTS), tmp_path / "out", **needs)
     assert tokens_in(storage) == flat(DOCUMENTS)
     with pytest.raises(SchemaError, match="--eos-id"):
-        len(PackedDataset(storage, 4))
+        len(PackedDataset(storage, 4, shift_labels=True))
 
 
 @given(st.lists(st.lists(st.integers(0, 3), max_size=8), max_size=4), st.sampled_from(["eos_id", "bos_id"]))

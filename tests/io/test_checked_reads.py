@@ -53,11 +53,11 @@ def url(root):
 
 
 def masked(storage):
-    return gl.CausalLMDataset(storage, 50, document_masking=True)
+    return gl.CausalLMDataset(storage, 50, shift_labels=True, document_masking=True)
 
 
 def mix(open_):
-    sources = {"windows": masked(open_("plain")), "packs": gl.PackedDataset(open_("stream"), 50)}
+    sources = {"windows": masked(open_("plain")), "packs": gl.PackedDataset(open_("stream"), 50, shift_labels=True)}
     return gl.MixedDataset(sources, {"windows": 1, "packs": 1}, num_samples=340)
 
 
@@ -68,9 +68,9 @@ VIEWS = {
     "even records": (lambda open_: gl.DocumentDataset(open_("plain")), ["plain"]),
     "ragged records": (lambda open_: gl.DocumentDataset(open_("stream")), ["stream"]),
     "documents": (lambda open_: gl.DocumentDataset(open_("notes")), ["notes"]),
-    "next tokens": (lambda open_: gl.CausalLMDataset(open_("plain"), 50), ["plain"]),
+    "next tokens": (lambda open_: gl.CausalLMDataset(open_("plain"), 50, shift_labels=True), ["plain"]),
     "masked": (lambda open_: masked(open_("stream")), ["stream"]),
-    "packs": (lambda open_: gl.PackedDataset(open_("stream"), 64, pad_id=3), ["stream"]),
+    "packs": (lambda open_: gl.PackedDataset(open_("stream"), 64, shift_labels=True, pad_id=3), ["stream"]),
     "mapped": (lambda open_: masked(open_("plain")).map(lambda sample: sample["labels"]), ["plain"]),
     "mix": (mix, ["plain", "stream"]),
 }
@@ -179,7 +179,7 @@ def test_damage_after_a_first_read_is_found_too(tmp_path):
 
 
 def test_a_worker_process_reports_damage(tmp_path):
-    view = gl.CausalLMDataset(counting_storage(tmp_path, [5000]), 100)
+    view = gl.CausalLMDataset(counting_storage(tmp_path, [5000]), 100, shift_labels=True)
     with flipped(next(tmp_path.glob("*.rows")), 7000), pytest.raises(gl.ShardCorruptError, match="byte 6,144 of"):
         list(gl.BatchLoader(view, num_workers=1, parallel_method="process"))
 

@@ -12,7 +12,7 @@ assert pathlib.Path(guideloom.__file__).is_relative_to(sys.prefix)
 assert (pathlib.Path(guideloom.__file__).parent / "py.typed").exists()
 loader = guideloom.BatchLoader.from_storage(guideloom.open_storage("data"), sequence_length=3)
 print([bytes(batch["tokens"][0, :2].tolist()) for batch in loader])
-view = guideloom.CausalLMDataset(guideloom.open_storage("data"), 5, document_masking=True)
+view = guideloom.CausalLMDataset(guideloom.open_storage("data"), 5, shift_labels=True, document_masking=True)
 assert view[0]["labels"].tolist() == [98, 256, -100, 100, 256]
 print(list(guideloom.data.DataLoader([1, 2], batch_size=2))[0], len(guideloom.DataPipeline([[1, 2]])))
 try:

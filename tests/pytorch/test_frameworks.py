@@ -12,7 +12,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 @pytest.fixture
 def folder(tmp_path):
-    for block in BLOCK.finditer((ROOT / "docs/frameworks.md").read_text()):
+    for block in BLOCK.finditer("".join((ROOT / f"docs/{page}.md").read_text() for page in ("frameworks", "trainer"))):
         if block["name"]:
             (tmp_path / block["name"]).write_text(block["code"])
     token_storage(tmp_path / "data", [[[*f"{n} times 7 is {7 * n}.".encode(), 256] for n in range(40)]])

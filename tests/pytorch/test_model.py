@@ -39,7 +39,7 @@ def loss_alone(model, tokens):
 
 @pytest.mark.parametrize("explicit_mask", [False, True])
 def test_each_document_has_the_same_loss_packed_as_alone(tmp_path, model, explicit_mask):
-    batch = whole(PackedDataset(token_storage(tmp_path, [DOCUMENTS]), 17))
+    batch = whole(PackedDataset(token_storage(tmp_path, [DOCUMENTS]), 17, shift_labels=True))
     mask = block_causal_mask(batch, torch.float32) if explicit_mask else None
     logits = model(batch["input_ids"], attention_mask=mask, position_ids=batch["position_ids"]).logits
     losses = torch.nn.functional.cross_entropy(logits.mT, batch["labels"], reduction="none")
@@ -63,7 +63,11 @@ def test_changing_the_first_document_leaves_the_second_alone(tmp_path, model, ma
     outputs = []
     for name, first in ("a", DOCUMENTS[0]), ("b", DOCUMENTS[0][::-1]):
         storage = token_storage(tmp_path / name, [[first, DOCUMENTS[1]]])
-        view = PackedDataset(storage, 14) if masking else CausalLMDataset(storage, 14, shift_labels=False)
+        view = (
+            PackedDataset(storage, 14, shift_labels=True)
+            if masking
+            else CausalLMDataset(storage, 14, shift_labels=False)
+        )
         outputs.append(model(**whole(view)).logits[0, 9:])
     assert torch.allclose(*outputs, atol=1e-6) == masking
 

@@ -9,7 +9,7 @@ from training_support import numbered_view
 
 
 def test_meshes_schedules_and_accumulation_under_lightning_and_accelerate(tmp_path):
-    for block in BLOCK.finditer((ROOT / "docs/frameworks.md").read_text()):
+    for block in BLOCK.finditer("".join((ROOT / f"docs/{page}.md").read_text() for page in ("frameworks", "trainer"))):
         if block["name"]:
             (tmp_path / block["name"]).write_text(block["code"])
     token_storage(tmp_path / "data", [[list(range(250))] * 2])

@@ -120,7 +120,9 @@ def test_pinned_batches_can_stay_on_the_host():
 @pytest.mark.parametrize("masked", [False, True])
 def test_threads_give_the_same_tensors(tmp_path, masked):
     storage = counting_storage(tmp_path, [700, 501])
-    view = CausalLMDataset(storage, 5, document_masking=True) if masked else StreamDataset(storage, 5)
+    view = (
+        CausalLMDataset(storage, 5, shift_labels=True, document_masking=True) if masked else StreamDataset(storage, 5)
+    )
     options = {"local_batch_size": 7, "shuffle": True, "drop_last": False, "device": "cpu"}
     threaded, inline = (list(StatefulDataLoader(view, num_workers=workers, **options)) for workers in (2, 0))
     torch.testing.assert_close(threaded, inline, rtol=0, atol=0)

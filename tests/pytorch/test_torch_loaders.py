@@ -47,8 +47,8 @@ def test_a_node_pipeline_resumes_after_any_step(tmp_path, wrap, restart):
 @pytest.fixture
 def view(tmp_path):
     storage, _ = masked_storage(tmp_path, [[5, 9, 2, 14], [30, 1, 4]])
-    train, _ = train_validation_split(CausalLMDataset(storage, 4, document_masking=True), 2)
-    sources = {"windows": train, "packs": ConcatDataset([PackedDataset(storage, 4)])}
+    train, _ = train_validation_split(CausalLMDataset(storage, 4, shift_labels=True, document_masking=True), 2)
+    sources = {"windows": train, "packs": ConcatDataset([PackedDataset(storage, 4, shift_labels=True)])}
     return MixedDataset(sources, {"windows": 1, "packs": 1}, num_samples=24)
 
 

@@ -207,7 +207,7 @@ def test_a_collator_gets_the_same_fields_in_evaluation_as_in_training(tmp_path):
 
 
 def test_predicting_with_shifted_labels_warns_of_the_loss(tmp_path):
-    shifted = CausalLMDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 6)
+    shifted = CausalLMDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 6, shift_labels=True)
     with pytest.warns(UserWarning, match="shift_labels=False"):
         assert len(Trainer(llama(), arguments(tmp_path)).predict(shifted).predictions) == len(shifted)
 
@@ -301,7 +301,7 @@ def test_padded_rows_have_the_loss_of_each_document_alone(tmp_path):
 @pytest.mark.parametrize("labels", [[0, 1, 1, 0, 1, 0, 0], [True, False] * 3 + [True], [0.5] * 4 + [2.0] * 3])
 def test_a_column_is_a_classifiers_labels(tmp_path, columns, labels):
     (storage := token_storage(tmp_path / "data", [DOCUMENTS])).add_column("label", labels)
-    view, scores = PaddedDataset(storage, 13, columns=columns), isinstance(labels[0], float)
+    view, scores = PaddedDataset(storage, 13, shift_labels=True, columns=columns), isinstance(labels[0], float)
     config = transformers.BertConfig(
         **SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0, num_labels=2 - scores
     )
@@ -316,7 +316,9 @@ def test_a_column_is_a_classifiers_labels(tmp_path, columns, labels):
 def test_classes_that_are_text_are_refused(tmp_path):
     (storage := token_storage(tmp_path / "data", [DOCUMENTS])).add_column("label", list("abababa"))
     with pytest.raises(TypeError, match="add_column"):
-        Trainer(llama(), arguments(tmp_path), train_dataset=PaddedDataset(storage, 13, columns=["label"])).train()
+        Trainer(
+            llama(), arguments(tmp_path), train_dataset=PaddedDataset(storage, 13, shift_labels=True, columns=["label"])
+        ).train()
 
 
 class Weighing(transformers.Trainer):
@@ -330,7 +332,9 @@ class Weighing(transformers.Trainer):
 
 
 def test_a_subclass_that_hands_shifted_labels_on_is_warned_of(tmp_path):
-    view = PackedDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 13, fields={"tokens": "input"})
+    view = PackedDataset(
+        token_storage(tmp_path / "data", [DOCUMENTS]), 13, shift_labels=True, fields={"tokens": "input"}
+    )
     trainer = resumable(Weighing)([], model=llama(), args=arguments(tmp_path, max_steps=1), train_dataset=view)
     with pytest.warns(UserWarning, match="gives the model its labels.*shift_labels=False"):
         trainer.train()

@@ -208,7 +208,7 @@ def test_what_a_view_cannot_follow_is_said(tmp_path, tokenizer):
     with pytest.warns(UserWarning, match="257 tokens of 'bytes'"):
         sft().get_train_dataloader()
     with pytest.raises(ValueError, match="shift_labels=False"):
-        sft(gl.PaddedDataset(pairs, 200)).train()
+        sft(gl.PaddedDataset(pairs, 200, shift_labels=True)).train()
     with pytest.raises(ValueError, match="Use PaddedDataset"):
         sft(gl.PreferenceDataset(pairs, 200)).train()
     with pytest.raises(ValueError, match="Use PreferenceDataset"):

@@ -179,7 +179,9 @@ def test_a_mixs_order_is_frozen():
 def test_each_rank_downloads_only_its_own_part_of_an_amended_mix(web, tmp_path, workers):
     numbered_windows(tmp_path / "data", 12_000)
     web.upload(tmp_path / "data")
-    a, b, more = (Subset(CausalLMDataset(web.open(), 512), range(n, n + 3999)) for n in (0, 4000, 8000))
+    a, b, more = (
+        Subset(CausalLMDataset(web.open(), 512, shift_labels=True), range(n, n + 3999)) for n in (0, 4000, 8000)
+    )
     mix = MixedDataset({"a": a, "b": b}, {"a": 3, "b": 1}, num_samples=4096, shuffle=BlockShuffle(256, 8))
     with pytest.warns(UserWarning, match="had already"):
         len(mix := mix.amend(1600, weights={"a": 1, "b": 1}, append={"b": more}).amend(3200, skip=3).map(dict))
@@ -208,7 +210,7 @@ def test_what_a_mix_by_blocks_refuses(numbered):
     def mix(source, shuffle):
         return MixedDataset({"a": source}, {"a": 1}, num_samples=40, shuffle=shuffle, max_sequence_length=4)
 
-    windows, blocks = CausalLMDataset(numbered, 2), BlockShuffle(4, 4)
+    windows, blocks = CausalLMDataset(numbered, 2, shift_labels=True), BlockShuffle(4, 4)
     with pytest.raises(TypeError, match="must be a BlockShuffle"):
         mix(windows, True)
     with pytest.raises(ValueError, match="Lower block_size"):
@@ -224,7 +226,10 @@ def test_what_a_mix_by_blocks_refuses(numbered):
 
 @pytest.mark.parametrize("change", [{"skip": 3}, {"weights": {"a": 9, "b": 1}}, {"num_samples": 300}])
 def test_a_refused_change_of_length_names_the_next_position_that_takes_it(numbered, change):
-    sources = {"a": CausalLMDataset(numbered, 2), "b": CausalLMDataset(numbered, 2)}
+    sources = {
+        "a": CausalLMDataset(numbered, 2, shift_labels=True),
+        "b": CausalLMDataset(numbered, 2, shift_labels=True),
+    }
     mix = MixedDataset(sources, {"a": 1, "b": 1}, num_samples=200, shuffle=BlockShuffle(4, 4), max_sequence_length=4)
     mix = mix.amend(21, **change)
     with pytest.raises(ValueError, match="Move the amendment") as refusal:

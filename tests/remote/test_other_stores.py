@@ -45,7 +45,7 @@ def test_what_is_written_to_azure_reads_as_from_a_disk(azure, tmp_path):
     for storage in (open_storage(url, **options), open_storage(url, read_interface=cache, **options)):
         assert epoch(DocumentDataset(storage)) == epoch(DocumentDataset(local))
         order = {"shuffle": BlockShuffle(8, 4), "num_workers": 1, "parallel_method": "process"}
-        masked = [CausalLMDataset(place, 64, document_masking=True) for place in (storage, local)]
+        masked = [CausalLMDataset(place, 64, shift_labels=True, document_masking=True) for place in (storage, local)]
         assert epoch(masked[0], **order) == epoch(masked[1], **order)
 
 

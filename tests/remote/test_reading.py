@@ -40,8 +40,8 @@ from guideloom.errors import DatasetNotFoundError, MissingExtraError
 VIEWS = {
     "windows": lambda storage: StreamDataset(storage, 16),
     "documents": DocumentDataset,
-    "masked": lambda storage: CausalLMDataset(storage, 16, document_masking=True),
-    "packed": lambda storage: PackedDataset(storage, 64),
+    "masked": lambda storage: CausalLMDataset(storage, 16, shift_labels=True, document_masking=True),
+    "packed": lambda storage: PackedDataset(storage, 64, shift_labels=True),
     "mixed": lambda storage: MixedDataset(
         {name: StreamDataset(storage, 16) for name in "ab"}, {"a": 1, "b": 2}, num_samples=100
     ),

@@ -23,7 +23,7 @@ def steps_of(loader):
 
 @pytest.mark.parametrize("size", [1, 4, 7, 64, 2000])
 def test_every_sample_comes_once_in_a_new_order_each_epoch(storage, size):
-    loader = loader_of(gl.PaddedDataset(storage, 100), size)
+    loader = loader_of(gl.PaddedDataset(storage, 100, shift_labels=True), size)
     first, second = (
         [id for step in range(len(loader)) for id in loader.sample_ids(step)] for _ in map(loader.set_epoch, (0, 1))
     )
@@ -31,7 +31,7 @@ def test_every_sample_comes_once_in_a_new_order_each_epoch(storage, size):
 
 
 def test_steps_have_little_padding_and_come_in_no_order_of_length(storage):
-    view = gl.PaddedDataset(storage, 100)
+    view = gl.PaddedDataset(storage, 100, shift_labels=True)
     mix = gl.MixedDataset({"a": gl.Subset(view, range(600)), "b": view}, {"a": 1, "b": 1}, num_samples=1024)
     for each in view, view.map(dict), gl.train_validation_split(view, 0.1)[0], mix:
         masks = [batch["attention_mask"] for batch in loader_of(each, 2, rank=1, world_size=2)]
@@ -44,13 +44,16 @@ def test_steps_have_little_padding_and_come_in_no_order_of_length(storage):
 
 
 def test_drop_last_drops_samples_of_any_length(storage):
-    loader, dropped = loader_of(gl.PaddedDataset(storage, 100), 500, drop_last=True), set(range(len(LENGTHS)))
+    loader, dropped = (
+        loader_of(gl.PaddedDataset(storage, 100, shift_labels=True), 500, drop_last=True),
+        set(range(len(LENGTHS))),
+    )
     dropped -= {*loader.sample_ids(0), *loader.sample_ids(1)}
     assert 45 < LENGTHS[list(dropped)].mean() < 55
 
 
 def test_a_restored_run_keeps_its_groups_under_another_batch(storage):
-    view = gl.PaddedDataset(storage, 100)
+    view = gl.PaddedDataset(storage, 100, shift_labels=True)
     unbroken, first, resumed = loader_of(view, 60), loader_of(view, 30, rank=0, world_size=2), loader_of(view, 77)
     next(iter(first))
     resumed.load_state_dict(first.state_dict())
@@ -64,7 +67,7 @@ def test_a_restored_run_keeps_its_groups_under_another_batch(storage):
 
 
 def test_the_order_is_frozen(storage):
-    loader = loader_of(gl.PaddedDataset(storage, 100), shuffle_seed=3)
+    loader = loader_of(gl.PaddedDataset(storage, 100, shift_labels=True), shuffle_seed=3)
     loader.set_epoch(2)
     assert [loader.sample_ids(step) for step in (0, 200, 325)] == [
         [1108, 703, 899, 640],
@@ -76,7 +79,7 @@ def test_the_order_is_frozen(storage):
 def test_what_cannot_be_grouped_is_refused(storage):
     with pytest.raises(TypeError, match="cannot be grouped"):
         next(iter(loader_of([[1], [2, 3]], 1)))
-    mix = gl.MixedDataset({"a": gl.PaddedDataset(storage, 100)}, {"a": 1}, num_samples=16)
+    mix = gl.MixedDataset({"a": gl.PaddedDataset(storage, 100, shift_labels=True)}, {"a": 1}, num_samples=16)
     with pytest.raises(ValueError, match="stages or amendments"):
         next(iter(loader_of(mix.amend(8, skip=1))))
     next(iter(loader := loader_of(mix)))

@@ -19,7 +19,7 @@ VIEWS = {
     "documents": lambda storage, length: gl.DocumentDataset(storage),
     "windows": gl.StreamDataset,
     "causal": gl.CausalLMDataset,
-    "masked": lambda storage, length: gl.CausalLMDataset(storage, length, document_masking=True),
+    "masked": lambda storage, length: gl.CausalLMDataset(storage, length, shift_labels=True, document_masking=True),
     "packed": gl.PackedDataset,
     "truncated": lambda storage, length: gl.PackedDataset(storage, length, overflow="truncate", shift_labels=False),
 }
@@ -119,7 +119,7 @@ def storage(tmp_path):
 
 def test_a_checkpoint_knows_the_records_and_not_the_condition(storage):
     def loader(selection):
-        return gl.BatchLoader(gl.CausalLMDataset(selection, 4), local_batch_size=2, shuffle=True)
+        return gl.BatchLoader(gl.CausalLMDataset(selection, 4, shift_labels=True), local_batch_size=2, shuffle=True)
 
     state = loader(storage.where("length > 7")).state_dict()
     for same in (
@@ -154,7 +154,7 @@ def test_a_split_storage_feeds_the_training_views_by_document(storage):
         packed = [row["input_ids"] for row in gl.PackedDataset(part, 16, shift_labels=False)]
         assert set(np.concatenate(packed).tolist()) - {0} == set(tokens)
     with pytest.raises(TypeError, match="train_validation_split"):
-        gl.CausalLMDataset(train.map(lambda document: document), 4)
+        gl.CausalLMDataset(train.map(lambda document: document), 4, shift_labels=True)
 
 
 def test_a_split_refuses_repeats_and_warns_of_shared_records(storage):

@@ -222,7 +222,7 @@ def test_a_mix_refuses_different_small_floats():
 def test_a_loss_mask_of_small_floats_is_refused(tmp_path):
     storage = gl.StreamStorage(tmp_path, gl.StreamNumpyFormat([("tokens", "u2"), ("loss_mask", "float8_e5m2")]))
     with pytest.raises(gl.SchemaError, match="loss_mask of float8_e5m2"):
-        gl.CausalLMDataset(written(storage, [{"tokens": [1, 2], "loss_mask": [1.0, 1.0]}]), 1)[0]
+        gl.CausalLMDataset(written(storage, [{"tokens": [1, 2], "loss_mask": [1.0, 1.0]}]), 1, shift_labels=True)[0]
 
 
 def test_ml_dtypes_is_imported_only_for_such_data(tmp_path):

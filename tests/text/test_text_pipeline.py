@@ -191,12 +191,14 @@ def test_a_shuffled_hugging_face_stream_resumes_exactly():
 def test_views_and_storages_are_sources(tmp_path):
     storage = token_storage(tmp_path, [[[1, 2, 3], [4]], [[5]]])
     assert only(DataPipeline(storage, max_length=2)) == [[1, 2], [4, 0], [5, 0]]
-    windows = DataPipeline(CausalLMDataset(storage, 2), max_length=2, label_column="labels")
+    windows = DataPipeline(CausalLMDataset(storage, 2, shift_labels=True), max_length=2, label_column="labels")
     assert only(windows)["labels"] == [[2, 3], [4, 5]]
 
 
 def test_a_mix_goes_on_in_the_next_epoch(tmp_path):
-    mix = MixedDataset({"a": CausalLMDataset(token_storage(tmp_path, [[range(9)]]), 1)}, {"a": 1}, num_samples=4)
+    mix = MixedDataset(
+        {"a": CausalLMDataset(token_storage(tmp_path, [[range(9)]]), 1, shift_labels=True)}, {"a": 1}, num_samples=4
+    )
     pipeline = DataPipeline(mix, max_length=1, shuffle_buffer=2)
     assert sorted(firsts(pipeline) + firsts(pipeline)) == list(range(8))
 

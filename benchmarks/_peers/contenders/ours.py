@@ -41,9 +41,9 @@ class GuideLoom(Contender):
         if work.kind == "documents":
             return gl.DocumentDataset(storage)
         if work.kind == "packed":
-            return gl.PackedDataset(storage, work.length)
+            return gl.PackedDataset(storage, work.length, shift_labels=True)
         if work.has_labels:
-            return gl.CausalLMDataset(storage, work.length, document_masking=True)
+            return gl.CausalLMDataset(storage, work.length, shift_labels=True, document_masking=True)
         return gl.StreamDataset(storage, work.length)
 
     def batches(self, folders: list[Path], work: Workload, setting: Setting, resume: bool) -> Iterator[Any]:

@@ -57,7 +57,7 @@ assert train(collator=lambda samples: default_data_collator(samples[::-1]))[0] =
 own = StatefulDataLoader(numbered(), local_batch_size=3, shuffle=True, shuffle_seed=5)
 assert train(data=own)[0] == own_share(unbroken(2, 6, shuffle_seed=5, drop_last=True))
 with pytest.raises(ValueError, match="shift_labels=False"):
-    train(data=CausalLMDataset(numbered().storage, 2))
+    train(data=CausalLMDataset(numbered().storage, 2, shift_labels=True))
 
 for _ in range(2):
     trainer = example("finetune.py")["trainer"]
