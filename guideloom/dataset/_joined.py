@@ -67,6 +67,13 @@ class JoinedView(OpenView):
                 f"The tokenizer of {pair[0]} is {first}, but that of {pair[1]} is {second}. Their ids mean different "
                 "text: build both with one tokenizer."
             )
+        templates = {name: _named_templates(each) for name, each in samples.items()}
+        for kind in sorted({kind for named in templates.values() for kind in named}):
+            if pair := _differing({name: named.get(kind) for name, named in templates.items()}):
+                raise SchemaError(
+                    f"The conversations of {pair[0]} and of {pair[1]} were built with different chat templates, but a "
+                    "model is prompted with one. Build both with the same --chat-template."
+                )
 
     def describe(self, description: Description, *, endless: bool = False, staged: bool = False) -> None:
         """Set `info`. Every source in a read costs a plan, so the more there are, the larger a read must be."""
@@ -74,7 +81,11 @@ class JoinedView(OpenView):
         filled = [info for info in infos if info.length] or infos
         self._first = self._sources[infos.index(filled[0])]
         tokenizer = next((info.samples.tokenizer for info in infos if info.samples.tokenizer), None)
-        samples = replace(_common_type([info.samples for info in filled]), tokenizer=tokenizer)
+        chat_template = max(
+            (info.samples for info in infos), key=lambda each: len(_named_templates(each))
+        ).chat_template
+        samples = _common_type([info.samples for info in filled])
+        samples = replace(samples, tokenizer=tokenizer, chat_template=chat_template)
         wanted, lazily = 128 * len(infos), max(128, filled[0].lazy_group_size // 2) * len(infos)
         in_place = all(info.reads_in_place for info in filled)
         lazy_bytes = _MAX_MAPPED_BYTES if in_place else _MAX_GROUP_BYTES
@@ -128,6 +139,12 @@ def _warn_of_other_classes(sources: Iterable[OpenView]) -> None:
                     "Renumber one in a map, if you have not.",
                     stacklevel=1,
                 )
+
+
+def _named_templates(samples: SampleType) -> dict[str, str]:
+    """A tokenizer may have several chat templates, such as one more for tools."""
+    template = samples.chat_template
+    return {"default": template} if isinstance(template, str) else template or {}
 
 
 def _differing(values: Mapping[str, Any]) -> tuple[str, str] | None:

@@ -1,5 +1,6 @@
 """Several views, mixed in exact proportions, in a run that can be amended."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -46,7 +47,8 @@ class MixedDataset(View[T]):
         seed: Decides the order. It must be the same on all ranks.
         max_sequence_length: The longest `sequence_length` that `amend` may ask for. Next-token sources are then
             shuffled in runs of this many tokens, which their lengths must divide.
-        max_passes: It is an error, on opening, if `num_samples` would take more passes over a source.
+        max_passes: The most passes over any source, also through nested mixes. Opening the mix checks its first epoch,
+            and loaders and trainers check further epochs before they start.
         shuffle: A `BlockShuffle`, for remote or slow storage: each source is then read in runs of neighbours.
     """
 
@@ -186,15 +188,12 @@ class MixedDataset(View[T]):
 
     def _open(self) -> OpenView:
         mix = OpenMix(self._eras, self.seed, self.max_sequence_length, self.shuffle, self._lists_sources)
-        if self.max_passes is None:
-            return mix
-        for name, report in _reports(mix, self.num_samples).items():
-            if report.passes > self.max_passes:
-                mix.close()
-                raise ValueError(
-                    f"The run would make {report.passes:,.3f} passes over source {name!r}, and max_passes is "
-                    f"{self.max_passes}. Lower its weight or num_samples, or append data to it."
-                )
+        mix.max_passes = self.max_passes or math.inf
+        try:
+            mix.check_passes(self.num_samples)
+        except ValueError:
+            mix.close()
+            raise
         return mix
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from guideloom._util import Ints, running_total
 from guideloom.dataset._descriptions import Amended, Description, Mix, hash_of, joint_fingerprint
-from guideloom.dataset._eras import Era
+from guideloom.dataset._eras import Era, Source
 from guideloom.dataset._joined import JoinedView
 from guideloom.dataset._mix_order import MixOrder
 from guideloom.dataset._open_view import Info, OpenView
@@ -22,6 +22,7 @@ from guideloom.shuffle import BlockShuffle
 
 # A subset of a mix is read again in each epoch. Its sources' passes then lie this far apart, modulo 2**64.
 _PASS_STRIDE = 0x5851F42D4C957F2D
+_ROUNDING = 1e-12  # Three epochs of two thirds of a pass are not more than two passes.
 
 
 class OpenMix(JoinedView):
@@ -196,6 +197,30 @@ class OpenMix(JoinedView):
         source = self.names.index(name)
         number, unread, length = self._order.passes[source].progress(cursor // unit)
         return int(((number + 1) * length - unread) * unit + cursor % unit) / int(length * unit)
+
+    def check_reading(self, indices: range, times: float, cap: float) -> None:
+        cap, before = min(cap, self.max_passes), self._sources_before(indices.start)
+        for source, (name, last) in enumerate(self._sources_before(indices.stop).items()):
+            first = before[name].cursor if name in before else 0
+            if first == last.cursor:
+                continue
+            if self._endless[source]:  # A nested mix goes on without repeating, so only its own sources count.
+                self._part(source, 0).check_reading(range(first, last.cursor), times, cap)
+                continue
+            passes = times * (self.passes(name, last.cursor, last.unit) - self.passes(name, first, last.unit))
+            if passes > cap * (1 + _ROUNDING):
+                raise ValueError(
+                    f"The run would make {passes:,.3f} passes over source {name!r}, and max_passes is {cap}. Lower "
+                    "its weight, num_samples or the number of epochs, append data to it, or raise max_passes."
+                )
+            for part in range(len(last.parts)):
+                view = self._part(source, part)
+                view.check_reading(range(view.info.length), passes, cap)
+
+    def _sources_before(self, position: int) -> dict[str, Source]:
+        """Return the sources as the positions before this one leave them."""
+        era = self._eras[max(0, int(self._starts.searchsorted(position)) - 1)]
+        return era.sources_at(position)
 
     def datasets(self, name: str) -> list[str]:
         """List the paths of the datasets that a source reads."""

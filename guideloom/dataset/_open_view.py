@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 
 from guideloom._util import Ints, distinct
-from guideloom.dataset._descriptions import Description
+from guideloom.dataset._descriptions import AMENDMENT, Description
 from guideloom.io import Plan, ready
 from guideloom.storage import Collate, LazyBatch
 
@@ -43,6 +44,7 @@ class SampleType(Struct, frozen=True, kw_only=True):
     pad: Collate | None = None  # Makes a batch of samples that need padding, also after a map or among others.
     rows: int | None = None  # The length of every sample, if that is known to be the same.
     tokenizer: dict[str, Any] | None = None  # As the data describes it, if it does.
+    chat_template: str | dict[str, str] | None = None  # As transformers holds it, if the data was built with one.
     shifted: bool | None = None  # Whether their labels are already shifted, if the view makes labels.
     size: int = 1  # About how many bytes one takes,
     stored_size: int = 1  # and how many are read for it.
@@ -61,6 +63,7 @@ class Info(Struct, frozen=True, kw_only=True):
     staged: bool = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
     resized_at: tuple[int, ...] = ()  # The positions at which samples change their length. No step may cross one.
     flaws: tuple[str, ...] = ()  # Why no new run may start on it, each with the way out. A restored run may go on.
+    amendment_flaws: tuple[tuple[int, str], ...] = ()  # The flaws that amendments brought, by the amendment's number.
 
     @property
     def length(self) -> int:
@@ -70,12 +73,18 @@ class Info(Struct, frozen=True, kw_only=True):
     def runs_user_code(self) -> bool:
         return self.samples.form is None
 
+    def flaws_since(self, saved_view: str) -> tuple[str, ...]:
+        """Return the flaws of the amendments that a state's `view` lacks. They are new, even to a restored run."""
+        saved, current = set(AMENDMENT.findall(saved_view)), AMENDMENT.findall(self.description.text)
+        return tuple(flaw for number, flaw in self.amendment_flaws if current[number] not in saved)
+
 
 class OpenView(ABC):
     """Indices are int64 arrays that the caller has checked. A view that is made of others has `children`."""
 
     info: Info
     children: Mapping[str, OpenView] = MappingProxyType({})
+    max_passes: float = math.inf  # A mix's own cap on the passes over each source.
 
     @abstractmethod
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
@@ -116,6 +125,23 @@ class OpenView(ABC):
         An endless view looks no further than `stop`. This default is for a view that keeps its only child's indices.
         """
         return self.children[""].holding(path, record, stop) if self.children else np.empty(0, np.int64)
+
+    def check_passes(self, stop: int) -> None:
+        """Refuse a run that would exceed any mix's `max_passes` before `stop`, in samples over all ranks and epochs."""
+        if not stop or not self.info.length or all(view.max_passes == math.inf for view in self.walk()):
+            return
+        if self.info.endless:
+            self.check_reading(range(stop), 1, math.inf)
+        else:
+            self.check_reading(range(self.info.length), stop / self.info.length, math.inf)
+
+    def check_reading(self, indices: range, times: float, cap: float) -> None:
+        """Do the same for reading consecutive samples some number of `times`, under the `cap` of the mixes above.
+
+        This default is for a view that keeps its only child's indices.
+        """
+        if self.children:
+            self.children[""].check_reading(indices, times, cap)
 
     def close(self) -> None:
         for child in self.children.values():

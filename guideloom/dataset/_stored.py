@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from guideloom._shards import Extents
 from guideloom._util import Ints, distinct
@@ -67,7 +68,7 @@ class StoredView(OpenView):
         """Set `info`."""
         self.info = Info(
             description=description,
-            samples=samples,
+            samples=replace(samples, chat_template=self.table.schema.attributes.get("chat_template")),
             group_size=group_size,
             lazy_group_size=lazy_group_size,
             is_remote=self.source.is_remote,

@@ -72,6 +72,13 @@ class OpenSubset(OpenView):
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         return self._source.read(self._pick(indices), draws)
 
+    def check_reading(self, indices: range, times: float, cap: float) -> None:
+        around = range(self._source.info.length)  # The samples are taken to be spread evenly over these.
+        if isinstance(self.info.description, RangeSubset):
+            ends = self._pick(np.array([indices[0], indices[-1]])).tolist()
+            around = range(min(ends), max(ends) + 1)
+        self._source.check_reading(around, times * len(indices) / len(around), cap)
+
     def holding(self, path: str, record: int, stop: int) -> Ints:
         wanted, length = self._source.holding(path, record, self._source.info.length), self.info.length
         chunks = (np.arange(at, min(at + _CHUNK, length)) for at in range(0, length if len(wanted) else 0, _CHUNK))
@@ -105,6 +112,11 @@ class _OpenConcatenation(JoinedView):
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         sources = self._edges[1:].searchsorted(indices, "right")
         return sources, indices - self._edges[sources]
+
+    def check_reading(self, indices: range, times: float, cap: float) -> None:
+        for source, first in zip(self._sources, self._edges.tolist(), strict=False):
+            if own := range(max(0, indices.start - first), min(source.info.length, indices.stop - first)):
+                source.check_reading(own, times, cap)
 
     def holding(self, path: str, record: int, stop: int) -> Ints:
         firsts = zip(self._sources, self._edges.tolist(), strict=False)
