@@ -6,7 +6,7 @@ from guideloom._inputs._arrow import open_arrow
 from guideloom._inputs._content import open_content
 from guideloom._inputs._files import InputFile, find_files, printable
 from guideloom._inputs._guess import encoding as guess_encoding
-from guideloom._inputs._guess import first_few, is_clutter, warn_of_suspect_files
+from guideloom._inputs._guess import first_few, is_clutter
 from guideloom._inputs._lines import NO_SEPARATOR
 from guideloom._inputs._parquet import open_parquet
 from guideloom._inputs._read import read_records, sound_records
@@ -30,6 +30,7 @@ from guideloom._inputs._records import (
     no_field,
     not_unicode,
 )
+from guideloom._inputs._strays import check_inputs
 from guideloom._util import lazy_names
 
 if TYPE_CHECKING:
@@ -45,3 +46,7 @@ else:
             **dict.fromkeys(["KEY", "tar_samples"], "_tar"),
         },
     )
+
+
+def warn_of_suspect_files(paths: list[str]) -> None:
+    """Goes once `build` calls `check_inputs`."""

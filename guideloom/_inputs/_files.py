@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -11,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from guideloom._inputs._guess import CLUTTER, is_clutter, without_metadata_files
+from guideloom._inputs._guess import ARROW_CACHE, CLUTTER, is_clutter, without_metadata_files
 from guideloom.errors import GuideLoomError, ReadError
 from guideloom.io import Url, is_url, version_in
 
@@ -31,6 +32,8 @@ class InputFile(NamedTuple):
     filesystem: Any = None  # fsspec's for a URL, but a `WebFile` for one on a web server.
     url: Url | None = None  # Knows the secrets that must stay out of messages.
     is_marker: bool = False  # An empty object for a folder. It stays an input, since the shards' cuts depend on it.
+    inode: tuple[int, int] | None = None  # With its device. Links to one local file share it.
+    input_number: int = 0  # Which of the user's paths, folders or globs led to it.
 
     def can_seek(self) -> bool:
         return self.url is None or not self.url.is_web or self.filesystem.has_ranges()
@@ -52,9 +55,9 @@ def find_files(inputs: Iterable[Any], output: str | None, storage_options: Mappi
     """List the files in the order of the inputs, and by name within each. The output is never an input."""
     found: dict[tuple[type, str], InputFile] = {}
     real_folder = cache(os.path.realpath)  # It asks the disk about every folder on the way.
-    for given in map(os.fspath, inputs):
+    left_out = output or os.devnull
+    for number, given in enumerate(map(os.fspath, inputs)):
         path = given.removeprefix("file://")
-        left_out = output or os.devnull
         matches = _remote(path, left_out, storage_options) if is_url(path) else _local(path, left_out, real_folder)
         if not matches and output is None:
             if os.path.isdir(path):  # What another tool leaves when it has nothing to write.
@@ -66,36 +69,58 @@ def find_files(inputs: Iterable[Any], output: str | None, storage_options: Mappi
                 "output. (From Python, a list of strings names files. For a list of texts, pass iter(texts).)"
             )
         for source in _without_saved_extras(matches):
-            # Its bytes can pass for UTF-16.
             if source.path.endswith(".rows") and _TOKEN_FILE.fullmatch(os.path.basename(source.path)):
                 raise ValueError(
                     f"{source.name} belongs to a GuideLoom dataset, which is no text. Move that out of the inputs, or "
                     "name them with a glob."
                 )
-            found.setdefault((type(source.filesystem), source.path), source)
+            found.setdefault((type(source.filesystem), source.path), source._replace(input_number=number))
     return list(found.values())
 
 
 def _without_saved_extras(files: list[InputFile]) -> list[InputFile]:
     """Of a folder that `datasets` saved, take what its state.json lists: its caches are Arrow files too."""
-    if not any(file.name.endswith(".arrow") for file in files):
+    if len(files) == 1 or not any(file.name.endswith(".arrow") for file in files):
         return files
-    listed = {
-        os.path.dirname(file.name): _listed_in(file) for file in files if os.path.basename(file.name) == "state.json"
-    }
-    listed = {folder: names for folder, names in listed.items() if names}
-    by_name = {file.name: file for file in files}
+    by_folder: dict[str, dict[str, InputFile]] = defaultdict(dict)
+    for file in files:
+        folder, name = os.path.split(file.name)
+        if name != "dataset_dict.json":
+            by_folder[folder][name] = file
+    wanted = {folder: _saved_data(by_name) for folder, by_name in by_folder.items()}
     chosen = []
     for file in files:
         folder, name = os.path.split(file.name)
-        if folder not in listed and name != "dataset_dict.json":
-            chosen.append(file)
-        elif name == "state.json":
-            for path in (os.path.join(folder, each) for each in listed[folder]):
-                if path not in by_name:
-                    raise FileNotFoundError(f"{path[:500]!r} is missing, but {file.name} lists it. Copy it again.")
-                chosen.append(by_name[path])
+        chosen += wanted.get(folder, {}).get(name, [])
     return chosen
+
+
+def _saved_data(by_name: dict[str, InputFile]) -> dict[str, list[InputFile]]:
+    """Say which files are read in the place of each file of one folder."""
+    state = by_name.get("state.json")
+    if state and (listed := _listed_in(state)):
+        for name in listed:
+            if name not in by_name:
+                path = os.path.join(os.path.dirname(state.name), name)
+                raise FileNotFoundError(f"{path[:500]!r} is missing, but {state.name} lists it. Copy it again.")
+        return {"state.json": [by_name[name] for name in listed]}
+    data = [name for name in by_name if name.endswith(".arrow") and not ARROW_CACHE.fullmatch(name)]
+    if not data:  # The user asked for the caches themselves.
+        return {name: [file] for name, file in by_name.items()}
+    extras = set(filter(ARROW_CACHE.fullmatch, by_name))
+    state = _beside(by_name[data[0]], "state.json")  # A glob of Arrow files does not match it.
+    if state and (listed := _listed_in(state)) and not set(listed).isdisjoint(data):
+        extras.update(set(data).difference(listed))  # An earlier save with more shards leaves its files behind.
+    return {name: [file] for name, file in by_name.items() if name not in extras}
+
+
+def _beside(file: InputFile, name: str) -> InputFile | None:
+    """Return the file of this name in the same folder, if there is one."""
+    own = os.path.basename(file.path)
+    path = file.path.removesuffix(own) + name
+    with _reaching(file.name, file.url):
+        exists = file.filesystem.isfile(path) if file.url else os.path.isfile(path)
+    return file._replace(name=file.name.removesuffix(own) + name, path=path) if exists else None
 
 
 def _listed_in(state: InputFile) -> list[str]:
@@ -142,8 +167,10 @@ def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[I
         shown = (name if name.isascii() else printable(name)).removeprefix(_HERE)
         last = name.rpartition(os.sep)[2].rpartition("/")[2]
         real_prefix, prefix = prefixes(name.removesuffix(last))
-        # Two links to one file count twice, but two spellings of one name do not.
-        sources.append(InputFile(shown, status.st_size, str(status.st_mtime_ns), real_prefix + last, prefix + last))
+        # Two links to one file are two files, but two spellings of one name are one.
+        path, address = real_prefix + last, prefix + last
+        inode = (status.st_dev, status.st_ino) if status.st_ino else None
+        sources.append(InputFile(shown, status.st_size, str(status.st_mtime_ns), path, address, inode=inode))
     return sources
 
 

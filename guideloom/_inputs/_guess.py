@@ -7,8 +7,6 @@ error or a warning that names it. What a file declares itself, its compression a
 import csv
 import os
 import re
-import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -23,14 +21,11 @@ from guideloom.io import COMPRESSED
 
 _SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
 CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
-_RECORDS_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet|arrow|feather|csv|tsv)", re.IGNORECASE)
-_RECORDS = re.compile(rf".*{_RECORDS_SUFFIX.pattern}(\.\w+)?", re.IGNORECASE)
-_TEXT = re.compile(r".*\.txt(\.\w+)?", re.IGNORECASE)
-_TRAINING = re.compile(r"(.*[^a-z])?train(ing)?([^a-z].*)?", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(.*[^a-z])?(val|valid|validation|test|dev|eval)([^a-z].*)?", re.IGNORECASE)
-_LEFTOVER = re.compile(
-    r"(\.(part|crdownload|incomplete|tmp|bak)|~)$|(^|[/\\])_temporary[/\\]"
-)  # The folder is Spark's.
+RECORDS_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet|arrow|feather|csv|tsv)", re.IGNORECASE)
+RECORDS = re.compile(rf".*{RECORDS_SUFFIX.pattern}(\.\w+)?", re.IGNORECASE)
+TEXT = re.compile(r".*\.txt(\.\w+)?", re.IGNORECASE)
+_DATA_SUFFIX = re.compile(rf"{RECORDS_SUFFIX.pattern}|\.txt", re.IGNORECASE)
+ARROW_CACHE = re.compile(r"cache-.*\.arrow")  # What `datasets` leaves beside the data after a map or a shuffle.
 _METADATA = re.compile(
     r"((README|LICEN[CS]E)([-_.][a-z]{2}|-[a-z]{3,6}|-[0-9]\.[0-9])?|NOTICE|COPYING|CITATION|CHANGELOG|AUTHORS"
     r"|(MD5|SHA[0-9]+|CHECK)SUMS?)(\.(md|txt|rst|html|cff|bib))?"
@@ -47,72 +42,22 @@ def is_clutter(path: str, pattern: str = "") -> bool:
 
 
 def without_metadata_files(paths: list[str]) -> list[str]:
-    """Leave out what only describes record files. Among plain texts, a README may be one of them."""
-    if not _RECORDS_SUFFIX.search("\n".join(paths)):  # Only quicker, among very many images say.
+    """Leave out what only describes files of records, or a corpus of .txt files. Elsewhere a README may be a text."""
+    if not _DATA_SUFFIX.search("\n".join(paths)):  # Only quicker, among very many images say.
         return paths
-    data = [path for path in paths if not _is(_METADATA, path)]
-    return data if any(_is(_RECORDS, path) for path in data) else paths
-
-
-def warn_of_suspect_files(paths: list[str]) -> None:
-    """Warn of files that seem to be no training data, or to repeat another."""
-    has_records = any(_is(_RECORDS, path) for path in paths)
-    suspects = {p for p in paths if _is(_METADATA, p) or (has_records and not _is(_RECORDS, p) and not _is(_TEXT, p))}
-    if len(suspects) == len(paths):
-        suspects.clear()
-    if len(leftovers := set(filter(_LEFTOVER.search, paths))) < len(paths):
-        suspects |= leftovers
-    suspects |= _held_out(paths)
-    remedy = "name the rest with a glob, such as 'corpus/*.jsonl'."
-    if suspects:
-        warnings.warn(
-            f"The inputs include {first_few(sorted(suspects))}. If that is no training data, {remedy}", stacklevel=3
-        )
-    if copies := _copies(paths):
-        pairs = first_few([f"{copy} beside {original}" for original, copy in copies])
-        warnings.warn(
-            f"The inputs include {pairs}. If that is a copy, its documents come twice: {remedy}", stacklevel=3
-        )
-
-
-def _held_out(paths: list[str]) -> set[str]:
-    """Find the test files among training files, and the test files and folders beside a training file or folder."""
-    found = set()
-    if any(_is(_TRAINING, path) for path in paths):
-        found = {path for path in paths if _is_held_out(path)}
-    entries: dict[str, set[str]] = defaultdict(set)  # The files and folders in each folder.
-    for path in paths:
-        while path not in entries[folder := os.path.dirname(path)]:
-            entries[folder].add(path)
-            path = folder
-    for siblings in entries.values():
-        if any(_is(_TRAINING, path) for path in siblings):
-            found.update(filter(_is_held_out, siblings))
-    return found
-
-
-def _is_held_out(path: str) -> bool:
-    return _is(_HELD_OUT, path) and not _is(_TRAINING, path)
-
-
-def _copies(paths: list[str]) -> list[tuple[str, str]]:
-    """Pair the files whose names differ only in their compression, or in their format of records."""
-    first: dict[tuple[str, bool], str] = {}
-    pairs = []
-    for path in paths:
-        name = COMPRESSED.sub("", path)
-        stem, _, suffix = name.rpartition(".")
-        has_records = suffix.lower() in _SUFFIXES
-        if (original := first.setdefault((stem if has_records else name, has_records), path)) != path:
-            pairs.append((original, path))
-    return pairs
+    data = [path for path in paths if not is_named_like(_METADATA, path)]
+    if any(is_named_like(RECORDS, path) for path in data):
+        return data
+    if data and all(is_named_like(TEXT, path) for path in data):
+        return [path for path in paths if path.lower().endswith(".txt") or not is_named_like(_METADATA, path)]
+    return paths
 
 
 def first_few(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
-def _is(kind: re.Pattern[str], path: str) -> bool:
+def is_named_like(kind: re.Pattern[str], path: str) -> bool:
     return bool(kind.fullmatch(os.path.basename(path)))
 
 

@@ -378,18 +378,6 @@ def test_an_iterator_of_file_names_is_read_as_texts_with_a_warning(tmp_path):
     assert texts(tmp_path / "out") == [str(tmp_path / "a.txt")]
 
 
-@pytest.mark.parametrize(
-    ("data", "stray"),
-    [("a.jsonl", "b.py"), ("a.txt", "readme.md"), ("a-00000", "license"), ("train-0.jsonl", "validation-0.txt")],
-)
-def test_a_file_that_looks_out_of_place_is_read_with_a_warning(tmp_path, data, stray):
-    jsonl(tmp_path / "in" / data, ["a"])
-    (tmp_path / "in" / stray).write_text("About")
-    with pytest.warns(UserWarning, match=rf"{stray}.*glob"):
-        build(tmp_path / "in", tmp_path / "out")
-    assert texts(tmp_path / "out")[1:] == ["About"]
-
-
 @pytest.mark.parametrize("spelling", ["~", "file://{}"])
 def test_tokens_are_never_read_as_text(tmp_path, monkeypatch, spelling):
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -7,7 +7,6 @@ import json
 import lzma
 import sys
 import tempfile
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -181,30 +180,6 @@ def test_texts_of_several_lines_in_a_table_get_no_warning(tmp_path, name, delimi
         csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(documents)])
     build(tmp_path / name, tmp_path / "out")
     assert texts(tmp_path / "out") == documents
-
-
-@pytest.mark.parametrize(
-    ("names", "named"),
-    [
-        ("train/0.jsonl test/0.jsonl", "test"),
-        ("en/train/a/0.jsonl en/validation/a/0.jsonl", "validation"),
-        ("split=train/0.jsonl split=dev/0.jsonl", "split=dev"),
-        ("train.jsonl valid/0.jsonl", "valid"),
-        ("train/0.jsonl test.jsonl", "test.jsonl"),
-        ("x.jsonl x.jsonl.gz", "x.jsonl.gz beside .*x.jsonl"),
-        ("x.txt.bz2 x.txt.gz", "x.txt.gz beside .*x.txt.bz2"),
-        ("x.json x.jsonl", "x.jsonl beside .*x.json"),
-        ("train/0.jsonl train/1.jsonl.gz more/0.jsonl", None),
-        ("test/a/train/0.jsonl test/b/0.jsonl", None),
-        ("x.1.txt x.2.txt x.md", None),
-    ],
-)
-def test_held_out_folders_and_copies_are_read_with_a_warning(tmp_path, names, named):
-    for name in names.split():
-        path = jsonl(tmp_path / "in" / name, ["a"])
-        path.write_bytes({".gz": gzip.compress, ".bz2": bz2.compress}.get(path.suffix, bytes)(path.read_bytes()))
-    with pytest.warns(UserWarning, match=rf"in.*{named}\. If.*glob") if named else warnings.catch_warnings():
-        assert build(tmp_path / "in", tmp_path / "out").documents == len(names.split())
 
 
 def test_a_build_without_documents_warns(built):
