@@ -92,7 +92,10 @@ def overread(root: Path) -> None:
     """Read 5% of a shuffled epoch of 8 GiB from the disk, as rank 0 of 20. Windows of next tokens straddle pages."""
     write_tokens(root, 32, 2**27)
     for backend in gl.MmapIO(), gl.PosixPreadIO():
-        for name, kind in ("aligned", gl.StreamDataset), ("next tokens", gl.CausalLMDataset):
+        for name, kind in (
+            ("aligned", gl.StreamDataset),
+            ("next tokens", partial(gl.CausalLMDataset, shift_labels=True)),
+        ):
             print(f"\nBytes from the disk for each one used: {backend}, {name}")
             for size in 16, 64, 256, 1024:
                 view = kind(gl.open_storage(root, read_interface=backend), size * 512)

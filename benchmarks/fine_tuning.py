@@ -95,10 +95,13 @@ def speed(median: int, batch_size: int, are_pairs: bool, tokens: int, rounds: in
         datasets.Dataset.from_list(list(their_records)).save_to_disk(folder / "theirs")
         theirs = datasets.load_from_disk(folder / "theirs")
         if are_pairs:
-            view, collator = gl.PreferenceDataset(storage, MAX_LENGTH), DataCollatorForPreference(0)
+            view, collator = (
+                gl.PreferenceDataset(storage, MAX_LENGTH, overflow="truncate"),
+                DataCollatorForPreference(0),
+            )
         else:
             view, collator = (
-                gl.PaddedDataset(storage, MAX_LENGTH, shift_labels=False),
+                gl.PaddedDataset(storage, MAX_LENGTH, shift_labels=False, overflow="truncate"),
                 DataCollatorForLanguageModeling(0),
             )
         ours = partial(gl.StatefulDataLoader, view, local_batch_size=batch_size, device="cpu")

@@ -83,7 +83,7 @@ def finding(root: Path, copies: int) -> None:
     gl.corpus.build(islice(documents(), 5000), root / "once", tokenizer=TOKENIZER)
     gl.merge([root / "once"] * copies, root / "data")
     recipe = {"sequence_length": 2048, "num_samples": 10**6, "sources": {"a": "data"}, "weights": {"a": 1}}
-    (root / "run.json").write_text(json.dumps(recipe))
+    (root / "run.json").write_text(json.dumps({"version": 2, "shift_labels": True, **recipe}))
 
     def search(text: str) -> None:
         with redirect_stdout(io.StringIO()) as output:

@@ -38,7 +38,17 @@ if sys.platform == "linux":
     multiprocessing.set_start_method("fork", force=True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=10)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Leave out slow tests and servers, and try fewer examples.")
+
+
+def pytest_configure(config):
+    settings.load_profile("quick" if config.option.quick else "seeded")
+    if config.option.quick:
+        config.option.markexpr = "not slow and not server"
 
 
 def _skip_for_absent_library(report):

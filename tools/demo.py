@@ -75,7 +75,14 @@ def main(folder: Path) -> None:
     print(f"1. Building shards from {len(sources)} files in {library}\n", flush=True)
     command("build", *sources, "-o", shards)
     recipe = folder / "recipe.json"
-    plan = {"sequence_length": 128, "num_samples": STEPS * BATCH, "sources": {"code": "shards"}, "weights": {"code": 1}}
+    windows = {"sequence_length": 128, "shift_labels": True}
+    plan = {
+        "version": 2,
+        **windows,
+        "num_samples": STEPS * BATCH,
+        "sources": {"code": "shards"},
+        "weights": {"code": 1},
+    }
     recipe.write_text(json.dumps(plan))
 
     print(f"\n2. Training for {STEPS} steps without a break")

@@ -33,3 +33,17 @@ tokenizers_beside() {
   local folder=$VIRTUAL_ENV/tokenizers-1
   [ -d "$folder/tokenizers" ] || pip install --quiet --no-deps --target "$folder" 'tokenizers>=1,<2'
 }
+
+needs() {
+  if ! command -v "$1" >/dev/null; then
+    echo "This needs $1, to install a server or another Python. Without it, run tools/test." >&2
+    return 1
+  fi
+}
+
+# `from_conda FOLDER PACKAGE...` installs programs from conda-forge, unless they are there.
+from_conda() {
+  [ -d "$1/bin" ] && return
+  needs micromamba
+  micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}"
+}

@@ -57,7 +57,7 @@ def windows(folder: Path, length: int = 2048) -> Any:
 
 
 def next_tokens(folder: Path, masked: bool = False) -> Any:
-    return gl.CausalLMDataset(gl.open_storage(folder), 2048, document_masking=masked)
+    return gl.CausalLMDataset(gl.open_storage(folder), 2048, shift_labels=True, document_masking=masked)
 
 
 def documents(folder: Path) -> Any:
@@ -65,7 +65,7 @@ def documents(folder: Path) -> Any:
 
 
 def packs(folder: Path) -> Any:
-    return gl.PackedDataset(gl.open_storage(folder), 2048)
+    return gl.PackedDataset(gl.open_storage(folder), 2048, shift_labels=True)
 
 
 def mixed(view: Callable[[Path], Any], folder: Path) -> Any:

@@ -6,6 +6,7 @@ import sys
 import pytest
 from support import ROOT, counting_storage, python, run
 
+INSTALLED = {"PYTHONPATH": "", "GUIDELOOM_NO_KERNELS": ""}  # So that nothing comes from this checkout.
 USE = """
 import guideloom, guideloom.data, pathlib, sys
 assert pathlib.Path(guideloom.__file__).is_relative_to(sys.prefix)
@@ -22,6 +23,7 @@ except ImportError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git", "no compiler"])
 def test_build_and_load_work_without_torch(tmp_path, source):
     checkout = tmp_path / "checkout"
@@ -37,28 +39,22 @@ def test_build_and_load_work_without_torch(tmp_path, source):
         git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Add everything"]):
             run(*git, *command)
-        requirement = f"git+{checkout.as_uri()}"
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+        requirement = f"guideloom @ git+file://localhost{checkout}"
     programs, work = tmp_path / "venv" / "bin", tmp_path / "work"
-    compiler = {} if source == "git" else {"CC": str(tmp_path / "absent")}
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        programs / "python",
-        "install",
-        "--no-compile",
-        requirement,
-        env=compiler,
-    )
-    version = run(programs / "guideloom", "--version", env={"GUIDELOOM_NO_KERNELS": ""}).stdout
+    if source == "git":  # With the pip that Python ships, which takes fewer forms of URL than a new one.
+        run(sys.executable, "-m", "venv", tmp_path / "venv")
+        run(programs / "pip", "install", "--no-compile", requirement, env=INSTALLED)
+    else:
+        run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+        pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+        run(*pip, "install", "--no-compile", requirement, env=INSTALLED | {"CC": str(tmp_path / "absent")})
+    version = run(programs / "guideloom", "--version", env=INSTALLED).stdout
     assert ("Kernels: NumPy" if source == "no compiler" else "Kernels: C (") in version
     work.mkdir()
     (work / "corpus.jsonl").write_text('{"text": "ab"}\n{"text": "cd"}\n')
-    run(programs / "guideloom", "build", "corpus.jsonl", "-o", "data", cwd=work)
-    run(programs / "guideloom", "inspect", "data", cwd=work)
-    result = run(programs / "python", "-c", USE, cwd=work, env={"GUIDELOOM_NO_KERNELS": ""})
+    run(programs / "guideloom", "build", "corpus.jsonl", "-o", "data", cwd=work, env=INSTALLED)
+    run(programs / "guideloom", "inspect", "data", cwd=work, env=INSTALLED)
+    result = run(programs / "python", "-c", USE, cwd=work, env=INSTALLED)
     assert ("without its C kernels" in result.stderr) == (source == "no compiler")
     batches, others, advice = result.stdout.splitlines()
     assert (batches, others) == ("[b'ab', b'cd']", "[1 2] 1")
