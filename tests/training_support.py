@@ -3,7 +3,7 @@
 import numpy as np
 from support import token_storage
 
-from guideloom import CausalLMDataset, StreamNumpyFormat, StreamStorage
+from guideloom import BatchLoader, CausalLMDataset, StreamNumpyFormat, StreamStorage, corpus, open_storage
 
 MASKED = np.dtype([("tokens", "<u2"), ("loss_mask", "u1")])
 
@@ -22,6 +22,21 @@ def masked_storage(path, shards):
             writer.extend(shard, ({"tokens": d, "loss_mask": [int(token % 3 > 0) for token in d]} for d in documents))
             writer.commit(shard)
     return storage, [document for documents in shards for document in documents]
+
+
+def answer_storage(path):
+    """Build three conversations. At 8 tokens, the first fits, the second keeps some targets, and the third none."""
+    texts = {"aa": "!!", "bbbb": "!!!!!!!!", "cccccccc": "!!"}
+    records = ({"prompt": prompt, "completion": answer} for prompt, answer in texts.items())
+    corpus.build(records, path, schema="prompt-completion", workers=1)
+    return open_storage(path)
+
+
+def restored(view, state):
+    """Return the batches that follow a state."""
+    loader = BatchLoader(view)
+    loader.load_state_dict(state)
+    return list(map(as_lists, loader))
 
 
 def numbered_view(path, length, first=0):

@@ -101,6 +101,7 @@ def _try_each(candidates: list[_Candidate], batch_size: int, seconds: float, ste
     with progress_bar("Trying settings", in_bytes=False) as progress:
         for turn in range(_ROUNDS * len(candidates)):
             with candidates[turn % len(candidates)].loader() as loader:
+                loader.load_state_dict(loader.state_dict())  # A trial is no new run, whose design would be checked.
                 loader.set_epoch(turn)
                 steps = _steps_per_second(loader, seconds / _ROUNDS, step_seconds)
             rates[turn % len(candidates)].append(batch_size * steps)

@@ -49,15 +49,15 @@ def show(
         View | None, typer.Option(help="DocumentDataset, StreamDataset, CausalLMDataset or PackedDataset.")
     ] = None,
     sequence_length: Annotated[int | None, typer.Option(help="As in the view. Alone, it means windows.")] = None,
-    shift_labels: Annotated[bool, typer.Option(help="As in the causal and packed views.")] = True,
-    overflow: Annotated[str, typer.Option(help="As in the packed view.")] = "split",
+    shift_labels: Annotated[bool | None, typer.Option(help="As in the causal and packed views.")] = None,
+    overflow: Annotated[str | None, typer.Option(help="As in the packed view.")] = None,
     batch_size: Annotated[int, typer.Option("--local-batch-size", "--batch-size", help="On each rank.")] = 1,
     shuffle: Annotated[bool, typer.Option("--shuffle", help="As in the loader.")] = False,
     block_shuffle: Annotated[
         str | None, typer.Option(metavar="SIZE[,LANES]", help="For shuffle=BlockShuffle(SIZE, LANES).")
     ] = None,
     seed: Annotated[int | None, typer.Option("--shuffle-seed", "--seed", help="As in the loader.")] = None,
-    drop_last: Annotated[bool, typer.Option(help="As in the loader.")] = True,
+    drop_last: Annotated[bool | None, typer.Option(help="As in the loader.")] = None,
     epoch: Annotated[int, typer.Option(help="Count steps from the start of this epoch.")] = 0,
     world_size: Annotated[int, typer.Option(help="The number of ranks.")] = 1,
     rank: Annotated[int | None, typer.Option(help="Show only this rank's samples.")] = None,
@@ -83,9 +83,13 @@ def show(
         raise ValueError("A recipe has its own views, so leave out --id, --view and --sequence-length.")
     if recipe is None:
         storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
-        samples = _view(storage, view, sequence_length, shift_labels, overflow)
+        samples = _view(storage, view, sequence_length, shift_labels is not False, overflow)
+        if view is View.causal and step is not None and shift_labels is None:
+            _check_shift_changes_no_step(storage, samples)
     else:
         samples = recipe.view
+        if seed is not None and recipe.mix is not None and seed != recipe.mix.seed:
+            raise ValueError("A mix is its own order, which the recipe's `seed` decides. Leave out --seed.")
     result: dict[str, Any] = {"samples": [{"index": position or index or 0}]}
     with samples.sync_reader() as reader:
         stored = {each.path: each for each in reader._opened.walk() if isinstance(each, views.StoredView)}
@@ -93,8 +97,9 @@ def show(
             result = {"samples": [{"index": index} for index in _with_id(stored[storage.storage_dir].decoder, id)]}
         if step is not None:
             order = BlockShuffle(*_block_sizes(block_shuffle)) if block_shuffle else shuffle
-            settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed or 0}
-            result = _batch(reader, step, epoch, rank, world_size, drop_last=drop_last, **settings)
+            settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed, "drop_last": drop_last}
+            given = {name: value for name, value in settings.items() if value is not None}
+            result = _batch(reader, step, epoch, rank, world_size, **given)
         noun = "document" if all(each.table.has_boundaries for each in stored.values()) else "file"
         options, limit = storage_options_from(storage_options), whole_number("--limit", limit, 1)
         excerpts = cache(
@@ -131,6 +136,12 @@ def _view(storage: Any, view: View | None, length: int | None, shift_labels: boo
     if view is View.causal:
         return views.CausalLMDataset(storage, length, shift_labels=shift_labels)
     return views.PackedDataset(storage, length, shift_labels=shift_labels, overflow=overflow)
+
+
+def _check_shift_changes_no_step(storage: Any, shifted: Any) -> None:
+    """Shifted labels take one more token, which can cost the last window, and so change the whole order."""
+    if len(views.CausalLMDataset(storage, shifted.sequence_length, shift_labels=False)) != len(shifted):
+        raise ValueError("Here the steps depend on the view's shift_labels. Give --shift-labels or --no-shift-labels.")
 
 
 def _with_id(decoder: Decoder, id: str) -> list[int]:

@@ -1,67 +1,74 @@
 """Windows for next-token prediction."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from msgspec.structs import replace
 
-from guideloom._kernels import IGNORED
 from guideloom._shards import Extents
 from guideloom._util import Ints, flag, whole_number
 from guideloom.dataset._descriptions import NextTokens
 from guideloom.dataset._fields import Side, checked_fields, fields_repr
-from guideloom.dataset._open_view import OpenView, read_pass
-from guideloom.dataset._stored import MIB, checked_stream, fitting, opened
-from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
+from guideloom.dataset._open_view import OpenView
+from guideloom.dataset._overflow import checked_overflow
+from guideloom.dataset._stored import MIB, checked_stream, fitting
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView, TrainingView, checked_shift
 from guideloom.dataset._view import View
 from guideloom.errors import GuideLoomError
 from guideloom.io import Plan, both, run
 from guideloom.storage import Decoder, LazyBatch, Storage
 
 _PROBES = 128
+_PROBE_ROWS = 2048
 
 
-class CausalLMDataset(View[dict[str, Ints]]):
+class CausalLMDataset(TrainingView):
     """Windows of a token stream as `input_ids` and `labels`, both int64 and `sequence_length` long.
 
     The tokens are the field named "tokens", or else the only one. A label is -100 where a stored "loss_mask" is 0.
 
     Args:
-        shift_labels: Whether `labels[i]` is the token after `input_ids[i]`. Pass False for models that shift for
-            themselves, as those of transformers do.
+        shift_labels: Must be given. False for models that shift for themselves, as those of transformers do. True for
+            a loss of your own: `labels[i]` is then the token after `input_ids[i]`.
         document_masking: Whether to add `position_ids`, which start at 0 in each window and at each stored record,
             and to set a label to -100 where one document would predict the next.
+        overflow: Windows would part answers from their prompts, so conversations are refused. "split" allows that,
+            for data whose loss mask marks no prompts.
         fields: Further stored fields, each aligned with the "input" or the "label" of its token, such as
             `{"top_logits": "input", "weight": "label"}`. They keep their dtype and shape, and are 0 on padding.
     """
 
     fields: Mapping[str, Side] = MappingProxyType({})  # Views that release 0.1.0 pickled have none of their own.
+    overflow: Literal["split"] | None = None  # Nor have those of release 0.2.0.
 
     def __init__(
         self,
         storage: Storage[Any, Any] | View[Any],
         sequence_length: int,
         *,
-        shift_labels: bool = True,
+        shift_labels: bool | None = None,
         document_masking: bool = False,
+        overflow: Literal["split"] | None = None,
         fields: Mapping[str, Side] | None = None,
     ) -> None:
         self.storage = checked_stream(storage, "CausalLMDataset")
         self.sequence_length = whole_number("sequence_length", sequence_length, 1, MAX_SEQUENCE_LENGTH)
-        self.shift_labels = flag("shift_labels", shift_labels)
+        self.shift_labels = checked_shift(shift_labels)
         self.document_masking = flag("document_masking", document_masking)
+        self.overflow = checked_overflow(overflow, ["split"])
         self.fields = checked_fields(fields)
 
     def _open(self) -> OpenView:
-        return opened(self.storage, _OpenNextTokens, self)
+        return self._open_as(_OpenNextTokens)
 
     def __repr__(self) -> str:
         return (
             f"CausalLMDataset({self.storage!r}, sequence_length={self.sequence_length}, "
-            f"shift_labels={self.shift_labels}, document_masking={self.document_masking}{fields_repr(self.fields)})"
+            f"shift_labels={self.shift_labels}, document_masking={self.document_masking}"
+            f"{f', overflow={self.overflow!r}' if self.overflow else ''}{fields_repr(self.fields)})"
         )
 
 
@@ -78,9 +85,13 @@ class _OpenNextTokens(TokenView):
             fields=tuple(view.fields.items()),
         )
         self.describe_tokens(description)
-        if self.has_loss_mask and description.length and self.width > 1:
-            with suppress(GuideLoomError):  # The read of that window will raise it, in its turn.
-                self._warn_of_windows_without_targets()
+        if view.overflow is None and self._cuts_conversations():
+            flaw = (
+                f"{self.path} has a loss_mask, as conversations do, and windows would part answers from their prompts. "
+                "Use PackedDataset or PaddedDataset (in a recipe `view: packed`, and in a config such a recipe in the "
+                "place of `shards`). If the documents may be cut anywhere, pass overflow='split'."
+            )
+            self.info = replace(self.info, flaws=(flaw,))
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents = yield from self.rows_of(indices)
@@ -98,15 +109,25 @@ class _OpenNextTokens(TokenView):
         first = max(0, start - self.shift) // self.sequence_length
         return np.arange(first, min(self.info.length, -(-stop // self.sequence_length)))
 
-    def _warn_of_windows_without_targets(self) -> None:
-        """Look at some windows from all over the data."""
-        length = self.info.length
-        count = fitting(4 * MIB, self.info.samples.stored_size, min(length, _PROBES))
-        labels = run(read_pass(self, np.arange(count) * (length // count))).batch(0, count)["labels"]
-        if empty := np.count_nonzero((labels[:, 1 - self.shift :] == IGNORED).all(axis=1)):
-            warnings.warn(
-                f"Windows cut the documents in {self.path}, and with its loss_mask, {empty} of the {count} that were "
-                "tried have no target. A batch of such windows has a loss of NaN. For conversations use "
-                "PackedDataset, or else raise sequence_length.",
-                stacklevel=1,
-            )
+    def _cuts_conversations(self) -> bool:
+        source = self.source
+        if not self.has_loss_mask or not self.info.length:
+            return False
+        if (
+            source.uniform
+            and source.num_records
+            and self.sequence_length % (source.num_rows // source.num_records) == 0
+        ):
+            return False  # Every window holds whole records.
+        return self.tokenizer is not None or self._has_prompts()  # `build` stores a mask only for prompts.
+
+    def _has_prompts(self) -> bool:
+        """Look at rows from all over the data. A mask that only hides single tokens, such as separators, marks none."""
+        total = self.source.num_rows
+        length = min(total, fitting(MIB // 32, self.dtype.itemsize, _PROBE_ROWS) + 1)
+        starts = np.linspace(0, total - length, min(_PROBES, -(-total // length))).astype(np.int64)
+        with suppress(GuideLoomError):  # The read of the damaged window will raise it, in its turn.
+            rows = run(self.source.shards.rows.read(run(self.source.extents(starts, length)))).joined(self.dtype)
+            hidden = rows["loss_mask"].reshape(len(starts), length) == 0
+            return bool((hidden[:, 1:] & hidden[:, :-1]).any())
+        return True

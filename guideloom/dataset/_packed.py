@@ -10,13 +10,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from guideloom._shards import Extents, RecordSource
-from guideloom._util import Ints, flag, ranges, running_total, whole_number
+from guideloom._util import Ints, ranges, running_total, whole_number
 from guideloom.dataset._best_fit import best_fit
 from guideloom.dataset._descriptions import Packs
 from guideloom.dataset._fields import Side, checked_fields, fields_repr
 from guideloom.dataset._open_view import OpenView
-from guideloom.dataset._stored import checked_stream, opened
-from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView
+from guideloom.dataset._overflow import CONVERSATION_CHOICES, checked_overflow, described_overflow, losing_all_targets
+from guideloom.dataset._stored import checked_stream
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView, TrainingView, checked_shift
 from guideloom.dataset._view import View
 from guideloom.errors import RecordError
 from guideloom.io import Plan, run
@@ -37,7 +38,7 @@ class PackingReport:
     long_documents: int
 
 
-class PackedDataset(View[dict[str, Ints]]):
+class PackedDataset(TrainingView):
     """Whole documents, packed best-fit into `input_ids`, `labels` and `position_ids` of `sequence_length`.
 
     Positions start at 0 in each document, and again in the padding. A label is -100 on padding, where one document
@@ -46,7 +47,8 @@ class PackedDataset(View[dict[str, Ints]]):
     Args:
         shift_labels: As in `CausalLMDataset`.
         overflow: What to do with a document that is longer than a pack: "split" it into full packs and a rest,
-            "truncate" it, "drop" it, or raise an "error".
+            "truncate" it, "drop" it, or raise an "error". The default is "error" for data with a loss mask, and else
+            "split". "truncate" drops a document that would keep no target, and "truncate_all" keeps that too.
         pad_id: The input in the slots that are left over.
         fields: As in `CausalLMDataset`.
     """
@@ -58,16 +60,15 @@ class PackedDataset(View[dict[str, Ints]]):
         storage: Storage[Any, Any] | View[Any],
         sequence_length: int,
         *,
-        shift_labels: bool = True,
-        overflow: Literal["split", "truncate", "drop", "error"] = "split",
+        shift_labels: bool | None = None,
+        overflow: Literal["split", "truncate", "truncate_all", "drop", "error"] | None = None,
         pad_id: int = 0,
         fields: Mapping[str, Side] | None = None,
     ) -> None:
-        if overflow not in ("split", "truncate", "drop", "error"):
-            raise ValueError(f"overflow must be 'split', 'truncate', 'drop' or 'error', not {overflow!r}.")
         self.storage = checked_stream(storage, "PackedDataset")
         self.sequence_length = whole_number("sequence_length", sequence_length, 1, MAX_SEQUENCE_LENGTH)
-        self.shift_labels, self.overflow = flag("shift_labels", shift_labels), overflow
+        self.shift_labels = checked_shift(shift_labels)
+        self.overflow = checked_overflow(overflow, ["split", "truncate", "truncate_all", "drop", "error"])
         self.pad_id = whole_number("pad_id", pad_id, 0, 2**32 - 1)
         self.fields = checked_fields(fields)
 
@@ -78,7 +79,7 @@ class PackedDataset(View[dict[str, Ints]]):
         return view.packing.report
 
     def _open(self) -> OpenView:
-        return opened(self.storage, _OpenPacks, self)
+        return self._open_as(_OpenPacks)
 
     def __repr__(self) -> str:
         return (
@@ -91,7 +92,9 @@ class PackedDataset(View[dict[str, Ints]]):
 class _Packing:
     """Pack i is the runs of the stream's rows that `starts` and `lengths` give from `edges[i]` to `edges[i + 1]`."""
 
-    def __init__(self, path: str, source: RecordSource, capacity: int, overflow: str) -> None:
+    def __init__(self, path: str, source: RecordSource, capacity: int, overflow: str | None) -> None:
+        is_masked = "loss_mask" in (source.shards.dtype.names or ())
+        overflow = overflow or ("error" if is_masked else "split")
         pieces = max(source.num_records, source.num_rows // capacity if overflow == "split" else 0)
         if pieces > MAX_PIECES:
             raise ValueError(
@@ -102,19 +105,29 @@ class _Packing:
         starts, lengths = offsets[:-1], np.diff(offsets)
         long = lengths > capacity
         if overflow == "error" and long.any():
+            choices = "pass overflow='split', 'truncate' or 'drop'."
+            if is_masked:
+                choices = (
+                    f"{CONVERSATION_CHOICES}. overflow='split' parts answers from their prompts, and continues a run "
+                    "that was begun without overflow."
+                )
             raise RecordError(
                 f"Document {long.argmax():,} of {path} has {lengths[long.argmax()]:,} tokens, but sequence_length is "
-                f"{capacity:,} (documents that are too long: {long.sum():,}). Raise it, or pass overflow='split', "
-                "'truncate' or 'drop'."
+                f"{capacity:,} (documents that are too long: {long.sum():,} of {len(long):,}, with up to "
+                f"{lengths.max():,} tokens). Raise it, or {choices}"
             )
-        if overflow != "drop" and long.any() and "loss_mask" in (source.shards.dtype.names or ()):
+        if overflow == "split" and is_masked and long.any():
             warnings.warn(
-                f"{long.sum():,} of {len(long):,} documents in {path} are cut to {capacity:,} tokens. With its "
-                "loss_mask, a pack may then have no target, and a batch of such packs has a loss of NaN. Raise "
-                "sequence_length, or pass overflow='drop'.",
+                f"overflow='split' cuts {long.sum():,} of {len(long):,} documents in {path}, which has a loss_mask. A "
+                "pack may then have no target, and a batch of such packs has a loss of NaN.",
                 stacklevel=1,
             )
-        counts = -(-lengths // capacity) if overflow == "split" else (lengths > 0) & ~(long & (overflow == "drop"))
+        if overflow == "truncate" and is_masked:
+            dropped = losing_all_targets(source, long, capacity)
+        else:
+            dropped = long & (overflow == "drop")
+        self.dropped_documents = int(dropped.sum())
+        counts = -(-lengths // capacity) if overflow == "split" else (lengths > 0) & ~dropped
         counts = counts.astype(np.int64, copy=False)
         skipped = capacity * ranges(np.zeros_like(counts), counts)
         starts = starts.repeat(counts) + skipped
@@ -129,7 +142,7 @@ class _Packing:
 
 
 # Readers that are open at once, such as a view's own and a loader's, share one packing. So do forked workers.
-_packings: WeakValueDictionary[tuple[str, str, int, str], _Packing] = WeakValueDictionary()
+_packings: WeakValueDictionary[tuple[str, str, int, str | None], _Packing] = WeakValueDictionary()
 
 
 class _OpenPacks(TokenView):
@@ -146,7 +159,7 @@ class _OpenPacks(TokenView):
             length=packing.report.packs,
             sequence_length=view.sequence_length,
             shift_labels=view.shift_labels,
-            overflow=view.overflow,
+            overflow=described_overflow(view.overflow, "split", packing.dropped_documents),
             pad_id=view.pad_id,
             fields=tuple(view.fields.items()),
         )

@@ -10,30 +10,22 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from guideloom._kernels import Objects, objects
 from guideloom._shards import Extents
-from guideloom._util import Ints, flag, whole_number
+from guideloom._util import Ints, whole_number
 from guideloom.dataset._descriptions import PaddedRows, hash_of
 from guideloom.dataset._fields import RESERVED, Side, checked_fields, fields_repr
 from guideloom.dataset._open_view import OpenView, SampleType
-from guideloom.dataset._padding import (
-    Overflow,
-    RecordView,
-    attention_mask,
-    checked_overflow,
-    pad_samples,
-    unpadded,
-    warn_of_lost_targets,
-)
-from guideloom.dataset._stored import checked_stream, opened
-from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, TokenBatch, TokenView
+from guideloom.dataset._overflow import checked_overflow, described_overflow, losing_all_targets
+from guideloom.dataset._padding import OVERFLOWS, Overflow, RecordView, attention_mask, pad_samples, unpadded
+from guideloom.dataset._stored import checked_stream
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, TokenBatch, TokenView, TrainingView, checked_shift
 from guideloom.dataset._view import View
 from guideloom.errors import ColumnError
 from guideloom.io import Plan
 from guideloom.storage import Decoder, LazyBatch, Storage
 
 
-class PaddedDataset(View[dict[str, Any]]):
+class PaddedDataset(TrainingView):
     """One record a row, as `input_ids`, `labels` and `attention_mask`. A batch is padded on the right to its longest.
 
     A label is -100 on padding, and where a stored "loss_mask" is 0. A single sample has no padding.
@@ -41,7 +33,8 @@ class PaddedDataset(View[dict[str, Any]]):
     Args:
         shift_labels: As in `CausalLMDataset`. A record's last token then has no label.
         overflow: What to do with a record that is longer than `max_length`: "truncate" it, "drop" it, or raise an
-            "error". If truncating leaves a record without a target, that is warned of.
+            "error". The default is "error" for data with a loss mask, and else "truncate". "truncate" drops a record
+            that would keep no target, and "truncate_all" keeps that too.
         pad_id: The input in the padding.
         columns: Columns that give each sample one more value, such as a class: their names, or a dict from the key in
             the batch to the name. One under the key "labels" takes the place of the tokens' labels.
@@ -53,15 +46,15 @@ class PaddedDataset(View[dict[str, Any]]):
         storage: Storage[Any, Any] | View[Any],
         max_length: int,
         *,
-        shift_labels: bool = True,
-        overflow: Overflow = "truncate",
+        shift_labels: bool | None = None,
+        overflow: Overflow | None = None,
         pad_id: int = 0,
         columns: Iterable[str] | Mapping[str, str] = (),
         fields: Mapping[str, Side] | None = None,
     ) -> None:
         self.storage = checked_stream(storage, "PaddedDataset")
         self.max_length = whole_number("max_length", max_length, 1, MAX_SEQUENCE_LENGTH)
-        self.shift_labels, self.overflow = flag("shift_labels", shift_labels), checked_overflow(overflow)
+        self.shift_labels, self.overflow = checked_shift(shift_labels), checked_overflow(overflow, OVERFLOWS)
         self.pad_id = whole_number("pad_id", pad_id, 0, 2**32 - 1)
         self.fields, self.columns = checked_fields(fields), _checked_columns(columns)
         if taken := sorted(self.columns.keys() & {*RESERVED, *self.fields} - {"labels"}):
@@ -70,7 +63,7 @@ class PaddedDataset(View[dict[str, Any]]):
             )
 
     def _open(self) -> OpenView:
-        return opened(self.storage, _OpenPadded, self)
+        return self._open_as(_OpenPadded)
 
     def __repr__(self) -> str:
         return (
@@ -109,14 +102,16 @@ class _OpenPadded(RecordView, TokenView):
     def __init__(self, decoder: Decoder, view: PaddedDataset) -> None:
         super().__init__(decoder, view.max_length, view.shift_labels, view.fields, positions=False, pad_id=view.pad_id)
         self.measure()
-        if view.overflow != "truncate":
-            self.leave_out(self.record_lengths > view.max_length, view.overflow)
+        long = self.record_lengths > view.max_length
+        if view.overflow == "error" or (view.overflow is None and self.has_loss_mask):
+            self.refuse(long, self.has_loss_mask)
+        elif view.overflow == "drop":
+            self.leave_out(long, "drop")
+        elif view.overflow == "truncate" and self.has_loss_mask and "labels" not in view.columns:
+            self.leave_out(losing_all_targets(self.source, long, view.max_length), "truncate")
         self._columns = {key: _column(view.storage, name) for key, name in view.columns.items()}
         self.further_keys += tuple(self._columns)
-        self._may_lose_targets = self.has_loss_mask and "labels" not in self._columns
         self._describe(view)
-        if view.overflow == "truncate" and self._may_lose_targets:
-            self.try_longest()
 
     def _describe(self, view: PaddedDataset) -> None:
         data = self.source.fingerprint
@@ -126,7 +121,7 @@ class _OpenPadded(RecordView, TokenView):
             length=len(self.kept),
             max_length=view.max_length,
             shift_labels=view.shift_labels,
-            overflow=view.overflow,
+            overflow=described_overflow(view.overflow, "truncate", self.num_dropped),
             pad_id=view.pad_id,
             columns=tuple(view.columns.items()),
             fields=tuple(view.fields.items()),
@@ -154,30 +149,22 @@ class _OpenPadded(RecordView, TokenView):
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents, records = (yield from self.rows_of(indices)), self.kept[indices]
         tokens = self.token_batch((yield from self.source.shards.rows.read(extents, to_copy=True)), None)
-        cut_from = objects([None]).repeat(len(indices))
-        if self._may_lose_targets:
-            cut_from[self.record_lengths[records] > self.sequence_length] = self.path
         columns = {key: values[records] for key, values in self._columns.items()}
-        return PaddedBatch(tokens, extents.lengths, cut_from, columns)
+        return PaddedBatch(tokens, extents.lengths, columns)
 
 
 class PaddedBatch(LazyBatch):
-    """Samples of these `lengths`. For each that may have lost its targets by being cut, `cut_from` has its path."""
+    """Samples of these `lengths`."""
 
-    def __init__(
-        self, tokens: TokenBatch, lengths: Ints, cut_from: Objects, columns: Mapping[str, NDArray[Any]]
-    ) -> None:
+    def __init__(self, tokens: TokenBatch, lengths: Ints, columns: Mapping[str, NDArray[Any]]) -> None:
         self.count, self.kind = tokens.count, ("padded", tokens.shift, tokens.fields, *columns)
-        self._tokens, self._lengths, self._cut_from, self._columns = tokens, lengths, cut_from, columns
-        self._cut = cut_from.nonzero()[0]
+        self._tokens, self._lengths, self._columns = tokens, lengths, columns
 
     def _padded(self, start: int, stop: int) -> dict[str, Any]:
         lengths = self._lengths[start:stop]
         width = int(lengths.max(initial=1))
         batch = self._tokens.padded_to(width, start, stop)
         batch["attention_mask"] = attention_mask(lengths, width)
-        if len(cut := self._cut[slice(*self._cut.searchsorted((start, stop)))]):
-            warn_of_lost_targets(batch["labels"][cut - start, 1 - self._tokens.shift :], self._cut_from[cut])
         return batch
 
     def batch(self, start: int, stop: int) -> dict[str, Any]:
@@ -197,6 +184,5 @@ class PaddedBatch(LazyBatch):
         return PaddedBatch(
             TokenBatch.merge([part._tokens for part in parts], order),
             np.concatenate([part._lengths for part in parts])[order],
-            np.concatenate([part._cut_from for part in parts])[order],
             {key: np.concatenate([part._columns[key] for part in parts])[order] for key in parts[0]._columns},
         )

@@ -1,29 +1,21 @@
 """What the views share whose samples are one record each, padded to the longest of their batch."""
 
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Any, Literal, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._kernels import IGNORED
 from guideloom._util import Ints, is_tensor, pad, stack
-from guideloom.dataset._open_view import read_pass
-from guideloom.dataset._stored import MIB, StoredView, fitting
-from guideloom.errors import GuideLoomError, RecordError, SchemaError
+from guideloom.dataset._overflow import CONVERSATION_CHOICES
+from guideloom.dataset._stored import StoredView
+from guideloom.errors import RecordError, SchemaError
 from guideloom.io import run
 
-Overflow: TypeAlias = Literal["truncate", "drop", "error"]
-
-_PROBES = 128
-
-
-def checked_overflow(overflow: Overflow) -> Overflow:
-    if overflow not in ("truncate", "drop", "error"):
-        raise ValueError(f"overflow must be 'truncate', 'drop' or 'error', not {overflow!r}.")
-    return overflow
+Overflow: TypeAlias = Literal["truncate", "truncate_all", "drop", "error"]
+OVERFLOWS = get_args(Overflow)
 
 
 def pad_samples(pad_id: int, samples: list[Any]) -> Any:
@@ -59,17 +51,6 @@ def unpadded(batch: Mapping[str, Any], lengths: Ints) -> list[dict[str, Any]]:
     return [{key: values[at, :length] for key, values in batch.items()} for at, length in enumerate(lengths.tolist())]
 
 
-def warn_of_lost_targets(labels: Ints, paths: Iterable[str]) -> None:
-    """Take the labels of some rows that were cut, and the path of each."""
-    for path, is_lost in zip(paths, (labels == IGNORED).all(axis=1).tolist(), strict=True):
-        if is_lost:
-            warnings.warn(
-                f"Some records of {path} have no target left once they are cut to max_length. They teach nothing, and "
-                "a batch of them can have a loss of NaN. Raise max_length, or pass overflow='drop'.",
-                stacklevel=1,
-            )
-
-
 class RecordView(StoredView):
     """Sample i is record `kept[i]` of the source, whose records have `record_lengths`."""
 
@@ -82,29 +63,37 @@ class RecordView(StoredView):
         self.record_lengths = np.diff(run(self.source.record_starts()))
         self.kept = np.arange(len(self.record_lengths))
 
-    def leave_out(self, long: NDArray[np.bool_], overflow: Overflow) -> None:
-        """Drop the records that are too long, or refuse them."""
-        if long.any() and (overflow == "error" or long.all()):
-            raise RecordError(
-                f"Record {long.argmax():,} of {self.path} is longer than max_length, which is {self.sequence_length:,} "
-                f"(records that are too long: {long.sum():,} of {len(long):,}). Raise it, or pass overflow='truncate'"
-                + ("." if long.all() else " or 'drop'.")
+    def refuse(self, long: NDArray[np.bool_], is_masked: bool) -> None:
+        """Raise an error if any record is too long."""
+        if not long.any():
+            return
+        choices = "pass overflow='truncate' or 'drop'."
+        if is_masked:
+            choices = (
+                f"{CONVERSATION_CHOICES}. overflow='truncate_all' keeps every beginning, and continues a run that was "
+                "begun without overflow."
             )
-        if long.sum() > len(long) / 10:
-            warnings.warn(
-                f"{long.sum():,} of the {len(long):,} records of {self.path} are dropped, being longer than "
-                f"{self.sequence_length:,}. Raise max_length to keep more.",
-                stacklevel=1,
-            )
-        self.kept = self.kept[~long]
+        raise RecordError(
+            f"Record {long.argmax():,} of {self.path} is longer than max_length, which is {self.sequence_length:,} "
+            f"(records that are too long: {long.sum():,} of {len(long):,}). Raise it, or {choices}"
+        )
 
-    def try_longest(self) -> None:
-        """Make a batch of the longest records, so that a loss of all targets is usually warned of before a run."""
-        long = (self.record_lengths > self.sequence_length).nonzero()[0]
-        count = fitting(4 * MIB, int(self.record_lengths.max(initial=0)) * self.dtype.itemsize, _PROBES)
-        if len(chosen := long[self.record_lengths[long].argsort()[-count:]]):
-            with suppress(GuideLoomError):  # The read of that record will raise it, in its turn.
-                run(read_pass(self, chosen)).batch(0, len(chosen))
+    def leave_out(self, dropped: NDArray[np.bool_], overflow: Overflow) -> None:
+        """Drop some records, as `overflow` asks."""
+        reason = "being longer than" if overflow == "drop" else "having nothing to learn in their first"
+        message = (
+            f"{dropped.sum():,} of the {len(dropped):,} records of {self.path} are dropped, {reason} "
+            f"{self.sequence_length:,} tokens. Raise max_length to keep more."
+        )
+        if dropped.any() and dropped.all():
+            raise RecordError(message)
+        if dropped.sum() > len(dropped) / 10:
+            warnings.warn(message, stacklevel=1)
+        self.kept = self.kept[~dropped]
+
+    @property
+    def num_dropped(self) -> int:
+        return len(self.record_lengths) - len(self.kept)
 
     def holding(self, path: str, record: int, stop: int) -> Ints:
         found = run(self.source.find(record))[0] if path == self.path else np.empty(0, np.int64)

@@ -13,10 +13,12 @@ from guideloom._kernels import Objects, layout_of, objects
 from guideloom._util import Ints, running_total, whole_number
 from guideloom.dataset._descriptions import Pairs
 from guideloom.dataset._open_view import OpenView, SampleType, Trace
+from guideloom.dataset._overflow import checked_overflow, described_overflow
 from guideloom.dataset._padded import PaddedBatch
-from guideloom.dataset._padding import Overflow, RecordView, checked_overflow, pad_samples
-from guideloom.dataset._stored import checked_stream, opened
-from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, TokenBatch
+from guideloom.dataset._padding import OVERFLOWS, Overflow, RecordView, pad_samples
+from guideloom.dataset._scanning import rows_of_records
+from guideloom.dataset._stored import checked_stream
+from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH, TokenBatch, TrainingView
 from guideloom.dataset._view import View
 from guideloom.errors import RecordError, SchemaError
 from guideloom.io import Buffers, Plan, both, run
@@ -26,7 +28,7 @@ _MASKS = {"chosen": "loss_mask", "rejected": "rejected_mask"}
 _ROWS_AT_ONCE = 2**16
 
 
-class PreferenceDataset(View[dict[str, Ints]]):
+class PreferenceDataset(TrainingView):
     """The pairs that `build(schema="preference")` stores, as `input_ids`, `labels` and `attention_mask` of each side.
 
     The keys begin with `chosen_` and `rejected_`. Each side is the prompt and its answer, and is padded on the right
@@ -34,7 +36,8 @@ class PreferenceDataset(View[dict[str, Ints]]):
 
     Args:
         max_length: The most tokens of one side.
-        overflow: What to do with a pair that has a longer side, as in `PaddedDataset`.
+        overflow: What to do with a pair that has a longer side, as in `PaddedDataset`. The default is "error".
+            "truncate" drops a pair if one side would keep no target, or both sides would be equal.
         pad_id: The input in the padding.
     """
 
@@ -43,15 +46,16 @@ class PreferenceDataset(View[dict[str, Ints]]):
         storage: Storage[Any, Any] | View[Any],
         max_length: int,
         *,
-        overflow: Overflow = "truncate",
+        overflow: Overflow | None = None,
         pad_id: int = 0,
     ) -> None:
         self.storage = checked_stream(storage, "PreferenceDataset")
         self.max_length = whole_number("max_length", max_length, 1, MAX_SEQUENCE_LENGTH)
-        self.overflow, self.pad_id = checked_overflow(overflow), whole_number("pad_id", pad_id, 0, 2**32 - 1)
+        self.overflow = checked_overflow(overflow, OVERFLOWS)
+        self.pad_id = whole_number("pad_id", pad_id, 0, 2**32 - 1)
 
     def _open(self) -> OpenView:
-        return opened(self.storage, _OpenPairs, self)
+        return self._open_as(_OpenPairs)
 
     def __repr__(self) -> str:
         return (
@@ -73,14 +77,18 @@ class _OpenPairs(RecordView):
             )
         self.sequence_length, self._pad_id = view.max_length, view.pad_id
         self.measure()
-        if view.overflow != "truncate":
-            self.leave_out(self._has_long_side(), view.overflow)
+        if view.overflow in (None, "error"):
+            self.refuse(self._has_long_side(), is_masked=True)
+        elif view.overflow == "drop":
+            self.leave_out(self._has_long_side(), "drop")
+        elif view.overflow == "truncate":
+            self.leave_out(self._spoiled_by_cutting(), "truncate")
         description = Pairs(
             path=self.path,
             data=self.source.fingerprint,
             length=len(self.kept),
             max_length=view.max_length,
-            overflow=view.overflow,
+            overflow=described_overflow(view.overflow, "truncate", self.num_dropped),
             pad_id=view.pad_id,
         )
         usual = self.source.num_rows // max(1, self.source.num_records) + 1
@@ -94,8 +102,19 @@ class _OpenPairs(RecordView):
             stored_size=usual * self.dtype.itemsize,
         )
         self.describe_samples(description, samples)
-        if view.overflow == "truncate":
-            self.try_longest()
+
+    def _spoiled_by_cutting(self) -> NDArray[np.bool_]:
+        long = self._has_long_side()
+        spoiled = np.zeros_like(long)
+        spoiled[long] = [self._is_spoiled(pair) for pair in rows_of_records(self.source, long.nonzero()[0])]
+        return spoiled
+
+    def _is_spoiled(self, pair: NDArray[Any]) -> bool:
+        """Say whether a pair, once cut, has a side without a target, or prefers a text to itself."""
+        chosen = pair[pair["rejected"] == 0][: self.sequence_length]
+        rejected = pair[pair["rejected"] != 0][: self.sequence_length]
+        has_targets = chosen["loss_mask"][1:].any() and rejected["rejected_mask"][1:].any()
+        return not has_targets or np.array_equal(chosen["tokens"], rejected["tokens"])
 
     def _has_long_side(self) -> NDArray[np.bool_]:
         """Where a record's length does not tell, read the row beyond `max_length` from either end."""
@@ -158,8 +177,7 @@ class _PairBatch(LazyBatch):
             lengths = np.minimum(ends - firsts, self._limits[start:stop])
             rows = memory.parts(np.zeros_like(firsts), firsts * size, lengths * size)
             layouts = objects([layout_of(self._dtype, "tokens", self._pad_id, mask)]).repeat(stop - start)
-            cut_from = np.where(lengths < ends - firsts, paths, None)  # type: ignore[call-overload]
-            sides[side] = PaddedBatch(TokenBatch(rows, layouts, None, 1, 0, None), lengths, cut_from, {})
+            sides[side] = PaddedBatch(TokenBatch(rows, layouts, None, 1, 0, None), lengths, {})
         return sides
 
     def batch(self, start: int, stop: int) -> dict[str, Ints]:

@@ -1,8 +1,7 @@
-"""Recipes: a tree of views, from a YAML or JSON file. docs/runs.md lists the keys."""
+"""Recipes: a tree of views, from a YAML or JSON file. docs/recipes.md lists the keys."""
 
 import difflib
 import importlib
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,17 +18,19 @@ from guideloom.dataset._packed import PackedDataset
 from guideloom.dataset._padded import PaddedDataset
 from guideloom.dataset._plain import DocumentDataset, StreamDataset
 from guideloom.dataset._preference import PreferenceDataset
+from guideloom.dataset._recipe_file import VERSION, read_file, typed, typed_settings, yaml_value
+from guideloom.dataset._recipe_migration import old_split, old_value, old_view
 from guideloom.dataset._split import _Shuffled, train_validation_split
 from guideloom.dataset._subset import ConcatDataset, Subset
 from guideloom.dataset._view import View
 from guideloom.errors import RecipeError, UnsafeDataError
 from guideloom.io import is_url
-from guideloom.shuffle import BlockShuffle
+from guideloom.shuffle import MAX_LENGTH, BlockShuffle
 from guideloom.storage import open_storage
 
 # Each kind of view over a storage, and its settings, of which it needs the first. A mix passes them to its sources.
 VIEWS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "causal": (CausalLMDataset, ("sequence_length", "shift_labels", "document_masking", "fields")),
+    "causal": (CausalLMDataset, ("sequence_length", "shift_labels", "document_masking", "overflow", "fields")),
     "packed": (PackedDataset, ("sequence_length", "shift_labels", "overflow", "pad_id", "fields")),
     "padded": (PaddedDataset, ("max_length", "shift_labels", "overflow", "pad_id", "columns", "fields")),
     "preference": (PreferenceDataset, ("max_length", "overflow", "pad_id")),
@@ -44,10 +45,10 @@ _STEPS = {
     "random_map": ("name", "seed"),
     "subset": (),
     "shuffled": (),
-    "split": ("part", "seed", "shuffle"),
+    "split": ("part", "seed", "shuffle", "by"),
 }
-_MAX_JSON_BYTES = 64 * 2**20
-_MAX_VIEWS = 100_000  # YAML's aliases could make a small file stand for any number.
+_MAX_VIEWS = 100_000
+MAX_LEVELS = 128  # Of views and steps above a storage. Opening and reading take a few of Python's frames for each.
 
 
 def load_recipe(path: PathLike, *, trust: bool = False, storage_options: Mapping[str, Any] | None = None) -> View[Any]:
@@ -80,31 +81,7 @@ def read_recipe(path: PathLike, function: Callable[[str], Any], storage_options:
     file = os.path.abspath(os.path.expanduser(path))
     reader = _Reader(file, function, storage_options)
     with reader.at():
-        return reader.view(_document(file), {})
-
-
-def _document(file: str) -> Any:
-    if not file.lower().endswith(".json"):
-        from guideloom._inputs import read_yaml  # That package would slow down every program's start.
-
-        return read_yaml(file, octal=False)
-    if os.path.getsize(file) > _MAX_JSON_BYTES:
-        raise ValueError(f"The file has more than {_MAX_JSON_BYTES:,} bytes. Save long lists as selections.")
-    with open(file, "rb") as stream:
-        return json.load(stream, object_pairs_hook=_without_repeats, parse_float=_number)
-
-
-def _number(text: str) -> int | float:
-    return int(float(text)) if float(text).is_integer() else float(text)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"The key {key!r} comes twice. Keep one.")
-        found[key] = value
-    return found
+        return reader.recipe()
 
 
 def _checked(node: Any, allowed: Iterable[str], required: Iterable[str] = ()) -> dict[str, Any]:
@@ -121,11 +98,31 @@ def _checked(node: Any, allowed: Iterable[str], required: Iterable[str] = ()) ->
     return node
 
 
+def _slice(node: dict[str, Any]) -> slice:
+    bounds = {"start": None, "stop": None, "step": None} | _checked(node, ("start", "stop", "step"))
+    for name, bound in bounds.items():
+        if bound is not None:  # A slice may stop anywhere beyond the end.
+            whole_number(name, bound, -MAX_LENGTH, None if name == "stop" else MAX_LENGTH)
+    if bounds["step"] == 0:
+        raise ValueError("step must not be 0.")
+    return slice(*bounds.values())
+
+
 class _Reader:
     def __init__(self, file: str, function: Callable[[str], Any], storage_options: Mapping[str, Any] | None) -> None:
         self._file, self._function, self._storage_options = file, function, storage_options
         self._keys: list[str] = []
         self._views = 0
+        self._levels = 0  # How many views and steps lie above the view that is being read.
+        self._storages: dict[str, Any] = {}  # By their keys, so that a repeated `where` is evaluated once.
+        self._is_old = False
+        self._meaning = yaml_value
+
+    def recipe(self) -> View[Any]:
+        document, version = read_file(self._file)
+        if version < VERSION:
+            self._is_old, self._meaning = True, old_value
+        return self.view(document, {})
 
     @contextmanager
     def at(self, *keys: object) -> Iterator[None]:
@@ -135,7 +132,7 @@ class _Reader:
             yield
         except (RecipeError, UnsafeDataError):
             raise
-        except (ValueError, TypeError, IndexError, RecursionError) as error:
+        except (ValueError, TypeError, IndexError, OverflowError, RecursionError) as error:
             place = f"{self._file}, at {'.'.join(self._keys)[:300]}" if self._keys else self._file
             raise RecipeError(f"{place}: {error}") from None
         finally:
@@ -157,10 +154,16 @@ class _Reader:
         self._views += 1
         if self._views > _MAX_VIEWS:
             raise ValueError(f"The recipe has more than {_MAX_VIEWS:,} views.")
-        node = {"path": node} if isinstance(node, str) else node
+        node = typed_settings({"path": node} if isinstance(node, str) else node, self._meaning)
         mix_keys = ("sources", "weights", "amendments", "shuffle", *MIX_SETTINGS)
         _checked(node, (*_STORAGE, *mix_keys, "concat", *_INHERITED, "then"))
         settings = inherited | {name: node[name] for name in _INHERITED if name in node}
+        steps = self._each(node, "then", list, lambda step: typed_settings(step, self._meaning))
+        self._levels += 1 + len(steps)
+        if self._levels > MAX_LEVELS:
+            raise ValueError(
+                f"More than {MAX_LEVELS} views and `then` steps lie on top of each other. Join maps into one function."
+            )
         view: View[Any]
         if "sources" in node:
             view = self._mix(_checked(node, (*mix_keys, *_INHERITED, "then"), ("weights", "num_samples")), settings)
@@ -169,7 +172,8 @@ class _Reader:
             view = ConcatDataset(self._each(node, "concat", list, lambda each: self.view(each, settings)).values())
         else:
             view = self._stored(node, settings)
-        for number, step in self._each(node, "then", list, lambda step: step).items():
+        self._levels -= 1 + len(steps)
+        for number, step in steps.items():
             with self.at("then", number):
                 view = self._step(view, step)
         return view
@@ -186,10 +190,26 @@ class _Reader:
                 f"It lacks {names[0]!r}, which may also stand at the top of the file. For whole records, such as "
                 "images, give `view: documents`."
             )
-        view: View[Any] = make(self._storage(node), **{name: settings[name] for name in names if name in settings})
+        arguments = {name: settings[name] for name in names if name in settings}
+        if kind == "causal" and "overflow" not in node:
+            arguments.pop("overflow", None)  # What is said of whole records above does not let windows cut them.
+        if self._is_old:
+            return old_view(self._file, kind, make, self._storage(node), arguments)
+        if "shift_labels" in names and "shift_labels" not in arguments:
+            raise ValueError(
+                "It lacks 'shift_labels', which may also stand at the top of the file. Write `shift_labels: false` for "
+                "a model of transformers, or `shift_labels: true` for a loss of your own."
+            )
+        view: View[Any] = make(self._storage(node), **arguments)
         return view
 
     def _storage(self, node: dict[str, Any]) -> Any:
+        key = repr([(name, node[name]) for name in _STORAGE if name in node])
+        if key not in self._storages:
+            self._storages[key] = self._open_storage(node)
+        return self._storages[key]
+
+    def _open_storage(self, node: dict[str, Any]) -> Any:
         dtype = node.get("dtype")
         storage = open_storage(
             self._path(node["path"]),
@@ -202,7 +222,7 @@ class _Reader:
 
     def _path(self, given: Any) -> str:
         if not isinstance(given, str) or not given:
-            raise TypeError(f"A path must be text, not {given!r}. Put it in quotes.")
+            raise TypeError(f"A path must be text, not {repr(given)[:80]}. Put it in quotes.")
         return (
             given
             if is_url(given)
@@ -219,11 +239,11 @@ class _Reader:
         mix._lists_sources = True
         for number, change in self._each(node, "amendments", list, lambda change: change).items():
             with self.at("amendments", number):
-                mix, settings = self._amended(mix, change, settings)
+                mix, settings = self._amended(mix, typed_settings(change, self._meaning), settings)
         return mix
 
     def _amended(self, mix: MixedDataset[Any], change: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        keys = ("at", "weights", "add", "append", "exclude", "skip", "num_samples", "sequence_length")
+        keys = ("at", "weights", "add", "append", "exclude", "skip", "num_samples", "sequence_length", "allow_repeats")
         arguments = dict(_checked(change, keys, ["at"]))
         if "sequence_length" in change:
             settings = settings | {"sequence_length": change["sequence_length"]}
@@ -235,8 +255,9 @@ class _Reader:
 
     def _records(self, given: Any) -> Any:
         if isinstance(given, list):
-            return given
-        return self._storage(_checked({"path": given} if isinstance(given, str) else given, _STORAGE, ["path"]))
+            return typed(given, self._meaning)
+        node = typed_settings({"path": given} if isinstance(given, str) else given, self._meaning)
+        return self._storage(_checked(node, _STORAGE, ["path"]))
 
     def _step(self, view: View[Any], step: Any) -> View[Any]:
         _checked(step, (*_STEPS, *(key for keys in _STEPS.values() for key in keys)))
@@ -251,9 +272,10 @@ class _Reader:
         if kind == "shuffled":
             return _Shuffled(view, len(view), whole_number("shuffled", value))
         if kind == "subset":
-            is_range = isinstance(value, dict) and _checked(value, ("start", "stop", "step")) is value
-            return Subset(view, slice(*map(value.get, ("start", "stop", "step"))) if is_range else value)
+            return Subset(view, _slice(value) if isinstance(value, dict) else value)
         if (part := options.pop("part", None)) not in ("train", "validation"):
             raise ValueError(f"part must be train or validation, not {part!r}.")
+        if self._is_old and "by" not in options:
+            return old_split(self._file, view, value, options, part == "validation")
         parts: tuple[View[Any], View[Any]] = train_validation_split(view, value, **options)
         return parts[part == "validation"]

@@ -1,5 +1,6 @@
 """Writing a tree of views as a recipe that gives the same samples, and the same checkpoints."""
 
+import io
 import json
 import math
 import os
@@ -12,8 +13,10 @@ import numpy as np
 
 from guideloom._shards import Location, PathLike, describe_dtype
 from guideloom._util import require
+from guideloom.dataset._descriptions import hash_of
 from guideloom.dataset._mixed import MixedDataset
-from guideloom.dataset._recipe_reading import MIX_SETTINGS, VIEWS, import_function
+from guideloom.dataset._recipe_file import VERSION
+from guideloom.dataset._recipe_reading import MAX_LEVELS, MIX_SETTINGS, VIEWS, import_function
 from guideloom.dataset._split import _Shuffled
 from guideloom.dataset._subset import ConcatDataset, Subset
 from guideloom.dataset._view import View, _MappedView
@@ -32,17 +35,25 @@ def save_recipe(view: View[Any], path: PathLike) -> None:
     """
     file = os.path.abspath(os.path.expanduser(path))
     writer = _Writer(file)
-    node = writer.view(view)
+    node = {"version": VERSION, **writer.view(view)}
     if file.lower().endswith(".json"):
         text = json.dumps(node, indent=2) + "\n"
     else:
-        text = require("yaml", "text").safe_dump(node, sort_keys=False, default_flow_style=None, width=120)
+        text = _yaml_text(node)
         if len(text) > _MAX_YAML_BYTES:
             raise RecipeError(f"The recipe has more than {_MAX_YAML_BYTES:,} bytes. Give it a name that ends in .json.")
     for folder, selection in writer.unsaved.items():
-        selection.save(folder)
+        selection.save(folder, overwrite=True)
     folder, name = os.path.split(file)
     Location(folder).directory().publish(name, text.encode(), replace=True)
+
+
+def _yaml_text(node: dict[str, Any]) -> str:
+    yaml, stream = require("ruamel.yaml", "text").YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False
+    yaml.allow_unicode, yaml.default_flow_style, yaml.width = False, False, _MAX_YAML_BYTES
+    yaml.dump(node, stream)
+    return stream.getvalue()
 
 
 class _Writer:
@@ -53,6 +64,8 @@ class _Writer:
     def view(self, view: Any) -> dict[str, Any]:
         if isinstance(view, _MappedView | Subset | _Shuffled):
             node = self.view(view.view)
+            if len(node.get("then", ())) + 1 >= MAX_LEVELS:
+                raise RecipeError(f"A recipe holds fewer than {MAX_LEVELS} steps on a view. Join maps into one.")
             return node | {"then": [*node.get("then", ()), _step(view)]}
         if isinstance(view, MixedDataset):
             return self._mix(view)
@@ -60,7 +73,7 @@ class _Writer:
             return {"concat": list(map(self.view, view.views))}
         for kind, (make, settings) in VIEWS.items():
             if type(view) is make:
-                given = {name: getattr(view, name) for name in settings if getattr(view, name) != {}}
+                given = {name: getattr(view, name) for name in settings if getattr(view, name) not in ({}, None)}
                 if "columns" in given and view.storage._columns_dir:
                     given["columns_dir"] = self._path(view.storage._columns_dir)
                 return {**self._storage(view.storage), "view": kind, **given}
@@ -81,12 +94,17 @@ class _Writer:
             }
         if isinstance(storage._list, Location):
             return {"path": self._path(storage._list)}
-        folder = os.path.join(f"{self._file}.selections", storage._facts.fingerprint)
+        # Copies of a dataset have one fingerprint, and may still have other columns.
+        places = [self._path(place) for place in (storage._location, storage._columns_dir) if place]
+        folder = os.path.join(f"{self._file}.selections", hash_of(storage._facts.fingerprint, places))
         self.unsaved[folder] = storage
         return {"path": self._path(Location(folder))}
 
     def _path(self, location: Location) -> str:
-        return location.path if location.is_url else os.path.relpath(location.path, os.path.dirname(self._file))
+        if location.is_url:
+            return location.path
+        path = os.path.relpath(location.path, os.path.dirname(self._file))
+        return os.path.join(os.curdir, path) if path.startswith("~") else path
 
     def _mix(self, mix: MixedDataset[Any]) -> dict[str, Any]:
         first, *later = mix._eras

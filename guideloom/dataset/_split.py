@@ -5,53 +5,79 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 import xxhash
 
 from guideloom._util import Ints, flag, whole_number
 from guideloom.dataset._descriptions import Amended, Mix, Shuffled, hash_of
+from guideloom.dataset._document_split import split_by_document
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._overlap import differently_cut_sources, repeated_source, repeating_selection, used_children
 from guideloom.dataset._sequences import checked_source, fingerprint_of
+from guideloom.dataset._stored import StoredView
 from guideloom.dataset._subset import OpenSubset, Subset
-from guideloom.dataset._view import View
+from guideloom.dataset._view import View, ViewReader
 from guideloom.shuffle import FeistelShuffler, derive_key
 from guideloom.storage import Storage
 
 T = TypeVar("T")
+By: TypeAlias = Literal["document", "sample"]
 
 _WAY_OUT = "Split each source first, and mix the parts."
 
 
 @overload
 def train_validation_split(
-    source: View[T], validation_size: float, *, shuffle: bool = True, seed: int = 0
+    source: View[T], validation_size: float, *, shuffle: bool = True, seed: int = 0, by: By = "document"
 ) -> tuple[View[T], View[T]]: ...
 @overload
 def train_validation_split(
-    source: Any, validation_size: float, *, shuffle: bool = True, seed: int = 0
+    source: Any, validation_size: float, *, shuffle: bool = True, seed: int = 0, by: By = "document"
 ) -> tuple[Sequence[Any], Sequence[Any]]: ...
-def train_validation_split(source: Any, validation_size: float, *, shuffle: bool = True, seed: int = 0) -> Any:
-    """Return `(train, validation)`, which share no sample and copy none. A view gives views, in constant memory.
+def train_validation_split(
+    source: Any, validation_size: float, *, shuffle: bool = True, seed: int = 0, by: By = "document"
+) -> Any:
+    """Return `(train, validation)`, which share no sample and copy none. A view or a storage gives views.
 
     Args:
-        source: A view, a storage, or anything with `len` and integer indexing. A storage is split by record, and
-            the views of streams take its parts in the place of a storage.
-        validation_size: A count, or a fraction between 0 and 1. Neither part may be empty.
-        shuffle: Whether to choose at random. If not, validation is the first samples and train is the rest.
+        source: A view, a storage, or anything with `len` and integer indexing. The views of streams take a storage's
+            parts in the place of a storage.
+        validation_size: A count of samples, or a fraction between 0 and 1. Neither part may be empty. By document,
+            the size is approximate.
+        shuffle: Whether to choose at random, and shuffle each part. If not, validation is the first documents or
+            samples, and train is the rest.
         seed: Decides the choice.
+        by: "document" keeps a stored document, its exact copies and all pairs with one prompt on one side. It reads
+            the data once, and a hash of each document's content picks the side. "sample" divides the samples
+            whatever they hold, in constant time and memory. A sequence of your own is always split by sample.
     """
     source = checked_source("source", source)
+    if by not in ("document", "sample"):
+        raise ValueError(f"by must be 'document' or 'sample', not {by!r}.")
     shuffle, seed, length = flag("shuffle", shuffle), whole_number("seed", seed), len(source)
     held_out = _count(validation_size, length)
+    if isinstance(source, ViewReader) and by == "document" and _is_stored(source._opened):
+        raise TypeError("A reader cannot be split by document. Split its view instead, or pass by='sample'.")
     if isinstance(source, View):
-        _check_can_be_split(source._reader()._opened, shuffle)
+        opened = source._reader()._opened
+        _check_can_be_split(opened, shuffle)
+        if by == "document" and _is_stored(opened):
+            return split_by_document(source, validation_size, shuffle, seed)
+        if names := differently_cut_sources(opened):
+            warnings.warn(
+                f"{names} are views of the same data, so with by='sample' both parts may have the same tokens.",
+                stacklevel=2,
+            )
         view = _Shuffled(source, length, seed) if shuffle else source
         return Subset(view, range(held_out, length)), Subset(view, range(held_out))
     order = np.random.default_rng(seed).permutation(length) if shuffle else np.arange(length)
     return _SequencePart(source, order[held_out:]), _SequencePart(source, order[:held_out])
+
+
+def _is_stored(view: OpenView) -> bool:
+    return any(isinstance(each, StoredView) for each in view.walk())
 
 
 def _count(size: Any, length: int) -> int:
@@ -86,12 +112,6 @@ def _check_can_be_split(view: OpenView, shuffle: bool) -> None:
         raise ValueError(f"The selection under {name} repeats records, so both parts could have them. Split it first.")
     if names := repeated_source(view):
         raise ValueError(f"Some samples of {names} come twice, so both parts could have the same ones. {_WAY_OUT}")
-    if names := differently_cut_sources(view):
-        warnings.warn(
-            f"{names} are views of the same data, so both parts of the split may have the same tokens. Split the "
-            "storage instead, or hold documents out with `build --validation`.",
-            stacklevel=3,
-        )
 
 
 class _Shuffled(View[T]):

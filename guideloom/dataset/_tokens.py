@@ -3,24 +3,49 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from guideloom._kernels import IGNORED, Objects, TokenRows, layout_of, next_token_batch, objects
 from guideloom._shards import Extents
-from guideloom._util import Ints, pick_groups, running_total
+from guideloom._util import Ints, flag, pick_groups, running_total
 from guideloom.dataset._descriptions import Description
 from guideloom.dataset._fields import Fields, Side
-from guideloom.dataset._open_view import SampleType, Trace
-from guideloom.dataset._stored import StoredView
+from guideloom.dataset._open_view import OpenView, SampleType, Trace
+from guideloom.dataset._stored import StoredView, opened
+from guideloom.dataset._view import View
 from guideloom.io import Buffers, Plan
-from guideloom.storage import Decoder, LazyBatch, unstacked
+from guideloom.storage import Decoder, LazyBatch, Storage, unstacked
 from guideloom.storage_format import token_field
 
 MAX_SEQUENCE_LENGTH = 2**30
+
+
+def checked_shift(shift_labels: bool | None) -> bool:
+    """No default is right for all models, and the wrong value trains without an error."""
+    if shift_labels is None:
+        raise TypeError(
+            "shift_labels must be given. Write shift_labels=False for a model of transformers, which shifts the labels "
+            "itself, or shift_labels=True for a loss of your own that compares logits[i] with labels[i]. A run that "
+            "was begun without it goes on with shift_labels=True."
+        )
+    return flag("shift_labels", shift_labels)
+
+
+class TrainingView(View[dict[str, Any]]):
+    """A view that makes a model's inputs and labels of a storage's tokens."""
+
+    storage: Storage[Any, Any]
+    _flaws: tuple[str, ...] = ()  # Given by a recipe that relies on a default that has changed.
+
+    def _open_as(self, make: Callable[[Decoder, Any], OpenView]) -> OpenView:
+        view = opened(self.storage, make, self)
+        view.info = replace(view.info, flaws=(*view.info.flaws, *self._flaws))
+        return view
 
 
 class TokenView(StoredView):

@@ -1,6 +1,7 @@
 """The built-in formats. Write your own on the base classes in `guideloom.types`."""
 
 from guideloom.storage_format._arrays import DocumentNumpyFormat
+from guideloom.storage_format._content import content_fields, packed, split_by, unpacked
 from guideloom.storage_format._fields import DocumentFieldsFormat
 from guideloom.storage_format._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
 from guideloom.storage_format._rows import (

@@ -57,8 +57,8 @@ def views(folder):
         "subset by slice": gl.Subset(mix(folder), slice(None, None, -1)),
         "subset by list": gl.Subset(windows(web), [5, 1, -1, 8, 8, 2, 20, 3, 0, 7, 9]),
         "concatenation": gl.ConcatDataset([windows(code), windows(web)]),
-        "training part": gl.train_validation_split(windows(web), 0.3, seed=2)[0],
-        "validation part": gl.train_validation_split(windows(web), 12, shuffle=False)[1],
+        "training part": gl.train_validation_split(windows(web), 0.3, seed=2, by="sample")[0],
+        "validation part": gl.train_validation_split(windows(web), 12, shuffle=False, by="sample")[1],
         "list": [{"x": np.array([n, n * n])} for n in range(17)],
         "part of a list": gl.train_validation_split(list(range(30)), 5, seed=1)[0],
     }

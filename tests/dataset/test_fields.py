@@ -47,9 +47,9 @@ def assert_aligned(batch, shifted):
 VIEWS = [
     gl.CausalLMDataset,
     partial(gl.CausalLMDataset, document_masking=True),
-    gl.PackedDataset,
-    partial(gl.PackedDataset, overflow="truncate"),
-    gl.PaddedDataset,
+    partial(gl.PackedDataset, overflow="split"),
+    partial(gl.PackedDataset, overflow="truncate_all"),
+    partial(gl.PaddedDataset, overflow="truncate_all"),
 ]
 SHARDS = st.lists(st.lists(st.integers(1, 12), min_size=1, max_size=5), min_size=1, max_size=3)
 
@@ -106,7 +106,9 @@ def test_small_floats_keep_their_type(tmp_path, name):
     with storage.sync_writer() as writer:
         writer.extend(0, ({"tokens": ids, "top": np.outer(ids, [1.0, 0.5])} for ids in ([1, 2, 3], [4], [5, 6])))
         writer.commit(0)
-    padded, packed = (make(storage, 4, fields={"top": "input"}) for make in (gl.PaddedDataset, gl.PackedDataset))
+    padded, packed = (
+        make(storage, 4, shift_labels=True, fields={"top": "input"}) for make in (gl.PaddedDataset, gl.PackedDataset)
+    )
     excluded = gl.MixedDataset({"a": packed}, {"a": 1}, num_samples=2).amend(0, exclude={"a": [0]})
     for view in padded, padded.map(dict), packed, excluded:
         batch = next(iter(gl.StatefulDataLoader(view, local_batch_size=2)))
@@ -129,7 +131,7 @@ def test_a_checkpoint_knows_the_fields_but_not_their_order(tmp_path):
 
 @pytest.mark.parametrize("make", [gl.CausalLMDataset, gl.PackedDataset])
 def test_a_view_that_was_pickled_without_fields_has_none(tmp_path, make):
-    view = make(stored(tmp_path, [[9]]), 4)
+    view = make(stored(tmp_path, [[9]]), 9, shift_labels=False)
     del view.fields
     assert "top" not in pickle.loads(pickle.dumps(view))[0]
 

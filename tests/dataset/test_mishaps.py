@@ -101,7 +101,7 @@ def test_a_split_is_refused_exactly_if_a_sample_comes_twice(views, tree):
     view = grown(views, tree)
     drawn = values(view)
     try:
-        gl.train_validation_split(view, 1)
+        gl.train_validation_split(view, 1, by="sample")
     except ValueError:
         assert len(set(drawn)) < len(drawn)
     else:
@@ -117,7 +117,7 @@ def test_a_split_of_two_views_of_the_same_tokens_warns(views):
         ]
     )
     with pytest.warns(UserWarning, match="views of the same data"):
-        gl.train_validation_split(joined, 5)
+        gl.train_validation_split(joined, 5, by="sample")
 
 
 def test_a_weight_too_small_for_one_sample_is_named(views):
@@ -205,14 +205,3 @@ def test_a_config_names_its_shards(views):
         loader(law=1, news=3).load_state_dict(loader(news=3, law=1).state_dict())
     with pytest.warns(UserWarning, match="source '1' is worth less.*'1' is .*law"):
         loader(news=1e6, law=1)
-
-
-def test_windows_without_a_target_get_a_warning(tmp_path):
-    storage = gl.StreamStorage(tmp_path, gl.StreamNumpyFormat([("tokens", "u2"), ("loss_mask", "u1")]))
-    with storage.sync_writer() as writer:
-        writer.extend(0, [{"tokens": np.arange(30), "loss_mask": np.arange(30) >= 25}] * 50)
-    with pytest.warns(UserWarning, match="no target.*NaN.*PackedDataset"):
-        windows = gl.CausalLMDataset(storage, 8, shift_labels=True)[:]
-    assert any((window["labels"] == -100).all() for window in windows)
-    with warnings.catch_warnings(action="error"):
-        assert all((window["labels"] != -100).any() for window in gl.CausalLMDataset(storage, 32, shift_labels=True))

@@ -74,7 +74,7 @@ def test_any_stream_of_integers_is_tokens(tmp_path, make, dtype):
     (rows[next(n for n in rows.dtype.names if n in ("ids", "tokens"))] if rows.dtype.names else rows)[:] = range(5)
     with StreamStorage(tmp_path, StreamNumpyFormat(dtype)).sync_writer() as writer:
         writer.append(0, rows)
-    assert make(open_storage(tmp_path), 4)[0]["input_ids"].tolist() == [0, 1, 2, 3]
+    assert make(open_storage(tmp_path), 4, shift_labels=True, overflow="split")[0]["input_ids"].tolist() == [0, 1, 2, 3]
 
 
 def test_a_stream_with_spans_is_masked_by_record(tmp_path):
@@ -124,7 +124,7 @@ def test_a_checkpoint_knows_the_settings(tmp_path, change):
     state = BatchLoader(CausalLMDataset(storage, 4, shift_labels=True)).state_dict()
     assert state["view"] == "CausalLMDataset(sequence_length=4, shift_labels=True, document_masking=False)"
     with pytest.raises(CheckpointError, match=next(iter(change))):
-        BatchLoader(CausalLMDataset(storage, 4, **change)).load_state_dict(state)
+        BatchLoader(CausalLMDataset(storage, 4, **{"shift_labels": True, **change})).load_state_dict(state)
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])

@@ -64,17 +64,28 @@ def test_ties_are_frozen(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*may then have no target")
-@given(SHARDS, st.integers(1, 32), st.sampled_from(["split", "truncate", "drop"]), st.booleans(), st.booleans())
+@given(
+    SHARDS,
+    st.integers(1, 32),
+    st.sampled_from(["split", "truncate", "truncate_all", "drop"]),
+    st.booleans(),
+    st.booleans(),
+)
 def test_every_kept_token_appears_once(tmp_path_factory, shards, length, overflow, shift, stored_mask):
     folder = tmp_path_factory.mktemp("data")
     storage, documents = masked_storage(folder / "masked", shards)
     if not stored_mask:
         storage = token_storage(folder / "plain", numbered_documents(shards))
+
+    def keeps_its_start(tokens):
+        has_target = not stored_mask or any(token % 3 for token in tokens[1:length])
+        return overflow == "truncate_all" or (overflow == "truncate" and has_target)
+
     pieces = [
         tokens[start : start + length]
         for tokens in documents
         for start in range(0, len(tokens), length)
-        if overflow == "split" or len(tokens) <= length or (overflow == "truncate" and not start)
+        if overflow == "split" or len(tokens) <= length or (keeps_its_start(tokens) and not start)
     ]
     view = PackedDataset(storage, length, shift_labels=shift, overflow=overflow, pad_id=70_000)
     found, rooms = [], []
@@ -123,9 +134,8 @@ def test_replaced_data_is_packed_anew(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("overflow", ["split", "truncate"])
-def test_cutting_masked_documents_gives_a_warning(tmp_path, overflow):
+def test_splitting_masked_documents_gives_a_warning(tmp_path):
     storage, _ = masked_storage(tmp_path, [[3, 9, 4]])
-    assert PackedDataset(storage, 9, shift_labels=True, overflow=overflow).report().long_documents == 0
+    assert PackedDataset(storage, 9, shift_labels=True, overflow="split").report().long_documents == 0
     with pytest.warns(UserWarning, match="1 of 3 documents.*NaN"):
-        PackedDataset(storage, 8, shift_labels=True, overflow=overflow).report()
+        PackedDataset(storage, 8, shift_labels=True, overflow="split").report()

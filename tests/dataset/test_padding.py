@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -57,12 +56,12 @@ def assert_gives(view, samples, pad_id=0):
     assert list(batches) == [padded(samples[at : at + 3], pad_id) for at in range(0, len(samples), 3)]
 
 
-@pytest.mark.filterwarnings("ignore:.*no target")
+@pytest.mark.filterwarnings("ignore:.*are dropped")
 @given(
     st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=4), max_size=3),
     st.integers(1, 8),
     st.booleans(),
-    st.sampled_from(["truncate", "drop"]),
+    st.sampled_from(["truncate_all", "drop"]),
     st.data(),
 )
 def test_a_record_is_a_row(shards, limit, shifted, overflow, data):
@@ -71,18 +70,18 @@ def test_a_record_is_a_row(shards, limit, shifted, overflow, data):
         if data.draw(st.booleans()):
             chosen = [0, *data.draw(st.lists(st.integers(0, len(records) - 1), max_size=8))]
             storage, records = storage.take(chosen), [records[at] for at in chosen]
-        records = [record[:limit] for record in records if overflow == "truncate" or len(record) <= limit]
+        records = [record[:limit] for record in records if overflow != "drop" or len(record) <= limit]
         view = gl.PaddedDataset(storage, limit, shift_labels=shifted, overflow=overflow, pad_id=999)
         assert_gives(view, [row_of(ids, [id % 3 for id in ids], shifted) for ids in records], 999)
 
 
-@pytest.mark.filterwarnings("ignore:.*no target")
-@pytest.mark.parametrize("overflow", ["truncate", "drop"])
+@pytest.mark.filterwarnings("ignore:.*are dropped")
+@pytest.mark.parametrize("overflow", ["truncate_all", "drop"])
 def test_a_pair_is_two_rows(tmp_path, overflow):
     storage = pair_storage(tmp_path)
     for limit in range(3, 12):
         for data, pairs in (storage, PAIRS), (storage.take([3, 2, 2, 0]), [PAIRS[at] for at in (3, 2, 2, 0)]):
-            kept = [pair for pair in pairs if overflow == "truncate" or len(pair[0]) + max(map(len, pair[1:])) < limit]
+            kept = [pair for pair in pairs if overflow != "drop" or len(pair[0]) + max(map(len, pair[1:])) < limit]
             view = gl.PreferenceDataset(data, limit, overflow=overflow, pad_id=7)
             assert_gives(view, [pair_of(*pair, limit=limit) for pair in kept], 7)
 
@@ -92,10 +91,14 @@ def views(request, tmp_path):
     """Three views of one kind, which differ in their limits and in the type of their rows."""
     if request.param == "pairs":
         one, other = pair_storage(tmp_path / "one"), pair_storage(tmp_path / "other", [("A", "B" * 20, "C")] * 2)
-        return [gl.PreferenceDataset(data, limit, pad_id=7) for data, limit in ((one, 20), (one, 7), (other, 15))]
+        return [
+            gl.PreferenceDataset(data, limit, overflow="truncate", pad_id=7)
+            for data, limit in ((one, 20), (one, 7), (other, 15))
+        ]
     one, other = masked_storage(tmp_path / "one", LENGTHS)[0], token_storage(tmp_path / "other", [[[5] * 20, [6]]])
     return [
-        gl.PaddedDataset(data, limit, shift_labels=True, pad_id=7) for data, limit in ((one, 20), (one, 4), (other, 15))
+        gl.PaddedDataset(data, limit, shift_labels=True, overflow="truncate", pad_id=7)
+        for data, limit in ((one, 20), (one, 4), (other, 15))
     ]
 
 
@@ -157,7 +160,7 @@ def test_a_mix_knows_where_its_records_are(views):
     assert traced and mix.positions_of("a", 1) == traced
 
 
-@pytest.mark.filterwarnings("ignore:.*no target")
+@pytest.mark.filterwarnings("ignore:.*are dropped")
 def test_traces_and_find_leave_out_what_was_cut(tmp_path):
     storage = pair_storage(tmp_path / "pairs")
 
@@ -165,10 +168,10 @@ def test_traces_and_find_leave_out_what_was_cut(tmp_path):
         with view.sync_reader() as reader:
             return [(part.record, part.start, part.length) for part in reader.trace(index)]
 
-    assert parts(gl.PaddedDataset(storage, 5, shift_labels=True), 1) == [(1, 0, 5)]
+    assert parts(gl.PaddedDataset(storage, 5, shift_labels=True, overflow="truncate_all"), 1) == [(1, 0, 5)]
     assert parts(gl.PaddedDataset(storage, 6, shift_labels=True, overflow="drop"), 0) == [(2, 0, 6)]
-    assert parts(gl.PreferenceDataset(storage, 5), 0) == [(0, 0, 4 + 5)]
-    assert parts(gl.PreferenceDataset(storage, 5), 1) == [(1, 0, 5), (1, 10, 5)]
+    assert parts(gl.PreferenceDataset(storage, 5, overflow="truncate_all"), 0) == [(0, 0, 4 + 5)]
+    assert parts(gl.PreferenceDataset(storage, 5, overflow="truncate_all"), 1) == [(1, 0, 5), (1, 10, 5)]
 
     def seen(text, **recipe):
         (tmp_path / "run.json").write_text(json.dumps({"path": "pairs", "view": "preference", **recipe}))
@@ -179,28 +182,6 @@ def test_traces_and_find_leave_out_what_was_cut(tmp_path):
     assert seen("rs", max_length=7, overflow="drop") == [1]
     assert "the loss leaves out 1 of its 3 tokens" in cli("find", tmp_path / "run.json", "bde").stdout
     assert "+ s" in cli("show", tmp_path / "run.json", 1).stdout
-
-
-def test_cutting_all_targets_away_is_never_silent(tmp_path):
-    records = [{"prompt": "a", "completion": "b" * 20}] * 200 + [{"prompt": "a" * 8, "completion": "b"}]
-    build(iter(records), tmp_path / "data", schema="prompt-completion", workers=1)
-    storage, pairs = gl.open_storage(tmp_path / "data"), pair_storage(tmp_path / "pairs")
-    with warnings.catch_warnings(action="error"):
-        assert (
-            len(list(gl.PaddedDataset(storage, 9, shift_labels=True))) == 201
-            and len(list(gl.PreferenceDataset(pairs, 7))) == 4
-        )
-        late = gl.PaddedDataset(storage, 8, shift_labels=True)
-        assert len(late) == 201  # Opening tries only the longest records.
-    with pytest.warns(UserWarning, match="no target left"):
-        list(
-            gl.BatchLoader(
-                gl.ConcatDataset([gl.PaddedDataset(storage, 30, shift_labels=True), late]), local_batch_size=67
-            )
-        )
-    for view in gl.PaddedDataset(storage.take([0, 200]), 8, shift_labels=True), gl.PreferenceDataset(pairs, 6):
-        with pytest.warns(UserWarning, match="no target left"):
-            len(view)
 
 
 def test_columns_give_a_value_for_each_record(tmp_path):
@@ -235,7 +216,7 @@ def test_mistakes(tmp_path):
         len(gl.PaddedDataset(storage, 5, shift_labels=True, overflow="error"))
     with pytest.raises(gl.RecordError, match=r"Record 1 .* 1 of 4\)"):
         len(gl.PreferenceDataset(pairs, 8, overflow="error"))
-    with pytest.raises(gl.RecordError, match="4 of 4"):
+    with pytest.raises(gl.RecordError, match="4 of the 4"):
         len(gl.PreferenceDataset(pairs, 2, overflow="drop"))
     with pytest.raises(ValueError, match="overflow"):
         gl.PaddedDataset(storage, 5, shift_labels=True, overflow="split")

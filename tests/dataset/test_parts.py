@@ -42,7 +42,7 @@ def test_bad_subsets_are_refused(view, indices):
 
 def test_a_checkpoint_knows_the_part(view):
     parts = [Subset(view, range(4)), Subset(view, range(1, 5)), Subset(view, [3, 1, 2, 0]), Subset(view, [3, 2, 1, 0])]
-    parts += [train_validation_split(view, 4, seed=seed)[1] for seed in (0, 1)]
+    parts += [train_validation_split(view, 4, seed=seed, by="sample")[1] for seed in (0, 1)]
     parts += [ConcatDataset([Subset(view, [a]), Subset(view, range(3))]) for a in (0, 1)]
     states = [BatchLoader(part).state_dict() for part in parts]
     assert len({json.dumps(state) for state in states}) == len(parts)
@@ -57,16 +57,19 @@ def test_a_checkpoint_knows_the_part(view):
 
 
 def test_a_view_splits_into_views(view):
-    train, validation = train_validation_split(view, 0.25, seed=1)
+    train, validation = train_validation_split(view, 0.25, seed=1, by="sample")
     assert isinstance(train, View) and listed(validation) == [3, 12, 0, 17, 18]
     assert sorted(listed(train) + listed(validation)) == list(range(20))
-    assert list(map(listed, train_validation_split(view, 3, shuffle=False))) == [list(range(3, 20)), [0, 1, 2]]
+    assert list(map(listed, train_validation_split(view, 3, shuffle=False, by="sample"))) == [
+        list(range(3, 20)),
+        [0, 1, 2],
+    ]
 
 
 def test_a_split_takes_constant_memory(tmp_path):
-    huge = CausalLMDataset(token_storage(tmp_path, [[np.zeros(10**7 + 1, np.uint16)]]), 1)
+    huge = CausalLMDataset(token_storage(tmp_path, [[np.zeros(10**7 + 1, np.uint16)]]), 1, shift_labels=True)
     tracemalloc.start()
-    train, validation = train_validation_split(huge, 0.01)
+    train, validation = train_validation_split(huge, 0.01, by="sample")
     batch = next(iter(BatchLoader(train, local_batch_size=4, shuffle=True)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -75,7 +78,7 @@ def test_a_split_takes_constant_memory(tmp_path):
 
 
 def test_a_mix_is_split_only_where_that_is_sound(view):
-    train, validation = train_validation_split(MixedDataset({"a": view}, {"a": 1}, num_samples=20), 5)
+    train, validation = train_validation_split(MixedDataset({"a": view}, {"a": 1}, num_samples=20), 5, by="sample")
     assert not set(listed(train)) & set(listed(validation))
     with pytest.raises(ValueError, match="repeats source 'a'"):
         train_validation_split(MixedDataset({"a": view}, {"a": 1}, num_samples=21), 5)

@@ -1,6 +1,8 @@
 """Recipes: reading, writing, and what they refuse."""
 
 import json
+import pickle
+import shutil
 from itertools import islice
 
 import pytest
@@ -44,7 +46,9 @@ def test_a_saved_tree_gives_the_same_samples_and_checkpoints_after_a_move(data, 
         shuffle=shuffle,
     )
     mix = mix.amend(4, skip=2, append={"yes": windows(b)}, exclude={"yes": iter([5])})
-    mix = mix.amend(12, add={"part": gl.train_validation_split(windows(b), 2)[0]}, weights={"yes": 1, "part": 2})
+    mix = mix.amend(
+        12, add={"part": gl.train_validation_split(windows(b), 2, by="sample")[0]}, weights={"yes": 1, "part": 2}
+    )
     mix = mix.amend(
         16, exclude={"yes": b.take([7, 6])}, num_samples=30, weights=[(16, {"yes": 1, "part": 1}), (20, {"yes": 1})]
     )
@@ -61,6 +65,8 @@ def test_a_saved_tree_gives_the_same_samples_and_checkpoints_after_a_move(data, 
 
 def test_settings_pass_down_and_follow_an_amendment(data, tmp_path):
     (tmp_path / "run" / "recipe.yml").write_text("""
+        version: 2
+        shift_labels: true
         sequence_length: 2
         max_sequence_length: 4
         document_masking: true
@@ -84,10 +90,13 @@ def test_settings_pass_down_and_follow_an_amendment(data, tmp_path):
 
 def test_a_config_names_a_recipe(data, tmp_path):
     recipe = tmp_path / "run" / "one.json"
-    recipe.write_text(json.dumps({"path": "a", "sequence_length": 3, "then": [{"split": 2, "part": "validation"}]}))
+    steps = [{"split": 2, "part": "validation", "by": "sample"}]
+    recipe.write_text(
+        json.dumps({"version": 2, "path": "a", "sequence_length": 3, "shift_labels": True, "then": steps})
+    )
     batches = gl.build_dataloader(gl.DataConfig(recipe=recipe, micro_batch_size=2))
     assert [batch["input_ids"].tolist() for batch in batches] == [
-        rows(gl.train_validation_split(gl.CausalLMDataset(data[0], 3, shift_labels=True), 2)[1])
+        rows(gl.train_validation_split(gl.CausalLMDataset(data[0], 3, shift_labels=True), 2, by="sample")[1])
     ]
     assert len(gl.build_dataloader(gl.DataConfig(recipe=recipe, block_size=3))) == 2
     with pytest.raises(ValueError, match=r"block_size is 4, but the samples of .*one\.json have 3 tokens"):
@@ -95,7 +104,6 @@ def test_a_config_names_a_recipe(data, tmp_path):
 
 
 def test_leading_zeros_do_not_make_a_number_octal(data, tmp_path):
-    pytest.importorskip("yaml")
     recipe = tmp_path / "run" / "zeros.yaml"
     recipe.write_text(
         "sequence_length: 2\nnum_samples: 0700\nsources: {a: a}\nweights: {a: 1}\namendments: [{at: 0500, skip: 1}]"
@@ -104,7 +112,14 @@ def test_leading_zeros_do_not_make_a_number_octal(data, tmp_path):
     assert (len(mix), mix.stages[-1][0]) == (700, 500)
 
 
-MIX = {"sequence_length": 2, "num_samples": 8, "sources": {"a": "a"}, "weights": {"a": 1}}
+MIX = {
+    "version": 2,
+    "shift_labels": True,
+    "sequence_length": 2,
+    "num_samples": 8,
+    "sources": {"a": "a"},
+    "weights": {"a": 1},
+}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +127,13 @@ MIX = {"sequence_length": 2, "num_samples": 8, "sources": {"a": "a"}, "weights":
     [
         (MIX | {"ammendments": []}, "Did you mean 'amendments'"),
         (MIX | {"sources": {"a": {"path": "a", "were": "true"}}}, "at sources.a: .*Did you mean 'where'"),
-        (MIX | {"sources": {"a": {"path": "a", "overflow": "drop"}}}, "'overflow' is unknown here"),
+        (MIX | {"sources": {"a": {"path": "a", "pad_id": 1}}}, "'pad_id' is unknown here"),
+        (MIX | {"sources": {"a": {"path": "a", "overflow": "drop"}}}, "overflow must be 'split'"),
+        ({"version": 2, "path": "a", "sequence_length": 2}, "lacks 'shift_labels'.*`shift_labels: false`"),
+        (MIX | {"version": 3}, "version 3, but this release reads up to 2"),
+        (MIX | {"then": [{"subset": {}}] * 2000}, "More than 128 views and `then` steps"),
+        (MIX | {"then": [{"subset": {"step": 1e25}}]}, "at then.0: step must be at most"),
+        (MIX | {"then": [{"subset": {"step": 0}}]}, "at then.0: step must not be 0"),
         (MIX | {"amendments": [{"at": 2, "weights": {"b": 1}}]}, "at amendments.0: weights has"),
         (MIX | {"amendments": [{"skip": 1}]}, "lacks 'at'"),
         (MIX | {"sources": ["a"]}, "mapping by name"),
@@ -157,3 +178,80 @@ def test_a_refused_restore_names_the_source(data, tmp_path, sources, message):
         name: gl.CausalLMDataset(data[at], 2, shift_labels=True, document_masking=True) for at, name in enumerate("ab")
     }
     gl.BatchLoader(gl.MixedDataset(same, {"a": 1, "b": 1}, num_samples=8)).load_state_dict(state)
+
+
+def test_the_most_steps_can_be_read_and_sent_to_workers(data, tmp_path):
+    (tmp_path / "run" / "deep.json").write_text(json.dumps(MIX | {"then": [{"map": "builtins:dict"}] * 126}))
+    view = pickle.loads(pickle.dumps(gl.load_recipe(tmp_path / "run" / "deep.json", trust=True)))
+    assert len(list(gl.BatchLoader(view, local_batch_size=4))) == 2
+    gl.save_recipe(view, tmp_path / "again.json")
+    with pytest.raises(gl.RecipeError, match="fewer than 128 steps"):
+        gl.save_recipe(view.map(dict).map(dict), tmp_path / "again.json")
+
+
+NAMES = ["no", "2024", "1e5", "007", "0o17", "true", "1.10", "2024-01-02", "1:30", "add", "path"]
+
+
+@pytest.mark.parametrize("version", ["", "version: 2"])
+def test_names_and_paths_are_text_whatever_they_look_like(tmp_path, version):
+    for name in NAMES:
+        token_storage(tmp_path / name, [[range(5)]])
+    lines = [version, "shift_labels: true", "sequence_length: 2", "num_samples: 1.1e+2", "sources:"]
+    lines += [f"  {name}: {name}" for name in NAMES[::2]] + [f"  {name}: {{path: {name}}}" for name in NAMES[1::2]]
+    (tmp_path / "run.yaml").write_text("\n".join([*lines, "weights:", *(f"  {name}: 1" for name in NAMES)]))
+    mix = gl.load_recipe(tmp_path / "run.yaml")
+    assert {name: report.samples for name, report in mix.report().items()} == dict.fromkeys(NAMES, 10)
+    assert all(view.storage.storage_dir == str(tmp_path / name) for name, view in mix.sources.items())
+
+
+def test_any_name_survives_saving(tmp_path):
+    names = [*NAMES, "null", "~", "<<", "=", "? a", "a: b", "#", " é\xa0", "a\x85b\n", "x " * 90]
+    sources = {name: gl.DocumentDataset(token_storage(tmp_path / name, [[[1]]])).map(dict, name=name) for name in names}
+    mix = gl.MixedDataset(sources, dict.fromkeys(names, 1), num_samples=len(names))
+    gl.save_recipe(mix, tmp_path / "run.yaml")
+    loaded = gl.load_recipe(tmp_path / "run.yaml", trust=True)
+    assert loaded.source_names == sorted(names)
+    gl.BatchLoader(loaded).load_state_dict(gl.BatchLoader(mix).state_dict())
+
+
+def test_aliases_and_merges_share_settings(data, tmp_path):
+    (tmp_path / "run" / "run.yaml").write_text("""
+        version: 2
+        concat:
+          - &first {path: a, sequence_length: 2, shift_labels: false}
+          - {path: b, <<: [{sequence_length: 2, path: c}, *first]}
+    """)
+    views = [gl.CausalLMDataset(storage, 2, shift_labels=False) for storage in data[:2]]
+    assert rows(gl.load_recipe(tmp_path / "run" / "run.yaml")) == rows(gl.ConcatDataset(views))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path: [&a0 [x], " + ", ".join(f"&a{n + 1} [*a{n}, *a{n}]" for n in range(20)) + "]", "aliases repeat more"),
+        ("columns: [&a " + "x" * 30_000 + ", *a" * 1000 + "]", "aliases repeat more than 200,000"),
+        ("concat: &a [{concat: *a}]", "nested more than 64"),
+        ("{<<: {path: a}, view: packed, view: padded}", "repeats the key 'view'"),
+    ],
+    ids=["nested", "long text", "circular", "beside a merge"],
+)
+def test_a_small_file_cannot_stand_for_a_huge_one(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(gl.RecipeError, match=message):
+        gl.load_recipe(tmp_path / "run.yaml")
+
+
+def test_a_recipe_is_saved_again_after_its_dataset_moved(data, tmp_path):
+    gl.save_recipe(gl.DocumentDataset(data[0].take([1, 2])), tmp_path / "run.yaml")
+    moved = gl.open_storage((tmp_path / "run" / "a").rename(tmp_path / "moved"))
+    gl.save_recipe(gl.DocumentDataset(moved.take([1, 2])), tmp_path / "run.yaml")
+    assert [record["tokens"][0] for record in gl.load_recipe(tmp_path / "run.yaml")] == [1, 2]
+
+
+def test_selections_of_two_copies_keep_their_own_columns(data, tmp_path):
+    copies = [data[0], gl.open_storage(shutil.copytree(tmp_path / "run" / "a", tmp_path / "copy"))]
+    for label, storage in enumerate(copies):
+        storage.add_column("label", [label] * 8)
+    views = [gl.PaddedDataset(storage.take([3]), 9, shift_labels=False, columns="label") for storage in copies]
+    gl.save_recipe(gl.ConcatDataset(views), tmp_path / "run.yaml")
+    assert [sample["label"] for sample in gl.load_recipe(tmp_path / "run.yaml")] == [0, 1]
