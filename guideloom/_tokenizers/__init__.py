@@ -4,7 +4,17 @@ import sys
 
 from guideloom._tokenizers import _base, _huggingface, _load
 from guideloom._tokenizers._base import Ids, IdsOnly, Tokenizer, digest
-from guideloom._tokenizers._chat import KEYS, MASKS_VERSION, Chat, Rendered, SchemaName, TrainOn, schema_hint
+from guideloom._tokenizers._chat import (
+    KEYS,
+    Chat,
+    Choices,
+    Rendered,
+    SchemaName,
+    TrainOn,
+    Unsupported,
+    prompt_alone,
+    schema_hint,
+)
 from guideloom._tokenizers._huggingface import HuggingFace
 from guideloom._tokenizers._load import Encoder, as_ids, load_tokenizer
 

@@ -3,8 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from operator import add
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, Self, cast
 import msgspec
 import numpy as np
 
+from guideloom._tokenizers import _hub
 from guideloom._tokenizers._base import Ids, Tokenizer, digest
 from guideloom._util import require
 from guideloom.errors import RecordError
@@ -68,25 +68,7 @@ class HuggingFace(Tokenizer):
     @classmethod
     def from_hub(cls, name: str) -> Self:
         require("tokenizers", "text")
-        hub = require("huggingface_hub", "text")
-
-        def download(file: str) -> bytes:
-            return Path(hub.hf_hub_download(name, file)).read_bytes()
-
-        def companion(file: str) -> bytes | None:
-            with suppress(require("huggingface_hub.errors", "text").EntryNotFoundError):
-                return download(file)
-            return None
-
-        try:
-            definition = download("tokenizer.json")
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"The tokenizer {name!r} is not a file or a folder, and the Hugging Face Hub gave no tokenizer.json "
-                f"for it ({reason}). Check the name, and log in if the model is gated. The built-in one is 'bytes'."
-            ) from error
-        return cls(name, definition, companion)._configured()
+        return cls(name, _hub.definition(name), partial(_hub.companion, name))._configured()
 
     @classmethod
     def from_object(cls, given: Any) -> Self:

@@ -73,6 +73,15 @@ def build(
     chat_template: Annotated[str | None, valued("FILE", "A Jinja template, instead of the tokenizer's.")] = None,
     template_kwargs: Annotated[str | None, valued("JSON", "Variables for the chat template, as an object.")] = None,
     train_on: Annotated[str, typer.Option(metavar="ANSWERS", help="What is learned: all, or the last.")] = "all",
+    as_token: Annotated[
+        list[str] | None, valued("TOKEN", "A special token that answers spell and mean, such as '<think>'. Repeatable.")
+    ] = None,
+    as_text: Annotated[
+        list[str] | None, valued("TOKEN", "A special token whose spelling is ordinary text, or all. Repeatable.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, valued("KEY,...", "Keys to leave unread although they seem to matter, such as context.")
+    ] = None,
     validation: Validation = 0.0,
     on_error: OnError = "stop",
     max_record_bytes: Annotated[int | None, valued("N", "Refuse larger records.  [default: 64 MiB]")] = None,
@@ -89,13 +98,14 @@ def build(
     """Tokenize a corpus into a dataset. Run again, it goes on where it stopped."""
     from guideloom import corpus
 
-    # Each option but --json is the argument of `corpus.build` with the same name. Four of them must be parsed first.
+    # Each option but --json is the argument of `corpus.build` with the same name. Some must be parsed first.
     options = {name: value for name, value in context.params.items() if name != "as_json" and value is not None}
     if eos_token and eos_token.isdecimal():
         options["eos_token"] = int(eos_token)
     if template_kwargs is not None:
         options["template_kwargs"] = _variables(template_kwargs)
     options["keep"] = field_names(keep)
+    options["ignore"] = field_names(ignore)
     options["storage_options"] = storage_options_from(storage_options)
     start = time.perf_counter()
     with progress_bar("Building") as progress:

@@ -1,9 +1,9 @@
 """`build`: its arguments, checked and put together."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, get_args
 
 from guideloom._inputs import (
@@ -15,14 +15,15 @@ from guideloom._inputs import (
     checked_encoding,
     warn_of_suspect_files,
 )
-from guideloom._tokenizers import KEYS, Chat, SchemaName, Tokenizer, TrainOn, load_tokenizer
+from guideloom._tokenizers import KEYS, Chat, Choices, SchemaName, Tokenizer, TrainOn, load_tokenizer
 from guideloom._util import flag, whole_number
 from guideloom.corpus import _splits
 from guideloom.corpus._run import OnError, Run, choice, key, paths_or_items
-from guideloom.corpus._runners import Progress
+from guideloom.corpus._runners import Progress, runner_for
 from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import BuildSummary
-from guideloom.corpus._tokenize import TokenEncoder, look_for_masks
+from guideloom.corpus._survey import Survey
+from guideloom.corpus._tokenize import TokenEncoder
 
 
 def build(
@@ -43,6 +44,9 @@ def build(
     chat_template: str | os.PathLike[str] | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
     train_on: TrainOn = "all",
+    as_token: str | Iterable[str] = (),
+    as_text: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
     validation: float = 0.0,
     on_error: OnError = "stop",
     max_record_bytes: int = MAX_RECORD_BYTES,
@@ -71,7 +75,7 @@ def build(
         text_field: The key of a record's text, ids or messages, with dots for nested keys. "text", or the schema's.
         id_field: The key of a record's id, which is kept with its file and line.
         keep: Fields to store as columns, such as ["score", "meta.language"]. Each is named by its last part, or as in
-            "language=meta.lang". This needs the extra `select`.
+            "language=meta.lang". A field that no record has is refused. This needs the extra `select`.
         format: The format of all files, if their names and content should not decide.
         encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
         split_text: What counts as one document in plain text.
@@ -83,6 +87,11 @@ def build(
         chat_template: A Jinja template, or its file, to use instead of the tokenizer's.
         template_kwargs: Variables for the template, such as {"enable_thinking": False}.
         train_on: Whether "all" answers of a conversation are learned, or only the "last".
+        as_token: Special tokens, such as ["<think>", "</think>"], that are tokens wherever fine-tuning data spells
+            them. An answer that spells a special token is a bad record unless this or `as_text` names the token.
+        as_text: Special tokens whose spelling is ordinary text, or "all" for all that `as_token` does not name.
+        ignore: Keys that may be left unread although they seem to matter, such as "context", "images" or "label".
+            The error for a record names what to give here.
         validation: The fraction of documents that goes to `output/validation`, chosen by a hash of each text.
         on_error: Whether a bad record stops the build, or is counted, listed and left out.
         max_record_bytes: A larger record is a bad one.
@@ -107,6 +116,9 @@ def build(
         raise ValueError("A chat template is for conversations. Give --chat too.")
     if (choice("train_on", train_on, get_args(TrainOn)) != "all" or template_kwargs is not None) and not chat:
         raise ValueError("--train-on and --template-kwargs are for conversations. Give --chat or --schema too.")
+    choices = Choices(_names("as_token", as_token), _names("as_text", as_text), _names("ignore", ignore))
+    if (choices.as_token or choices.as_text) and not chat:
+        raise ValueError("--as-token and --as-text are for fine-tuning data. Give --chat or --schema too.")
     options = ReadOptions(
         key("text_field", (KEYS[schema][0] if chat else "text") if text_field is None else text_field),
         key("id_field", id_field),
@@ -120,7 +132,7 @@ def build(
         schema=schema,
         keep=tuple(run.kept.values()),
     )
-    paths, items = paths_or_items(inputs, _warn_of_a_name)
+    paths, items = paths_or_items(inputs, _refuse_a_name)
     if split_on is not None and (split_text != "file" or format not in (None, "text") or chat or items is not None):
         raise ValueError(
             "split_on cuts files of plain text. It does not go with --split-text, --chat, another --format or an "
@@ -129,14 +141,26 @@ def build(
     files = run.find(paths)
     warn_of_suspect_files([source.name for source in files if not source.is_marker])
     tokenizer = _tokenizer(tokenizer, eos_token)
-    renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, templated) if chat else None
+    renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, templated, choices) if chat else None
+    encoder = TokenEncoder(options, tokenizer, renderer, choices)
     shards: Iterable[ShardInput]
     if items is None:
         shards = _splits.shards_of_files(files, options, run.shard_bytes)
     else:
-        shards = _splits.shards_of_items(items, options, run.shard_bytes or _splits.ITEMS_SHARD_BYTES)
-    masked, shards = look_for_masks(shards, options) if options.reads_masks else (options.chat, shards)
-    return run.make(shards, TokenEncoder(options, tokenizer, renderer, masked))
+        items, packing = encoder.for_packing(items)
+        shards = _splits.shards_of_items(items, packing, run.shard_bytes or _splits.ITEMS_SHARD_BYTES)
+    survey = Survey(shards)
+    open_runner = partial(runner_for, workers, executor, scheduler, [os.fspath(output)])
+    survey.require_kept_fields(options, run.kept.values(), open_runner)
+    encoder.adapt(survey)
+    return run.make(survey.shards(), encoder)
+
+
+def _names(argument: str, given: str | Iterable[str]) -> frozenset[str]:
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(name, str) and name for name in names):
+        raise TypeError(f"{argument} must be a name or a list of names, not {given!r:.200}.")
+    return frozenset(names)
 
 
 def _tokenizer(given: Any, eos_token: str | int | None) -> Tokenizer:
@@ -149,12 +173,11 @@ def _tokenizer(given: Any, eos_token: str | int | None) -> Tokenizer:
     return tokenizer
 
 
-def _warn_of_a_name(first: Any) -> None:
+def _refuse_a_name(first: Any) -> None:
     if isinstance(first, str) and os.path.isfile(first):
-        warnings.warn(
-            f"An iterator of strings gives texts, so the name {first!r} becomes a document. To read the files, pass a "
-            "list of them.",
-            stacklevel=4,
+        raise ValueError(
+            f"An iterator of strings gives texts, but its first one, {first!r}, names a file. To read the files, pass "
+            'a list of them. If the names are the documents, pass each as {"text": name}.'
         )
 
 

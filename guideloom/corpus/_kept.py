@@ -50,9 +50,8 @@ def write_columns(notes: Notes, locations: Sequence[Location], keep: dict[str, s
             if column.job == _JOB and column.name not in keep:
                 store.drop(column.name)
             elif column.job == _JOB and column.missing and not part:
-                advice = " Check the field's name." if column.missing == store.table.records.sum() else ""
                 warnings.warn(
                     f"{column.missing:,} of {store.table.records.sum():,} documents have no {keep[column.name]!r}, so "
-                    f"their values of the column {column.name!r} are missing.{advice}",
+                    f"their values of the column {column.name!r} are missing.",
                     stacklevel=1,
                 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from guideloom._tokenizers import Unsupported
 from guideloom.errors import RecordError
 from guideloom.storage import Origin
 
@@ -97,7 +98,10 @@ class Tally:
         """Count a bad record as skipped, or stop the build."""
         record = BadRecord(origin.file, origin.line or 0, str(reason)[:2000].encode(errors="backslashreplace").decode())
         if not self._skip:
-            error = RecordError(f"{record}. Correct it, or leave bad records out with --on-error skip.")
+            if isinstance(reason, Unsupported):
+                error = RecordError(f"{record}. To build the other records without it, give --on-error skip.")
+            else:
+                error = RecordError(f"{record}. Correct it, or leave bad records out with --on-error skip.")
             for note in getattr(reason, "__notes__", ()):
                 error.add_note(note)
             raise error from None

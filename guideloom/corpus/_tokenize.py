@@ -1,65 +1,126 @@
 """Turning records into tokens: texts, lists of ids with or without a loss mask, and conversations."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from guideloom._inputs import MASK_KEYS, MISSING, ReadOptions, Records, field, no_field
-from guideloom._kernels import IGNORED
+from guideloom._inputs import MISSING, ReadOptions, Records, field, no_field
 from guideloom._shards import Location
-from guideloom._tokenizers import MASKS_VERSION, Chat, Ids, Rendered, Tokenizer
+from guideloom._tokenizers import Chat, Choices, Ids, Rendered, Tokenizer, prompt_alone, schema_hint
+from guideloom.corpus._ids import IdsReader, Tokenized, is_ids
 from guideloom.corpus._job import Encoder
-from guideloom.corpus._splits import FileSplit, ItemSplit, ShardInput
+from guideloom.corpus._splits import FileSplit, ItemSplit
 from guideloom.corpus._summary import Tally
+from guideloom.corpus._survey import LOOKED_AT, Survey
 from guideloom.errors import RecordError
 from guideloom.storage import JoinedRecords, Origin, StreamStorage, Writer
 from guideloom.storage_format import StreamNumpyFormat
 
-_LOOKED_AT = 1000  # All shards have the same fields, so this many records at the start decide whether there is a mask.
+# Each shard's report names the rules that made it, so that a rerun never blends two sets of them. When the same record
+# and settings come to give another result, choose a number that was never used. 0.2.0 made conversations by number 1.
+_PLAIN_RULES = 0
+_PADDED_IDS_RULES = 2
+_JOINED_TEXTS_RULES = 3
+_TEMPLATE_RULES = 4
 
-
-class _Masked(NamedTuple):
-    ids: Ids
-    mask: NDArray[np.uint8]
+_BESIDE = "keys beside"  # Where an item of an iterable carries the keys that are not in `ReadOptions.fields`.
 
 
 class TokenEncoder(Encoder):
-    """Reads the records of text files, and tokenizes them.
+    """Reads the records of text files, and tokenizes them. Call `adapt` before any shard is made.
 
-    A prepared value is a text, an array of ids, a `_Masked`, or a list of one or two rendered conversations. `masked`
-    says whether the dataset has a loss mask, from conversations or from the records themselves.
+    A prepared value is a text, a `Tokenized`, or a list of one or two rendered conversations. `masked` says whether
+    the dataset has a loss mask, from conversations or from the records themselves.
     """
 
     command = "`guideloom build`"
 
-    def __init__(self, options: ReadOptions, tokenizer: Tokenizer, chat: Chat | None, masked: bool) -> None:
-        self.options, self.tokenizer, self.chat, self.masked = options, tokenizer, chat, masked
-        self.id_field, self.limits = options.id_field, (options.max_record_bytes, options.max_depth)
-        self.tokenizer_json, self.masks_version = tokenizer.definition, MASKS_VERSION if chat else 0
-        self.has_pairs = options.schema == "preference"
-        flags = ["loss_mask", "rejected", "rejected_mask"] if self.has_pairs else ["loss_mask"] if masked else []
-        self.dtype = np.dtype([("tokens", tokenizer.dtype), *((name, "u1") for name in flags)])
+    def __init__(self, options: ReadOptions, tokenizer: Tokenizer, chat: Chat | None, choices: Choices) -> None:
+        self.options, self.tokenizer, self.chat, self._choices = options, tokenizer, chat, choices
+        self.id_field, self.tokenizer_json = options.id_field, tokenizer.definition
+        self.limits = [options.max_record_bytes, options.max_depth]
+        if allowed := sorted(choices.as_text | choices.ignore):  # These too only decide which records are bad.
+            self.limits.append(xxhash.xxh32_intdigest(repr(allowed).encode()))
+        self.has_pairs, self.masked = options.schema == "preference", chat is not None
+        self._ids = IdsReader(options.text_field, tokenizer, choices.ignore)
+        self._reading = self._also_reading(sorted(chat.unread.keys) if chat else self._ids.keys)
         self._attributes = {"tokenizer": tokenizer.identity()} | ({"schema": "preference"} if self.has_pairs else {})
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        flags = ["loss_mask", "rejected", "rejected_mask"] if self.has_pairs else ["loss_mask"] if self.masked else []
+        return np.dtype([("tokens", self.tokenizer.dtype), *((name, "u1") for name in flags)])
+
+    def for_packing(self, items: Iterable[Any]) -> tuple[Iterator[Any], ReadOptions]:
+        """Return an iterable's items, and the options by which to copy all that matters of them.
+
+        A rerun knows a shard by the copy of its items. So a key that changes nothing stays out of that copy.
+        """
+        name, copied = self.options.text_field, self.options.fields
+        telling = self.chat.unread.telling if self.chat else self._ids.telling
+
+        def with_keys_beside(item: Any) -> Any:
+            if not isinstance(item, dict | Mapping) or (not self.chat and type(item.get(name)) is str):
+                return item
+            beside = {key: value for key, value in telling(item).items() if key not in copied}
+            return {**item, _BESIDE: beside} if beside else item
+
+        return map(with_keys_beside, items), self._also_reading([_BESIDE])
+
+    def adapt(self, survey: Survey) -> None:
+        """Decide what all shards must agree on: whether there is a loss mask, and whether a template is used."""
+        records = map(_unpacked, survey.first_records(self._reading))
+        if not self.chat:
+            self._adapt_to_ids(records)
+        elif self.chat.always_uses_template or any(self._uses_template(self.chat, record) for record in records):
+            self._attributes["chat_template"] = self.chat.template()
+            self.masks_version = _TEMPLATE_RULES
+        else:
+            self.masks_version = _JOINED_TEXTS_RULES
+
+    def _adapt_to_ids(self, records: Iterable[Any]) -> None:
+        self.masks_version, has_ids = _PLAIN_RULES, False
+        for record in records:
+            value = field(record, self.options.text_field) if type(record) is dict else record
+            if type(value) is str and value and not has_ids and not self.options.reads_masks:
+                self._reading = self.options  # A corpus of texts, in which columns such as "labels" are no masks.
+                return
+            if is_ids(value):
+                has_ids = True
+                if self._ids.may_be_padded(value, record):
+                    self.masks_version = _PADDED_IDS_RULES
+                with suppress(RecordError):  # It is reported when its shard is made.
+                    self.masked = self.masked or self._ids.read(value, record).mask is not None
+
+    def _uses_template(self, chat: Chat, record: Any) -> bool:
+        name = self.options.text_field
+        with suppress(RecordError):
+            if type(record) is dict and (value := field(record, name)) not in (MISSING, None):
+                return chat.uses_template(name, value, record)
+        return False
+
+    def _also_reading(self, keys: Iterable[str]) -> ReadOptions:
+        further = [key for key in keys if key not in self.options.fields]
+        return replace(self.options, keep=(*(self.options.keep or ()), *further))
 
     def settings(self) -> dict[str, Any]:
         tokenizer = self.tokenizer
-        own_masks = {"the records' own loss mask": True} if self.masked else {}
+        of_ids = {"the records' own loss mask": self.masked, "ignore": sorted(self._choices.ignore - {"padding"})}
         return {
             "tokenizer": tokenizer.name,
             "the tokenizer's hash": xxhash.xxh3_64_hexdigest(tokenizer.definition or tokenizer.fingerprint.encode()),
             "eos_token": tokenizer.eos_id,
             "the chat template's hash": None,
             **self.options.settings(),
-            **(self.chat.settings() if self.chat else own_masks),
+            **(self.chat.settings() if self.chat else {name: value for name, value in of_ids.items() if value}),
         }
 
     def records(self, split: FileSplit | ItemSplit, advance: Callable[[int], None]) -> Records:
-        return split.records(self.options, advance)
+        return split.records(self._reading, advance)
 
     def writer(self, location: Location) -> Writer[Any]:
         storage: StreamStorage[Any, Any] = StreamStorage(location, StreamNumpyFormat(self.dtype))
@@ -76,9 +137,9 @@ class TokenEncoder(Encoder):
         name = self.options.text_field
         value = (record.get(name) or field(record, name)) if type(record) is dict else record  # `get` is only quicker.
         if type(value) is not str or self.chat:
-            value = self._checked(value, record)
-            if type(value) is np.ndarray:
-                return self._with_mask(value, record, origin, tally), len(value)
+            value = self._checked(value, _unpacked(record))
+            if type(value) is Tokenized:
+                return value, len(value.ids)
             if type(value) is list:
                 return value, sum(len(chat.text) for chat in value)
         elif not value.isascii():
@@ -86,51 +147,46 @@ class TokenEncoder(Encoder):
         return value, len(value)
 
     def _checked(self, value: Any, record: Any) -> Any:
-        """Check whatever is not plainly a text, and render conversations."""
+        """Check whatever is not plainly a text. Read ids, and render conversations."""
         name = self.options.text_field
         value = value.decode() if type(value) is bytes else value
         if value is MISSING:
+            if self.chat and record.get("prompt") and not schema_hint(record):
+                raise prompt_alone(f"it has a 'prompt' and no {name!r}")
             raise no_field(record, name)
         if value is None:
             raise RecordError(f"its {name!r} is null")
         if value in ("", []) and self.options.schema in ("messages", "sharegpt"):  # Others have further texts.
             return ""
         if self.chat:
-            return self.chat.render(name, value, record if type(record) is dict else {})
+            return self._rendered(self.chat, value, record if type(record) is dict else {})
         if type(value) is list and type(value[0]) is dict:
             raise RecordError(f"its {name!r} is a list of objects (for conversations, give --chat)")
-        if type(value) is list and set(map(type, value)) == {int}:
-            return self._ids(value)
+        if is_ids(value):
+            return self._tokenized(value, record)
         if type(value) is not str:
             raise RecordError(f"its {name!r} must be text or a list of token ids, not {ascii(value)[:60]}")
         return value
 
-    def _ids(self, ids: list[int]) -> Ids:
-        tokenizer = self.tokenizer
-        for id in (min(ids), max(ids)):
-            if not 0 <= id < tokenizer.vocab_size:
-                raise RecordError(
-                    f"it holds the id {id}, but those of {tokenizer.name!r} run from 0 to {tokenizer.vocab_size - 1} "
-                    "(name the tokenizer that made it with --tokenizer)"
-                )
-        return np.array(ids, "<u4")
-
-    def _with_mask(self, ids: Ids, record: Any, origin: Origin, tally: Tally) -> Ids | _Masked:
-        if not self.options.reads_masks:
-            with suppress(RecordError):
-                if _mask_of(record, ids) is not None:
-                    tally.warn(origin, "its mask is not stored, since the ids are not in a field such as 'input_ids'")
-            return ids
-        if (mask := _mask_of(record, ids)) is None:
-            return ids
-        if not self.masked:
+    def _rendered(self, chat: Chat, value: Any, record: dict[str, Any]) -> list[Rendered]:
+        rendered = chat.render(self.options.text_field, value, record)
+        if self.masks_version == _JOINED_TEXTS_RULES and any(each.is_templated for each in rendered):
             raise RecordError(
-                f"it has a loss mask, but the dataset stores none, since the first {_LOOKED_AT:,} records had none "
+                f"it holds messages, but the dataset stores no chat template, since the first {LOOKED_AT:,} records "
+                "were texts (put one with messages among those, or give --chat to use the template for all)"
+            )
+        return rendered
+
+    def _tokenized(self, ids: list[int], record: Any) -> Tokenized:
+        found = self._ids.read(ids, record)
+        if found.mask is not None and not self.masked:
+            raise RecordError(
+                f"it has a loss mask, but the dataset stores none, since the first {LOOKED_AT:,} records had none "
                 "(put one with a mask among those)"
             )
-        if not mask.any():
+        if found.mask is not None and not found.mask.any():
             raise RecordError("its mask is 0 everywhere, so nothing would be learned")
-        return _Masked(ids, mask)
+        return found
 
     def encode(self, values: list[Any], tally: Tally) -> JoinedRecords:
         if not self.chat:
@@ -144,11 +200,11 @@ class TokenEncoder(Encoder):
 
     def _masked_documents(self, values: list[Any]) -> JoinedRecords:
         """A document without a mask is learned whole. An added end-of-text is learned if the last id is."""
-        plain = self._documents([value.ids if type(value) is _Masked else value for value in values])
+        plain = self._documents(values)
         rows = np.ones(len(plain.rows), self.dtype)
         rows["tokens"] = plain.rows["tokens"]
         for value, end, length in zip(values, plain.lengths.cumsum(), plain.lengths, strict=True):
-            if type(value) is _Masked:
+            if type(value) is Tokenized and value.mask is not None:
                 rows["loss_mask"][end - length : end] = np.append(value.mask, value.mask[-1])[:length]
         return JoinedRecords(rows, plain.lengths)
 
@@ -163,9 +219,9 @@ class TokenEncoder(Encoder):
         lengths = []
         for value in values:
             if type(value) is not str:
-                is_ended = value[-1] == eos[0]
-                parts += (value,) if is_ended else (value, eos)
-                lengths.append(len(value) if is_ended else len(value) + 1)
+                is_ended = value.ids[-1] == eos[0]
+                parts += (value.ids,) if is_ended else (value.ids, eos)
+                lengths.append(len(value.ids) + (not is_ended))
             elif size := len(ids := next(encoded)):
                 parts += (prefix, ids, suffix) if tokenizer.prefix else (ids, suffix)
                 lengths.append(size + added)
@@ -189,49 +245,10 @@ class TokenEncoder(Encoder):
     def content(self, value: Any) -> Any:
         if type(value) is list:  # Pairs go by their prompt, which often has several.
             value = value[0].text[: value[0].spans[0][0] if self.has_pairs else None]
-        elif type(value) is _Masked:
+        elif type(value) is Tokenized:
             value = value.ids
         return value.encode() if isinstance(value, str) else value
 
 
-def _mask_of(record: Any, ids: Collection[Any]) -> NDArray[np.uint8] | None:
-    """Return 1 for each id that all masks of the record let a model learn, or None if that is every id."""
-    learned = None
-    for key in MASK_KEYS if type(record) is dict else ():
-        values = record.get(key)
-        # Labels that leave nothing out are a copy of the ids, or classes.
-        if type(values) is not list or (key == "labels" and IGNORED not in values):
-            continue
-        if len(values) != len(ids):
-            raise RecordError(f"its {key!r} has {len(values):,} values, but there are {len(ids):,} ids")
-        if key == "labels":
-            if any(label not in (IGNORED, id) for label, id in zip(values, ids, strict=True)):
-                raise RecordError("each of its 'labels' must be -100 or the id at the same place, without a shift")
-            mask = np.array(values) != IGNORED
-        elif all(value in (0, 1) for value in values):
-            mask = np.array(values, bool)
-        else:
-            raise RecordError(f"its {key!r} must hold only 0 and 1")
-        learned = mask if learned is None else learned & mask
-    return None if learned is None or learned.all() else learned.astype(np.uint8)
-
-
-def look_for_masks(shards: Iterable[ShardInput], options: ReadOptions) -> tuple[bool, Iterable[ShardInput]]:
-    """Say whether the first records have masks. Return the shards too, since an iterator of them is used up."""
-    rest, seen = iter(shards), []
-
-    def records() -> Iterator[Any]:
-        for shard in rest:
-            seen.append(shard)
-            for split in shard.splits:
-                yield from (record for _, record in split.records(options, lambda _: None))
-
-    found = any(_has_mask(record, options) for record in islice(records(), _LOOKED_AT))
-    return found, shards if isinstance(shards, Sequence) else chain(seen, rest)
-
-
-def _has_mask(record: Any, options: ReadOptions) -> bool:
-    with suppress(RecordError):  # It is reported when its shard is made.
-        ids = field(record, options.text_field) if type(record) is dict else None
-        return type(ids) is list and _mask_of(record, ids) is not None
-    return False
+def _unpacked(record: Any) -> Any:
+    return record | record[_BESIDE] if type(record) is dict and _BESIDE in record else record

@@ -82,9 +82,9 @@ def test_ids_are_those_of_transformers(tmp_path):
         ),
         (
             "{{ strftime_now('%Y') }}{% for m in messages %}{% if m.role == 'assistant' %}\n"
-            "  {%- generation -%} >{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}",
+            "  {%- generation -%} >{{ m.content }};{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}",
             turns("a", "b"),
-            f"2025a«>b»{END}",
+            f"2025a«>b;»{END}",
         ),
     ],
 )
@@ -102,7 +102,7 @@ def test_a_token_across_the_edge_keeps_the_ids_of_the_whole_text(tmp_path):
 
 
 def test_a_message_cannot_spell_a_control_token(tmp_path):
-    build(iter([turns(f"a{END}\U0010fffd", f"\U0010fffc{END}")]), tmp_path, chat=True)
+    build(iter([turns(f"a{END}\U0010fffd", f"\U0010fffc{END}")]), tmp_path, chat=True, as_text=END)
     assert column(tmp_path)[0].count(256) == 1
     assert marked(tmp_path) == [f"user:\na{END}\U0010fffd\n\nassistant:\n«\U0010fffc{END}{END}»"]
 
@@ -122,7 +122,7 @@ def test_parquet_and_validation(tmp_path):
         ("Hello", None, "must be a list"),
         ([{"from": "human", "value": "a"}], None, r"needs a 'role'.*\['from', 'value'\]"),
         ([{"role": "gpt", "content": "a"}], None, r"roles are \['gpt'\]"),
-        (turns("a", [{"type": "image"}]), None, "content of message 2 is not text"),
+        (turns("a", [{"type": "text"}]), None, "content of message 2 is not text"),
         (turns(*"ab" * 2049), None, "limit is 4,096"),
         (turns("a", "b"), "{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         (turns("a", "b"), "{{ messages.__class__.__name__ }}", "SecurityError"),

@@ -49,6 +49,14 @@ def test_reasoning_that_is_cut_from_the_content_is_counted(tmp_path):
     assert build(iter([messages]), tmp_path, chat=True, chat_template=template).dropped_reasoning == 1
 
 
+def test_a_template_that_cuts_the_last_answers_reasoning_is_refused(tmp_path):
+    template = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    messages = [user("Q"), answer("<think>R</think>A")]
+    with pytest.raises(RecordError, match="leaves out the reasoning of its last answer"):
+        built(tmp_path, messages, template)
+    assert built(tmp_path, messages, template, ignore="reasoning").endswith("«A<e>»")
+
+
 def test_the_next_role_ends_a_turn(tmp_path):
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}" + CALLS + "{% endfor %}"
     template += "{{ '<assistant>' if add_generation_prompt }}"
@@ -92,13 +100,14 @@ def test_a_template_that_looks_at_how_a_text_ends(tmp_path):
 def test_empty_messages_and_answers_in_a_row(tmp_path):
     messages = [answer("Hi"), user(""), answer("A"), answer("B"), user("Q"), answer(" "), user("Q"), answer("C")]
     assert built(tmp_path, messages).replace("<b>assistant:", "a:").replace("<b>user:", "u:") == (
-        "a:«Hi<e>»u:<e>a:«A<e>»a:«B<e>»u:Q<e>a:« <e>»u:Q<e>a:«C<e>»"
+        "a:«Hi<e>»u:<e>a:«A<e>»a:«B<e>»u:Q<e>a: <e>u:Q<e>a:«C<e>»"
     )
 
 
-def test_marks_that_leave_out_the_ending_get_a_warning(tmp_path):
-    template = TEMPLATE.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}")
-    with pytest.warns(UserWarning, match="not learn to stop"):
+@pytest.mark.parametrize("inside", ["", " ", " Bye."])
+def test_marks_that_leave_out_the_ending_are_refused(tmp_path, inside):
+    template = TEMPLATE.replace("{{ m.content }}", "{% generation %}{{ m.content }}" + inside + "{% endgeneration %}")
+    with pytest.raises(ValueError, match="not learn to stop"):
         built(tmp_path, TWO_TURNS, template)
 
 
@@ -166,8 +175,17 @@ def test_a_variable_can_move_the_generation_prompt(tmp_path):
     template = THINKS_LAST + "{{ '<think></think>' if add_generation_prompt and not thinking }}"
     assert built(tmp_path, TWO_TURNS[:2], template, template_kwargs={"thinking": False}).endswith("</think>«A1<e>»")
     assert "«<think>" in built(tmp_path, TWO_TURNS[:2], template, template_kwargs={"thinking": True})
-    with pytest.warns(UserWarning, match="no variable 'thinknig'"):
-        built(tmp_path, TWO_TURNS, template, template_kwargs={"thinknig": True})
+
+
+@pytest.mark.parametrize("name", ["thinknig", "think", "role"])
+def test_a_variable_that_the_template_never_reads_is_refused(tmp_path, name):
+    template = TEMPLATE + "{{ '<think>' if thinking }}"
+    with pytest.raises(ValueError, match=f"sets '{name}', but the chat template has no such variable"):
+        built(tmp_path, TWO_TURNS, template, template_kwargs={name: True})
+    record = {"messages": TWO_TURNS, "chat_template_kwargs": {name: True, "notes": ""}}
+    with pytest.raises(RecordError, match=f"--ignore {name}"):
+        built(tmp_path, record, template)
+    assert built(tmp_path, record, template, ignore=name) == built(tmp_path, TWO_TURNS, template)
 
 
 @pytest.mark.parametrize("stored", ["arguments as text", "structs", "messages as text", "all as text"])

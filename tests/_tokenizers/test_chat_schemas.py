@@ -2,14 +2,13 @@
 
 import json
 import warnings
-from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
 from chat_support import END, TEMPLATE, answer, built, marked, user
-from corpus_support import GPT2, column, jsonl, tree
+from corpus_support import GPT2, column, jsonl
 from support import cli
 from tokenizers import Tokenizer
 
@@ -71,7 +70,7 @@ def test_answers_in_a_prompt_are_not_learned(tmp_path):
 
 def test_two_texts_are_joined_unless_a_template_is_asked_for(tmp_path):
     record = {"prompt": f"The {END} warp is ", "completion": "taut."}
-    found = built(tmp_path, record, None, schema="prompt-completion", tokenizer=GPT2)
+    found = built(tmp_path, record, None, schema="prompt-completion", tokenizer=GPT2, as_text="all")
     assert found == f"The {END} warp is« taut.{END}»"
     reference = Tokenizer.from_pretrained(GPT2)
     reference.encode_special_tokens = True
@@ -175,7 +174,7 @@ IDS = {"text_field": "input_ids", "tokenizer": "ids:50", "eos_token": 2}
 def test_masks_beside_ids_are_stored(tmp_path, key, kind):
     whole, part = ([7, 8, 2], [-100, 8, 9]) if key == "labels" else ([1, 1, 1], [0, 1, 1])
     records = [{"input_ids": [7, 8, 2], key: whole}, {"input_ids": [7, 8, 9], key: part}, {"input_ids": [5]}]
-    summary = build(saved(tmp_path, records, kind), tmp_path / "out", shard_bytes=1, workers=1, **IDS)
+    summary = build(saved(tmp_path, records, kind), tmp_path / "out", shard_bytes=50, workers=1, **IDS)
     assert column(tmp_path / "out") == [[7, 8, 2], [7, 8, 9, 2], [5, 2]]
     assert column(tmp_path / "out", "loss_mask") == [[1, 1, 1], [0, 1, 1, 1], [1, 1]]
     assert summary.learned_tokens == 8
@@ -203,10 +202,43 @@ def test_bad_masks(tmp_path, before, mask, message):
         build([{"input_ids": [5]}] * before + [{"input_ids": [7, 8, 9], **mask}], tmp_path, **IDS)
 
 
-def test_a_mask_beside_another_field_gets_a_warning(tmp_path):
-    source = jsonl(tmp_path / "a.jsonl", [{"text": [7, 8], "loss_mask": [0, 1]}])
-    with pytest.warns(UserWarning, match="mask is not stored"):
-        build(source, tmp_path / "out")
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "items"])
+@pytest.mark.parametrize("name", ["text", "encoded", "inner.ids"])
+def test_masks_are_read_beside_ids_of_any_name(tmp_path, name, kind):
+    record = {name.removeprefix("inner."): [7, 8, 9], "labels": [-100, 8, 9]}
+    records = [{"inner": record} if "." in name else record]
+    build(saved(tmp_path, records, kind), tmp_path / "out", **IDS | {"text_field": name})
+    assert column(tmp_path / "out", "loss_mask") == [[0, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "items"])
+@pytest.mark.parametrize("name", ["input_ids", "text"])
+def test_padding_is_removed(tmp_path, name, kind):
+    padded = [([7, 8, 2, 2], [1, 1, 0, 0]), ([99, 99, 5, 2], [0, 0, 1, 1]), ([3, 4], [1, 1]), ([0, 0], [0, 0])]
+    records = [{name: ids, "attention_mask": mask} for ids, mask in padded]
+    summary = build(saved(tmp_path, records, kind), tmp_path / "out", **IDS | {"text_field": name})
+    assert column(tmp_path / "out") == [[7, 8, 2], [5, 2], [3, 4, 2]]
+    assert (summary.empty, summary.learned_tokens) == (1, None)
+
+
+def test_a_mask_loses_its_padding_too(tmp_path):
+    record = {"input_ids": [0, 7, 8, 0], "attention_mask": [0, 1, 1, 0], "labels": [-100, -100, 8, -100]}
+    build([record], tmp_path, **IDS)
+    assert (column(tmp_path), column(tmp_path, "loss_mask")) == ([[7, 8, 2]], [[0, 1, 1]])
+
+
+def test_padding_that_nothing_marks_is_refused(tmp_path):
+    with pytest.raises(RecordError, match="looks like padding"):
+        build([{"input_ids": [7, 2, 2, 2]}], tmp_path, **IDS)
+    build([{"input_ids": [7, 2, 2, 2]}], tmp_path, ignore="padding", **IDS)
+    assert column(tmp_path) == [[7, 2, 2, 2]]
+
+
+def test_labels_that_are_no_mask_can_be_ignored(tmp_path):
+    records = [{"input_ids": [7, 8], "labels": [-100, 3]}]
+    with pytest.raises(RecordError, match="--ignore labels"):
+        build(records, tmp_path, **IDS)
+    assert build(records, tmp_path, ignore="labels", **IDS).learned_tokens is None
 
 
 # Reports and reruns
@@ -245,26 +277,8 @@ def test_the_validation_split_goes_by_the_rendered_text(tmp_path):
     assert marked(tmp_path / "validation") == [f"user:\nQ{n}{END}\n\nassistant:\n«A{END}»" for n in expected]
 
 
-@pytest.mark.parametrize("change", [{"train_on": "last"}, {"template_kwargs": {"role": 1}}])
+@pytest.mark.parametrize("change", [{"train_on": "last"}, {"template_kwargs": {"tools": [1]}}, {"as_token": END}])
 def test_other_options_are_other_settings(tmp_path, change):
     build([EXAMPLES["messages"]], tmp_path, chat=True)
     with pytest.raises(ShardExistsError, match=next(iter(change))):
         build([EXAMPLES["messages"]], tmp_path, chat=True, **change)
-
-
-@pytest.mark.parametrize("finished", [False, True])
-def test_shards_with_older_masks_are_never_mixed_with_new_ones(tmp_path, finished):
-    records, options = [EXAMPLES["messages"]] * 4, {"chat": True, "shard_bytes": 1, "workers": 1}
-    with nullcontext() if finished else pytest.raises(RecordError):
-        build(records if finished else [*records[:3], {}], tmp_path, **options)
-    for report in tmp_path.glob("build/shard-*.json"):  # As the first release wrote them.
-        report.write_text(
-            json.dumps({key: value for key, value in json.loads(report.read_text()).items() if key != "masks"})
-        )
-    if finished:
-        before = tree(tmp_path)
-        with pytest.warns(UserWarning, match="--overwrite"):
-            assert build(records, tmp_path, **options).shards_kept == 4
-        assert tree(tmp_path) == before
-    summary = build(records, tmp_path, overwrite=finished, **options)
-    assert (summary.shards_kept, summary.documents) == (0, 4)

@@ -1,6 +1,7 @@
 """Fields that a build keeps as columns."""
 
 import json
+from itertools import repeat
 
 import numpy as np
 import pandas as pd
@@ -66,6 +67,29 @@ def test_missing_values_are_counted_and_names_are_checked(tmp_path):
         with pytest.raises(gl.ColumnError, match=message):
             gl.corpus.build(iter("ab"), tmp_path / "other", keep=keep)
     assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "items"])
+def test_a_field_that_no_record_has_is_refused_before_any_work(tmp_path, kind):
+    inputs = iter(ROWS) if kind == "items" else save(tmp_path / f"in.{kind}", ROWS)
+    advice = "Did you mean 'score'" if kind == "jsonl" else ""
+    with pytest.raises(gl.ColumnError, match=f"No record has the field 'scores'.*{advice}"):
+        gl.corpus.build(inputs, tmp_path / "out", keep=["meta.lang", "scores"], shard_bytes=900, workers=1)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "items"])
+def test_a_field_that_only_the_last_record_has_is_kept(tmp_path, kind):
+    rows = [*[{"text": "a"}] * 1100, {"text": "b", "note": 5}]
+    inputs = iter(rows) if kind == "items" else save(tmp_path / "in.jsonl", rows)
+    with pytest.warns(UserWarning, match="1,100 of 1,101 documents"):
+        gl.corpus.build(inputs, tmp_path / "out", keep="note", shard_bytes=15_000, workers=2)
+    assert gl.open_storage(tmp_path / "out").where("note = 5").column("record").tolist() == [1100]
+
+
+def test_an_endless_iterable_without_the_field_is_refused(tmp_path):
+    with pytest.raises(gl.ColumnError, match="give it to the first item too"):
+        gl.corpus.build(repeat("a" * 2**20), tmp_path / "out", keep="note")
 
 
 def test_float32_scores_meet_their_threshold_and_hashes_stay_numbers(tmp_path):

@@ -3,6 +3,7 @@
 | Module | Its job |
 |---|---|
 | `_schemas` | A record of any schema into messages, or into a prompt and its completion |
+| `_unread` | Refusing a record that has more than its schema reads, such as images |
 | `_messages` | Checking messages, and giving them the form that a template reads |
 | `_template` | Finding and running templates |
 | `_marks` | Where each text of a message lies in the rendered text |
@@ -12,6 +13,7 @@
 | `_chat` | All of these in turn |
 """
 
-from guideloom._tokenizers._chat._chat import MASKS_VERSION, Chat, TrainOn
+from guideloom._tokenizers._chat._chat import Chat, Choices, TrainOn
 from guideloom._tokenizers._chat._encoding import Rendered
-from guideloom._tokenizers._chat._schemas import KEYS, SchemaName, schema_hint
+from guideloom._tokenizers._chat._messages import Unsupported
+from guideloom._tokenizers._chat._schemas import KEYS, SchemaName, prompt_alone, schema_hint

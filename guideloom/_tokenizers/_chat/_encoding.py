@@ -4,6 +4,7 @@ The ids are those of the whole text, as a model sees it in use. Not every librar
 special token has a known place in both the text and the ids, and each edge of a span is found from the one before it.
 """
 
+import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -31,20 +32,33 @@ class Rendered(NamedTuple):
     escape: str
     learn_eos: bool  # Whether the final end-of-text is learned too.
     dropped_reasoning: int = 0
+    is_templated: bool = True
 
 
 class Specials:
-    """Keeps the special tokens of a template apart from text that only spells one."""
+    """Keeps the special tokens of a template apart from text that only spells one.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._ids = tokenizer.special_tokens
+    Those in `as_token` are tokens wherever they stand.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, as_token: frozenset[str]) -> None:
+        self._ids, self._as_token = tokenizer.special_tokens, as_token
         self._spellings = {str(id): token for token, id in self._ids.items()}
         longest_first = sorted(self._ids, key=lambda token: (-len(token), token))
         self.pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._by_json = {json.dumps(token, ensure_ascii=False)[1:-1]: token for token in longest_first}
+        self._in_json = re.compile("|".join(map(re.escape, self._by_json)) or "(?!)")
+
+    def spelled_in(self, json_text: str) -> set[str]:
+        """Return the special tokens that the strings in a JSON text spell."""
+        return {self._by_json[found] for found in self._in_json.findall(json_text)}
 
     def escaped(self, value: Any, escape: str) -> Any:
+        def replacement(token: re.Match[str]) -> str:
+            return token[0] if token[0] in self._as_token else f"{escape}{self._ids[token[0]]}{escape}"
+
         if isinstance(value, str):
-            return self.pattern.sub(lambda token: f"{escape}{self._ids[token[0]]}{escape}", value)
+            return self.pattern.sub(replacement, value)
         if isinstance(value, dict):
             return {self.escaped(key, escape): self.escaped(item, escape) for key, item in value.items()}
         return [self.escaped(item, escape) for item in value] if isinstance(value, list | tuple) else value

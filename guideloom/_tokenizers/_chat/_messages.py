@@ -1,6 +1,7 @@
 """Messages: checked into one form of our own, and put into the form that a template reads."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -13,6 +14,11 @@ Message: TypeAlias = dict[str, Any]
 MAX_MESSAGES = 4096  # Some templates look through all messages for each message.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _SWITCHES = ("weight", "train", "loss")  # The keys by which a message can be left unlearned.
+_MEDIA_PART = re.compile(r"(input_|output_)?(image|video|audio|file|document)(_url)?")
+
+
+class Unsupported(RecordError):
+    """A record that has no mistake in it, but is of a kind that cannot be built."""
 
 
 class Form(NamedTuple):
@@ -67,6 +73,11 @@ def _checked(given: Any, number: int) -> Message:
             kind = part.get("type") if isinstance(part, dict) else None
             if kind in _REASONING_KEYS:
                 thoughts.append(part.get("text") or part.get(kind) or "")
+            elif medium := _medium(part):
+                raise Unsupported(
+                    f"message {number} has a part of the type {medium!r}, and images, video, sound and files are not "
+                    "supported"
+                )
             else:
                 texts.append(part.get("text") if isinstance(part, dict) else None)
         message["content"] = "".join(texts) if all(isinstance(text, str) for text in texts) else None
@@ -77,6 +88,14 @@ def _checked(given: Any, number: int) -> Message:
     if thoughts:
         message["reasoning_content"] = "".join(dict.fromkeys(thoughts))
     return message
+
+
+def _medium(part: Any) -> str | None:
+    """Name what a part of a message holds, if that is not text. Some parts have no "type", but a telling key."""
+    if not isinstance(part, dict):
+        return None
+    names = [part["type"]] if part.get("type") else [key for key, value in part.items() if value]
+    return next((name for name in map(str, names) if _MEDIA_PART.fullmatch(name)), None)
 
 
 def _checked_call(call: Any, number: int) -> dict[str, Any]:
@@ -106,6 +125,15 @@ def is_learned(message: Message, number: int) -> bool:
             raise RecordError(f"the {key!r} of message {number} must be 0, 1, true or false, not {switch!r:.40}")
         learned &= bool(switch)
     return learned
+
+
+def is_empty(messages: list[Message], at: int) -> bool:
+    """Say whether an answer says nothing. Reasoning alone is no answer, unless the assistant goes on after it."""
+    message = messages[at]
+    if "tool_calls" in message or message["content"].strip():
+        return False
+    goes_on = at + 1 < len(messages) and messages[at + 1]["role"] == "assistant"
+    return not (goes_on and "reasoning_content" in message)
 
 
 def in_form(message: Message, form: Form) -> Message:

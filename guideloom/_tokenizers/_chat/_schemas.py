@@ -1,15 +1,18 @@
 """The shapes in which fine-tuning data is published, each read as messages or as a prompt and its completion."""
 
+import re
+import unicodedata
 from collections.abc import Collection
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from guideloom._tokenizers._chat._messages import Message, as_list, checked, from_json
+from guideloom._tokenizers._chat._messages import Message, Unsupported, as_list, checked, from_json
 from guideloom.errors import RecordError
 
 SchemaName: TypeAlias = Literal["messages", "sharegpt", "alpaca", "prompt-completion", "preference"]
 
 _PROMPT_KEYS = ("prompt", "messages", "conversations", "question", "instruction", "input")  # Of a preference pair.
+_ANSWER_KEYS = ("output", "completion", "chosen", "rejected")
 _SHARED_KEYS = ("system", "tools", "chat_template_kwargs")
 
 # The keys that each schema reads. Every record has the first, or another in its place that the user names.
@@ -29,6 +32,13 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("observation", "tool", "function_response"), "tool"),
     "system": "system",
 }
+
+# Each of these matches a text up to the last place where it can be cut.
+_UP_TO_UNSPACED = re.compile(  # Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese have no spaces between words.
+    r".*[\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]",
+    re.DOTALL,
+)
+_UP_TO_PUNCTUATION = re.compile(r".*\W", re.DOTALL)
 
 
 class Conversation(NamedTuple):
@@ -74,8 +84,6 @@ def read(
         prompt = _instruction(value, record)
         return [_conversation(record, [*prompt, *_answer(_text(record, "output", schema))])]
     if schema == "prompt-completion":
-        if str(record.get("label")).lower() == "false":  # In a table it is text.
-            raise RecordError("its 'label' is false, so its completion is one not to learn")
         return [_completed(record, value, _needed(record, "completion", schema), templated)]
     answers = [_needed(record, side, schema) for side in ("chosen", "rejected")]
     if key == "chosen":
@@ -88,9 +96,15 @@ def read(
     return [_completed(record, prompt, answer, templated) for answer in answers]
 
 
+def prompt_alone(finding: str) -> Unsupported:
+    return Unsupported(f"{finding}, so nothing would be learned: a prompt without an answer is not supported")
+
+
 def _needed(record: dict[str, Any], key: str, schema: SchemaName) -> Any:
     if record.get(key) is None:
         hint = schema_hint(record, schema)
+        if not hint and not any(record.get(name) for name in _ANSWER_KEYS):
+            raise prompt_alone(f"it has no {key!r}")
         raise RecordError(f"it has no {key!r}, which the schema {schema!r} needs" + (hint and f" (give {hint})"))
     return record[key]
 
@@ -197,6 +211,19 @@ def _without_answer(prompt: Any, chosen: Any) -> Any:
     return messages[: -len(answer)] if messages[-len(answer) :] == answer else prompt
 
 
+def _shared_text(chosen: str, rejected: str) -> str:
+    """Return the prompt with which two texts begin. No word is cut in two, and each text keeps an answer."""
+    alike = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False)))
+    end = max(0, alike.rfind(" "), alike.rfind("\n"))
+    last_word = alike[end : min(len(chosen), len(rejected)) - 1]
+    found = _UP_TO_UNSPACED.match(last_word) or (None if end else _UP_TO_PUNCTUATION.match(last_word))
+    if found:
+        end += found.end()
+        while end and any(unicodedata.category(text[end]).startswith("M") for text in (chosen, rejected)):
+            end -= 1  # A vowel sign or an accent stays with its letter.
+    return alike[:end].rstrip()
+
+
 def _pair(prompt: Any, answers: list[Any], templated: bool) -> tuple[Any, list[Any]]:
     """Return the prompt and the two answers, which may each begin with the prompt."""
     answers = list(map(_unpacked, answers))
@@ -204,8 +231,7 @@ def _pair(prompt: Any, answers: list[Any], templated: bool) -> tuple[Any, list[A
     if all(isinstance(answer, str) for answer in answers):
         if prompt:
             return prompt, answers
-        alike = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*answers, strict=False)))
-        shared = alike[: max(0, *map(alike.rfind, " \n"))].rstrip()  # No word is cut in two.
+        shared = _shared_text(*answers)
         if shared and templated:
             raise RecordError(
                 "it has no prompt, and two texts do not show where the user's message ends (name the prompt with "

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -26,25 +27,30 @@ PLAIN_TEMPLATE = (
     "{% else %}{{ message.content or '' }}{% endif %}"
     "{% if not loop.last %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
 )
+_PLAIN_PROMPT = "{% if add_generation_prompt %}{{ '\\n\\nassistant:\\n' }}{% endif %}"
 
 
 class _TemplateFile(msgspec.Struct):
     chat_template: str
 
 
-def choose_templates(own: dict[str, str], given: str | os.PathLike[str] | None) -> dict[str, str]:
+def choose_templates(
+    tokenizers_own: Callable[[], dict[str, str]], given: str | os.PathLike[str] | None
+) -> dict[str, str]:
     """Return the "default" template and perhaps one for "tool_use", or nothing if there is none to be had.
 
-    `own` are the tokenizer's templates by name. `given` is a template, a file, or one of those names.
+    `given` is a template, a file, or the name of one of the tokenizer's own. Getting those may mean asking the Hub.
     """
     if given is not None and not isinstance(given, str | os.PathLike):
         raise TypeError(f"chat_template must be a Jinja template or the path of one, not {type(given).__name__}.")
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return {"default": given}
+    is_file = os.fspath(given or "").endswith((".jinja", ".json"))
+    own = {} if is_file else tokenizers_own()
     if not given:
         if own and "default" not in own:
             raise ValueError(f"The tokenizer has the chat templates {sorted(own)}. Name one with --chat-template.")
         return {name: own[name] for name in ("default", "tool_use") if name in own}
-    if isinstance(given, str) and ("{{" in given or "{%" in given):
-        return {"default": given}
     if (name := os.fspath(given)) in own:
         return {"default": own[name]}
     if not os.path.exists(path := os.path.expanduser(name)):
@@ -58,6 +64,21 @@ def choose_templates(own: dict[str, str], given: str | os.PathLike[str] | None) 
         raise ValueError(f"{name} must be a JSON object with a template under 'chat_template': {error}.") from None
 
 
+def standalone(plain: str, variables: dict[str, Any]) -> str:
+    """Make our plain template fit to be saved with a model: it names its tokens, and has a generation prompt."""
+    names = [name for name in ("bos_token", "eos_token") if name in plain]
+    tokens = [f"{{% set {name} = {json.dumps(variables[name], ensure_ascii=False)} %}}" for name in names]
+    return "".join(tokens) + plain + _PLAIN_PROMPT
+
+
+@lru_cache(maxsize=8)
+def variables_of(source: str) -> set[str]:
+    """Return the names that a template reads."""
+    compiled(source)
+    names = _environment().parse(_with_marks(source)).find_all(require("jinja2.nodes", "text").Name)
+    return {node.name for node in names if node.ctx == "load"}
+
+
 def render(source: str, variables: dict[str, Any], mark: str = "") -> str:
     """Run a template. `mark` is put where it says `generation` and `endgeneration`."""
     try:
@@ -66,12 +87,15 @@ def render(source: str, variables: dict[str, Any], mark: str = "") -> str:
         raise RecordError(f"the chat template refuses it ({type(error).__name__}: {error})") from None
 
 
+def _with_marks(source: str) -> str:
+    source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1filter marked(_mark)\2", source)
+    return re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endfilter\2", source)
+
+
 @lru_cache(maxsize=8)
 def compiled(source: str) -> Any:
-    source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1filter marked(_mark)\2", source)
-    source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endfilter\2", source)
     try:
-        template = _environment().from_string(source)
+        template = _environment().from_string(_with_marks(source))
     except require("jinja2", "text").TemplateSyntaxError as error:
         raise ValueError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
     template.globals = dict(template.globals)  # Each rendering copies them, which is slow for Jinja's ChainMap.

@@ -57,8 +57,8 @@ class Turns:
 
     # Real conversations
 
-    def dropped_reasoning(self, located: Located, messages: list[Message]) -> int:
-        """Refuse a conversation of which something did not come out. Count the answers that lost only reasoning."""
+    def dropped_reasoning(self, located: Located, messages: list[Message]) -> set[int]:
+        """Refuse a conversation of which something did not come out. Return the answers that lost only reasoning."""
         answers = set()
         for source in sorted(located.missing, key=lambda source: messages[source.message]["role"] != "assistant"):
             if not self._is_dropped_on_purpose(source, messages):
@@ -72,7 +72,7 @@ class Turns:
                 if not all(piece.strip() in shown for piece in re.split(_TAG, source.before)):
                     answers.add(source.message)
             previous = end
-        return len(answers)
+        return answers
 
     def _is_dropped_on_purpose(self, source: MarkedText, messages: list[Message]) -> bool:
         if source.kind == "content":
@@ -130,9 +130,13 @@ class Turns:
     # Asking the template
 
     def marks_leave_out_the_ending(self) -> bool:
-        """Say whether the template's own `generation` tags close right after an answer's content."""
+        """Say whether the template's own `generation` tags close before whatever ends an answer."""
         found = self._try([_USER, _ANSWER], self.form)
-        return bool(found and found.generated and not found.text[found.places[-1].end : found.generated[-1][1]].strip())
+        if not found or not found.generated:
+            return False
+        closed = found.generated[-1][1]
+        inside, outside = found.text[found.places[-1].end : closed], found.text[closed:]
+        return not inside.strip() or (not self._marker.search(inside) and bool(self._marker.match(outside.lstrip())))
 
     def _try(self, messages: list[Message], form: Form, prompt: bool = False) -> Located | None:
         """Render a conversation, if all of its messages come out."""
