@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING
 
 from guideloom._inputs._arrow import open_arrow
-from guideloom._inputs._content import open_content
+from guideloom._inputs._content import open_bytes, open_content, why_not_text
 from guideloom._inputs._files import InputFile, find_files, printable
-from guideloom._inputs._guess import encoding as guess_encoding
 from guideloom._inputs._guess import first_few, is_clutter
 from guideloom._inputs._lines import NO_SEPARATOR
 from guideloom._inputs._parquet import open_parquet
@@ -34,7 +33,7 @@ from guideloom._inputs._strays import check_inputs
 from guideloom._util import lazy_names
 
 if TYPE_CHECKING:
-    from guideloom._inputs._arrow_fields import arrow_records, class_names
+    from guideloom._inputs._arrow_fields import arrow_records, class_names, needs_decoding
     from guideloom._inputs._tar import KEY, tar_samples
     from guideloom._inputs._yaml import read_yaml
 else:
@@ -42,7 +41,7 @@ else:
         __name__,
         {
             "read_yaml": "_yaml",
-            **dict.fromkeys(["arrow_records", "class_names"], "_arrow_fields"),
+            **dict.fromkeys(["arrow_records", "class_names", "needs_decoding"], "_arrow_fields"),
             **dict.fromkeys(["KEY", "tar_samples"], "_tar"),
         },
     )

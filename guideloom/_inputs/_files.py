@@ -13,8 +13,8 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 from guideloom._inputs._guess import ARROW_CACHE, CLUTTER, is_clutter, without_metadata_files
-from guideloom.errors import GuideLoomError, ReadError
-from guideloom.io import Url, is_url, version_in
+from guideloom.errors import GuideLoomError, ReadError, RecordError
+from guideloom.io import COMPRESSED, Url, is_url, version_in
 
 _TOKEN_FILE = re.compile(r"[0-9]{7}\.[0-9a-f]{16}\.rows")
 _HERE = f".{os.sep}"
@@ -37,6 +37,14 @@ class InputFile(NamedTuple):
 
     def can_seek(self) -> bool:
         return self.url is None or not self.url.is_web or self.filesystem.has_ranges()
+
+    def refuse_failed_download(self) -> None:
+        """Compressed, Parquet and Arrow files have a header even if they hold nothing, so they are never empty."""
+        has_header = COMPRESSED.search(self.name) or self.name.lower().endswith((".parquet", ".arrow", ".feather"))
+        if self.size == 0 and has_header and not self.is_marker:
+            raise RecordError(
+                f"{self.name} has no bytes, so its download or copy failed. Fetch it again, or delete it."
+            )
 
     def open(self, *, seekable: bool = True) -> Any:
         with _reaching(self.name, self.url):

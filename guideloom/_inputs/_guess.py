@@ -1,7 +1,7 @@
-"""All that is guessed about input: which files are data, and each one's encoding, format and header.
+"""All that is guessed about input: which files are data, and each one's format and header.
 
 These rules decide users' tokens, so they stay as they are. Add none: for a new kind of input, add an option, and an
-error or a warning that names it. What a file declares itself, its compression and byte-order mark, is for `io._text`.
+error that names it. What a file declares itself, its compression and byte-order mark, is for `io._text`.
 """
 
 import csv
@@ -61,14 +61,8 @@ def is_named_like(kind: re.Pattern[str], path: str) -> bool:
     return bool(kind.fullmatch(os.path.basename(path)))
 
 
-# A file's encoding, line ends and format, from its name and its first bytes
+# A file's line ends and format, from its name and its first bytes
 
-_WIDE = {  # Two characters of Latin-1.
-    "utf-32-le": re.compile(rb"[^\0]\0\0\0[^\0]\0\0\0"),
-    "utf-32-be": re.compile(rb"\0\0\0[^\0]\0\0\0[^\0]"),
-    "utf-16-le": re.compile(rb"[^\0]\0[^\0]\0"),
-    "utf-16-be": re.compile(rb"\0[^\0]\0[^\0]"),
-}
 _TWO_OBJECTS = re.compile(rb'\s*\{ ?"[^\n]*\}\s*\n\{ ?"')
 _SUFFIXES: dict[str, Format] = {
     "jsonl": "jsonl",
@@ -78,13 +72,6 @@ _SUFFIXES: dict[str, Format] = {
     "csv": "csv",
     "tsv": "tsv",
 }
-
-
-def encoding(head: bytes, given: str | None = None) -> str:
-    """Name the encoding of a text without a byte-order mark. Only what the user left open is guessed."""
-    if given in ("utf-16", "utf-32"):
-        return f"{given}-be" if _WIDE[f"{given}-be"].match(head) else f"{given}-le"
-    return given or next((name for name, pattern in _WIDE.items() if pattern.match(head)), "utf-8")
 
 
 def ends_lines_with_cr(head: bytes) -> bool:

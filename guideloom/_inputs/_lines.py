@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from guideloom._inputs._records import InputWarning, ReadOptions, Records, decoded, not_unicode
+from guideloom._inputs._records import HAS_NULS, InputWarning, ReadOptions, Records, decoded, not_unicode
 from guideloom.errors import RecordError
 from guideloom.io import CHUNK
 
@@ -54,8 +54,8 @@ def _skip_line(stream: io.BufferedReader) -> int:
     return skipped
 
 
-def plain_text(stream: io.BufferedReader, lines: Lines, options: ReadOptions) -> Records:
-    """Read the documents of plain text, and point out the separators that remain in them."""
+def plain_text(stream: io.BufferedReader, lines: Lines, options: ReadOptions, name: str) -> Records:
+    """Read the documents of plain text, and refuse a separator that remains in them."""
     if options.split_on:
         records = _text_between(stream, options.split_on, options)
     elif options.split_text == "file":
@@ -63,10 +63,25 @@ def plain_text(stream: io.BufferedReader, lines: Lines, options: ReadOptions) ->
     else:
         records = (_text_lines if options.split_text == "line" else _text_paragraphs)(lines, options)
     for number, text in records:
-        if type(text) is str and "<" in text and (found := _separator_in(text)):
-            reason = f"{found[0]} is read as ordinary text (to end a document there, give --split-on '{found[0]}')"
-            yield number + text.count("\n", 0, found.start()), InputWarning(reason)
-        yield number, text
+        if type(text) is not str:
+            yield number, text
+        elif options.encoding is None and "\0" in text:
+            yield number + text.count("\n", 0, text.index("\0")), RecordError(HAS_NULS)
+        else:
+            if options.makes_documents and "<" in text and (found := _separator_in(text)):
+                line = number + text.count("\n", 0, found.start())
+                yield line, _about_separator(found[0], f"{name}, line {line}", options)
+            yield number, text
+
+
+def _about_separator(separator: str, place: str, options: ReadOptions) -> InputWarning:
+    advice = f"give --split-on '{separator}'"
+    if options.format != "text":
+        raise RecordError(
+            f"{place}: {separator} would be learned as ordinary text. To end a document there, {advice}. To keep it as "
+            "text, give --format text."
+        )
+    return InputWarning(f"with --format text, {separator} stays ordinary text (to end a document there, {advice})")
 
 
 def _separator_in(text: str) -> re.Match[str] | None:

@@ -11,9 +11,6 @@ from guideloom._inputs._parquet import arrow_rows, open_parquet, parquet_rows
 from guideloom._inputs._records import InputWarning, ReadOptions, Records
 from guideloom._inputs._tables import Delimited
 from guideloom.errors import RecordError
-from guideloom.io import COMPRESSED
-
-_NO_BYTES = InputWarning("it has no bytes, so its download or copy may have failed (if so, fetch it again)")
 
 
 def read_records(
@@ -31,11 +28,9 @@ def read_records(
         if not start:
             yield from _unused_options(content, options)
         if not stream.peek():
-            if source.size == 0 and not source.is_marker and _is_never_empty(source.name):
-                yield 1, _NO_BYTES
             yield 1, ""
         elif format == "text":
-            yield from _lines.plain_text(stream, lines, options)
+            yield from _lines.plain_text(stream, lines, options, source.name)
         elif format == "jsonl":
             yield from _lines.json_lines(lines, options)
         elif format == "json":
@@ -62,11 +57,6 @@ def sound_records(source: InputFile, options: ReadOptions) -> Records:
         elif record.reason not in reasons:
             reasons.add(record.reason)
             warnings.warn(f"{source.name}, line {line}: {record.reason}.", stacklevel=1)
-
-
-def _is_never_empty(name: str) -> bool:
-    """Compressed, Parquet and Arrow files have a header, even if they hold nothing."""
-    return bool(COMPRESSED.search(name)) or name.lower().endswith((".parquet", ".arrow", ".feather"))
 
 
 def _unused_options(content: Content, options: ReadOptions) -> Records:

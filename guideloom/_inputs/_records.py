@@ -22,6 +22,7 @@ Records: TypeAlias = Iterator[tuple[int, Any]]
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_MEDIA_BYTES = 2**31  # Of a file that is stored as it is.
 MAX_DEPTH = 100
+HAS_NULS = "it has NUL bytes, as UTF-16 and binary files do (give --encoding: utf-16-le, say, or utf-8 to keep them)"
 MISSING: Any = object()
 NOTHING: Any = object()  # Stands in the place of a record, for an input that has none.
 MASK_KEYS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
@@ -57,6 +58,7 @@ class ReadOptions:
     schema: SchemaName = "messages"  # Only for `chat`.
     keep: tuple[str, ...] | None = ()  # Further fields to read, or None for all of a table's.
     text_option: str = "--text-field"  # How messages tell the user to name `text_field`.
+    makes_documents: bool = True  # Whether the texts are trained on, and not just looked up.
 
     @staticmethod
     def of_fields(first: str, others: tuple[str, ...] | None, option: str, encoding: str | None) -> "ReadOptions":
@@ -64,7 +66,7 @@ class ReadOptions:
         options = ReadOptions(
             first, first, False, None, checked_encoding(encoding), "file", MAX_RECORD_BYTES, MAX_DEPTH
         )
-        return dataclasses.replace(options, keep=others, text_option=option)
+        return dataclasses.replace(options, keep=others, text_option=option, makes_documents=False)
 
     def settings(self) -> dict[str, Any]:
         """Return what a rerun must agree on.

@@ -35,7 +35,7 @@ _NAME_EACH = "name each file or folder as an input of its own"
 
 
 def check_inputs(files: Sequence[InputFile], *, format_by_name: bool = False, to_take_all: str = _NAME_EACH) -> None:
-    """Refuse a folder or a glob whose files should not all be trained on.
+    """Refuse a failed download, and a folder or a glob whose files should not all be trained on.
 
     Args:
         files: Those that will be read, from one call of `find_files`.
@@ -45,6 +45,7 @@ def check_inputs(files: Sequence[InputFile], *, format_by_name: bool = False, to
     files = [file for file in files if not file.is_marker]
     by_input: dict[int, list[InputFile]] = defaultdict(list)
     for file in files:
+        file.refuse_failed_download()
         by_input[file.input_number].append(file)
     for found in by_input.values():
         if len(found) > 1 and (objection := _objection(found, format_by_name)):

@@ -5,15 +5,13 @@ import io
 import re
 
 from guideloom._inputs import _guess
-from guideloom._inputs._records import Cell, Format, InputWarning, ReadOptions, Records
+from guideloom._inputs._records import HAS_NULS, Cell, Format, InputWarning, ReadOptions, Records
 from guideloom.errors import RecordError
 
 _UNQUOTED = "if quotes are ordinary characters here, give --format tsv-unquoted"
-_JOINED = InputWarning(f"quotes join several lines into one row, though each looks like a row of its own ({_UNQUOTED})")
-_ID_LIST = re.compile(r"\[\s*[0-9][0-9,.\s]*\]")
-_SPELLED_IDS = InputWarning(
-    "its cell spells a list of ids, but is tokenized as text, without any mask (save ids as JSON Lines or Parquet)"
-)
+_JOINED = InputWarning(f"with --format csv, quotes make one row of lines that each look like a row ({_UNQUOTED})")
+_ID_LIST = re.compile(r"\[\s*[0-9]+[,\s][0-9,.\s]*\]")  # As Python and NumPy print them.
+_NUMBERS = re.compile(r"[\[({]\s*[0-9][0-9,.\s]*[\])}]|[0-9]+([,;\s]+[0-9]+){2,}")
 
 
 class Delimited:
@@ -35,7 +33,7 @@ class Delimited:
         if self._options.keep is None:
             kept = self._other_columns(header, columns[self._options.text_field])
         width = max(at for at, cell in enumerate(header) if cell.strip()) + 1
-        ids_at = columns[self._options.text_field] if self._options.reads_masks else None
+        text_at, is_first_row = columns[self._options.text_field], True
         rows = dialect.rows(iter(self._next_line, ""))
         while True:
             first, self._size, self._row_lines = self._line + 1, 0, []
@@ -50,16 +48,40 @@ class Delimited:
             if row is None:
                 return
             if self._line > first and _are_rows(self._row_lines, dialect.delimiter, len(header)):
-                yield first, _JOINED
+                yield first, self._about_joined_rows(first)
             if not any(row) or (width > 1 and (row == header or (len(row) == 1 and row[0].isspace()))):
                 continue
             if len(row) < width or any(row[len(header) :]):
                 yield first, RecordError(f"it has {len(row):,} cells, but the header has {width:,}")
+            elif self._options.encoding is None and "\0" in row[text_at]:
+                yield first, RecordError(HAS_NULS)
             else:
-                if ids_at is not None and _ID_LIST.fullmatch(row[ids_at]):
-                    yield first, _SPELLED_IDS
+                self._refuse_ids(row[text_at], first, is_first_row)
+                is_first_row = False
                 record = {name: row[at] for name, at in columns.items()}
                 yield first, record | {name: Cell(row[at]) for name, at in kept.items()} if kept else record
+
+    def _about_joined_rows(self, line: int) -> InputWarning:
+        if self._options.format == "csv":  # The user says that the table is quoted.
+            return _JOINED
+        remedy = "Correct the quotes, or save the table as JSON Lines."
+        if self._options.makes_documents:
+            remedy = "If quotes are ordinary characters here, give --format tsv-unquoted, and otherwise --format csv."
+        raise RecordError(
+            f"{self._name}, line {line}: quotes join several lines into one row, though each looks like a row of its "
+            f"own. {remedy}"
+        )
+
+    def _refuse_ids(self, cell: str, line: int, is_first_row: bool) -> None:
+        """A table has no lists, so token ids in it would be tokenized as the text that spells them."""
+        options = self._options
+        if not options.makes_documents or options.chat or options.text_field == "text":
+            return
+        if _NUMBERS.fullmatch(cell) if options.reads_masks else is_first_row and _ID_LIST.fullmatch(cell):
+            raise RecordError(
+                f"{self._name}, line {line}: its {options.text_field!r} spells a list of ids, which would be tokenized "
+                "as text. Save the table as JSON Lines or Parquet, with ids as lists."
+            )
 
     def _other_columns(self, header: list[str], known: int) -> dict[str, int]:
         """Find every column that has a name, apart from one."""

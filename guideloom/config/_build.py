@@ -16,6 +16,7 @@ from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDatas
 from guideloom.config._loaders import Delivery, IndexedLoader, StreamingLoader
 from guideloom.dataset import CausalLMDataset, MixedDataset, View, as_records, is_indexable, load_recipe, shared_view
 from guideloom.errors import UnsafeDataError
+from guideloom.io import Url
 from guideloom.storage import Storage, open_storage
 
 BLOCK_SIZE, VOCAB_SIZE, PREFETCH_FACTOR = 128, 512, 2
@@ -71,7 +72,7 @@ def _vocab_size(config: DataConfig, of_model: int | None) -> int | None:
 def _chosen_source(config: DataConfig, tokenizer: Any) -> Any:
     block_size, vocab_size = config.block_size or BLOCK_SIZE, config.vocab_size or VOCAB_SIZE
     if config.text_path is not None:
-        return TextFileTokenDataset(config.text_path, block_size, tokenizer, vocab_size)
+        return TextFileTokenDataset(config.text_path, block_size, tokenizer, vocab_size, encoding=config.encoding)
     if isinstance(config.dataset, str | os.PathLike):
         return _deserialized(os.path.expanduser(config.dataset), config.trust_dataset)
     if config.dataset is not None:
@@ -84,7 +85,14 @@ def _chosen_source(config: DataConfig, tokenizer: Any) -> Any:
         return _recipe(config, config.recipe)
     if config.synthetic:
         return SyntheticTokenDataset(config.num_tokens, block_size, vocab_size, config.seed or 0)
-    raise ConfigError("No data is configured: set text_path, dataset or shards, or turn synthetic on.")
+    raise ConfigError(
+        "No data is configured: text_path, dataset, shards and recipe are all blank or missing. Set one or, to train "
+        "on random tokens, `synthetic: true`."
+    )
+
+
+def _shown(path: str | os.PathLike[str]) -> str:
+    return Url(os.fspath(path)).path
 
 
 def _recipe(config: DataConfig, path: str | os.PathLike[str]) -> View[Any]:
@@ -92,7 +100,7 @@ def _recipe(config: DataConfig, path: str | os.PathLike[str]) -> View[Any]:
     length = shared_view(view).info.samples.rows
     if config.block_size is not None and length not in (None, config.block_size):
         raise ConfigError(
-            f"block_size is {config.block_size:,}, but the samples of {os.fspath(path)} have {length:,} tokens. Set "
+            f"block_size is {config.block_size:,}, but the samples of {_shown(path)} have {length:,} tokens. Set "
             "sequence_length in the recipe, and leave block_size out."
         )
     return view
@@ -103,7 +111,7 @@ def _mix(config: DataConfig, shards: Mapping[Any, float]) -> View[Any]:
     views = {str(place): _given_source(config, open_storage(path)) for place, path in enumerate(shards)}
     weights = dict(zip(views, shards.values(), strict=True))
     length = sum(len(view) for name, view in views.items() if weights[name])
-    places = ", ".join(f"'{place}' is {os.fspath(path).partition('?')[0]}" for place, path in enumerate(shards))
+    places = ", ".join(f"'{place}' is {_shown(path)}" for place, path in enumerate(shards))
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
             mix = MixedDataset(views, weights, num_samples=max(1, length), seed=config.seed or 0)
@@ -129,7 +137,9 @@ def _given_source(config: DataConfig, dataset: Any) -> Any:
 
 def _deserialized(path: str, trusted: bool) -> Any:
     if not os.path.isfile(path):
-        raise ConfigError(f"There is no serialized dataset at {path}. For a folder of shards, use the key shards.")
+        raise ConfigError(
+            f"There is no serialized dataset at {_shown(path)}. It must be a local file, or see the key shards."
+        )
     if not trusted:
         raise UnsafeDataError(
             f"{path} is a serialized dataset, and loading it runs the code in it. If you trust the file, set "

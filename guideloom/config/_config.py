@@ -10,6 +10,7 @@ from typing import Any, Self, TypeAlias
 
 from guideloom._util import flag, whole_number
 from guideloom.errors import GuideLoomError
+from guideloom.io import Url, is_url, without_secrets
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -33,7 +34,7 @@ class ConfigError(GuideLoomError, ValueError):
     """A configuration has an unknown key or an impossible value, or names no usable data."""
 
 
-@dataclass
+@dataclass(repr=False)
 class DataConfig:
     """What `build_dataloader` loads, and how. Reading and checking one needs no torch.
 
@@ -56,6 +57,7 @@ class DataConfig:
         shards: The path or URL of a token dataset, or a dict from several to their weights in a mix.
         trust_dataset: Allows a serialized dataset, or a recipe's functions, to be loaded, which runs their code.
         recipe: The path of a recipe, whose views have their own lengths and seeds.
+        encoding: That of `text_path`, if the file has no byte-order mark and is not UTF-8.
     """
 
     text_path: PathLike | None = None
@@ -76,6 +78,7 @@ class DataConfig:
     shards: PathLike | Mapping[Any, float] | None = None
     trust_dataset: bool = False
     recipe: PathLike | None = None
+    encoding: str | None = None
 
     def __new__(cls, /, *_: Any, **settings: Any) -> Self:
         _check_keys(settings, [field.name for field in fields(cls)])
@@ -85,7 +88,11 @@ class DataConfig:
         try:
             self._check_values()
         except (TypeError, ValueError) as error:
-            raise ConfigError(str(error)) from None
+            raise ConfigError(without_secrets(str(error))) from None
+
+    def __repr__(self) -> str:
+        settings = (f"{field.name}={_public(getattr(self, field.name))!r}" for field in fields(self))
+        return f"{type(self).__name__}({', '.join(settings)})"
 
     def _check_values(self) -> None:
         for name, minimum in (_MINIMUMS | _OPTIONAL_MINIMUMS).items():
@@ -102,6 +109,8 @@ class DataConfig:
             )
         if self.text_path is not None:
             _check_path("text_path", self.text_path)
+        if self.encoding is not None and (self.text_path is None or not isinstance(self.encoding, str)):
+            raise ValueError("encoding names the encoding of text_path, such as cp1252. Set both, or leave it out.")
         if self.shards is not None:
             self._check_shards()
         if self.recipe is not None:
@@ -118,7 +127,7 @@ class DataConfig:
         for path, weight in self.shards.items():
             _check_path("A key of shards", path)
             if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-                raise ValueError(f"The weight of {path!r} in shards must be 0 or more, not {reprlib.repr(weight)}.")
+                raise ValueError(f"The weight of {_public(path)!r} in shards must be 0 or more, not {_brief(weight)}.")
 
     @property
     def accumulation_steps(self) -> int:
@@ -127,10 +136,18 @@ class DataConfig:
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
-        """Make a config from the contents of a `data:` section."""
+        """Make a config from the contents of a `data:` section.
+
+        A source that is left blank, as by an unset variable, does not fall back on random tokens unless `synthetic`
+        says so.
+        """
         if not isinstance(settings, Mapping):
-            raise ConfigError(f"The data settings must be a mapping of keys to values, not {reprlib.repr(settings)}.")
-        return cls(**{str(key): value for key, value in settings.items()})
+            raise ConfigError(f"The data settings must be a mapping of keys to values, not {_brief(settings)}.")
+        given = {str(key): value for key, value in settings.items()}
+        sources = [given[key] for key in _SOURCES if key in given]
+        if sources and all(source is None for source in sources):
+            given.setdefault("synthetic", False)
+        return cls(**given)
 
     @classmethod
     def from_yaml(cls, path: PathLike) -> Self:
@@ -144,7 +161,7 @@ class DataConfig:
         try:
             document = read_yaml(path)
             if not isinstance(document, Mapping) or "data" not in document:
-                found = f"; its sections are {reprlib.repr(list(document))}" if isinstance(document, Mapping) else ""
+                found = f"; its sections are {_brief(list(document))}" if isinstance(document, Mapping) else ""
                 raise ValueError(f"There is no `data:` section{found}. Put the settings under one, indented.")
             if document["data"] is None and (stray := [key for key in _SOURCES if key in document]):
                 raise ValueError(f"The `data:` section is empty, and {stray[0]} stands beside it. Indent the settings.")
@@ -153,7 +170,7 @@ class DataConfig:
             config._inherit(document, "vocab_size", "model", "vocab_size")
             config._inherit(document, "seed", "run", "seed")
         except (TypeError, ValueError) as error:
-            raise ConfigError(f"{os.fspath(path)}: {error}") from None
+            raise ConfigError(without_secrets(f"{os.fspath(path)}: {error}")) from None
         return config
 
     def _inherit(self, document: Mapping[str, Any], name: str, section: str, key: str) -> None:
@@ -174,7 +191,7 @@ def _check_keys(keys: Iterable[str], known: list[str]) -> None:
             spelling = key.lower().replace("-", "_")
             close = _OTHER_NAMES.get(spelling) or next(iter(difflib.get_close_matches(spelling[:80], known, 1)), None)
             hint = f"Did you mean {close!r}?" if close else f"The keys are {', '.join(known)}."
-            problems.append(f"The data settings have an unknown key {reprlib.repr(key)}. {hint}")
+            problems.append(f"The data settings have an unknown key {_brief(key)}. {hint}")
     if problems:
         raise ConfigError(" ".join(problems[:5]))
 
@@ -188,4 +205,19 @@ def _scalar(name: str, value: Any) -> Any:
 
 def _check_path(name: str, value: Any, alternative: str = "") -> None:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise TypeError(f"{name} must be a path{alternative}, not {reprlib.repr(value)}.")
+        raise TypeError(f"{name} must be a path{alternative}, not {_brief(value)}.")
+
+
+def _public(value: Any) -> Any:
+    """Return a setting without the password or the token of any URL in it."""
+    if isinstance(value, Mapping):
+        return {_public(key): item for key, item in value.items()}
+    return Url(value).path if isinstance(value, str) and is_url(value) else value
+
+
+class _Brief(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(without_secrets(x), level)  # Once a URL is shortened, its secrets cannot be found.
+
+
+_brief = _Brief().repr

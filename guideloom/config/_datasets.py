@@ -1,25 +1,38 @@
 """The two built-in datasets of next-token samples."""
 
+import io
+import lzma
 import operator
 import os
-from collections.abc import Iterator
-from contextlib import closing
+import re
+import zipfile
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import Any, SupportsIndex, TypeAlias
 
 import torch
 import xxhash
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from guideloom._engine import State
+from guideloom._inputs import checked_encoding, find_files, first_few, is_clutter, open_bytes, why_not_text
 from guideloom._tokenizers import Encoder
 from guideloom._util import whole_number
-from guideloom.config._text_file import TextFile
 from guideloom.config._tokens import CharTokenizer, blocks_of, encoded_pieces, pieces_of
-from guideloom.errors import CheckpointError
+from guideloom.dataset import refuse_flaws
+from guideloom.errors import CheckpointError, RecordError
+from guideloom.io import COMPRESSED, Url, chunks_of, open_text, stream_of
 
 Sample: TypeAlias = dict[str, torch.Tensor]
+
+_PART = 2**16  # Characters that are read at a time.
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_BUILD = "make shards with `guideloom build`"
 
 
 def _sample(tokens: torch.Tensor) -> Sample:
@@ -56,17 +69,31 @@ class TextFileTokenDataset(IterableDataset[Sample]):
 
     The ids are those of the whole file, although it is read a part at a time. The last block may be shorter. Without a
     `tokenizer`, `CharTokenizer(vocab_size)` is used. In torch's own `DataLoader`, each worker takes a share.
+    `encoding` is for a file that has no byte-order mark and is not UTF-8.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], block_size: int, tokenizer: Any = None, vocab_size: int = 256
+        self,
+        path: str | os.PathLike[str],
+        block_size: int,
+        tokenizer: Any = None,
+        vocab_size: int = 256,
+        *,
+        encoding: str | None = None,
     ) -> None:
-        self.path, self._file = path, TextFile(path)
+        files = find_files([path], None, {})
+        if len(files) != 1:
+            raise FileNotFoundError(
+                f"{Url(os.fspath(path)).path} is not one text file. For many files, use `guideloom build`."
+            )
+        self.path, self._file = path, files[0]
+        self.encoding = checked_encoding(encoding)
         self.block_size = whole_number("block_size", block_size, 1)
         self.tokenizer = CharTokenizer(vocab_size) if tokenizer is None else tokenizer
         self._encoder = Encoder(self.tokenizer, prefer_encode=True)
 
     def __iter__(self) -> Iterator[Sample]:
+        refuse_flaws(self._flaws)
         worker = get_worker_info()
         first, step = (0, 1) if worker is None else (worker.id, worker.num_workers)
         return (sample for sample, _ in islice(self._items((0, 0)), first, None, step))
@@ -75,7 +102,7 @@ class TextFileTokenDataset(IterableDataset[Sample]):
         """Yield the samples from a state on: a character of the file, and how many ids to skip from there."""
         character, skip = start
         state = None
-        with closing(self._file.parts(character)) as parts:
+        with closing(self._parts(character)) as parts:
             pieces = encoded_pieces(parts, self._encoder.encode, character)
             for block, state in blocks_of(pieces, self.block_size, skip):
                 yield _sample(torch.from_numpy(block)), state
@@ -87,11 +114,62 @@ class TextFileTokenDataset(IterableDataset[Sample]):
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """Know the file by its size and beginning, and the tokenizer by what it makes of that."""
-        with closing(self._file.parts()) as parts:
+        with closing(self._parts()) as parts:
             text = next(pieces_of(parts), "")
         return {
-            "text_bytes": self._file.size(),
+            "text_bytes": self._file.size or 0,
             "text_fingerprint": xxhash.xxh3_64_hexdigest(text.encode()),
             "tokenizer_fingerprint": xxhash.xxh3_64_hexdigest(self._encoder.encode(text).astype("<i8").tobytes()),
             "block_size": self.block_size,
         }
+
+    @cached_property
+    def _flaws(self) -> tuple[str, ...]:
+        """Say why a new run must not read this file. A restored run goes on with the text that it began with."""
+        name = self._file.name
+        with self._unpacked() as (file, members):
+            mistake = why_not_text(name, open_text(file, name, self.encoding)[0].peek())
+        if len(members) > 1:
+            return (f"text_path reads one file, but {name} holds {first_few(members)}. Unpack it, and {_BUILD}.",)
+        return (f"{mistake} To read it just as it is, {_BUILD} and --format text.",) if mistake else ()
+
+    @contextmanager
+    def _unpacked(self) -> Iterator[tuple[io.BufferedReader, list[str]]]:
+        """Undo a packing that only the name tells, such as .zip or .lz4. Give the names of a zip's files too."""
+        name, members = self._file.name, []
+        packing = None if COMPRESSED.search(name) else infer_compression(name)
+        try:
+            with ExitStack() as stack:
+                file: Any = stack.enter_context(open_bytes(self._file, seekable=packing == "zip"))
+                if packing == "zip":
+                    archive = stack.enter_context(zipfile.ZipFile(file))
+                    members = [each for each in archive.namelist() if not each.endswith("/") and not is_clutter(each)]
+                    file = stack.enter_context(archive.open(members[0])) if members else io.BytesIO()
+                elif packing:
+                    file = stack.enter_context(compr[packing](file, mode="rb"))
+                yield stream_of(chunks_of(file)), members
+        except (EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
+            raise RecordError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
+
+    def _parts(self, start: int = 0) -> Generator[str, None, None]:
+        """Yield the text from character `start` on. Every kind of line end becomes one newline."""
+        name, line = self._file.name, 1
+        with self._unpacked() as (file, _):
+            stream, encoding = open_text(file, name, self.encoding)
+            text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
+            while part := text.read(_PART):
+                if self.encoding is None and "\0" in part:
+                    raise RecordError(
+                        f"{name} has NUL bytes, as UTF-16 and binary files do. Set `encoding`: to utf-16-le, say, or "
+                        "to utf-8 to keep them."
+                    )
+                if not part.isascii() and (invalid := _UNDECODED.search(part)):
+                    line += part.count("\n", 0, invalid.start())
+                    what = f"byte {ord(invalid[0]) - 0xDC00:#x}" if encoding == "utf-8" else "a damaged character"
+                    raise RecordError(
+                        f"{name}, line {line:,}: {what} is not {encoding.upper()}. Correct it, or set `encoding`."
+                    )
+                line += part.count("\n")
+                if start < len(part):
+                    yield part[start:]
+                start = max(0, start - len(part))

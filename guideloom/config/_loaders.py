@@ -117,6 +117,9 @@ class StreamingLoader(StreamLoader):
         self.dataset, self.num_workers = dataset, config.num_workers
         self.pin_memory, self._delivery = delivery.pin_memory, delivery
 
+    def _flaws(self) -> tuple[str, ...]:
+        return () if self._text is None else self._text._flaws
+
     def _batches(self, epoch: int, start: State) -> Batches:
         batches = self._read(start, self._delivery.finisher())
         with closing(batches):

@@ -21,7 +21,7 @@ from guideloom.io._local import Descriptor, descriptor_budget
 from guideloom.io._mmap import MmapIO
 from guideloom.io._plan import Plan, Ranges, ReadAhead, both, ready, run, run_async, together
 from guideloom.io._positional import PosixPreadIO, SeekIO
-from guideloom.io._url import Url, is_url
+from guideloom.io._url import Url, is_url, without_secrets
 from guideloom.io._versions import VersionedPaths, version_in
 
 if TYPE_CHECKING:

@@ -57,9 +57,11 @@ class Mapping:
         """Turn the kernel's read-ahead on or off. Left on, it reads a hundred times what scattered reads use."""
         if scan != self._scan:
             self._scan = scan
-            for name in ("MADV_NORMAL", "MADV_HUGEPAGE") if scan else ("MADV_RANDOM", "MADV_NOHUGEPAGE"):
-                if hasattr(mmap, name):  # With huge pages, Linux reads ahead and maps 2 MiB at a time.
-                    libc().madvise(self.address, self.size, getattr(mmap, name))
+            libc().madvise(self.address, self.size, mmap.MADV_NORMAL if scan else mmap.MADV_RANDOM)
+            # Linux then reads two huge pages at each fault: 4 MiB where pages have 4 KiB, but 1 GiB where they have 64.
+            huge_pages = getattr(mmap, "MADV_HUGEPAGE" if scan else "MADV_NOHUGEPAGE", None)
+            if huge_pages is not None and mmap.PAGESIZE == 4096:
+                libc().madvise(self.address, self.size, huge_pages)
 
     def __del__(self) -> None:
         if self.address:

@@ -39,11 +39,11 @@ _MARKS = {  # UTF-32 comes first: one of its marks starts like one of UTF-16's.
 codecs.register_error("guideloom.mark", lambda error: ("\udcff", error.end))
 
 
-def open_text(file: io.BufferedReader, name: str, encoding_of: Callable[[bytes], str]) -> tuple[io.BufferedReader, str]:
+def open_text(file: io.BufferedReader, name: str, encoding: str | None) -> tuple[io.BufferedReader, str]:
     """Decompress and decode a file, whose buffer must hold `CHUNK` bytes. Plain UTF-8 is given back as it is.
 
     Return the stream, past any byte-order mark and with its line ends unchanged, and the file's encoding.
-    `encoding_of` is given the first bytes of a text without a byte-order mark, and names its encoding.
+    A byte-order mark names the encoding. Without a mark it is `encoding`, or else UTF-8.
     """
     stream = decompressed(file, name)
     if _COMPRESSION.match(stream.peek()):  # A web server may compress a compressed file again.
@@ -53,7 +53,12 @@ def open_text(file: io.BufferedReader, name: str, encoding_of: Callable[[bytes],
         raise RecordError(f"{name} is a zip or tar archive. Unpack it, or leave it out.")
     if stream is not file and head.startswith(PARQUET):
         raise RecordError(f"{name} is Parquet that was compressed as a whole. Decompress it first.")
-    encoding = next((known for known, mark in _MARKS.items() if head.startswith(mark)), None) or encoding_of(head)
+    encoding = next((known for known, mark in _MARKS.items() if head.startswith(mark)), None) or encoding or "utf-8"
+    if encoding in ("utf-16", "utf-32") and head:
+        raise RecordError(
+            f"{name} has no byte-order mark, so its encoding must name the order of bytes: {encoding}-le, as on "
+            f"Windows, or {encoding}-be."
+        )
     if encoding != "utf-8":
         parts = codecs.iterdecode(chunks_of(stream), encoding, "guideloom.mark")
         stream = stream_of(part.encode(errors="surrogateescape") for part in parts)

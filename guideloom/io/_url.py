@@ -14,11 +14,17 @@ _LOGIN = re.compile(
 )
 _QUERY = re.compile(r"\?[^/?]*=.*", re.DOTALL)  # Without "=", the "?" is a glob's.
 _CHAIN = re.compile(r"::(?=[a-z][a-z0-9+.-]*(?:://|::))")
+_URL_IN_TEXT = re.compile(r"""(?<![a-zA-Z0-9+.-])[a-zA-Z][a-zA-Z0-9+.-]*://\S+?(?=['",.:;)\]}]*(\s|$))""")
 _ROOT = re.compile(r"[^:/]+://[^/]*")
 
 
 def is_url(path: str) -> bool:
     return bool(re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*::)*[a-zA-Z][a-zA-Z0-9+._-]*://", path))
+
+
+def without_secrets(text: str) -> str:
+    """Take the password and the query out of every URL in a text."""
+    return _URL_IN_TEXT.sub(lambda found: Url(found[0]).path if re.search("[@?]", found[0]) else found[0], text)
 
 
 def _links(url: str) -> tuple[list[str], int]:

@@ -109,3 +109,17 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 def test_bad_files_are_refused_by_name(read, content, message):
     with pytest.raises(ConfigError, match=rf"run\.yaml: .*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize("url", ["https://ann:hush-hush@example.org/a", "s3://bucket/a?token=hush-hush"])
+def test_a_config_never_shows_the_secret_of_a_url(read, url):
+    for settings in ({"text_path": url}, {"dataset": url}, {"recipe": url}, {"shards": url}, {"shards": {url: 1}}):
+        config = DataConfig(**settings)
+        assert "hush" not in f"{config} {config!r}" and url.partition("?")[0][-5:] in repr(config)
+    for mistake in ({"shards": {url: -1}}, {"shards": [url]}, {url: 1}, {"seed": url}, {"shuffle": url}, url):
+        with pytest.raises(ConfigError) as caught:
+            DataConfig.from_dict(mistake)
+        assert "hush" not in str(caught.value)
+    with pytest.raises(ConfigError, match="Line 4") as caught:
+        read(f"data:\n  shards:\n    {url}: 1\n    {url}: 2")
+    assert "hush" not in str(caught.value)

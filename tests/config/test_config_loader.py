@@ -80,6 +80,27 @@ def test_the_order_of_precedence(tmp_path):
         loader_of("set.pt")
 
 
+@pytest.mark.parametrize("key", ["text_path", "dataset", "shards", "recipe"])
+def test_a_blank_source_does_not_fall_back_on_random_tokens(tmp_path, key):
+    (tmp_path / "run.yaml").write_text(f"data:\n  {key}:\n")
+    config = DataConfig.from_yaml(tmp_path / "run.yaml")
+    with pytest.raises(ConfigError, match=f"{key}.*blank.*synthetic: true"):
+        build_dataloader(config)
+    assert inputs(build_dataloader(config, dataset=[sample(1)])) == [[1]]
+    assert len(build_dataloader(DataConfig.from_dict({key: None, "synthetic": True}))) == 100_000
+
+
+def test_a_source_that_fails_is_named_without_its_secret(tmp_path):
+    root = f"memory://ann:hush-hush@{tmp_path.name}"
+    weights = {f"{root}/big": 1, f"{root}/tiny": 1}
+    for url, size in zip(weights, (9, 2), strict=True):
+        counting_storage(url, [size])
+    for settings in ({"shards": weights}, *({key: f"{root}/lost"} for key in ("shards", "dataset", "text_path"))):
+        with pytest.raises((OSError, ValueError), match=f"memory://{tmp_path.name}") as caught:
+            build_dataloader(DataConfig(**settings, block_size=4))
+        assert "hush" not in str(caught.value)
+
+
 def test_a_serialized_dataset_is_loaded_only_when_trusted(tmp_path):
     class Marker:
         def __reduce__(self):

@@ -62,6 +62,14 @@ def test_unreadable_files_are_named(saved, content, name, message):
         ids_of(saved(content, name))
 
 
+def test_several_files_are_not_read_in_part(saved):
+    folder = saved("a").parent
+    saved("b", "b.txt")
+    for path in (folder, folder / "*.txt"):
+        with pytest.raises(FileNotFoundError, match="not one text file.*guideloom build"):
+            TextFileTokenDataset(path, 8)
+
+
 def test_a_missing_file_is_reported_at_once(tmp_path):
     with pytest.raises(FileNotFoundError, match="lost"):
         build_dataloader(DataConfig(text_path=tmp_path / "lost"))

@@ -23,9 +23,9 @@ TEXT = "".join(f"Pick {number} of the café's cloth.\n" for number in range(10_0
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, data):
+    def read(name, data, **settings):
         (tmp_path / name).write_bytes(data)
-        (batch,) = build_dataloader(DataConfig(text_path=tmp_path / name, block_size=10**6))
+        (batch,) = build_dataloader(DataConfig(text_path=tmp_path / name, block_size=10**6, **settings))
         return bytes([*batch["input_ids"][0].tolist(), batch["labels"][0, -1]]).decode()
 
     return read
@@ -41,8 +41,7 @@ def zipped(**members):
 @pytest.mark.parametrize(
     ("name", "save"),
     [
-        ("unmarked.txt", lambda text: text.encode("utf-16-le")),
-        ("unmarked-be.txt", lambda text: text.encode("utf-32-be")),
+        ("marked-be.txt", lambda text: f"\ufeff{text}".encode("utf-32-be")),
         ("no-suffix", lambda text: gzip.compress(text.encode())),
         ("frames.zst", lambda text: zstd.compress(text[:99].encode()) + zstd.compress(text[99:].encode())),
         ("wide.txt.xz", lambda text: lzma.compress(text.replace("\n", "\r\n").encode("utf-16"))),
@@ -73,12 +72,11 @@ def test_a_truncated_file_is_an_error(read, name, compress):
 @pytest.mark.parametrize(
     ("data", "text"),
     [
-        (b"a\0b\0 and a few more words", "a\0b\0 and a few more words"),
         (b"a\rb\r\nc\n\r", "a\nb\nc\n\n"),
         ("\ufeff\ufeffab".encode(), "\ufeffab"),
         (b"x" * (2**18 - 1) + b"\r\ny", "x" * (2**18 - 1) + "\ny"),
     ],
-    ids=["nuls", "line ends", "two marks", "a line end across reads"],
+    ids=["line ends", "two marks", "a line end across reads"],
 )
 def test_texts_keep_their_tokens(read, data, text):
     assert read("a.txt", data) == text
@@ -89,7 +87,35 @@ def test_what_is_not_the_text_is_named(read):
         read("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0f" * 32 + b"\nsize 9\n")
     with pytest.raises(RecordError, match="line 2: a damaged character is not UTF-16"):
         read("a.txt", "a\nb\ud800c".encode("utf-16", "surrogatepass"))
-    with pytest.warns(UserWarning, match="WARC"):
-        read("a.wet", b"WARC/1.0\r\nWARC-Type: conversion\r\n\r\nwarp")
-    with pytest.warns(UserWarning, match="only 'first' is read, and not 'second'"):
-        assert read("a.zip", zipped(first="warp", second="weft")) == "warp"
+    with pytest.raises(RecordError, match="a.txt.gz has no bytes"):
+        read("a.txt.gz", b"")
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Ткач спит", "utf-16-le"), ("loom", "utf-32-be"), ("a\0b", "utf-8")])
+def test_a_file_with_nuls_needs_its_encoding(read, text, encoding):
+    with pytest.raises(RecordError, match="a.txt has NUL bytes.*`encoding`"):
+        read("a.txt", text.encode(encoding))
+    assert read("a.txt", text.encode(encoding), encoding=encoding) == text
+
+
+def test_a_zip_of_one_file_may_have_folders_and_clutter(read):
+    assert read("a.zip", zipped(**{"books/": "", "__MACOSX/._a": "x", "books/a": "warp"})) == "warp"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "text", "message"),
+    [
+        ("a.wet", b"WARC/1.0\nWARC-Type: conversion\n", "WARC/1.0\nWARC-Type: conversion\n", "WARC or WET"),
+        ("a.txt", b"<html><p>Sign in", "<html><p>Sign in", "web page"),
+        ("a.zip", zipped(first="warp and", second="weft"), "warp and", "one file, but .* holds first, second"),
+    ],
+    ids=["warc", "html", "zip"],
+)
+def test_a_file_that_would_be_misread_starts_no_run_but_an_old_run_goes_on(tmp_path, name, data, text, message):
+    (tmp_path / name).write_bytes(data)
+    loader = build_dataloader(DataConfig(text_path=tmp_path / name, block_size=99))
+    for fresh in (loader, loader.dataset):
+        with pytest.raises(ValueError, match=f"{message}.*guideloom build"):
+            next(iter(fresh))
+    loader.load_state_dict(loader.state_dict() | {"token_offset": 2})
+    assert bytes(next(iter(loader))["labels"][0].tolist()).decode() == text[3:]

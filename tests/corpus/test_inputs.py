@@ -18,6 +18,7 @@ from corpus_support import column, jsonl, origins, prose, texts
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guideloom import open_storage
 from guideloom.corpus import build
 from guideloom.errors import RecordError
 
@@ -120,6 +121,26 @@ def test_fields_in_a_parquet_map(built):
     assert (texts(built.out), origins(built.out)[0][2]) == (["a"], "u")
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_a_column_that_is_declared_as_json_is_decoded(built, suffix):
+    def save(scores):
+        declared = {"ARROW:extension:name": "arrow.json", "ARROW:extension:metadata": ""}
+        item = pa.field("item", pa.string(), metadata=declared)
+        schema = pa.schema([("pages", pa.list_(item)), item.with_name("meta")])
+        rows = pa.table({"pages": [['{"body": "a"}'], ['{"body": "b"}']], "meta": scores}, schema)
+        if suffix == "parquet":
+            return parquet(rows)
+        with pa.ipc.new_stream(data := io.BytesIO(), schema) as file:
+            file.write(rows)
+        return data.getvalue()
+
+    options = {"text_field": "pages.0.body", "keep": "meta.score"}
+    built(f"a.{suffix}", save(['{"score": 1}', '{"score": 2, "note": "x"}']), **options)
+    assert (texts(built.out), open_storage(built.out).column("score").tolist()) == (["a", "b"], [1, 2])
+    with pytest.raises(RecordError, match="line 2: its 'meta' is declared as JSON"):
+        built(f"a.{suffix}", save([None, "{"]), **options)
+
+
 def test_parquet_that_cannot_be_read_names_the_cause(built):
     checked = parquet({"text": ["warp"]}, compression="none", write_page_checksum=True)
     for data, message in [
@@ -137,7 +158,7 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be, no mark": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "no final newline": lambda text: text.rstrip().encode(),
@@ -335,8 +356,6 @@ def test_empty_texts_and_files(tmp_path):
         (tmp_path / "in" / name).touch()
     summary = build(tmp_path / "in", tmp_path / "out", workers=8, shard_bytes=20)
     assert (texts(tmp_path / "out"), summary.empty, summary.skipped) == (["a", " "], 4, 0)
-    assert build(tmp_path / "in/b.jsonl", tmp_path / "none").complete
-    assert texts(tmp_path / "none") == []
 
 
 def test_folders_and_globs(tmp_path, monkeypatch):
@@ -369,13 +388,6 @@ def test_what_describes_the_records_is_no_document(tmp_path, given):
     (tmp_path / "in/notice-7.txt").write_text("c")
     build(tmp_path / given, tmp_path / "out")
     assert texts(tmp_path / "out") == ["a", "b", "c"]
-
-
-def test_an_iterator_of_file_names_is_read_as_texts_with_a_warning(tmp_path):
-    (tmp_path / "a.txt").write_text("Content")
-    with pytest.warns(UserWarning, match="a.txt.*pass a list"):
-        build(iter([str(tmp_path / "a.txt")]), tmp_path / "out")
-    assert texts(tmp_path / "out") == [str(tmp_path / "a.txt")]
 
 
 @pytest.mark.parametrize("spelling", ["~", "file://{}"])
@@ -412,7 +424,7 @@ def test_any_unicode_survives_any_cut(documents, format, shard_bytes):
     documents.append("\ufeff \u2028\x85\r\n\x00\x1a\uffff ")
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"a.{format}")).write_bytes(written(format, documents))
-        build(file, f"{folder}/out", shard_bytes=shard_bytes, workers=1)
+        build(file, f"{folder}/out", shard_bytes=shard_bytes, workers=1, encoding="utf-8")
         assert texts(f"{folder}/out") == documents
 
 

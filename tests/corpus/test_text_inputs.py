@@ -1,10 +1,11 @@
-"""Separators, files that are not what they seem, explicit encodings, and the warnings of a build."""
+"""Separators, files that are not what they seem, explicit encodings, and what a build refuses to misread."""
 
 import bz2
 import csv
 import gzip
 import json
 import lzma
+import re
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -93,11 +94,11 @@ def test_split_on_is_a_setting_of_the_build_only_when_given(built):
     assert "split_on" not in json.loads((built.out / "build/settings.json").read_text())
 
 
-def test_a_separator_that_no_file_has_is_reported(tmp_path):
+def test_a_separator_that_no_file_has_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text("a---b")
     inputs = [tmp_path / "a.txt", jsonl(tmp_path / "b.jsonl", ["c===d"] * 9)]
     build(inputs, tmp_path / "some", split_on="---")
-    with pytest.warns(UserWarning, match="nothing was split"):
+    with pytest.raises(RecordError, match="nothing was split"):
         build(inputs, tmp_path / "none", split_on="===", shard_bytes=60, workers=1)
 
 
@@ -106,11 +107,11 @@ def test_a_separator_that_no_file_has_is_reported(tmp_path):
     [(f"a\nb\n{END}\nc", END), (f"a\n\nThe end.{END}Once", END), ("a\nb\n</s>\nc", "</s>")],
 )
 @pytest.mark.parametrize("unit", ["file", "paragraph", "line"])
-def test_a_separator_that_stays_text_suggests_split_on(built, content, marker, unit):
-    with pytest.warns(UserWarning) as caught:
-        assert marker in "".join(built("a.txt", content, split_text=unit))
-    (message,) = (str(warning.message) for warning in caught)
-    assert "a.txt, line 3" in message and f"--split-on '{marker}'" in message
+def test_a_separator_is_not_learned_as_text_unless_the_user_says_so(built, content, marker, unit):
+    with pytest.raises(RecordError, match=re.escape(f"a.txt, line 3: {marker} would") + ".*--split-on.*--format text"):
+        built("a.txt", content, split_text=unit, on_error="skip")
+    with pytest.warns(UserWarning, match=re.escape(f"--split-on '{marker}'")):
+        assert marker in "".join(built("a.txt", content, split_text=unit, format="text"))
 
 
 def test_text_that_only_mentions_a_separator_gets_no_warning(built):
@@ -127,9 +128,9 @@ def test_workers_warn_the_user_once(tmp_path, how):
         options = {"processes": {"workers": 2}, "executor": {"executor": pool}, "tasks": {"task": 1, "tasks": 2}}[how]
         if how == "tasks":
             with pytest.warns(UserWarning, match="1 more"):
-                build(inputs, tmp_path / "out", shard_bytes=1, workers=1, task=0, tasks=2)
+                build(inputs, tmp_path / "out", shard_bytes=1, workers=1, task=0, tasks=2, format="text")
         with pytest.warns(UserWarning, match=r"0\.txt, line 2: .*--split-on.* 3 more") as caught:
-            build(inputs, tmp_path / "out", shard_bytes=1, **options)
+            build(inputs, tmp_path / "out", shard_bytes=1, format="text", **options)
     assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]
 
 
@@ -161,13 +162,16 @@ def test_a_web_archive_is_named(built, name, data):
     assert built(name, data, format="text") == [CRAWL.replace("\r", "")]
 
 
-def test_rows_that_stray_quotes_join_are_reported(built):
+def test_rows_that_stray_quotes_join_are_refused(built):
     rows = ["plain", '"Beat it evenly.', "Change the shed.", 'Stop at 12"', "last"]
     content = "id\ttext\n" + "".join(f"r{number}\t{row}\n" for number, row in enumerate(rows))
-    with pytest.warns(UserWarning, match="a.tsv, line 3: quotes join.*tsv-unquoted"):
-        assert len(built("a.tsv", content)) == 3
+    for format in (None, "tsv"):
+        with pytest.raises(RecordError, match="a.tsv, line 3: quotes join.*tsv-unquoted.*--format csv"):
+            built("a.tsv", content, format=format, on_error="skip")
+    with pytest.warns(UserWarning, match="line 3: with --format csv"):
+        assert len(built("a.tsv", content, format="csv")) == 3
     assert built("a.tsv", content, format="tsv-unquoted") == rows
-    with pytest.warns(UserWarning, match="a.csv, line 2: quotes join"):
+    with pytest.raises(RecordError, match="a.csv, line 2: quotes join"):
         built("a.csv", 'id,text\n1,"Beat it\n2,Stop at 12"\n')
     with pytest.raises(RecordError, match="line 2: its quotes.*tsv-unquoted"):
         built("a.tsv", 'id\ttext\n1\t"Beat it\n2\tand "stop" there\n')
@@ -182,15 +186,6 @@ def test_texts_of_several_lines_in_a_table_get_no_warning(tmp_path, name, delimi
     assert texts(tmp_path / "out") == documents
 
 
-def test_a_build_without_documents_warns(built):
-    with pytest.warns(UserWarning, match="dataset has no documents: 1 .* empty, 2 .* skipped"):
-        built("a.jsonl", '{"text": ""}\n{}\n{}', on_error="skip")
-    with pytest.warns(UserWarning, match="dataset has no documents.* 1 went to the validation set"):
-        built("a.txt", "a", validation=0.999999)
-    with pytest.warns(UserWarning, match="validation set has no documents"):
-        built("a.txt", "a", validation=0.000001)
-
-
 @pytest.mark.parametrize(
     ("text", "saved_as", "given"),
     [
@@ -198,14 +193,68 @@ def test_a_build_without_documents_warns(built):
         ("\0a\0é", "cp1252", "cp1252"),
         ("一一 loom", "utf-16-be", "utf-16-be"),
         ("a\0b\0", "utf-16-le", "utf-16-le"),
-        ("織機", "utf-16-le", "utf-16"),
-        ("loom", "utf-16-be", "utf-16"),
+        ("織機", "utf-16-le", "utf-16-le"),
         ("loom", "utf-16", "utf-16"),
         ("loom", "utf-8-sig", "utf-8-sig"),
     ],
 )
-def test_a_given_encoding_overrules_the_guess(built, text, saved_as, given):
+def test_a_given_encoding_is_used(built, text, saved_as, given):
     assert built("a.txt", text.encode(saved_as), encoding=given) == [text]
+
+
+@pytest.mark.parametrize("saved_as", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.txt", "Ткач спит", {}),
+        ("a.txt", "Ткач спит\n", {"split_text": "line", "on_error": "skip"}),
+        ("a.csv", "text\nТкач спит\n", {}),
+        ("a.jsonl", '{"text": "Ткач спит"}\n', {"on_error": "skip"}),
+    ],
+)
+def test_a_wide_encoding_without_a_mark_must_be_named(built, saved_as, name, content, options):
+    with pytest.raises(RecordError, match=f"{name}, line 1: it has NUL bytes.*--encoding"):
+        built(name, content.encode(saved_as), **options)
+    with pytest.raises(RecordError, match=f"must name the order of bytes: {saved_as[:6]}-le"):
+        built(name, content.encode(saved_as), encoding=saved_as[:6], **options)
+    assert built(name, content.encode(saved_as), encoding=saved_as, **options) == ["Ткач спит"]
+
+
+@pytest.mark.parametrize(("name", "header"), [("a.txt", "warp"), ("a.csv", "text")])
+def test_nuls_further_down_spoil_their_record(built, name, header):
+    assert built(name, f"{header}\nweft\nlo\0\0\nend\n", split_text="line", on_error="skip")[-2:] == ["weft", "end"]
+    assert [(bad.line, bad.reason[:16]) for bad in built.summary.bad_records] == [(3, "it has NUL bytes")]
+
+
+@pytest.mark.parametrize(
+    ("field", "cell"),
+    [("input_ids", '"[7, 8]"'), ("input_ids", "[7]"), ("tokens", "7 8 9"), ("encoded", "[ 7  8 ... 10]")],
+)
+def test_ids_in_a_cell_are_not_tokenized_as_text(built, field, cell):
+    with pytest.raises(RecordError, match=f"line 2: its '{field}' spells a list of ids.*JSON Lines"):
+        built("a.csv", f"{field}\n{cell}\n", text_field=field, on_error="skip")
+    assert built("a.csv", f"text\n{cell}\n") == [cell.strip('"')]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.zst", "a.parquet", "a.arrow"])
+def test_a_download_without_bytes_is_refused(built, name):
+    with pytest.raises(RecordError, match=f"{name} has no bytes"):
+        built(name, "", on_error="skip")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.parquet", "part-00003"])
+@pytest.mark.parametrize(
+    "page",
+    ["\n<!DOCTYPE html>\n<p>Sign in", '<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code>', "Entry not found"],
+    ids=["html", "bucket", "hub"],
+)
+def test_a_servers_page_in_the_place_of_data_is_refused(built, name, page):
+    with pytest.raises(RecordError, match=f"{name} is a web page.*--format text"):
+        built(name, page, on_error="skip")
+
+
+def test_a_web_page_that_is_meant_is_a_document(built):
+    assert built("a.html", "<html>Hello") == built("a.txt", "<html>Hello", format="text") == ["<html>Hello"]
 
 
 @pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16"])

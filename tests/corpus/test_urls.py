@@ -21,6 +21,7 @@ from guideloom.corpus import build
 from guideloom.errors import ReadError, ShardExistsError
 
 TEXTS = prose(100)
+SIGNED = "/it%27s.jsonl?type=text%2Fplain&name%2A=%27a%27&signature=%7Ez"
 
 
 @pytest.fixture
@@ -58,6 +59,12 @@ class Handler(SimpleHTTPRequestHandler):
     def send_head(self):
         if self.path.startswith("/private") and self.headers.get("X-Key") != "open":
             return self.send_error(403)
+        if self.path == "/moved":
+            self.send_response(302)
+            self.send_header("Location", SIGNED)
+            return self.end_headers()
+        if self.path.startswith("/it") and self.path != SIGNED:
+            return self.send_error(403)
         return super().send_head()
 
     def copyfile(self, source, destination):
@@ -68,7 +75,7 @@ class Handler(SimpleHTTPRequestHandler):
 @pytest.fixture
 def root(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever).start()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
 
@@ -81,6 +88,14 @@ def test_a_web_server_without_ranges_and_a_signed_link(tmp_path, root):
     assert texts(tmp_path / "out") == [*TEXTS[:60], TEXTS[99]]
     assert origins(tmp_path / "out")[0] == (f"{root}/a.jsonl", 1, None)
     assert "hush" not in f"{tree(tmp_path / 'out')}{caught.value}"
+
+
+@pytest.mark.parametrize("path", [SIGNED, "/moved", "/é 1.jsonl?a=é 1"])
+def test_a_link_is_sent_as_it_was_signed(tmp_path, folder, root, path):
+    for name in ("it's.jsonl", "é 1.jsonl"):
+        jsonl(folder / name, ["a"])
+    build(root + path, tmp_path / "out")
+    assert texts(tmp_path / "out") == ["a"]
 
 
 def test_a_refusal_is_named_and_options_can_be_keyed_by_protocol(tmp_path, folder, root):

@@ -2,10 +2,12 @@
 
 import html
 import re
+import string
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 import fsspec
 
@@ -33,7 +35,8 @@ def web_driver(protocol: str, options: dict[str, Any], settings: Settings) -> Dr
     async def get_client(**client: Any) -> Any:
         no_limit = aiohttp.ClientTimeout()  # Its default of five minutes would end a long download.
         connector = aiohttp.TCPConnector(limit=0)  # Requests are limited already, and downloads stay open beside them.
-        return aiohttp.ClientSession(**{"timeout": no_limit, "connector": connector, **client})
+        defaults = {"timeout": no_limit, "connector": connector, "requote_redirect_url": False}  # Links may be signed.
+        return aiohttp.ClientSession(**defaults | client)
 
     return WebDriver(fsspec.filesystem(protocol, **{"get_client": get_client, **options}), timeout)
 
@@ -60,10 +63,18 @@ class WebDriver(Driver):
         options = {**self.fs.kwargs, **settings, "headers": {**self.fs.kwargs.get("headers", {}), **headers}}
         session = await self.fs.set_session()
         async with deadline(self.timeout):
-            reply = await session.request(method, self.fs.encode_url(name), **options)
+            reply = await session.request(method, self._url(name), **options)
         if reply.status != 416:
             reply.raise_for_status()
         return reply
+
+    def _url(self, name: str) -> Any:
+        """A query may sign the URL as it is spelled, so keep escapes such as %2F, which aiohttp would undo."""
+        url, given = self.fs.encode_url(name), urlsplit(name)
+        if not given.query:
+            return url
+        target = quote(f"{given.path or '/'}?{given.query}", safe=string.punctuation)
+        return type(url)(f"{url.scheme}://{url.raw_authority}{target}", encoded=True)
 
     async def info(self, name: str) -> FileInfo:
         # A signed URL is good for GET only, and not every server has HEAD.
