@@ -309,7 +309,7 @@ def test_masks_are_those_that_offsets_give(tmp_path, kind, release):
         for message in [*chat, user("end")]:
             whole += f"<|im_start|>{message['role']}\n"
             start, whole = len(whole), f"{whole}{message['content']}<|im_end|>\n"
-            spans += [(start, len(whole) - 1)] * (message["role"] == "assistant")
+            spans += [(start, len(whole) - 1)] * (message["role"] == "assistant" and not message["content"].isspace())
         encoding = tokenizer.encode(whole)
         assert ids[:-1] == encoding.ids
         assert mask[:-1] == [any(a < end and b > start for start, end in spans) for a, b in encoding.offsets]

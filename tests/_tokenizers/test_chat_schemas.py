@@ -145,6 +145,7 @@ def test_pairs_are_skipped_and_held_out_whole(tmp_path):
         ("alpaca", {"instruction": "Q", "output": ""}, "nothing would be learned"),
         ("prompt-completion", {"prompt": "Q", "completion": "A", "label": False}, "not to learn"),
         ("prompt-completion", {"prompt": "Q", "completion": "A", "system": "S"}, "give --chat"),
+        ("preference", {"prompt": "Q", "chosen": "A", "rejected": "A"}, "prefers a text to itself"),
         ("preference", {"query": "Q", "chosen": "A", "rejected": "B"}, "name the prompt with --text-field"),
     ],
 )

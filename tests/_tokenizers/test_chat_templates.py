@@ -154,7 +154,8 @@ def check(name, folder, counts):
     template, marked = TEMPLATES[name], TEMPLATES.get(f"{name}_training", TEMPLATES[name])
     tokenizer = tokenizer_for(template + marked)
     records = [record | {"id": kind} for kind, record in CONVERSATIONS.items()]
-    summary = build(records, folder, tokenizer=tokenizer, chat=True, chat_template=template, on_error="skip", workers=1)
+    options = {"chat_template": template, "ignore": "reasoning", "on_error": "skip", "workers": 1}
+    summary = build(records, folder, tokenizer=tokenizer, chat=True, **options)
     stored = zip(origins(folder), column(folder), column(folder, "loss_mask"), strict=True)
     built = {origin[2]: parts_of(tokenizer, ids, mask) for origin, ids, mask in stored}
     assert all("the chat template" in bad.reason for bad in summary.bad_records)

@@ -114,7 +114,10 @@ class Chat:
         kwargs = self._own_kwargs(record)
         tools = from_json(record.get("tools") or kwargs.pop("tools", None) or self._kwargs.get("tools") or [])
         tools = tools if isinstance(tools, dict) else as_list(tools, "its 'tools'")
-        return [self._render(sequence, tools or None, kwargs) for sequence in sequences]
+        rendered = [self._render(sequence, tools or None, kwargs) for sequence in sequences]
+        if len(rendered) == 2 and rendered[0].text == rendered[1].text:
+            raise RecordError("its 'chosen' and its 'rejected' are the same, so it prefers a text to itself")
+        return rendered
 
     def encode(self, chats: Sequence[Rendered]) -> Iterator[tuple[Ids, NDArray[np.uint8]]]:
         return self._encoder.encode(chats)
