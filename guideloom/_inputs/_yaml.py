@@ -76,9 +76,9 @@ class _Expander:
             return self._mapping(node, depth)
         if node.tag == f"{_CORE}null":
             return None
-        return (
-            node.value if node.style and node.tag == f"{_CORE}str" else self._unquoted(node.value, self._scalar(node))
-        )
+        if node.style and node.tag == f"{_CORE}str":
+            return node.value
+        return self._unquoted(node.value, self._scalar(node))
 
     def _count(self, node: Any) -> None:
         if id(node) in self._seen:

@@ -113,11 +113,8 @@ class _OpenNextTokens(TokenView):
         source = self.source
         if not self.has_loss_mask or not self.info.length:
             return False
-        if (
-            source.uniform
-            and source.num_records
-            and self.sequence_length % (source.num_rows // source.num_records) == 0
-        ):
+        record_length = source.num_rows // source.num_records if source.uniform and source.num_records else None
+        if record_length and self.sequence_length % record_length == 0:
             return False  # Every window holds whole records.
         return self.tokenizer is not None or self._has_prompts()  # `build` stores a mask only for prompts.
 
