@@ -1,7 +1,7 @@
 """A hash of each record's content, which picks its side of a split. Users' splits depend on every bit of this."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,8 @@ def content_hashes(view: StoredView, seed: int) -> NDArray[np.uint64]:
     is_stream = view.table.schema.kind != "documents"
     records = rows_of_records(source, np.arange(source.num_records), _MOST_ROWS if is_stream else None)
     hashed = partial(xxhash.xxh3_64_intdigest, seed=derive_key("split by document", seed))
+    if {"tokens", "loss_mask", "rejected", "rejected_mask"} <= set(view.dtype.names or ()):
+        return _prompt_hashes(records, hashed, tokens_merge=(view.tokenizer or {}).get("name") != "bytes")
     return np.fromiter(map(hashed, map(_content(view), records)), np.uint64, source.num_records)
 
 
@@ -38,8 +40,6 @@ def _content(view: StoredView) -> Callable[[NDArray[Any]], Any]:
     """Return the function from a record's rows to the bytes that make it the same as another."""
     if isinstance(view.decoder.format, DocumentFieldsFormat):
         return lambda rows: split_by(rows.tobytes(), "id")
-    if {"tokens", "loss_mask", "rejected", "rejected_mask"} <= set(view.dtype.names or ()):
-        return _prompt
     if view.table.schema.kind == "documents":
         return _all_bytes
     try:
@@ -58,6 +58,20 @@ def _token_bytes(tokens: NDArray[Any]) -> bytes:
     return tokens.astype("<i8").tobytes()
 
 
-def _prompt(pair: NDArray[Any]) -> bytes:
-    learned = pair["loss_mask"].nonzero()[0]
-    return _token_bytes(pair["tokens"][: learned[0] if len(learned) else None])
+def _prompt_hashes(
+    pairs: Iterable[NDArray[Any]], hashed: Callable[[bytes], int], tokens_merge: bool
+) -> NDArray[np.uint64]:
+    """Hash the tokens before each pair's first target.
+
+    A prompt's last token, such as a space, may merge with some answers and not with others. So a prompt that is
+    another one and one more token counts as that other one.
+    """
+    hashes, shorter = [], {}
+    for pair in pairs:
+        learned = pair["loss_mask"].nonzero()[0]
+        prompt = pair["tokens"][: learned[0] if len(learned) else None]
+        hashes.append(hashed(_token_bytes(prompt)))
+        if tokens_merge:
+            shorter[hashes[-1]] = hashed(_token_bytes(prompt[:-1]))
+    same = {prompt: other for prompt, other in shorter.items() if other in shorter}
+    return np.array([same.get(prompt, prompt) for prompt in hashes], np.uint64)

@@ -104,6 +104,18 @@ def test_pairs_with_one_prompt_stay_together(tmp_path, make):
     assert not train & validation and len(train | validation) == 20
 
 
+def test_a_prompt_stays_together_if_its_last_space_merges_with_some_answers(tmp_path):
+    fields = [(name, "u1") for name in ("tokens", "loss_mask", "rejected", "rejected_mask")]
+    space, word, space_and_word = 100, 101, 102
+    with (pairs := gl.StreamStorage(tmp_path, gl.StreamNumpyFormat(fields))).sync_writer() as writer:
+        for question in range(1, 31):
+            for prompt, answer in ([question, space], word), ([question], space_and_word):
+                chosen = [*((token, 0, 0, 0) for token in prompt), (answer, 1, 0, 0)]
+                writer.append(0, np.array([*chosen, (question, 0, 1, 0), (word, 0, 1, 1)], fields))
+    train, validation = ({pair["tokens"][0] for pair in part} for part in train_validation_split(pairs, 0.4))
+    assert not train & validation and len(train | validation) == 30
+
+
 def test_one_image_under_two_names_stays_on_one_side(tmp_path):
     with (images := gl.DocumentStorage(tmp_path, gl.DocumentFieldsFormat())).sync_writer() as writer:
         writer.extend(0, ({"__key__": f"photo {n}", "jpg": bytes([n % 20])} for n in range(60)))
