@@ -65,7 +65,7 @@ class Workers(NamedTuple):
     """How a loader's tasks are done: by `number` threads or processes, `prefetch` items ahead."""
 
     number: int
-    method: str | LastingProcesses
+    method: str | LastingProcesses  # "thread", "process", or processes by a start method such as "spawn".
     prefetch: int
     seeds_caller: bool = False  # Whether work in the caller's thread is seeded for each batch, as a process's is.
 
@@ -123,7 +123,7 @@ def in_parallel(
             produce = method.start(job, workers)
             resources.callback(lambda: method.close() if pending or error else None)  # Some are busy, or dead.
         else:
-            produce = _start_children(job, workers, resources) if method == "process" else job
+            produce = job if method == "thread" else _start_children(job, workers, resources, method)
 
         def work(task: Any) -> _Outcome:
             return _collect(lambda: produce(task) if finish is None else (finish(item) for item in produce(task)))
@@ -160,17 +160,21 @@ def in_background(items: Iterable[Any], ahead: int) -> Generator[Any, None, None
         yield from takewhile(lambda item: item is not end, results)
 
 
+def on_worker_thread() -> bool:
+    return threading.current_thread().name.startswith("guideloom")
+
+
 def _shut_down(pool: Any) -> None:
     # The collector can close a generator on any thread, and a worker cannot wait for itself.
-    pool.shutdown(wait=not threading.current_thread().name.startswith("guideloom"), cancel_futures=True)
+    pool.shutdown(wait=not on_worker_thread(), cancel_futures=True)
 
 
-def _start_children(job: Job, count: int, resources: ExitStack) -> Job:
+def _start_children(job: Job, count: int, resources: ExitStack, method: str = "process") -> Job:
     """Start them all before any thread of ours, since forking with threads is unsafe."""
     children = _Children()
     resources.callback(children.close)
     for _ in range(count):
-        children.start(job)
+        children.start(job, method)
     return children.produce
 
 
@@ -182,10 +186,11 @@ class _Children:
         self._idle: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
         self._ended = False
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Job, method: str) -> None:
         import multiprocessing
 
-        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        if method == "process":
+            method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         context: Any = multiprocessing.get_context(method)
         ours, theirs = context.Pipe()
         child = context.Process(target=_serve, args=(job, theirs), name="guideloom-worker", daemon=True)

@@ -4,13 +4,23 @@ from guideloom._engine._batches import BatchReader, Finish
 from guideloom._engine._checkpoint import (
     STATE_VERSION,
     check_offset,
+    check_planned_amendments,
     check_same_run,
     check_state,
     differences,
     identity,
 )
 from guideloom._engine._cursor import Batches, Cursor, RunLoop, State
+from guideloom._engine._frameworks import (
+    EpochSetter,
+    ReadAheadWatch,
+    accelerate_is_accumulating,
+    lightning_is_calling,
+    tell_accelerate,
+)
 from guideloom._engine._loader import Loader, StreamLoader
+from guideloom._engine._meshes import is_model_parallel
 from guideloom._engine._positions import indices_at, order_for, read_records
-from guideloom._engine._ranks import check_ranks, count_processes, resolve_ranks
+from guideloom._engine._ranks import check_ranks, jax_ranks, resolve_ranks, undivided_flaws
+from guideloom._engine._seeds import NotGiven, ignored_seed_flaws
 from guideloom._engine._streams import marking_last, replayed, shuffled, shuffled_indices

@@ -1,7 +1,8 @@
 """Checking a saved state against the loader that it is restored into.
 
-A state's keys are fixed for good: `torch.distributed.checkpoint` fails on a key that a stored state lacks. It holds one
-hash for all the sources of a mix. For a recipe, a list of the sources follows that hash, to say which changed.
+A state's keys are fixed for good: `torch.distributed.checkpoint` fails on a key that a stored state lacks. So whatever
+is added goes into `data_fingerprint`, which reads `HASH [name=value] {sources}`. The hash covers all the sources of
+a mix. Notes in brackets are compared only if a state has them. A recipe lists its sources, to say which changed.
 """
 
 import json
@@ -11,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, permutations, zip_longest
 from typing import Any
 
+import xxhash
+
 from guideloom.dataset import AMENDMENT, Derived, Description, Info, Joined, Mix, joint_fingerprint, position_of
 from guideloom.errors import CheckpointError
 
@@ -19,19 +22,53 @@ STATE_VERSION = 1
 _ORDERS_TRIED = 5040  # All those of seven sources.
 _MOST_LISTED = 1000
 _MIX_LENGTH = re.compile(r"MixedDataset\(num_samples=[0-9]+")
+_NOTE = re.compile(r" \[(\w+)=(\w+)\]")
 _WEIGHTS = re.compile(r", weights=\w+")
 
 
 def identity(data: Description) -> dict[str, Any]:
     """Return the entries that a state has for its data."""
-    fingerprint, inner = data.fingerprint, _innermost(data)
+    fingerprint, inner = data.fingerprint, innermost(data)
+    if rows := _probed_rows(data):
+        fingerprint = with_note(fingerprint, "rows", rows)
     if isinstance(inner, Mix) and inner.lists_sources and len(inner.sources) <= _MOST_LISTED:
         fingerprint += " " + json.dumps(_listed(inner), separators=(",", ":"))
     return {"view": data.text, "data_fingerprint": fingerprint, "num_samples": data.length}
 
 
-def _innermost(data: Description) -> Description:
-    return _innermost(data.source) if isinstance(data, Derived) else data
+def _probed_rows(data: Description) -> str:
+    """Join the hashes that users' sequences under a view have of a few of their rows. Empty if none has one."""
+    if isinstance(data, Derived):
+        return _probed_rows(data.source)
+    if isinstance(data, Joined):
+        hashes = "".join(_probed_rows(source) for source in data.sources.values())
+        return hashes and xxhash.xxh3_128_hexdigest(hashes.encode())
+    return getattr(data, "probed_rows", "")
+
+
+def with_note(fingerprint: str, name: str, value: object) -> str:
+    start, brace, listed = fingerprint.partition(" {")
+    return f"{start} [{name}={value}]{brace}{listed}"
+
+
+def _note(saved: Mapping[str, Any], name: str) -> str | None:
+    notes: dict[str, str] = dict(_NOTE.findall(saved["data_fingerprint"].partition(" {")[0]))
+    return notes.get(name)
+
+
+def check_global_batch(saved: Mapping[str, Any], global_batch: int) -> None:
+    """Refuse to go on within an epoch under another batch, where Lightning would end that epoch too early or late."""
+    before = _note(saved, "global_batch")
+    if before not in (None, str(global_batch)):
+        raise CheckpointError(
+            f"The global batch was {before} samples and is now {global_batch}. Lightning counts an epoch's batches "
+            f"itself, so it would end this epoch at the wrong sample. Keep devices x local batch size at {before}, or "
+            "resume from a checkpoint that was saved at the end of an epoch."
+        )
+
+
+def innermost(data: Description) -> Description:
+    return innermost(data.source) if isinstance(data, Derived) else data
 
 
 def _listed(data: Joined) -> dict[str, list[Any]]:
@@ -63,7 +100,7 @@ def differences(
 ) -> str:
     """Describe whatever a saved state does not share with the current settings and data.
 
-    Given the state's `position` in a mix, amendments from there on make no difference.
+    Given the state's `position` in a mix, amendments from there on make no difference: see `check_planned_amendments`.
     """
     changes = [f"{key} was {saved[key]!r} and is now {now!r}" for key, now in settings.items() if saved[key] != now]
     return "; ".join(changes if data is None else [*changes, *_data_changes(saved, data, position)])
@@ -77,17 +114,24 @@ def _data_changes(saved: Mapping[str, Any], data: Description, position: int | N
         yield f"view was {view_then!r} and is now {view_now!r}" + (" (to extend a mix, use amend)" if is_length else "")
     elif text_then != text_now:
         yield "the mix has other weights, stages or source names (to change them from here on, use amend)"
-    then, now = ([(int(at), change) for at, change in AMENDMENT.findall(text)] for text in (saved["view"], data.text))
+    then, now = _amendments(saved["view"]), _amendments(data.text)
     yield from _amendment_changes(then, now, position)
     fingerprint, _, listed = saved["data_fingerprint"].partition(" {")
+    fingerprint = _NOTE.sub("", fingerprint)
     if fingerprint != data.fingerprint:
-        inner = _innermost(data)
+        inner = innermost(data)
         changes = (
             "; ".join(_source_changes(json.loads("{" + listed), inner)) if listed and isinstance(inner, Mix) else ""
         )
         yield changes[:2000] or _fingerprint_change(fingerprint, inner)
+    elif _note(saved, "rows") not in (None, _probed_rows(data)):
+        yield "the data has other rows, or has them in another order (if you shuffle or split it, fix that seed)"
     if saved["num_samples"] != data.length and then == now:
         yield f"num_samples was {saved['num_samples']} and is now {data.length}"
+
+
+def _amendments(view: str) -> list[tuple[int, str]]:
+    return [(int(at), change) for at, change in AMENDMENT.findall(view)]
 
 
 def _amendment_changes(then: list[tuple[int, str]], now: list[tuple[int, str]], position: int | None) -> Iterator[str]:
@@ -96,17 +140,29 @@ def _amendment_changes(then: list[tuple[int, str]], now: list[tuple[int, str]], 
             continue
         at = min(each[0] for each in (old, new) if each)
         if position is not None and at >= position:
-            if old:
-                warnings.warn(
-                    f"The state's mix was to be amended at {old[0]:,}, and this one is not amended so.", stacklevel=5
-                )
-        elif old and new and old[0] == new[0]:
+            return
+        if old and new and old[0] == new[0]:
             yield f"the amendment at position {at:,} has other settings or data"
         elif old and old[0] == at:
             yield f"the run was amended at position {at:,}, and this mix is not"
         else:
             yield f"this mix is amended at position {at:,}, which the run has passed without that"
         return
+
+
+def check_planned_amendments(saved: Mapping[str, Any], data: Description, strict: bool = True) -> None:
+    """Refuse a mix that has lost an amendment which the saved run had yet to reach. Replacing one is deliberate."""
+    then, now = _amendments(saved["view"]), _amendments(data.text)
+    missing = [at for at, change in then if (at, change) not in now]
+    if not missing:
+        return
+    problem = f"The state's mix was to be amended at {missing[0]:,}, and this one is not amended so."
+    if strict and len(now) < len(then):
+        raise CheckpointError(
+            f"{problem} Add that amendment again. To cancel it, pass strict=False to load_state_dict, or put "
+            f"amend({missing[0]}, num_samples={data.length}) in its place."
+        )
+    warnings.warn(problem, stacklevel=3)
 
 
 def _source_changes(then: dict[str, list[Any]], mix: Mix) -> Iterator[str]:

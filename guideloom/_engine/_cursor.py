@@ -28,19 +28,46 @@ class Cursor:
 
     def __init__(self, width: int) -> None:
         self.beginning: State = (0,) * width
-        self.epoch, self.state = self._pass_start = 0, self.beginning
+        self.epoch, self.state = self.pass_start = 0, self.beginning
+        self.delivered = 0  # Batches in all,
+        self._delivered_before_jump = 0  # and before the last restore or jump.
+        self.restored_at: tuple[int, State] | None = None
+        self.next_pass_is_empty = False
         self._current: weakref.ref[EpochIterator] | None = None  # Weak, so that `break` stops the workers.
 
     def move_to(self, epoch: int, state: State | None = None) -> None:
         """Go somewhere else, by default to an epoch's start. An iterator that is under way goes on from there."""
         if iterator := self._iterator():
             iterator._stop()
-        self.epoch, self.state = self._pass_start = epoch, state or self.beginning
+        self.epoch, self.state = self.pass_start = epoch, state or self.beginning
+        self.next_pass_is_empty = False
+
+    def jump_to(self, epoch: int, state: State | None = None) -> None:
+        """Move at the user's wish, after which the loader is as new: its next pass may be a peek."""
+        self.move_to(epoch, state)
+        self._delivered_before_jump = self.delivered
+        self.restored_at = None
+
+    def restore(self, epoch: int, state: State) -> None:
+        self.jump_to(epoch, state)
+        self.restored_at = self.pass_start
+
+    def rewind(self) -> None:
+        """Go back to where this epoch's pass began: its start, or the restored position."""
+        if self.is_within_a_pass:
+            self.move_to(*self.pass_start)
+
+    @property
+    def is_within_a_pass(self) -> bool:
+        return (self.epoch, self.state) != self.pass_start
+
+    @property
+    def has_only_peeked(self) -> bool:
+        return self.delivered - self._delivered_before_jump <= 1
 
     def iterate(self, starter: Starter) -> EpochIterator:
-        """Retire the old iterator, and go back to where its pass began."""
+        """Retire the old iterator, and give one that starts from here."""
         self.retire()
-        self.move_to(*self._pass_start)
         iterator = EpochIterator(self, starter)
         self._current = weakref.ref(iterator)
         return iterator
@@ -77,6 +104,7 @@ class RunLoop(Iterator[Any]):
         if step is None:
             return self._at_end()
         batch, state = step
+        self._cursor.delivered += 1
         if state is None:
             self._after_last_batch()
         else:
@@ -117,6 +145,10 @@ class EpochIterator(RunLoop):
             raise StopIteration
         if self.retired:
             raise ClosedError("This iterator was retired by close() or by a newer iter(loader). Use a new one.")
+        if self._cursor.next_pass_is_empty:
+            self._cursor.next_pass_is_empty, self._cursor.restored_at = False, None
+            self.finished = True
+            raise StopIteration
         return super()._start()
 
     def _at_end(self) -> Any:

@@ -1,10 +1,13 @@
-"""Which process of how many this is."""
+"""Which process of how many this is. Every loader asks here."""
 
 import os
 import sys
-import warnings
+from typing import TypeAlias
 
+from guideloom._engine._meshes import data_parallel_ranks
 from guideloom._util import whole_number
+
+Names: TypeAlias = tuple[str, str]  # What a loader calls its arguments for the rank and the world size.
 
 # The variables in which launchers that set no RANK give a process its rank, and the number of processes.
 _LAUNCHERS = (
@@ -24,12 +27,12 @@ def check_ranks(rank: int | None, world_size: int | None) -> tuple[int | None, i
     return rank, world_size
 
 
-def resolve_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Fill in what was not given: from torch.distributed if it is initialised, else from RANK and WORLD_SIZE."""
+def resolve_ranks(rank: int | None, world_size: int | None, names: Names = ("rank", "world_size")) -> tuple[int, int]:
+    """Fill in what was not given: from torch.distributed, else from RANK and WORLD_SIZE, else from JAX."""
     if world_size == 1:
         return 0, 1
     if rank is None or world_size is None:
-        found_rank, found_size = _surroundings()
+        found_rank, found_size = _surroundings(names)
         if world_size not in (None, found_size):
             raise ValueError(f"world_size is {world_size}, but this job has {found_size} processes. Pass rank too.")
         rank, world_size = found_rank if rank is None else rank, found_size
@@ -49,34 +52,60 @@ def _other_launcher() -> tuple[str, str, str] | None:
     return None
 
 
-def count_processes() -> int:
-    """Count this job's processes, whatever started them."""
+def undivided_flaws(way_out: str) -> tuple[str, ...]:
+    """Return why a loader that gives all of its source must be told to, if this job has several processes."""
+    processes = _count_processes()
+    if processes == 1:
+        return ()
+    return (
+        f"This job has {processes} processes, and the loader cannot tell whether each has a source of its own, or all "
+        f"would train on the same samples. {way_out}",
+    )
+
+
+def _count_processes() -> int:
     if found := _torch_ranks():
         return found[1]
-    launcher = _other_launcher()
-    size = os.environ.get("WORLD_SIZE") or (os.environ[launcher[2]] if launcher else "")
-    return int(size) if size.isdecimal() else 1
+    size = os.environ.get("WORLD_SIZE")
+    if not size and (found := jax_ranks()):
+        return found[1]
+    if not size and (launcher := _other_launcher()):
+        size = os.environ[launcher[2]]
+    return int(size) if size and size.isdecimal() else 1
 
 
-def _torch_ranks() -> tuple[int, int] | None:
+def _torch_ranks(names: Names = ("rank", "world_size")) -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
         return None
-    return distributed.get_rank(), distributed.get_world_size()
+    return data_parallel_ranks(distributed, names)
 
 
-def _surroundings() -> tuple[int, int]:
-    if found := _torch_ranks():
+def jax_ranks() -> tuple[int, int] | None:
+    """Ask JAX, if it runs on several hosts. Asking before it has started would start it, and take the devices."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if bridge is None:
+        return None
+    jax = sys.modules["jax"]
+    is_distributed = hasattr(jax.distributed, "is_initialized") and jax.distributed.is_initialized()
+    if not (is_distributed or bridge.backends_are_initialized()) or jax.process_count() == 1:
+        return None
+    return jax.process_index(), jax.process_count()
+
+
+def _surroundings(names: Names) -> tuple[int, int]:
+    if found := _torch_ranks(names):
         return found
     rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank and not size and (found := jax_ranks()):
+        return found
     if not rank and not size and (launcher := _other_launcher()):
         name, rank_variable, size_variable = launcher
-        warnings.warn(
+        raise ValueError(
             f"{name} started {os.environ[size_variable]} processes, but torch.distributed is not initialised and RANK "
-            "is not set, so each of them loads all the data as rank 0 of 1. Initialise torch.distributed before the "
-            f"loader is used, or pass rank=int(os.environ['{rank_variable}']) and "
-            f"world_size=int(os.environ['{size_variable}']). If each should load everything, pass world_size=1.",
-            stacklevel=1,
+            "is not set, so the loader cannot tell whether they share one run. Initialise torch.distributed before "
+            f"the loader is used, or pass {names[0]}=int(os.environ['{rank_variable}']) and "
+            f"{names[1]}=int(os.environ['{size_variable}']). If each should load everything, pass {names[1]}=1."
         )
     if (rank or "0", size or "1") == ("0", "1"):
         return 0, 1
@@ -85,11 +114,11 @@ def _surroundings() -> tuple[int, int]:
             f"The environment has RANK={rank!r} and WORLD_SIZE={size!r}. Lightning's processes are like that until "
             "`fit` makes their group: in place of an early len(loader), use self.trainer.estimated_stepping_batches "
             "in configure_optimizers. Elsewhere, set RANK, initialise torch.distributed before the loader is used, "
-            "or pass rank and world_size."
+            f"or pass {names[0]} and {names[1]}."
         )
     if not (size and rank.isdecimal() and size.isdecimal()):
         raise ValueError(
             f"The environment has RANK={rank!r} and WORLD_SIZE={size!r}. Set both to whole numbers, initialise "
-            "torch.distributed before the loader is used, or pass rank and world_size."
+            f"torch.distributed before the loader is used, or pass {names[0]} and {names[1]}."
         )
     return int(rank), int(size)

@@ -1,5 +1,6 @@
 """Small helpers that every layer uses."""
 
+from guideloom._util._callers import calling_frames
 from guideloom._util._checks import checked_indices, flag, whole_number
 from guideloom._util._collate import cut, is_arrays, map_leaves, pad, rebuild, stack, stack_leaves
 from guideloom._util._dtypes import (

@@ -2,12 +2,22 @@
 
 import importlib
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from guideloom._engine import count_processes, order_for
+from guideloom._engine import (
+    EpochSetter,
+    NotGiven,
+    ReadAheadWatch,
+    check_state,
+    ignored_seed_flaws,
+    jax_ranks,
+    lightning_is_calling,
+    order_for,
+    resolve_ranks,
+    undivided_flaws,
+)
 from guideloom._util import flag, whole_number
 from guideloom._workers import Workers
 from guideloom.data._base import checked_count
@@ -15,15 +25,11 @@ from guideloom.data._batch import Batch
 from guideloom.data._grain import GrainSampler, as_operation
 from guideloom.data._iterator import DataLoaderIterator
 from guideloom.data._pipeline import Pipeline
-from guideloom.dataset import checked_source, kept_open, shared_view
+from guideloom.data._position import Position
+from guideloom.dataset import Info, checked_source, kept_open, shared_view
 from guideloom.shuffle import FullShuffle, InOrder
 
-
-class _NotGiven(int):
-    """A default that can be told from the same number, given on purpose."""
-
-
-_NOT_GIVEN = _NotGiven(1)
+_DEFAULT_SEED, _DEFAULT_SHARD_COUNT = NotGiven(0), NotGiven(1)
 _ADVICE = (
     "Load a path or a name first, turn a dict of columns into rows, and make a list of a stream or give it to "
     "DataPipeline."
@@ -34,7 +40,7 @@ class DataLoader:
     """Reads records from a source with random access, passes them through operations, and batches them.
 
     Each `iter()` starts at the beginning, and has `get_state()` and `set_state()`. The results never depend on the
-    number of workers.
+    number of workers. For frameworks, the loader itself has `state_dict`, `load_state_dict` and `sampler.set_epoch`.
 
     Args:
         source: A view, a storage (for its records), or anything with `len` and integer indexing.
@@ -45,13 +51,16 @@ class DataLoader:
         seed: For the order and for `RandomMap`, below 2**32. The same on all shards.
         num_epochs: Passes in one iteration, or None for no end. Batches and packs run on across their edges.
         shard_index: This process takes positions `shard_index`, `shard_index + shard_count`, and so on.
-        shard_count: The number of such processes. They may get unequal numbers of records.
+        shard_count: The number of such processes. They may get unequal numbers of records. If it is not given, both
+            are found as `BatchLoader` finds its rank. Pass 1 if this process has a source of its own.
         worker_count: Processes that read records and run the leading operations. With 0, the caller does.
         worker_buffer_size: Tasks that each worker has in hand. A task is up to 256 records, or one larger batch.
         read_options: Grain's. Without worker processes, its `num_threads` threads do their work.
         axis_names: Short for `partition_spec=PartitionSpec(*axis_names)`.
         partition_spec: Puts each result on the devices of the active JAX mesh, divided in this way.
     """
+
+    batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
 
     def __init__(
         self,
@@ -63,10 +72,10 @@ class DataLoader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         sampler: Any = None,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int = _DEFAULT_SEED,
         num_epochs: int | None = 1,
         shard_index: int = 0,
-        shard_count: int = _NOT_GIVEN,
+        shard_count: int = _DEFAULT_SHARD_COUNT,
         worker_count: int = 0,
         worker_buffer_size: int = 1,
         read_options: Any = None,
@@ -85,28 +94,103 @@ class DataLoader:
         self._order = FullShuffle() if flag("shuffle", shuffle) else InOrder()
         self._seed = whole_number("seed", seed, 0, 2**32 - 1)
         self._num_epochs = None if num_epochs is None else checked_count("num_epochs", num_epochs)
-        self._may_be_unsharded = shard_count is _NOT_GIVEN and sampler is None
+        self._seed_is_given = not isinstance(seed, NotGiven)
+        self._shards_are_given = not isinstance(shard_count, NotGiven)
         shard_count = checked_count("shard_count", shard_count)
         shard = checked_count("shard_index", shard_index, 0, shard_count - 1), shard_count
         self._shard = (self._sampler and self._sampler.shard) or shard
         self._workers = _workers(worker_count, worker_buffer_size, read_options)
         self._place = _placer(axis_names, partition_spec)
+        self._is_restored = False
+        self._pass_number = 0  # Only `set_epoch` and `load_state_dict` change it.
+        self._start: str | None = None  # Where `iter()` starts, if not at the beginning.
+        self._latest: Position | None = None  # The latest iterator's.
+        self._lightnings_state: dict[str, Any] | None = None  # If Lightning has read a result beyond it.
 
     def __iter__(self) -> DataLoaderIterator:
-        if self._may_be_unsharded and (processes := count_processes()) > 1:
-            warnings.warn(
-                f"This job has {processes} processes, but the DataLoader has no shard_index and shard_count, so all of "
-                "them get the same data. Pass both, or use StatefulDataLoader, which finds its rank. If each should "
-                "load everything, or has a source of its own, pass shard_count=1.",
-                stacklevel=2,
-            )
+        if self._latest and self._latest.has_ended:
+            self._start = None
+        self._latest = position = self._position(self._pass_number, self._start)
+        position.is_restored = self._is_restored
+        self._lightnings_state = None
+        iterator = DataLoaderIterator(position, self._workers, self._place, self._flaws(position.data))
+        if lightning_is_calling():
+            return cast(DataLoaderIterator, ReadAheadWatch(iterator, self._note_lightnings_state))
+        return iterator
+
+    @property
+    def sampler(self) -> EpochSetter:
+        """Has `set_epoch(n)`, after which each `iter()` gives pass `n`: the `num_epochs` epochs after those before."""
+        return EpochSetter(self._set_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position of the latest iterator, as a flat, JSON-safe dict."""
+        if self._lightnings_state and lightning_is_calling():
+            # The read that found the end of the pass came after the last result, so `ended` is not ahead.
+            return self._lightnings_state | {"ended": self._state()["ended"]}
+        return self._state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have `iter()` start from a position that `state_dict` gave, until that pass has run to its end."""
+        saved = check_state(state, {"epoch": 0, "ended": False, "position": ""})
+        position = self._position(saved["epoch"], saved["position"])
+        if saved["ended"] and lightning_is_calling():  # It reads from the next pass before it calls `set_epoch`.
+            position.start_pass(saved["epoch"] + 1)
+        self._pass_number, self._start, self._latest = position.cursor.epoch, position.saved(), position
+        self._is_restored = True
+
+    def _set_epoch(self, epoch: int) -> None:
+        if whole_number("epoch", epoch) == self._pass_number:
+            return
+        self._pass_number = int(epoch)
+        if self._num_epochs is None and not self._sampler:  # There is one pass without end, so go on with it.
+            self._start = (self._lightnings_state or self._state())["position"]
+            return
+        self._start = None
+        if self._latest and not self._latest.cursor.delivered:  # Lightning makes a resumed run's iterator first.
+            self._latest.start_pass(self._pass_number)
+
+    def _state(self) -> dict[str, Any]:
+        position = self._latest or self._position(self._pass_number, None)
+        return {"epoch": position.cursor.epoch, "ended": position.has_ended, "position": position.saved()}
+
+    def _note_lightnings_state(self) -> None:
+        self._lightnings_state = self._state()
+
+    def _position(self, pass_number: int, start: str | None) -> Position:
         source = kept_open(self.source)
         data = shared_view(source).info
         length = data.length
         end = self._sampler.length if self._sampler else min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
         order = self._sampler or order_for(data, self._order)
-        pipeline = Pipeline(source, length, self._operations, order, self._seed, end, *self._shard)
-        return DataLoaderIterator(pipeline, self._workers, self._settings(), data, self._place)
+        finds_shards = self._is_undivided() and not self._sampler
+        shard = resolve_ranks(None, None, ("shard_index", "shard_count")) if finds_shards else self._shard
+        pipeline = Pipeline(source, length, self._operations, order, self._seed, end, *shard)
+        position = Position(pipeline, self._settings(), data, finds_shards)
+        position.start_pass(pass_number)
+        if start is not None:
+            position.restore(start)
+        return position
+
+    def _is_undivided(self) -> bool:
+        """Say whether all processes would get the same records, without anyone having asked for that."""
+        jax_divides = self._place is not None and jax_ranks() is not None  # It needs the whole batch on every host.
+        return not self._shards_are_given and self._shard[1] == 1 and not jax_divides
+
+    def _flaws(self, data: Info) -> tuple[str, ...]:
+        flaws = data.flaws
+        if self._sampler and self._is_undivided():
+            flaws += undivided_flaws(
+                "Divide the sampler with Grain's shard_options, or a list of indices with shard_index and shard_count. "
+                "If it is divided already, or each should load all of it, pass shard_count=1."
+            )
+        seed_is_for_order = isinstance(self._order, FullShuffle) or not any(op._draws for op in self._operations)
+        if self._seed_is_given and seed_is_for_order and not self._sampler:
+            flaws += ignored_seed_flaws(data, self._seed, "the loader's seed (or shuffle, if RandomMap needs it)")
+        return flaws
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}
 
     def _settings(self) -> dict[str, Any]:
         operations = self._operations

@@ -34,6 +34,7 @@ class Pipeline:
     end: int  # The number of positions, over all epochs and shards.
     shard_index: int
     shard_count: int
+    first: int = 0  # The positions of earlier passes, which a framework's `set_epoch` has moved beyond.
 
     @property
     def beginning(self) -> State:
@@ -82,7 +83,7 @@ class Pipeline:
         def records() -> Items:
             items, size = self._read(positions), unit if unit > 1 else len(positions)
             for position in positions[::size]:
-                seed_globals(derive_key("worker", self.seed, position))
+                seed_globals(derive_key("worker", self.seed, self.first + position))
                 yield from islice(items, size)
 
         return self._apply(records(), (positions.start - self.shard_index, *skips), 0)
@@ -90,11 +91,14 @@ class Pipeline:
     def _indices(self, positions: range) -> Iterator[int]:
         if isinstance(self.order, GrainSampler):
             return self.order.indices(positions)
-        return indices_at(positions, self.length, self.order, self.seed)
+        return indices_at(self._in_the_run(positions), self.length, self.order, self.seed)
+
+    def _in_the_run(self, positions: range) -> range:
+        return range(self.first + positions.start, self.first + positions.stop, positions.step)
 
     def _read(self, positions: range) -> Iterator[Item]:
         to_next_round = self.shard_count - self.shard_index
-        records = read_records(shared_view(self.source), self._indices(positions), positions)
+        records = read_records(shared_view(self.source), self._indices(positions), self._in_the_run(positions))
         next_rounds = range(positions.start + to_next_round, positions.stop + to_next_round, positions.step)
         return zip(records, zip(positions), zip(next_rounds), strict=True)  # A zip of one gives 1-tuples.
 
@@ -127,7 +131,7 @@ class Pipeline:
     def _generator(self, stage: int, item_key: ItemKey) -> np.random.Generator:
         own = self.order.generator(item_key) if isinstance(self.order, GrainSampler) else None
         if own is None:
-            return generator_for("record", self.seed, stage, *item_key)
+            return generator_for("record", self.seed, stage, self.first + item_key[0], *item_key[1:])
         # A sampler has one generator for each position. Whatever comes after its first user gets one derived from it.
         if (stage, len(item_key)) == (0, 1):
             return own

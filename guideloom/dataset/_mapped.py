@@ -62,3 +62,7 @@ class OpenMap(OpenView):
                 error.add_note(f"While mapping sample {index} of {self._source.info.description.text}.")
                 raise
             yield result
+
+
+def has_random_map(view: OpenView) -> bool:
+    return any(isinstance(each, OpenMap) and each._seed is not None for each in view.walk())

@@ -1,32 +1,27 @@
 """Users' own sequences as views, and whatever else a loader takes as its source."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-import xxhash
-
 from guideloom._util import Ints, stack
-from guideloom.dataset._descriptions import UserSequence
-from guideloom.dataset._mapped import UserBatch
+from guideloom.dataset._descriptions import hash_of
+from guideloom.dataset._mapped import UserBatch, has_random_map
 from guideloom.dataset._open_view import Info, OpenView, SampleType
 from guideloom.dataset._plain import DocumentDataset
+from guideloom.dataset._probes import ProbedSequence, fingerprint_of, probe_rows
 from guideloom.dataset._view import View, ViewReader, checked_name
 from guideloom.io import Plan, ready
 from guideloom.storage import LazyBatch, Storage
 
 T = TypeVar("T")
 
-_PROBES = 16
-
 
 class SequenceDataset(View[T]):
     """Anything with `len` and integer indexing, as a view: it can be mapped, split and mixed.
 
-    A checkpoint knows a list, tuple or array by its length and 16 of its samples, and any other sequence by its length
-    alone. `name` is stored too, so change it when the data changes.
+    A checkpoint knows a list, an array, a tensor or a Hugging Face dataset by its length and 16 of its samples, and a
+    class of your own by its length alone. `name` is stored too, so change it when the data changes.
     """
 
     def __init__(self, sequence: Any, *, name: str | None = None) -> None:
@@ -44,11 +39,16 @@ class SequenceDataset(View[T]):
 class OpenSequence(OpenView):
     def __init__(self, sequence: Any, name: str | None = None) -> None:
         self.sequence = sequence
+        wrapped = [shared_view(view) for view in _views_held_by(sequence)]
+        rows = hash_of([view.info.description.fingerprint for view in wrapped]) if wrapped else probe_rows(sequence)
         self.info = Info(
-            description=UserSequence(length=len(sequence), data=fingerprint_of(sequence), name=name),
+            description=ProbedSequence(
+                length=len(sequence), data=fingerprint_of(sequence), name=name, probed_rows=rows
+            ),
             samples=SampleType(form=None, collate=stack),
             group_size=256,
             lazy_group_size=2048,
+            flaws=_wrapper_flaws(sequence, wrapped),
         )
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
@@ -79,6 +79,28 @@ class OpenSequence(OpenView):
         return samples
 
 
+def _views_held_by(sequence: Any) -> list[View[Any]]:
+    """Find the views that a user's class, or one such as torch's `Subset`, keeps as attributes or in lists."""
+    views = []
+    for value in getattr(sequence, "__dict__", {}).values():
+        if isinstance(value, View):
+            views.append(value)
+        elif type(value) in (list, tuple) and value and isinstance(value[0], View):
+            views += [each for each in value if isinstance(each, View)]
+    return views
+
+
+def _wrapper_flaws(sequence: Any, wrapped: list[OpenView]) -> tuple[str, ...]:
+    """A wrapper indexes its views, which then cannot tell one epoch from the next."""
+    if not any(view.info.endless or view.info.staged or has_random_map(view) for view in wrapped):
+        return ()
+    return (
+        f"{type(sequence).__name__} wraps a view that has a mix or a random_map in it, and hides that from the loader. "
+        "Every epoch would repeat the first, and a shuffle would undo a mix's stages. Use view.map, view.random_map, "
+        "or GuideLoom's Subset or ConcatDataset. If every epoch should be the same, wrap view.sync_reader().open().",
+    )
+
+
 def is_indexable(source: Any) -> bool:
     """Say whether a source has random access. Streaming datasets can have both methods, and still have none."""
     streams = any(base.__name__ == "IterableDataset" for base in type(source).__mro__)
@@ -101,13 +123,6 @@ def checked_source(argument: str, source: Any, *, streams: bool = False, advice:
     if isinstance(source, str | bytes | Mapping) or not (is_indexable(source) or is_stream):
         kinds = "a view, a list, a dataset or a stream" if streams else "a view or a sequence"
         raise TypeError(f"{argument} must be {kinds} of records, not {type(source).__name__}. {advice}".strip())
-    held = () if isinstance(source, View | ViewReader) else getattr(source, "__dict__", {}).values()
-    if any(isinstance(value[0] if type(value) is list and value else value, View) for value in held):
-        warnings.warn(
-            f"{type(source).__name__} wraps a view. That hides the view's data from checkpoints, and a mix's epochs "
-            "and stages from the loader. Use view.map, view.random_map, Subset or ConcatDataset instead.",
-            stacklevel=3,
-        )
     return source
 
 
@@ -127,38 +142,3 @@ def shared_view(source: Any) -> OpenView:
     """Return the open view that indexing a source uses. It must not be closed."""
     reader = source._reader() if isinstance(source, View) else source
     return reader._opened if isinstance(reader, ViewReader) else OpenSequence(source)
-
-
-def fingerprint_of(source: Any) -> str:
-    """Hash a few samples of a list, tuple, range or array.
-
-    Reading any other sequence could be slow, random or have effects, so it is known by its length alone, unless
-    it is one of ours and knows its own fingerprint.
-    """
-    if own := getattr(type(source), "_guideloom_fingerprint", None):
-        return str(own(source))
-    digest = xxhash.xxh3_128()
-    if type(source) in (list, tuple, range) or isinstance(source, np.ndarray):
-        for probe in range(_PROBES if len(source) else 0):
-            _feed(digest, source[probe * (len(source) - 1) // (_PROBES - 1)], 0)
-    return digest.hexdigest()
-
-
-def _feed(digest: Any, value: Any, depth: int) -> None:
-    """Hash only what is the same in every process and release: other objects count as alike."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = np.asarray(value).flat[:256].tolist()
-    if isinstance(value, Mapping):
-        value = sorted(((key, item) for key, item in value.items() if isinstance(key, str)), key=lambda pair: pair[0])
-    if isinstance(value, list | tuple) and depth < 8:
-        digest.update(b"[%d" % len(value))
-        items = value[: 256 >> min(depth, 4)]
-        if {*map(type, items)} == {int}:  # Token ids: the same bytes as below, but in one call.
-            digest.update(b"%d," * len(items) % tuple(items))
-        else:
-            for item in items:
-                _feed(digest, item, depth + 1)
-    elif type(value) in (str, bytes):
-        digest.update(ascii(value[:1024]).encode())
-    elif type(value) in (int, float, bool):
-        digest.update(f"{value!r},".encode())

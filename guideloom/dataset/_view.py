@@ -5,12 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
+from functools import cached_property
 from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from guideloom._util import Ints, PerProcess, checked_indices, whole_number
-from guideloom.dataset._mapped import OpenMap
+from guideloom._util import Ints, PerProcess, calling_frames, checked_indices, whole_number
+from guideloom.dataset._mapped import OpenMap, has_random_map
 from guideloom.dataset._open_view import OpenView, Trace, read_pass, refuse_flaws
 from guideloom.io import Plan, ReadAhead, run, run_async
 from guideloom.shuffle import MAX_LENGTH
@@ -73,6 +74,10 @@ class ViewReader(_Indexed, SyncResource[OpenView], Sequence[T]):
         groups = (np.arange(start, min(start + size, length)) for start in range(0, length, size))
         for samples in ReadAhead(read_pass(view, indices) for indices in groups):
             yield from samples.items(0, samples.count)
+
+    @cached_property
+    def _has_random_map(self) -> bool:
+        return has_random_map(self._opened)
 
     def read_batch(self, indices: Iterable[int]) -> Any:
         """Read samples stacked into writable `(batch, ...)` arrays, or as a list if they are ragged."""
@@ -157,6 +162,12 @@ class View(ABC, Generic[T]):
         """Return the reader for indexing the view itself, which is how other libraries' loaders start a run on it."""
         reader = self._reader()
         refuse_flaws(reader._opened.info.flaws)
+        if reader._has_random_map and any(calling_frames("torch.utils.data._utils.fetch")):
+            raise ValueError(
+                "torch's DataLoader does not tell a dataset the epoch, so random_map would draw the same numbers in "
+                "every epoch. Use StatefulDataLoader. If every epoch should be the same, as in validation, give "
+                "torch's loader view.sync_reader().open()."
+            )
         return reader
 
     def __len__(self) -> int:

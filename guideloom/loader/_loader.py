@@ -7,13 +7,26 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from guideloom._engine import Batches, BatchReader, Finish, Loader, State, check_offset, check_ranks, resolve_ranks
+from guideloom._engine import (
+    Batches,
+    BatchReader,
+    Finish,
+    Loader,
+    NotGiven,
+    State,
+    check_offset,
+    check_ranks,
+    ignored_seed_flaws,
+    resolve_ranks,
+)
 from guideloom._util import flag, require, whole_number
 from guideloom._workers import Workers
-from guideloom.dataset import DocumentDataset, Info, StreamDataset, checked_source
+from guideloom.dataset import DocumentDataset, Info, OpenView, StreamDataset, checked_source
 from guideloom.loader._stats import LoaderStats, Meter
 from guideloom.shuffle import FullShuffle, InOrder, LengthGrouped, Order, Steps
 from guideloom.storage import Storage
+
+DEFAULT_SEED = NotGiven(0)
 
 
 class BatchLoader(Loader):
@@ -29,10 +42,13 @@ class BatchLoader(Loader):
         shuffle: Whether each epoch has a new random order, or a `BlockShuffle` or `LengthGrouped`. A `MixedDataset`
             keeps its own order, which only the last of these regroups.
         shuffle_seed: The same on all ranks. None draws one, which the state records; that needs a single rank.
+            A mix takes its seed itself, so another one here is refused.
         drop_last: Whether to drop samples that do not fill the last step on every rank. If not, each sample comes
-            exactly once, and a rank's last batch may be short or empty.
+            exactly once, and a rank's last batch may be short or empty. None drops only in a shuffled order or a mix,
+            or does as the run whose state is restored.
         rank: This process takes positions `rank`, `rank + world_size`, and so on. None means the rank in
-            torch.distributed if that is initialised, else `RANK`, else 0. It is looked up when the loader is used.
+            torch.distributed if that is initialised, else `RANK`, else JAX's process index. It is looked up when the
+            loader is used.
         world_size: The number of processes, found in the same way.
         num_workers: Threads or processes that read and collate. With 0, the caller's thread does.
         parallel_method: "thread", or "process" for a `collate_fn`, map or sequence that is heavy on Python.
@@ -52,8 +68,8 @@ class BatchLoader(Loader):
         *,
         local_batch_size: int = 1,
         shuffle: bool | Order = False,
-        shuffle_seed: int | None = 0,
-        drop_last: bool = True,
+        shuffle_seed: int | None = DEFAULT_SEED,
+        drop_last: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         num_workers: int = 0,
@@ -76,10 +92,12 @@ class BatchLoader(Loader):
             shuffle = FullShuffle() if flag("shuffle", shuffle) else InOrder()
         self._given_order = self._restored_order = shuffle
         self._shuffled = not isinstance(shuffle, InOrder)
+        self._seed_is_given = not isinstance(shuffle_seed, NotGiven)
         self._seed_is_drawn = shuffle_seed is None
         drawn = int.from_bytes(os.urandom(6), "little")  # 48 bits pass unharmed through any JSON library.
         self._seed = drawn if shuffle_seed is None else whole_number("shuffle_seed", shuffle_seed)
-        self._drop_last = flag("drop_last", drop_last)
+        self._given_drop_last = None if drop_last is None else flag("drop_last", drop_last)
+        self._chosen_drop_last = self._given_drop_last  # Given, or restored.
         self._given_ranks = check_ranks(rank, world_size)
         self._check_seed(world_size or 1)
         workers = whole_number("num_workers", num_workers)
@@ -168,8 +186,31 @@ class BatchLoader(Loader):
     def _release(self) -> None:
         self._reader.close()
 
+    def _view(self) -> OpenView:
+        return self._reader.view
+
     def _data(self) -> Info:
         return self._reader.info
+
+    def _is_shuffled(self) -> bool:
+        return self._shuffled
+
+    def _global_batch(self) -> int:
+        return self._batch_size * resolve_ranks(*self._given_ranks)[1]
+
+    def _flaws(self) -> tuple[str, ...]:
+        data = self._data()
+        if not self._seed_is_given or isinstance(self._given_order, LengthGrouped):  # That regroups even a mix.
+            return data.flaws
+        seed = None if self._seed_is_drawn else self._seed
+        return data.flaws + ignored_seed_flaws(data, seed, "shuffle_seed (or a trainer's data_seed)")
+
+    @property
+    def _drop_last(self) -> bool:
+        """By default, drop only where the next epoch brings other samples to the end."""
+        if self._chosen_drop_last is None:
+            return self._shuffled or self._data().endless
+        return self._chosen_drop_last
 
     @property
     def _order(self) -> Order:
@@ -178,7 +219,7 @@ class BatchLoader(Loader):
     def _sized(self, order: Order) -> Order:
         if not isinstance(order, LengthGrouped):
             return order
-        return order._for_steps_of(self._batch_size * resolve_ranks(*self._given_ranks)[1])
+        return order._for_steps_of(self._global_batch())
 
     def _order_after(self, saved: Mapping[str, Any]) -> Order:
         """Return the order to go on with. Groups keep the size that they had, whatever a step's is now."""
@@ -191,13 +232,21 @@ class BatchLoader(Loader):
 
     def _checked_settings(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         settings = self._settings() | {"order": repr(self._sized(self._order_after(saved)))}
-        if self._seed_is_drawn or not self._shuffled:
+        if self._takes_saved_seed() or not self._shuffled:
             del settings["shuffle_seed"]
+        if self._given_drop_last is None:
+            del settings["drop_last"]
         return settings
 
+    def _takes_saved_seed(self) -> bool:
+        """A run on a mix may have been given a seed that it did not need, and must go on without it."""
+        return self._seed_is_drawn or (not self._seed_is_given and self._data().endless)
+
     def _restore(self, saved: dict[str, Any], strict: bool) -> None:
-        if self._seed_is_drawn:
+        if self._takes_saved_seed():
             self._seed = saved["shuffle_seed"]
+        if self._given_drop_last is None:
+            self._chosen_drop_last = saved["drop_last"]
         self._restored_order = self._order_after(saved)
         super()._restore(saved, strict)
 

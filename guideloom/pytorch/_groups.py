@@ -1,14 +1,12 @@
 """Ranks from a process group or a device mesh."""
 
-import re
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 
-# Words in the names of mesh dimensions along which processes share one copy of the model, and so need one batch.
-_MODEL_PARALLEL = frozenset({"tp", "cp", "sp", "pp", "mp", "etp", "tensor", "context", "sequence", "pipeline", "model"})
+from guideloom._engine import is_model_parallel
 
 
 def ranks_in(group: Any) -> tuple[int, int]:
@@ -33,10 +31,11 @@ def ranks_in(group: Any) -> tuple[int, int]:
 
 def _model_parallel_dimensions(mesh: DeviceMesh) -> list[str]:
     """Name the mesh's own model-parallel dimensions, and those that were flattened into it under any name."""
-    root = mesh._get_root_mesh()
+    # The method came with torch 2.10.
+    root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else _mesh_resources.get_root_mesh(mesh)
     names, root_names = set(mesh.mesh_dim_names or ()), root.mesh_dim_names or ()
     if {"dp_replicate", "dp_shard"}.intersection(root_names):
         names -= {"dp_shard_cp", "dp_cp"}  # Accelerate flattens into these even without a cp, so let the root decide.
     coordinates = torch.isin(root.mesh, mesh.mesh).nonzero()
     names.update(name for axis, name in enumerate(root_names) if len(coordinates[:, axis].unique()) > 1)
-    return sorted(name for name in names if _MODEL_PARALLEL.intersection(re.findall("[a-z]+", name.lower())))
+    return sorted(filter(is_model_parallel, names))

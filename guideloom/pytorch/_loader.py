@@ -3,19 +3,17 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
+from guideloom._engine import EpochSetter
 from guideloom._util import flag
-from guideloom.loader import BatchLoader
+from guideloom.loader import DEFAULT_SEED, BatchLoader
+from guideloom.pytorch._boundaries import with_model_arguments
 from guideloom.pytorch._groups import ranks_in
 from guideloom.pytorch._tensors import choose_device, pinned, place, to_tensors
 from guideloom.shuffle import Order, Steps
-
-
-class _Sampler(NamedTuple):
-    set_epoch: Callable[[int], None]
 
 
 class StatefulDataLoader(BatchLoader):
@@ -24,10 +22,14 @@ class StatefulDataLoader(BatchLoader):
     What a `collate_fn` returns keeps its types; the tensors in it are pinned and moved. This is not a
     `torch.utils.data.DataLoader`, on purpose: trainers rebuild those, and would shard the data a second time.
 
+    Batches with unshifted labels and `position_ids` also carry `use_cache`, which is false: with a cache, a model of
+    transformers lets packed documents attend to each other.
+
     Args:
         pin_memory: Whether to stage batches in page-locked memory, from which the copy to a GPU need not wait.
             Without CUDA it does nothing.
-        device: Where batches are delivered. None is the current CUDA device if there is one, and otherwise the CPU.
+        device: Where batches are delivered. None is the current CUDA device (`cuda:LOCAL_RANK` until one is set), or
+            the CPU if there is none.
         group: In place of `rank` and `world_size`, the process group or device mesh of the data-parallel ranks, such
             as `mesh["dp"]`. Processes with the same place in their groups get the same batches.
         widen_integers: Whether 16- and 32-bit integers become int64, as embeddings and losses need. Turn it off for
@@ -36,6 +38,7 @@ class StatefulDataLoader(BatchLoader):
 
     batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
     _ids_as = staticmethod(to_tensors)
+    _adds_model_arguments = True  # Our trainers add them, knowing the model.
 
     def __init__(
         self,
@@ -44,8 +47,8 @@ class StatefulDataLoader(BatchLoader):
         *,
         local_batch_size: int = 1,
         shuffle: bool | Order = False,
-        shuffle_seed: int | None = 0,
-        drop_last: bool = True,
+        shuffle_seed: int | None = DEFAULT_SEED,
+        drop_last: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         num_workers: int = 0,
@@ -80,9 +83,9 @@ class StatefulDataLoader(BatchLoader):
         self._device = None if device is None else torch.device(device)
 
     @property
-    def sampler(self) -> _Sampler:
+    def sampler(self) -> EpochSetter:
         """Has `set_epoch`, which is where Lightning and loops written for `DistributedSampler` look for it."""
-        return _Sampler(self.set_epoch)
+        return EpochSetter(self.set_epoch)
 
     def _finisher(self) -> Callable[[Any], Any] | None:
         convert = partial(to_tensors, widen=self._widens) if self._collate_fn is None else None
@@ -93,6 +96,8 @@ class StatefulDataLoader(BatchLoader):
 
     def _delivered(self, steps: Steps, epoch: int) -> Generator[Any, None, None]:
         device, batches = choose_device(self._device), super()._delivered(steps, epoch)
+        if self._adds_model_arguments and self._data().samples.shifted is False:
+            batches = with_model_arguments(batches)
         return batches if device.type == "cpu" else _placed(batches, device)
 
 

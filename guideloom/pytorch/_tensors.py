@@ -5,11 +5,10 @@ A batch is whatever a `collate_fn` may return: mappings, dataclasses, tuples and
 
 import dataclasses
 import os
-import warnings
 from collections import UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch
 
 from guideloom._engine import marking_last
 from guideloom._util import is_small_float, map_leaves, rebuild
+from guideloom._workers import on_worker_thread
 from guideloom.storage import WIDENED
 
 _INT64 = np.dtype(np.int64)
@@ -46,6 +46,7 @@ def to_tensors(batch: Any, widen: bool = True) -> Any:
 
 def choose_device(device: torch.device | None) -> torch.device:
     """Name the device in full. Call this on the training thread: the current device is each thread's own."""
+    torch.get_num_threads()  # This settles the caller's own number, before a worker thread lowers the default.
     if device is None:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -54,14 +55,10 @@ def choose_device(device: torch.device | None) -> torch.device:
 
 
 def _current_gpu() -> torch.device:
-    index, local_rank = torch.cuda.current_device(), os.environ.get("LOCAL_RANK") or "0"
-    # Any GPU but the first was chosen on purpose, and so was the only one that a process can see.
-    if index == 0 and local_rank != "0" and torch.cuda.device_count() != 1:
-        warnings.warn(
-            f"LOCAL_RANK is {local_rank}, but the loader uses cuda:0, which is the current device until a process sets "
-            "another. Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the loop, or pass device.",
-            stacklevel=1,
-        )
+    """Every process starts on GPU 0, so only another one was chosen on purpose. Until then, take the local rank's."""
+    index, local_rank = torch.cuda.current_device(), os.environ.get("LOCAL_RANK", "")
+    if index == 0 and local_rank.isdecimal() and int(local_rank) < torch.cuda.device_count():
+        index = int(local_rank)
     return torch.device("cuda", index)
 
 
@@ -72,6 +69,8 @@ def pinned(batch: Any, device: torch.device) -> Any:
         on_host = not isinstance(value, torch.Tensor) or value.device.type == "cpu"
         return value.pin_memory() if on_host else value
 
+    if on_worker_thread() and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)  # For this thread, as in torch's loader. Or each copy would take all the cores.
     with torch.cuda.device(device):  # Or a worker thread would open a context on GPU 0 from every rank.
         return _map_having("pin_memory", pin, batch)
 
@@ -95,16 +94,23 @@ def _hides_memory(leaf: Any) -> bool:
     return _has_method(leaf, "to")
 
 
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """Keep one stream for each device, since memory that a stream has freed serves only that stream."""
+    return torch.cuda.Stream(device)
+
+
 def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     """Move batches to a device. On CUDA, each is copied on a side stream while the one before it is in use."""
     if device.type != "cuda":
         return (_move(batch, device) for batch in batches)
-    side = torch.cuda.Stream(device)
+    side = _side_stream(device)
 
     def begin(batch: Any) -> Callable[[], Any]:
         if any(map(_hides_memory, _leaves(batch))):
             return lambda: _move(batch, device)  # When it is due, on the stream that will use it.
-        with torch.cuda.stream(side):
+        # Leaving a stream goes back to the current device, and would open a context there if that is another.
+        with torch.cuda.device(device), torch.cuda.stream(side):
             moved = _move(batch, device)
         copied = side.record_event()
 

@@ -10,7 +10,6 @@ from itertools import islice
 import numpy as np
 import psutil
 import pytest
-from support import python
 
 import guideloom as gl
 from guideloom import data
@@ -203,13 +202,6 @@ def test_a_record_that_cannot_be_decoded_is_named(tmp_path):
         loader = gl.BatchLoader.from_storage(storage, list, local_batch_size=4, shuffle=True)
         assert f"record 7 of {storage.storage_dir}" in report(loader)
     assert "from row 7 of" in report(gl.BatchLoader.from_storage(rows, list, sequence_length=1, shuffle=True))
-
-
-@pytest.mark.parametrize(("arguments", "warns"), [("", True), ("shard_count=1", False), ("shard_count=2", False)])
-@pytest.mark.parametrize("env", [{"WORLD_SIZE": "2"}, {"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}], ids=str)
-def test_a_record_loader_that_is_not_divided_between_ranks_warns(arguments, warns, env):
-    result = python(f"import guideloom.data; list(guideloom.data.DataLoader(range(4), {arguments}))", env=env)
-    assert ("shard_index and shard_count" in result.stderr) == warns
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

@@ -135,7 +135,7 @@ def test_passes_reach_a_random_map_through_any_tree(folder):
         gl.Subset(mix, slice(None)),
         gl.MixedDataset({"part": gl.Subset(mix, range(20))}, {"part": 1}, num_samples=50),
         gl.ConcatDataset([code, prose]),
-        gl.train_validation_split(code, 2)[0],
+        gl.train_validation_split(code, 2, by="sample")[0],
         code_mix(folder, lambda view: view).random_map(with_noise),
         gl.SequenceDataset([{}] * 9).random_map(with_noise),
     ]
@@ -313,7 +313,7 @@ def test_mistakes_are_named(folder):
         len(gl.ConcatDataset([code.map(dict), windows(folder, "prose", shift_labels=True)]))
 
 
-def test_a_class_around_a_view_gets_a_warning(folder):
+def test_a_class_around_a_view_may_not_hide_its_epochs_or_its_data(folder):
     class Wrapper:
         def __init__(self, view):
             self.view = view
@@ -324,10 +324,16 @@ def test_a_class_around_a_view_gets_a_warning(folder):
         def __getitem__(self, index):
             return self.view[index]
 
-    with pytest.warns(UserWarning, match="Wrapper wraps a view.*view.map"):
-        gl.BatchLoader(Wrapper(code_mix(folder)))
-    with pytest.warns(UserWarning, match="wraps a view"):
-        gl.BatchLoader(Wrapper([code_mix(folder)]))  # As torch's ConcatDataset holds them.
+    code = windows(folder, "code")
+    for held in code_mix(folder), code.random_map(with_noise), [code, code_mix(folder)]:
+        with pytest.raises(ValueError, match="Wrapper wraps a view.*view.map"):
+            next(iter(gl.BatchLoader(Wrapper(held))))
+    assert len(list(gl.BatchLoader(Wrapper(code_mix(folder).sync_reader().open())))) == len(code_mix(folder))
+
+    begun = gl.BatchLoader(Wrapper(gl.Subset(code, range(5))))
+    next(iter(begun))
+    with pytest.raises(gl.CheckpointError, match="other rows"):
+        gl.BatchLoader(Wrapper(gl.Subset(windows(folder, "prose"), range(5)))).load_state_dict(begun.state_dict())
 
 
 @pytest.mark.parametrize("options", [{}, {"prefetch": 8}, {"num_workers": 2, "parallel_method": "process"}], ids=str)

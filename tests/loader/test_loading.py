@@ -54,7 +54,12 @@ def global_batches(loaders, steps=None):
 def test_saving_after_every_step_with_workers_and_deep_prefetch(make, method, drop_last):
     plain = make(drop_last=drop_last)
     unbroken = ids(plain) + ids(plain)
-    busy = {"num_workers": 4, "prefetch": 64, "parallel_method": method, "drop_last": drop_last}
+    busy = {
+        "num_workers": 4 if method == "thread" else 2,
+        "prefetch": 64,
+        "parallel_method": method,
+        "drop_last": drop_last,
+    }
     loader = make(**busy)
     states = [saved(loader)] + [saved(loader) for _ in range(2) for _ in loader]
     for step, state in enumerate(states[:-1]):
@@ -236,7 +241,7 @@ def test_a_peek_or_break_loses_nothing(make):
     resumed = restored(make(), saved(loader))
     resumed.set_epoch(0)
     assert ids([next(iter(resumed))]) == unbroken[3:4]
-    assert (ids(resumed), ids(loader)) == (unbroken[3:], unbroken)
+    assert (ids(resumed), ids(loader)) == (unbroken[3:], unbroken[3:])
     with pytest.raises(ClosedError, match="retired"):
         next(old)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import UserDict, defaultdict, deque
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import MappingProxyType
 from typing import Any
 
@@ -134,20 +134,61 @@ def test_only_memory_that_can_be_recorded_is_copied_on_the_side_stream(copies, k
     assert {name for name, ids in copies.items() if id(tensor) in ids} == expected
 
 
-@pytest.mark.parametrize("device", [None, "cuda"])
-def test_a_rank_that_was_left_on_the_first_gpu_is_warned(copies, monkeypatch, device):
-    monkeypatch.setenv("LOCAL_RANK", "2")
-    with pytest.warns(UserWarning, match="LOCAL_RANK is 2.*cuda:0.*set_device"):
-        next(iter(StatefulDataLoader(range(2), device=device)))
+@pytest.fixture
+def calls(copies, monkeypatch):
+    """Note the devices that are entered, those that streams are made for, and the entering of a stream."""
+    noted, stream = [], torch.cuda.stream(None)
+
+    @contextmanager
+    def enter(device):
+        noted.append(f"enter {device}")
+        yield
+        noted.append("leave")
+
+    monkeypatch.setattr(torch.cuda, "device", enter)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: noted.append(f"new stream on {device}") or stream)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: noted.append("copy") or stream)
+    return noted
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    ("local_rank", "current", "visible", "device"),
-    [(0, 0, 4, None), (2, 2, 4, None), (1, 3, 4, None), (2, 0, 1, None), (2, 0, 4, "cuda:2"), (2, 0, 4, "cpu")],
+    ("local_rank", "current", "visible", "device", "expected"),
+    [
+        (2, 0, 4, None, 2),
+        (2, 0, 4, "cuda", 2),
+        (0, 0, 4, None, 0),
+        (1, 3, 4, None, 3),
+        (2, 0, 1, None, 0),
+        (2, 0, 4, "cuda:0", 0),
+    ],
 )
-def test_a_rank_that_has_its_own_gpu_is_not_warned(copies, monkeypatch, local_rank, current, visible, device):
+def test_a_rank_takes_its_own_gpu_until_one_is_chosen(
+    calls, monkeypatch, local_rank, current, visible, device, expected
+):
     monkeypatch.setenv("LOCAL_RANK", str(local_rank))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    assert next(iter(StatefulDataLoader(range(2), device=device))).tolist() == [0]
+    assert next(iter(StatefulDataLoader(range(1), device=device))).tolist() == [0]
+    assert calls[-3:] == [f"enter cuda:{expected}", "copy", "leave"]
+
+
+def test_all_passes_and_loaders_share_one_stream_for_a_device(calls):
+    for loader in StatefulDataLoader(range(1), device="cuda:7"), StatefulDataLoader(range(1), device="cuda:7"):
+        list(loader)
+        list(loader)
+    assert (calls.count("new stream on cuda:7"), calls.count("copy")) == (1, 4)
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(0, 2), (2, 1)])
+def test_a_worker_pins_on_one_thread_and_the_caller_keeps_all(cuda, monkeypatch, workers, threads):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda _: torch.tensor(torch.get_num_threads()))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        seen = {
+            int(batch) for batch in StatefulDataLoader(range(9), pin_memory=True, device="cpu", num_workers=workers)
+        }
+        assert (seen, torch.get_num_threads()) == ({threads}, 2)
+    finally:
+        torch.set_num_threads(before)

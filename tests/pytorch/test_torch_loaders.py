@@ -1,9 +1,11 @@
 import copy
 
 import pytest
+import torch
+from support import token_storage
 from torch.utils.data import DataLoader
 from torchdata import nodes, stateful_dataloader
-from training_support import as_lists, masked_storage, numbered_view, numbers
+from training_support import as_lists, numbered_documents, numbered_view, numbers
 
 from guideloom import (
     BatchLoader,
@@ -11,6 +13,7 @@ from guideloom import (
     ConcatDataset,
     MixedDataset,
     PackedDataset,
+    SequenceDataset,
     StatefulDataLoader,
     train_validation_split,
 )
@@ -46,8 +49,10 @@ def test_a_node_pipeline_resumes_after_any_step(tmp_path, wrap, restart):
 
 @pytest.fixture
 def view(tmp_path):
-    storage, _ = masked_storage(tmp_path, [[5, 9, 2, 14], [30, 1, 4]])
-    train, _ = train_validation_split(CausalLMDataset(storage, 4, shift_labels=True, document_masking=True), 2)
+    storage = token_storage(tmp_path, numbered_documents([[5, 9, 2, 14], [30, 1, 4]]))
+    train, _ = train_validation_split(
+        CausalLMDataset(storage, 4, shift_labels=True, document_masking=True), 2, by="sample"
+    )
     sources = {"windows": train, "packs": ConcatDataset([PackedDataset(storage, 4, shift_labels=True)])}
     return MixedDataset(sources, {"windows": 1, "packs": 1}, num_samples=24)
 
@@ -67,3 +72,22 @@ def test_views_resume_in_torchdatas_loader(view):
     second.load_state_dict(first.state_dict())
     rest = list(map(as_lists, batches))
     assert len(rest) == 5 and list(map(as_lists, second)) == rest
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda view: view,
+        lambda view: ConcatDataset([view.map(int)]),
+        lambda view: MixedDataset({"noise": view}, {"noise": 1}, num_samples=4),
+        lambda view: torch.utils.data.ConcatDataset([view]),
+    ],
+    ids=["plain", "under other views", "in a mix", "under torch's own dataset"],
+)
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"batch_size": None}, {"num_workers": 1}], ids=str)
+def test_torchs_loader_may_not_repeat_an_augmentation_unasked(wrap, options):
+    noise = SequenceDataset(range(4)).random_map(lambda _, rng: rng.integers(2**30))
+    with pytest.raises(ValueError, match="same numbers in every epoch.*StatefulDataLoader.*sync_reader"):
+        next(iter(DataLoader(wrap(noise), **options)))
+    with noise.sync_reader() as reader:
+        assert next(iter(DataLoader(reader, batch_size=4))).tolist() == [noise[index] for index in range(4)]

@@ -291,8 +291,22 @@ def test_a_generator_loses_nothing_but_cannot_resume():
         second.load_state_dict(first.state_dict())
     second.load_state_dict(first.state_dict(), strict=False)
     assert firsts(first) == firsts(second) == list(range(2, 9))
-    with pytest.warns(UserWarning, match="used up"):
-        assert list(first) == []
+    with pytest.raises(RuntimeError, match="used up.*give a list"):
+        list(first)
+
+
+def test_a_generator_that_was_used_up_elsewhere_or_behind_an_iterable_is_refused():
+    class Once:
+        rows = iter(numbered(4))
+
+        def __iter__(self):
+            return self.rows
+
+    rows, hidden = (row for row in numbered(4)), DataPipeline(Once(), max_length=1)
+    assert firsts(DataPipeline(rows, max_length=1)) == firsts(hidden) == [0, 1, 2, 3]
+    for pipeline in DataPipeline(rows), hidden:
+        with pytest.raises(RuntimeError, match="used up"):
+            list(pipeline)
 
 
 @pytest.mark.parametrize(
@@ -342,12 +356,13 @@ def test_an_empty_cell_is_no_label():
 
 
 @pytest.mark.parametrize("interrupt", [DataPipeline.close, lambda pipeline: pipeline.set_epoch(1)])
-def test_an_interrupted_generator_says_that_it_lost_rows(interrupt):
-    pipeline = DataPipeline(iter(numbered(9)), batch_size=2, max_length=1)
+def test_an_interrupted_generator_is_refused_since_it_lost_rows(interrupt):
+    pipeline = DataPipeline(rows := iter(numbered(9)), batch_size=2, max_length=1)
     next(iter(pipeline))
     interrupt(pipeline)
-    with pytest.warns(UserWarning, match="read ahead are lost"):
-        assert firsts(pipeline) == list(range(4, 9))
+    with pytest.raises(RuntimeError, match="read ahead were lost.*make a new loader"):
+        list(pipeline)
+    assert firsts(DataPipeline(rows, max_length=1)) == list(range(4, 9))
 
 
 def test_a_generator_is_not_skipped_again_after_an_error():
@@ -355,5 +370,5 @@ def test_a_generator_is_not_skipped_again_after_an_error():
     next(batches)
     with pytest.raises(ValueError, match="needs a tokenizer"):
         next(batches)
-    with pytest.warns(UserWarning, match="read ahead are lost"):
-        assert firsts(batches) == [3, 4, 5]
+    with pytest.raises(RuntimeError, match="read ahead were lost"):
+        next(batches)

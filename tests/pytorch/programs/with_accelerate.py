@@ -1,6 +1,6 @@
 import os
 
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
 from common import Watched, example, numbered, own_share, unbroken
 from training_support import numbers
 
@@ -32,3 +32,7 @@ for step in range(1, len(expected)):
     assert train(f"step-{step}") == (expected[step:], [sample for batch in expected[step:] for sample in batch])
 
 assert [example("accelerated.py")["loader"].state_dict()["observation_offset"] for _ in range(2)] == [24, 48]
+
+# Tensor-parallel peers need the same batch. Accelerate makes its mesh only on GPUs, so that step is done here.
+Accelerator().state.device_mesh = ParallelismConfig(tp_size=2).build_device_mesh("cpu")
+assert numbers(StatefulDataLoader(numbered(), local_batch_size=6, shuffle=True, drop_last=False)) == unbroken(1, 6)

@@ -1,15 +1,41 @@
+from unittest import mock
+
 import pytest
 import torch.distributed as dist
 from common import example, numbered, unbroken
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources, init_device_mesh
 from training_support import numbers
 
-from guideloom import StatefulDataLoader
+from guideloom import BatchLoader, StatefulDataLoader
 
 
 def seen(group, batch_size):
     return numbers(StatefulDataLoader(numbered(), local_batch_size=batch_size, shuffle=True, group=group))
 
+
+def forget(mesh):
+    for name in mesh.mesh_dim_names:
+        if mesh[name].size() < 4:
+            dist.destroy_process_group(mesh.get_group(name))
+
+
+def found():
+    return next(iter(BatchLoader(range(8), local_batch_size=2))).tolist()
+
+
+# Meshes that a loader is not given. These are the dimensions that Lightning's ModelParallelStrategy and Fabric make.
+for shape, share in ((2, 2), [dist.get_rank() // 2, dist.get_rank() // 2 + 2]), ((1, 4), [0, 1]):
+    lightnings = init_device_mesh("cpu", shape, mesh_dim_names=("data_parallel", "tensor_parallel"))
+    assert found() == share
+    forget(lightnings)
+for shape in (2, 2), (1, 4):
+    own = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+    with pytest.raises(ValueError, match="share one copy of the model.*group="):
+        found()
+    forget(own)
+sharded = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+assert found() == [dist.get_rank(), dist.get_rank() + 4]
+forget(sharded)
 
 ran, rank, expected = example("mesh.py"), dist.get_rank(), unbroken(1, 8, drop_last=True)
 mesh, first = ran["mesh"], [None] * 4
@@ -25,3 +51,9 @@ with pytest.raises(ValueError, match="not both"):
     StatefulDataLoader(range(8), group=mesh["dp"], rank=0)
 with pytest.raises(TypeError, match="ProcessGroup"):
     seen("dp", 2)
+
+# Before torch 2.10, a mesh could not give its root.
+with mock.patch.object(_mesh_resources, "get_root_mesh", DeviceMesh._get_root_mesh):
+    data_parallel = mesh["dp"]
+    del DeviceMesh._get_root_mesh
+    assert seen(data_parallel, 4) == [batch[rank // 2 :: 2] for batch in expected]
