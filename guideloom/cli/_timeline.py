@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from guideloom.cli._recipe import Recipe
+from guideloom.dataset import MixedDataset
 
 _WIDTH = 24
 _SHADES = " .:-=+*#"
@@ -17,7 +18,7 @@ def run_facts(recipe: Recipe, until: int) -> dict[str, Any]:
         rows = recipe.rows_at(0) if recipe.opened.info.length else None
         return facts | {"tokens": rows and rows * until}
     facts["later_amendments"] = [era.start for era in mix._eras[1:] if era.start >= until]
-    edges = [*(start for start, _ in mix._stages(until)), until]
+    edges = _edges(mix, until)
     reports, stages = [mix.report(edge) for edge in edges], list[dict[str, Any]]()
     for (start, stop), (before, after) in zip(pairwise(edges), pairwise(reports), strict=True):
         rows, sources = recipe.rows_at(start), {}
@@ -35,6 +36,15 @@ def run_facts(recipe: Recipe, until: int) -> dict[str, Any]:
         for name, report in reports[-1].items()
     }
     return facts | {"stages": stages, "sources": totals, "tokens": _sum(totals.values())}
+
+
+def _edges(mix: MixedDataset[Any], until: int) -> list[int]:
+    """Cut a run at its stages. Later epochs that only repeat those stay in one piece, however many they are."""
+    edges = {start for start, _ in mix.stages}
+    for era, end in zip(mix._eras, [*(era.start for era in mix._eras[1:]), until], strict=True):
+        if era.period and len(era.stages) > 1:
+            edges.add(min(end, era.start + era.period - era.slots(era.start) % era.period))
+    return [*sorted(edge for edge in edges if edge < until), until]
 
 
 def _sum(entries: Any) -> int | None:

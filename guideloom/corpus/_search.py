@@ -1,7 +1,8 @@
 """Finding a text in stored tokens, however it was cut into them.
 
-Tables over the vocabulary find the records whose tokens could spell a piece of the text, the needle. Only those are
-decoded. A state of the scan is a set of bits, in which bit n means that the needle's first n characters were just read.
+Tables over the vocabulary find the places whose tokens could spell a piece of the text, the needle. Only those
+places are decoded. A state of the scan is a set of bits, in which bit n means that the needle's first n characters were
+just read.
 """
 
 import re
@@ -25,6 +26,8 @@ from guideloom.storage_format import token_field
 
 _NEEDLE = 32  # Characters at most.
 _SAMPLES = 64  # Runs of tokens from which to judge how common each is.
+_BLOCK = 128  # Tokens that are decoded at once,
+_MARGIN = 8  # and some more on each side, since the first and last may be spelled in another way.
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # How a token that is part of a character is spelled.
 
 
@@ -35,6 +38,7 @@ class Match(NamedTuple):
     start: int
     stop: int
     learned: int
+    spans: Ints  # The start and the stop for each time that the text comes.
 
 
 class _Needle:
@@ -92,12 +96,15 @@ def search(
     def matches_in(part: Part) -> Iterator[Match]:
         for first, rows, edges in read_part(source, part, lambda _: None):
             ids = rows[name] if name else rows
-            for at in np.unique(edges.searchsorted(needle.places(ids), "right") - 1).tolist():
+            places = np.sort(needle.places(ids))
+            for at in np.unique(edges.searchsorted(places, "right") - 1).tolist():
                 own = slice(edges[at], edges[at + 1])
-                if span := _span(tokenizer, ids[own].clip(0, tokenizer.vocab_size - 1).tolist(), text):
-                    marks = [rows[mask][own][slice(*span)] for mask in masks if mask in (rows.dtype.names or ())]
-                    learned = np.any(marks, axis=0).sum() if marks else span[1] - span[0]
-                    yield Match(first + at, *span, int(learned))
+                own_places = places[slice(*places.searchsorted([own.start, own.stop]))] - own.start
+                if spans := list(_spans(tokenizer, ids[own], own_places, text)):
+                    start, stop = spans[0]
+                    marks = [rows[mask][own][start:stop] for mask in masks if mask in (rows.dtype.names or ())]
+                    learned = np.any(marks, axis=0).sum() if marks else stop - start
+                    yield Match(first + at, start, stop, int(learned), np.array(spans))
 
     parts, done = parts_of([source.shards.table]), 0
     workers = min(usable_cpus(), 8)
@@ -108,6 +115,17 @@ def search(
     for part, matches in zip(parts, results, strict=True):
         yield from matches
         progress(done := done + part.size, total)
+
+
+def _spans(tokenizer: Tokenizer, ids: Any, places: Ints, text: str) -> Iterator[tuple[int, int]]:
+    """Yield a span for each time that a text comes in a record. Only tokens near the needle's places are decoded."""
+    reach = len(text.encode(errors="replace")) + _MARGIN  # A token holds a byte at least.
+    block_size, first = max(_BLOCK, reach), 0
+    for block in np.unique(places // block_size).tolist():
+        first, stop = max(first, block * block_size - reach), (block + 1) * block_size + reach
+        while span := _span(tokenizer, ids[first:stop].clip(0, tokenizer.vocab_size - 1).tolist(), text):
+            yield first + span[0], first + span[1]
+            first += span[0] + 1
 
 
 def _span(tokenizer: Tokenizer, ids: list[int], text: str) -> tuple[int, int] | None:

@@ -6,7 +6,7 @@ from guideloom.dataset._causal import CausalLMDataset
 from guideloom.dataset._descriptions import AMENDMENT, Derived, Description, Joined, Mix, joint_fingerprint
 from guideloom.dataset._mixed import MixedDataset, SourceReport
 from guideloom.dataset._open_mix import OpenMix, mix_under, source_ids
-from guideloom.dataset._open_view import Info, OpenView, Trace, read_pass, refuse_flaws
+from guideloom.dataset._open_view import Info, OpenView, Sought, Trace, read_pass, refuse_flaws
 from guideloom.dataset._packed import PackedDataset, PackingReport
 from guideloom.dataset._padded import PaddedDataset
 from guideloom.dataset._plain import DocumentDataset, StreamDataset

@@ -1,26 +1,19 @@
 """From the arguments of `amend` to the next era."""
 
 import json
-import warnings
-from collections.abc import Mapping, Set
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from guideloom._util import Ints, checked_indices, distinct, whole_number
-from guideloom.dataset._blanked import Exclusion
-from guideloom.dataset._causal import CausalLMDataset
-from guideloom.dataset._eras import Era, Source, innermost, is_mapped, new_source, window_length
+from guideloom._util import whole_number
+from guideloom.dataset._eras import Era, Source, new_source, window_length
+from guideloom.dataset._exclusions import excludable_storage, exclusion_of
 from guideloom.dataset._joined import checked_view
-from guideloom.dataset._packed import PackedDataset
 from guideloom.dataset._view import View
-from guideloom.dataset._weights import checked_stages, warn_of_idle_sources
+from guideloom.dataset._weights import checked_stages
 from guideloom.errors import CheckpointError
-from guideloom.io import run
 from guideloom.shuffle import MAX_SAMPLES
-from guideloom.storage import Selection, Storage
+from guideloom.storage import Selection
 
 
 def position_of(name: str, at: Any, *, in_any_order: bool = False) -> int:
@@ -66,11 +59,12 @@ def amended(last: Era, at: int, change: dict[str, Any], seed: int, longest: int 
     for name, view in _by_name("append", change, sources).items():
         sources[name] = _appended(name, sources[name], checked_view(f"append[{name!r}]", view))
     for name, records in _by_name("exclude", change, sources).items():
-        sources[name] = replace(
-            sources[name], exclusions=(*sources[name].exclusions, _exclusion(name, sources[name], records))
-        )
+        exclusion = exclusion_of(name, sources[name], records)
+        sources[name] = replace(sources[name], exclusions=(*sources[name].exclusions, exclusion))
         if not isinstance(records, Selection):
-            change["exclude"][name] = sources[name].exclusions[-1].records
+            change["exclude"][name] = exclusion.records
+    if "allow_repeats" in change and not change.keys() & {"add", "append", "weights"}:
+        raise ValueError("allow_repeats goes with add, append or weights. Leave it out.")
     if "add" in change and "weights" not in change:
         raise ValueError("A new source needs a weight. Give weights too.")
     if "num_samples" in change and num_samples <= at:
@@ -81,8 +75,6 @@ def amended(last: Era, at: int, change: dict[str, Any], seed: int, longest: int 
         stages = change["weights"] = checked_stages(change["weights"], list(sources), needed, at, end)
     if "weights" in change or "num_samples" in change:
         era = era.rescheduled(stages, end, seed)
-    if "weights" in change:
-        warn_of_idle_sources(list(sources), stages, end)
     if "sequence_length" in change:
         era = _resized(era, change["sequence_length"], longest, change.get("add", {}))
     return replace(era, change=change)
@@ -102,69 +94,9 @@ def _by_name(argument: str, change: dict[str, Any], known: Mapping[str, Source] 
 def _appended(name: str, source: Source, view: View[Any]) -> Source:
     if source.is_resizable and window_length(view) is None:
         raise ValueError(f"Source {name!r} is a CausalLMDataset under a max_sequence_length, so append one of those.")
-    if is_mapped(view) != is_mapped(source.parts[0]):
-        warnings.warn(
-            f"Only one of source {name!r} and what is appended to it is mapped. Each keeps its own.", stacklevel=4
-        )
     if source.exclusions:
-        _check_excludable(name, view)
+        excludable_storage(name, view)
     return replace(source, parts=(*source.parts, view))
-
-
-def _check_excludable(name: str, view: View[Any]) -> Any:
-    """Return the storage under a view whose records can be excluded."""
-    inner = innermost(view)
-    if not isinstance(inner, CausalLMDataset | PackedDataset):
-        raise ValueError(
-            f"Records can be excluded from a CausalLMDataset or a PackedDataset, but source {name!r} has a "
-            f"{type(inner).__name__}. Give it the weight 0, and add a source over a selection."
-        )
-    return inner.storage
-
-
-def _exclusion(name: str, source: Source, records: Any) -> Exclusion:
-    counts = {}  # Of each dataset's records, by its fingerprint.
-    for part in source.parts:
-        with closing(_check_excludable(name, part)._open_shards()) as shards:
-            counts[shards.table.fingerprint] = shards.num_records
-    if any(map(is_mapped, source.parts)):
-        warnings.warn(
-            f"The map on source {name!r} will see the excluded records as padding. It must keep their labels at -100.",
-            stacklevel=4,
-        )
-    if not isinstance(records, Selection):
-        dataset, count = next(iter(counts.items()))
-        if isinstance(records, str | Storage):
-            raise TypeError(
-                f"exclude[{name!r}] must be record numbers, or a selection of the source's own data that is no copy, "
-                "such as storage.where(...)."
-            )
-        records = sorted(records) if isinstance(records, Set) else records
-        if isinstance(records, np.ndarray) and records.dtype == bool and records.shape == (count,):
-            return Exclusion(dataset, records.nonzero()[0])
-        numbers = distinct(checked_indices(records, count))
-        _warn_of_records_not_read(name, _check_excludable(name, source.parts[0]), numbers)
-        return Exclusion(dataset, numbers)
-    with closing(records._open_records()) as chosen:
-        if chosen.shards.table.fingerprint not in counts:
-            raise ValueError(
-                f"exclude[{name!r}] is a selection of {records.storage_dir}, which that source does not read."
-            )
-        return Exclusion(chosen.shards.table.fingerprint, distinct(run(chosen.list.all_entries()).numbers[:-1]))
-
-
-def _warn_of_records_not_read(name: str, storage: Storage[Any, Any], numbers: Ints) -> None:
-    """Places in a selection are easily taken for numbers in its dataset."""
-    if not isinstance(storage, Selection):
-        return
-    with closing(storage._open_records()) as chosen:
-        absent = numbers[~np.isin(numbers, run(chosen.list.all_entries()).numbers[:-1])]
-    if len(absent):
-        warnings.warn(
-            f"exclude[{name!r}] has record {absent[0]:,}, which that source's selection leaves out anyway. Its numbers "
-            "must be those in the whole dataset, as traces and `find` give them.",
-            stacklevel=5,
-        )
 
 
 def _resized(era: Era, length: int, longest: int | None, added: Mapping[str, Any]) -> Era:
@@ -174,7 +106,7 @@ def _resized(era: Era, length: int, longest: int | None, added: Mapping[str, Any
         if any(window_length(part) is None for part in era.sources[name].parts):
             raise ValueError(
                 f"Source {name!r} cannot go on at another sequence_length: only a CausalLMDataset can. Give it the "
-                "weight 0, and add a view of the new length under another name."
+                "weight 0, and add a view of the new length under another name, with allow_repeats=True."
             )
         if longest is None or longest % length:
             raise ValueError(

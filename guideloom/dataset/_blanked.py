@@ -1,6 +1,6 @@
 """Next-token samples in which some rows have become padding without loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,11 +8,13 @@ import numpy as np
 
 from guideloom._shards import AllRecords
 from guideloom._util import Ints, distinct, ranges, running_total
-from guideloom.dataset._open_view import OpenView, Trace
+from guideloom.dataset._open_view import OpenView, Sought, Trace
 from guideloom.dataset._tokens import Blank, TokenBatch, TokenView
 from guideloom.dataset._view import View
 from guideloom.io import Plan, both
 from guideloom.storage import LazyBatch
+
+NEVER = np.iinfo(np.int64).max
 
 
 class Exclusion(NamedTuple):
@@ -20,32 +22,52 @@ class Exclusion(NamedTuple):
 
     dataset: str
     records: Ints
+    is_mask: bool = False  # Whether they were given as a truth value for each record, and not by their numbers.
+
+
+class ExcludedRecords:
+    """The records of one dataset that a source ever excludes. All its eras share this one table."""
+
+    def __init__(self, by_era: Mapping[int, Ints]) -> None:
+        eras = np.repeat([NEVER, *by_era], [1, *map(len, by_era.values())])
+        self._records, firsts = np.unique(np.concatenate([[-1], *by_era.values()]), return_index=True)
+        self._eras = eras[firsts]
+        self.records: Ints = self._records[1:]
+        self.rows: tuple[Ints, Ints] | None = None  # Where they start and end among the dataset's rows, once read.
+
+    def eras_of(self, records: Ints) -> Ints:
+        """Return the era from which each record is excluded, or `NEVER`."""
+        places = self._records.searchsorted(records, "right") - 1
+        return np.where(self._records[places] == records, self._eras[places], NEVER)
 
 
 class Blanked(View[dict[str, Ints]]):
-    """Windows or packs without the excluded records, and without each sample's first `head` rows.
+    """Windows or packs without the records that are excluded by an `era`, and without each sample's first `head` rows.
 
     It has the description of its source, so that a random map above it draws the same numbers.
     """
 
-    def __init__(self, view: View[Any], exclusions: Sequence[Exclusion], head: int) -> None:
-        self.view, self._exclusions, self._head = view, exclusions, head
+    def __init__(self, view: View[Any], excluded: ExcludedRecords, era: int, head: int) -> None:
+        self.view, self._excluded, self._era, self._head = view, excluded, era, head
 
     def _open(self) -> OpenView:
         source = self.view._open()
         assert isinstance(source, TokenView)
-        own = [each.records for each in self._exclusions if each.dataset == source.table.fingerprint]
-        return _OpenBlanked(source, distinct(np.concatenate([[-1], *own])), self._head)
+        return _OpenBlanked(source, self._excluded, self._era, self._head)
 
 
 class _OpenBlanked(OpenView):
-    def __init__(self, source: TokenView, records: Ints, head: int) -> None:
-        self._source, self._records, self._head = source, records, head
+    def __init__(self, source: TokenView, excluded: ExcludedRecords, era: int, head: int) -> None:
+        self._source, self._excluded, self._era, self._head = source, excluded, era, head
         self.info, self.children = source.info, {"": source}
-        self._rows: tuple[Ints, Ints] | None = None  # Where the records start and end among the dataset's rows.
 
     def _is_excluded(self, records: Ints) -> Any:
-        return self._records[self._records.searchsorted(records, "right") - 1] == records
+        return self._excluded.eras_of(records) <= self._era
+
+    def find(self, sought: Sought, within: range, most: int) -> Ints:
+        if self._is_excluded(np.array(sought.record)):
+            return np.empty(0, np.int64)
+        return self._source.find(sought, within, most)
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         samples, blanks = yield from both(self._source.read(indices, draws), self._blanks(indices))
@@ -66,16 +88,16 @@ class _OpenBlanked(OpenView):
         rows = np.zeros((len(chosen), view.width), bool)
         rows.flat[ranges(starts[excluded], found.lengths[excluded])] = True
         rows[:, : self._head] = True
-        return {sample: Blank(own, view.pad_id) for sample, own in zip(chosen.tolist(), rows, strict=True)}
+        return {sample: Blank(own, view.pad_id) for sample, own in zip(chosen.tolist(), rows, strict=True) if own.any()}
 
     def _touching(self, indices: Ints) -> Plan[Ints]:
-        """Pick the samples that reach into an excluded record. That takes no offsets but those records' own."""
-        shards = self._source.source.shards
-        if self._rows is None:
-            found = yield from AllRecords(shards).records(self._records[1:])
+        """Pick the samples that reach into a record that any era excludes. That takes only those records' offsets."""
+        shards, excluded = self._source.source.shards, self._excluded
+        if excluded.rows is None:
+            found = yield from AllRecords(shards).records(excluded.records)
             starts = shards.first_row[found.shards] + found.starts
-            self._rows = np.append(starts, shards.num_rows), starts + found.lengths
-        extents, (starts, ends) = (yield from self._source.rows_of(indices)), self._rows
+            excluded.rows = np.append(starts, shards.num_rows), starts + found.lengths
+        extents, (starts, ends) = (yield from self._source.rows_of(indices)), excluded.rows
         firsts = shards.first_row[extents.shards] + extents.starts
         return distinct(extents.reads[starts[ends.searchsorted(firsts, "right")] < firsts + extents.lengths])
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from guideloom._util import Ints
-from guideloom.dataset._blanked import Blanked, Exclusion
+from guideloom.dataset._blanked import Exclusion
 from guideloom.dataset._causal import CausalLMDataset
 from guideloom.dataset._view import View, _MappedView
 from guideloom.dataset._weights import Stages, counts_of
@@ -38,14 +38,19 @@ class Source:
     def after(self, draws: int) -> "Source":
         return replace(self, cursor=(self.cursor // self.step + draws) * self.step) if draws else self
 
-    def view(self, part: int, head: int) -> View[Any]:
-        """Return a part as this era reads it, with `head` rows of each sample blank."""
+    @property
+    def head(self) -> int:
+        """The rows of its next sample that it has given already, at another length."""
+        return self.cursor % self.step
+
+    def view(self, part: int, wrap: Callable[[View[Any]], View[Any]] | None = None) -> View[Any]:
+        """Return a part at this era's length. `wrap` is applied below its maps and subsets."""
 
         def changed(view: View[Any]) -> View[Any]:
             if self.is_resizable:
                 view = copy(view)
                 view.sequence_length = self.step  # type: ignore[attr-defined]
-            return Blanked(view, self.exclusions, head) if self.exclusions or head else view
+            return wrap(view) if wrap else view
 
         return _with_innermost(self.parts[part], changed)
 

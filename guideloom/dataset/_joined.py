@@ -1,8 +1,6 @@
 """Views that are made of several others: what concatenations and mixes share."""
 
-import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,7 +12,7 @@ from guideloom.dataset._descriptions import Description
 from guideloom.dataset._interleave import grouping_order, interleave
 from guideloom.dataset._mapped import UserBatch
 from guideloom.dataset._open_view import Info, OpenView, SampleType
-from guideloom.dataset._stored import StoredView, fitting
+from guideloom.dataset._stored import fitting
 from guideloom.dataset._view import View
 from guideloom.errors import SchemaError
 from guideloom.io import Plan, together
@@ -35,48 +33,44 @@ def checked_view(name: str, view: View[T]) -> View[T]:
     return view
 
 
-class JoinedView(OpenView):
-    """Opens the views, and reads from all of them at once. In errors, `label` is formatted with a view's name."""
+def check_forms(sources: Mapping[str, Info]) -> None:
+    """Refuse sources that cannot share a batch. What a map makes of its source is not known yet."""
+    forms = {name: info.samples.form for name, info in sources.items()}
+    if pair := _differing(forms):
+        raise SchemaError(
+            f"The samples of {pair[0]} are {forms[pair[0]]}, but those of {pair[1]} are {forms[pair[1]]}. Give all the "
+            "views the same settings."
+        )
 
-    def __init__(self, views: Mapping[str, View[Any]], label: str) -> None:
-        with ExitStack() as opened:
-            children = {}
-            for name, view in views.items():
-                children[name] = view._open()
-                opened.callback(children[name].close)
-            self.check({label.format(name): child.info for name, child in children.items()})
-            _warn_of_other_classes(children.values())
-            opened.pop_all()
+
+def check_tokens(sources: Mapping[str, Info]) -> None:
+    """Refuse sources that cannot train one model, where their data says so."""
+    samples = {name: info.samples for name, info in sources.items()}
+    tokenizers = {name: each.tokenizer["fingerprint"] for name, each in samples.items() if each.tokenizer}
+    if pair := _differing(tokenizers):
+        first, second = (str(samples[name].tokenizer)[:300] for name in pair)
+        raise SchemaError(
+            f"The tokenizer of {pair[0]} is {first}, but that of {pair[1]} is {second}. Their ids mean different "
+            "text: build both with one tokenizer."
+        )
+    templates = {name: _named_templates(each) for name, each in samples.items()}
+    for kind in sorted({kind for named in templates.values() for kind in named}):
+        if pair := _differing({name: named.get(kind) for name, named in templates.items()}):
+            raise SchemaError(
+                f"The conversations of {pair[0]} and of {pair[1]} were built with different chat templates, but a "
+                "model is prompted with one. Build both with the same --chat-template."
+            )
+
+
+class JoinedView(OpenView):
+    """Reads from several open views at once."""
+
+    def __init__(self, children: Mapping[str, OpenView]) -> None:
         self.children, self._sources = children, list(children.values())
         self.descriptions = {name: child.info.description for name, child in children.items()}
 
-    def check(self, sources: Mapping[str, Info]) -> None:
-        """Refuse sources that cannot share a batch. What a map makes of its source is not known yet."""
-        samples = {name: info.samples for name, info in sources.items()}
-        if pair := _differing({name: each.form for name, each in samples.items()}):
-            raise SchemaError(
-                f"The samples of {pair[0]} are {samples[pair[0]].form}, but those of {pair[1]} are "
-                f"{samples[pair[1]].form}. Give all the views the same settings."
-            )
-        if pair := _differing({name: each.shifted for name, each in samples.items()}):
-            warnings.warn(f"Under their maps, {pair[0]} and {pair[1]} differ in shift_labels.", stacklevel=1)
-        tokenizers = {name: each.tokenizer["fingerprint"] for name, each in samples.items() if each.tokenizer}
-        if pair := _differing(tokenizers):
-            first, second = (str(samples[name].tokenizer)[:300] for name in pair)
-            raise SchemaError(
-                f"The tokenizer of {pair[0]} is {first}, but that of {pair[1]} is {second}. Their ids mean different "
-                "text: build both with one tokenizer."
-            )
-        templates = {name: _named_templates(each) for name, each in samples.items()}
-        for kind in sorted({kind for named in templates.values() for kind in named}):
-            if pair := _differing({name: named.get(kind) for name, named in templates.items()}):
-                raise SchemaError(
-                    f"The conversations of {pair[0]} and of {pair[1]} were built with different chat templates, but a "
-                    "model is prompted with one. Build both with the same --chat-template."
-                )
-
     def describe(self, description: Description, *, endless: bool = False, staged: bool = False) -> None:
-        """Set `info`. Every source in a read costs a plan, so the more there are, the larger a read must be."""
+        """Set `info`, less its flaws. Every source in a read costs a plan, so more sources need a larger read."""
         infos = [source.info for source in self._sources]
         filled = [info for info in infos if info.length] or infos
         self._first = self._sources[infos.index(filled[0])]
@@ -98,7 +92,6 @@ class JoinedView(OpenView):
             reads_in_place=in_place,
             endless=endless,
             staged=staged or any(info.staged for info in filled),
-            flaws=tuple(flaw for info in infos for flaw in info.flaws),
         )
 
     def route(self, indices: Ints, draws: Ints) -> tuple[Ints, Ints, Ints]:
@@ -124,21 +117,6 @@ class JoinedView(OpenView):
 def _items(samples: LazyBatch, start: int, stop: int) -> Iterable[Any]:
     """Stand in for `samples.items`, which could not be pickled: a lazy batch may come back as another class."""
     return samples.items(start, stop)
-
-
-def _warn_of_other_classes(sources: Iterable[OpenView]) -> None:
-    """`convert` stores the names of the classes that a field numbers. A user's map may have renumbered them."""
-    first: dict[str, tuple[str, Any]] = {}
-    for view in (each for source in sources for each in source.walk() if isinstance(each, StoredView)):
-        classes = view.table.schema.attributes.get("classes")
-        for field, names in classes.items() if isinstance(classes, dict) else ():
-            path, earlier = first.setdefault(field, (view.path, names))
-            if names != earlier:
-                warnings.warn(
-                    f"{path} and {view.path} have other classes, so one {field!r} means different things in them. "
-                    "Renumber one in a map, if you have not.",
-                    stacklevel=1,
-                )
 
 
 def _named_templates(samples: SampleType) -> dict[str, str]:

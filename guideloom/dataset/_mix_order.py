@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from guideloom._util import Ints
+from guideloom._util import Ints, distinct
 from guideloom.dataset._eras import Era
 from guideloom.shuffle import BlockShuffle, Passes, Rounds, derive_key, in_pass, source_key
 
@@ -71,14 +71,15 @@ class MixOrder:
             unread[: len(before.sources)] = rounds.unread_at(onward.first_slot)
             self._check_lengths(before, era, rounds, onward.first_slot, unread)
         for source, (name, now) in enumerate(era.sources.items()):
-            units, is_new = np.diff(self._edges[source]).tolist(), source == len(self.passes)
+            edges, is_new = self._edges[source], source == len(self.passes)
             if is_new:
                 block = max(1, self._shuffle._block_size * now.step // now.unit) if self._shuffle else None
                 self._blocks[source] = block or 1
-                self.passes.append(Passes(int(self._keys[source]), units[0], block))
+                self.passes.append(Passes(int(self._keys[source]), int(edges[1]), block))
             if len(now.parts) > (1 if is_new else len(before.sources[name].parts)):
                 horizon = now.cursor + len(unread[source]) * now.step
-                draw, added = -(-horizon // now.unit), units[len(now.parts) - 1]  # A begun unit is finished first.
+                draw = -(-horizon // now.unit)  # A begun unit is finished first.
+                added = int(edges[len(now.parts)] - edges[len(now.parts) - 1])
                 self.passes[source] = self.passes[source].grown(draw, added, is_begun=draw * now.unit > now.cursor)
         if self._shuffle:
             key = derive_key("mix rounds", self._seed, era.start)
@@ -123,27 +124,37 @@ class MixOrder:
             units[own] = found - edges[parts[own]]
         return Drawn(sources, samples, parts, units * per_unit + within, passes, turns == counts.firsts[sources])
 
-    def reach(self, number: int, source: int, end: int) -> int:
-        """Return a bound on the samples that an era takes from a source before a position."""
-        era, first, horizon = self._eras[number], int(self._counts[number].firsts[source]), 0
-        if self._shuffle:
-            rounds, end = self._rounds[number], self.round_end(number, end - 1)
-            horizon = int(rounds.firsts[source]) + len(rounds.unread[source])
-        return max(horizon, first + int(era.drawn(end)[source]))
+    def taken(self, number: int, source: int, positions: range) -> range:
+        """Return bounds on the samples that an era takes from a source at some of its positions."""
+        era, before = self._eras[number], int(self._counts[number].firsts[source])
+        first, stop = (before + int(era.drawn(at)[source]) for at in (positions.start, positions.stop))
+        if not self._shuffle or first == stop:
+            return range(first, stop)
+        rounds = self._rounds[number]  # These move a draw by less than a round, but for what earlier ones left unread.
+        first, stop, unread = max(0, first - rounds.size), stop + rounds.size, rounds.unread[source]
+        if first < rounds.firsts[source] + len(unread):
+            first = int(unread.min(initial=first))
+        return range(first, stop)
 
-    def samples_of(self, number: int, source: int, part: int, indices: Ints, reach: int) -> Ints:
-        """Return the samples that are these indices of a part, as an era cuts it, up to `reach` at least."""
-        first, stop = self._edges[source][part : part + 2].tolist()
-        found, per_unit = [_NONE], int(self._counts[number].per_unit[source])
-        for unit, within in (divmod(index, per_unit) for index in indices.tolist()):
-            if first + unit < stop:
-                found.append(self.passes[source].draws_of(first + unit, reach // per_unit + 1) * per_unit + within)
+    def samples_of(self, number: int, source: int, part: int, indices: Ints, taken: range, most: int) -> Ints:
+        """Return the `taken` samples that are these indices of a part, as an era cuts it: at least the first `most`."""
+        edges, per_unit = self._edges[source], int(self._counts[number].per_unit[source])
+        units, within = np.divmod(indices, per_unit)
+        first, stop = taken.start // per_unit, taken.stop // per_unit + 1
+        slack = 3 * self._rounds[number].size if self._shuffle else 0
+        stop = min(stop, first + slack + (most + 2) * int(edges[-1]))
+        found = [_NONE]
+        for offset in distinct(within).tolist():
+            own = edges[part] + units[within == offset]
+            found.append(self.passes[source].draws_of(own[own < edges[part + 1]], first, stop) * per_unit + offset)
         return np.concatenate(found)
 
-    def positions_of(self, number: int, source: int, samples: Ints, end: int) -> Ints:
-        """Return the positions, from an era's start up to `end`, that take these samples from a source."""
+    def positions_of(self, number: int, source: int, samples: Ints, within: range) -> Ints:
+        """Return those of an era's positions `within` a range that take these samples from a source."""
+        if not len(samples):
+            return _NONE
         era, offset = self._eras[number], self._counts[number].offsets[source]
-        first, stop = era.first_slot, era.slots(end)
+        first, stop = era.slots(within.start), era.slots(within.stop)
         if self._shuffle:
             rounds = self._rounds[number]
             around = rounds.round_of(first).start, rounds.round_of(stop - 1).stop
@@ -151,7 +162,7 @@ class MixOrder:
             slots = rounds.slots_of(source, samples, near)
         else:
             slots = _slots_of(era, source, samples - offset, first, stop)
-        positions: Ints = slots[(slots >= first) & (slots < stop)] - first + era.start
+        positions: Ints = slots[(slots >= first) & (slots < stop)] - first + within.start
         return positions
 
 

@@ -1,6 +1,7 @@
 """Several views, mixed in exact proportions, in a run that can be amended."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -8,16 +9,16 @@ from itertools import accumulate
 from numbers import Real
 from typing import Any, Self, TypeVar
 
-from guideloom._util import checked_indices, whole_number
+from guideloom._util import checked_indices, flag, whole_number
 from guideloom.dataset._amendments import amended, position_of
 from guideloom.dataset._eras import Era, new_source
 from guideloom.dataset._joined import checked_view
 from guideloom.dataset._open_mix import OpenMix
-from guideloom.dataset._open_view import OpenView, Trace
+from guideloom.dataset._open_view import OpenView, Sought, Trace
 from guideloom.dataset._stored import StoredView
 from guideloom.dataset._tokens import MAX_SEQUENCE_LENGTH
 from guideloom.dataset._view import View
-from guideloom.dataset._weights import Weights, checked_stages, warn_of_idle_sources
+from guideloom.dataset._weights import Weights, checked_stages
 from guideloom.io import run
 from guideloom.shuffle import MAX_ROUND, MAX_SAMPLES, BlockShuffle
 from guideloom.storage import Selection
@@ -36,8 +37,8 @@ class SourceReport:
 class MixedDataset(View[T]):
     """`num_samples` samples from several views, of which each gets its share to within one sample.
 
-    A source is drawn without replacement, and shuffled anew for each pass. The mix is its own order: a loader's
-    `shuffle` and `shuffle_seed` leave it as it is, and each further epoch goes on where every source stopped.
+    A source is drawn without replacement, and shuffled anew for each pass. The mix is its own order: its `seed`
+    decides that, and not a loader's. Each further epoch goes on where every source stopped.
 
     Args:
         sources: Views by name, with the same tokenizer and the same shape of sample.
@@ -86,7 +87,6 @@ class MixedDataset(View[T]):
         self.max_sequence_length = _optional("max_sequence_length", max_sequence_length, MAX_SEQUENCE_LENGTH)
         names = sorted(self.sources)  # The order of a dict, say from a config file, must not change the mix.
         stages = checked_stages(weights, names, names, 0, self.num_samples)
-        warn_of_idle_sources(names, stages, self.num_samples)
         first = {name: new_source(name, self.sources[name], self.max_sequence_length) for name in names}
         self._eras = [Era.first(first, stages, self.num_samples, self.seed)]
 
@@ -97,18 +97,15 @@ class MixedDataset(View[T]):
 
     @property
     def stages(self) -> list[tuple[int, dict[str, float]]]:
-        """Each position at which an amendment, or a stage of the first epoch, begins, and the shares from there on."""
-        return self._stages(max(self.num_samples, self._eras[-1].start + 1))
+        """Each position at which an amendment or a stage begins, and the shares from there on.
 
-    def _stages(self, stop: int) -> list[tuple[int, dict[str, float]]]:
+        Stages are listed for the first epoch, and for the rest of each epoch that has an amendment.
+        """
         found = {}
-        for era, end in zip(self._eras, [*(era.start for era in self._eras[1:]), stop], strict=True):
-            at, end = era.start, min(end, stop)
-            while at < end:
-                for first, weights in era.stages_from(at):
-                    if first < end:
-                        found[first] = dict(zip(era.sources, map(float, weights), strict=True))
-                at = at + era.period - era.slots(at) % era.period if era.period and len(era.stages) > 1 else end
+        for era, end in zip(self._eras, [*(era.start for era in self._eras[1:]), math.inf], strict=True):
+            for first, weights in era.stages_from(era.start):
+                if first < end:
+                    found[first] = dict(zip(era.sources, map(float, weights), strict=True))
         return list(found.items())
 
     def amend(
@@ -122,6 +119,7 @@ class MixedDataset(View[T]):
         skip: int = 0,
         num_samples: int | None = None,
         sequence_length: int | None = None,
+        allow_repeats: bool = False,
     ) -> Self:
         """Return a mix that equals this one before a position, and changes there. Every source goes on where it was.
 
@@ -137,6 +135,7 @@ class MixedDataset(View[T]):
             skip: How many of the next samples to pass over.
             num_samples: The run's new length, from its very start.
             sequence_length: The new length of next-token windows, which must divide `max_sequence_length`.
+            allow_repeats: Whether to add or append data that the run has read, or will read through another view.
         """
         given = {
             "weights": weights,
@@ -146,6 +145,7 @@ class MixedDataset(View[T]):
             "skip": whole_number("skip", skip, 0, MAX_SAMPLES) or None,
             "num_samples": _optional("num_samples", num_samples, MAX_SAMPLES),
             "sequence_length": _optional("sequence_length", sequence_length, MAX_SEQUENCE_LENGTH),
+            "allow_repeats": flag("allow_repeats", allow_repeats) or None,
         }
         change = {name: value for name, value in given.items() if value is not None}
         era = amended(self._eras[-1], position_of("at", at), change, self.seed, self.max_sequence_length)
@@ -155,8 +155,10 @@ class MixedDataset(View[T]):
 
     def report(self, until: int | Mapping[str, Any] | None = None) -> dict[str, SourceReport]:
         """Return what each source gives before a position or a loader's state: by default, `num_samples`."""
-        reports = _reports(self._opened(), self._until(until))
-        return {name: reports[name] for name in self.sources}
+        mix, stop = self._opened(), self._until(until)
+        samples = dict(zip(mix.names, mix.drawn_before(stop).tolist(), strict=True))
+        passes = {name: mix.passes(name, each.cursor, each.unit) for name, each in mix.sources_before(stop).items()}
+        return {name: SourceReport(samples[name], passes.get(name, 0.0)) for name in self.sources}
 
     def positions_of(
         self, source: str, record: int | Trace, *, until: int | Mapping[str, Any] | None = None
@@ -175,7 +177,7 @@ class MixedDataset(View[T]):
             return []
         stored = next(view for view in mix.walk() if isinstance(view, StoredView) and view.path == path)
         number = int(checked_indices(whole_number("record", number), stored.source.shards.num_records))
-        found = mix.holding_in(source, path, number, self._until(until)).tolist()
+        found = mix.find_in(source, Sought(path, number), range(self._until(until)), sys.maxsize).tolist()
         return [at for at in found if any((part.path, part.record) == (path, number) for part in run(mix.trace(at)))]
 
     def _until(self, until: Any) -> int:
@@ -217,11 +219,3 @@ class MixedDataset(View[T]):
 
 def _optional(name: str, value: int | None, most: int) -> int | None:
     return None if value is None else whole_number(name, value, 1, most)
-
-
-def _reports(mix: OpenMix, stop: int) -> dict[str, SourceReport]:
-    reports = dict.fromkeys(mix.names, SourceReport(0, 0.0))
-    for era, end in mix.spans(stop):
-        for (name, source), count in zip(era.sources_at(end).items(), era.drawn(end).tolist(), strict=True):
-            reports[name] = SourceReport(reports[name].samples + count, mix.passes(name, source.cursor, source.unit))
-    return reports

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -34,6 +34,24 @@ class Trace:
     file: str | None = None
     line: int | None = None
     id: Any = None
+
+
+class Sought(NamedTuple):
+    """A record of the dataset at `path`, or any of some `spans` of its rows, each a start and a stop."""
+
+    path: str
+    record: int
+    spans: Ints | None = None
+
+    def rows_in(self, traces: Sequence[Trace]) -> Ints:
+        """Count the most rows of each span that one part of a sample holds."""
+        assert self.spans is not None
+        rows = np.zeros(len(self.spans), np.int64)
+        for part in traces:
+            if (part.path, part.record) == (self.path, self.record):
+                inside = self.spans.clip(part.start, part.start + part.length)
+                rows = np.maximum(rows, inside[:, 1] - inside[:, 0])
+        return rows
 
 
 class SampleType(Struct, frozen=True, kw_only=True):
@@ -119,12 +137,13 @@ class OpenView(ABC):
         numbers, inner = self.locate(np.array([index]))
         return list(self.children.values())[int(numbers[0])].trace(int(inner[0]))
 
-    def holding(self, path: str, record: int, stop: int) -> Ints:
-        """Return, in order, the samples that may hold a record of the dataset at `path`. `trace` has the last word.
+    def find(self, sought: Sought, within: range, most: int) -> Ints:
+        """Return, in order, the first `most` of some consecutive samples that hold what is sought.
 
-        An endless view looks no further than `stop`. This default is for a view that keeps its only child's indices.
+        `trace` has the last word: a mix also returns a window that it has blanked after a change of length. This
+        default is for a view that keeps its only child's indices.
         """
-        return self.children[""].holding(path, record, stop) if self.children else np.empty(0, np.int64)
+        return self.children[""].find(sought, within, most) if self.children else np.empty(0, np.int64)
 
     def check_passes(self, stop: int) -> None:
         """Refuse a run that would exceed any mix's `max_passes` before `stop`, in samples over all ranks and epochs."""

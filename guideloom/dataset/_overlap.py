@@ -1,16 +1,14 @@
 """Finding out whether a tree of views gives a sample more than once."""
 
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 
 from guideloom._shards import RecordSource
 from guideloom._util import Ints, distinct
-from guideloom.dataset._descriptions import Amended, Derived, ListSubset, Mapped, Mix
+from guideloom.dataset._descriptions import ListSubset, Mapped, Mix
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._sequences import OpenSequence
 from guideloom.dataset._stored import StoredView
@@ -34,48 +32,6 @@ def used_children(view: OpenView) -> Mapping[str, OpenView]:
     if isinstance(description, Mix):
         return {name: view.children[name] for name, total in description.totals.items() if total}
     return view.children
-
-
-class _Draw(NamedTuple):
-    """A mix's use of one source. The first three fields decide the order in which it takes the samples."""
-
-    seed: int
-    name: str
-    source: Hashable
-    mix: Hashable
-    whole: bool  # False under a subset of the mix, which may keep only some of the draws.
-
-
-def _own_draws(view: OpenView, whole: bool = True) -> list[_Draw]:
-    description = view.info.description
-    if not isinstance(description, Mix):
-        return []
-    mix, shuffled = _identity(view), [item for item in used_children(view).items() if not item[1].info.endless]
-    return [_Draw(description.seed, name, _identity(child), mix, whole) for name, child in shuffled]
-
-
-def _all_draws(view: OpenView, whole: bool = True) -> Iterator[_Draw]:
-    yield from _own_draws(view, whole)
-    is_subset = isinstance(view.info.description, Derived) and not isinstance(view.info.description, Mapped | Amended)
-    for child in used_children(view).values():
-        yield from _all_draws(child, whole and not is_subset)
-
-
-def warn_of_twin_draws(view: OpenView) -> None:
-    """Warn if mixes that meet in this view take a source's samples in one order, and so all give the same ones."""
-    first: dict[Hashable, tuple[int, _Draw]] = {}
-    for branch, draws in enumerate([_own_draws(view), *map(_all_draws, used_children(view).values())]):
-        for draw in draws:
-            other_branch, other = first.setdefault(draw[:3], (branch, draw))
-            parts_of_one_mix = draw.mix == other.mix and not (draw.whole or other.whole)
-            if other_branch != branch and not parts_of_one_mix:
-                warnings.warn(
-                    f"Two mixes with seed={draw.seed} share the source {draw.name!r}, so they draw the same samples "
-                    "of it, and each of those comes twice. Make one mix of all the sources, or give each mix its own "
-                    "part of that source. Another seed for one of them leaves only chance repeats.",
-                    stacklevel=1,
-                )
-                return
 
 
 def _leaves(view: OpenView, path: str = "") -> Iterator[tuple[str, OpenView]]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from guideloom._shards import Extents
+from guideloom._shards import Extents, Location
 from guideloom._util import Ints, distinct
 from guideloom.dataset._descriptions import Description
-from guideloom.dataset._open_view import Info, OpenView, SampleType, Trace
+from guideloom.dataset._open_view import Info, OpenView, SampleType, Sought, Trace
 from guideloom.dataset._view import View
 from guideloom.errors import SchemaError
 from guideloom.io import Plan, run
@@ -39,14 +40,16 @@ def _selection(view: View[Any], storage: Storage[Any, Any]) -> Storage[Any, Any]
     return storage.take(records)
 
 
-def opened(storage: Storage[Any, Any], make: Callable[[Decoder, Any], OpenView], view: View[Any]) -> OpenView:
+def opened(storage: Storage[Any, Any], make: Callable[[Decoder, Any], "StoredView"], view: View[Any]) -> OpenView:
     """Open a view of a storage. If that fails, the storage is closed again."""
     decoder = storage._open()
     try:
-        return make(decoder, view)
+        stored = make(decoder, view)
     except BaseException:
         decoder.close()
         raise
+    stored.location = storage._location
+    return stored
 
 
 def fitting(budget: int, size: int, most: int = 2048) -> int:
@@ -55,6 +58,7 @@ def fitting(budget: int, size: int, most: int = 2048) -> int:
 
 
 class StoredView(OpenView):
+    location: Location  # Where the dataset lies, with the options to reach it. `opened` sets it.
     further_keys: tuple[str, ...] = ()  # Those of the fields and columns that the user has asked for.
     masks: tuple[str, ...] = ("loss_mask",)  # The fields that mark targets, if the rows have them.
 
@@ -94,11 +98,25 @@ class StoredView(OpenView):
                 "SOURCE -o OUT --eos-id N` (or --bos-id N) finds them by their delimiter."
             )
 
-    def holding(self, path: str, record: int, stop: int) -> Ints:
+    def find(self, sought: Sought, within: range, most: int) -> Ints:
+        found = self.holding(sought.path, sought.record, sought.spans)
+        found = found[(found >= within.start) & (found < within.stop)]
+        if sought.spans is None:
+            return found[:most]
+        holders = (index for index in found.tolist() if sought.rows_in(run(self.trace(index))).any())
+        return np.fromiter(islice(holders, most), np.int64)
+
+    def holding(self, path: str, record: int, spans: Ints | None) -> Ints:
+        """Return, in order, the samples that hold a record. Those that are far from all `spans` may be left out."""
         found = [np.empty(0, np.int64)]
         if path == self.path:
             _, starts, length = run(self.source.find(record))
-            found += [self.holding_rows(start, start + length) for start in starts.tolist() if length]
+            reach = (self.info.samples.rows or 0) + 1  # A pack is found by the first row of its piece of the record.
+            wanted = (
+                [(0, length)] if spans is None else [(max(0, first - reach), stop) for first, stop in spans.tolist()]
+            )
+            for start in starts.tolist() if length else ():
+                found += [self.holding_rows(start + first, start + stop) for first, stop in wanted]
         return distinct(np.concatenate(found))
 
     def holding_rows(self, start: int, stop: int) -> Ints:

@@ -1,6 +1,8 @@
 """Subsets and concatenations of views. Both only renumber samples."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,9 +11,9 @@ from msgspec.structs import replace
 
 from guideloom._util import Ints, checked_indices, running_total
 from guideloom.dataset._descriptions import Concatenation, Description, ListSubset, RangeSubset
-from guideloom.dataset._joined import JoinedView, checked_view
-from guideloom.dataset._open_view import OpenView
-from guideloom.dataset._overlap import warn_of_twin_draws
+from guideloom.dataset._join_flaws import join_flaws, shared_by_mixes
+from guideloom.dataset._joined import JoinedView, check_forms, check_tokens, checked_view
+from guideloom.dataset._open_view import OpenView, Sought
 from guideloom.dataset._view import View
 from guideloom.io import Plan
 from guideloom.storage import LazyBatch, Storage
@@ -49,7 +51,10 @@ class Subset(View[T]):
         if isinstance(chosen, range):
             checked_indices([*chosen[:1], *chosen[-1:]], source.length)
             start, step = chosen.start, chosen.step
-            return RangeSubset(source=source, length=len(chosen), start=start, step=step), lambda at: start + step * at
+            description = RangeSubset(source=source, length=len(chosen), start=start, step=step)
+            if len(chosen) < 2:  # Then the step, and for no samples the start too, may be beyond 64 bits.
+                return description, np.array(chosen, np.int64).__getitem__
+            return description, lambda at: start + step * at
         chosen = checked_indices(chosen, source.length, negative=True)
         checksum = xxhash.xxh3_64_hexdigest(chosen.astype("<i8").tobytes())
         repeats = bool((np.diff(np.sort(chosen)) == 0).any())
@@ -73,16 +78,27 @@ class OpenSubset(OpenView):
         return self._source.read(self._pick(indices), draws)
 
     def check_reading(self, indices: range, times: float, cap: float) -> None:
-        around = range(self._source.info.length)  # The samples are taken to be spread evenly over these.
-        if isinstance(self.info.description, RangeSubset):
-            ends = self._pick(np.array([indices[0], indices[-1]])).tolist()
-            around = range(min(ends), max(ends) + 1)
+        around = self._around(indices)  # The samples are taken to be spread evenly over these.
         self._source.check_reading(around, times * len(indices) / len(around), cap)
 
-    def holding(self, path: str, record: int, stop: int) -> Ints:
-        wanted, length = self._source.holding(path, record, self._source.info.length), self.info.length
-        chunks = (np.arange(at, min(at + _CHUNK, length)) for at in range(0, length if len(wanted) else 0, _CHUNK))
-        return np.concatenate([wanted[:0], *(chunk[np.isin(self._pick(chunk), wanted)] for chunk in chunks)])
+    def find(self, sought: Sought, within: range, most: int) -> Ints:
+        description = self.info.description
+        if isinstance(description, RangeSubset) and description.step == 1:
+            first = description.start
+            return self._source.find(sought, range(first + within.start, first + within.stop), most) - first
+        wanted = self._source.find(sought, self._around(within), sys.maxsize)
+        found = [wanted[:0]]
+        for first in within[::_CHUNK] if len(wanted) else ():
+            chunk = np.arange(first, min(first + _CHUNK, within.stop))
+            found.append(chunk[np.isin(self._pick(chunk), wanted)])
+        return np.concatenate(found)[:most]
+
+    def _around(self, indices: range) -> range:
+        """Return consecutive samples of the source, among which these lie."""
+        if not indices or not isinstance(self.info.description, RangeSubset):
+            return range(self._source.info.length)
+        ends = self._pick(np.array([indices[0], indices[-1]])).tolist()
+        return range(min(ends), max(ends) + 1)
 
 
 class ConcatDataset(View[T]):
@@ -104,20 +120,32 @@ class ConcatDataset(View[T]):
 
 class _OpenConcatenation(JoinedView):
     def __init__(self, views: list[View[Any]]) -> None:
-        super().__init__({f"views[{number}]": view for number, view in enumerate(views)}, "{}")
-        self._edges = running_total([source.length for source in self.descriptions.values()])
-        self.describe(Concatenation(sources=self.descriptions, length=int(self._edges[-1])))
-        warn_of_twin_draws(self)
+        with ExitStack() as opened:
+            children = {f"views[{n}]": opened.enter_context(closing(view._open())) for n, view in enumerate(views)}
+            super().__init__(children)
+            infos = {name: child.info for name, child in children.items()}
+            check_forms(infos)
+            check_tokens(infos)
+            self._edges = running_total([info.length for info in infos.values()])
+            self.describe(Concatenation(sources=self.descriptions, length=int(self._edges[-1])))
+            flaws = [flaw for *_, flaw in (*join_flaws(children), *shared_by_mixes(children, in_a_mix=False))]
+            self.info = replace(self.info, flaws=tuple(flaws))
+            opened.pop_all()
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         sources = self._edges[1:].searchsorted(indices, "right")
         return sources, indices - self._edges[sources]
 
-    def check_reading(self, indices: range, times: float, cap: float) -> None:
+    def _shares(self, indices: range) -> Iterator[tuple[OpenView, int, range]]:
+        """Yield each source that has some of these samples, its first index here, and the samples' indices there."""
         for source, first in zip(self._sources, self._edges.tolist(), strict=False):
             if own := range(max(0, indices.start - first), min(source.info.length, indices.stop - first)):
-                source.check_reading(own, times, cap)
+                yield source, first, own
 
-    def holding(self, path: str, record: int, stop: int) -> Ints:
-        firsts = zip(self._sources, self._edges.tolist(), strict=False)
-        return np.concatenate([first + source.holding(path, record, source.info.length) for source, first in firsts])
+    def check_reading(self, indices: range, times: float, cap: float) -> None:
+        for source, _, own in self._shares(indices):
+            source.check_reading(own, times, cap)
+
+    def find(self, sought: Sought, within: range, most: int) -> Ints:
+        found = [first + source.find(sought, own, most) for source, first, own in self._shares(within)]
+        return np.concatenate([np.empty(0, np.int64), *found])[:most]

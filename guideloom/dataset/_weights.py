@@ -1,7 +1,6 @@
 """A mix's weights: checking them, and turning them into whole counts."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Rational, Real
 from typing import Any, TypeAlias
@@ -42,17 +41,6 @@ def counts_of(stages: Stages, end: int) -> list[list[int]]:
     """Return each stage's number of samples from each source."""
     ends = [*(at for at, _ in stages[1:]), end]
     return [apportion(weights, stop - at) for (at, weights), stop in zip(stages, ends, strict=True)]
-
-
-def warn_of_idle_sources(names: Sequence[str], stages: Stages, end: int) -> None:
-    for (at, weights), counts in zip(stages, counts_of(stages, end), strict=True):
-        if idle := [name for name, weight, count in zip(names, weights, counts, strict=True) if weight and not count]:
-            warnings.warn(
-                f"The weight of {', '.join(f'source {name!r}' for name in idle[:20])} is worth less than one of the "
-                f"{sum(counts):,} samples from position {at:,} on, so it is never drawn there, in any epoch. Raise "
-                "the weight or num_samples.",
-                stacklevel=3,
-            )
 
 
 def _exact(name: str, weight: Any) -> Any:

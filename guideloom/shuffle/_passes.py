@@ -92,7 +92,11 @@ class Passes:
 
     def progress(self, draw: int) -> tuple[int, int, int]:
         """Return the pass that a draw belongs to, how many draws that has from this one on, and the source's length."""
-        return next(growth for growth in reversed(self._growths) if growth.start <= draw).progress(draw)
+        return self._growths[self._growth_at(draw)].progress(draw)
+
+    def _growth_at(self, draw: int) -> int:
+        """Return the number of the last growth that holds from this draw or an earlier one."""
+        return next(number for number in reversed(range(len(self._growths))) if self._growths[number].start <= draw)
 
     def passes_of(self, draws: Ints) -> Ints:
         table = np.array([(growth.start, growth.number, growth.end, growth.length) for growth in self._growths])
@@ -124,18 +128,19 @@ class Passes:
             waiting = rest[~is_settled]
         return samples, passes
 
-    def draws_of(self, sample: int, stop: int) -> Ints:
-        """Return the draws before `stop` that take a sample."""
+    def draws_of(self, samples: Ints, start: int, stop: int) -> Ints:
+        """Return the draws from `start` to `stop` that take any of these samples."""
+        first = max(0, start - self._growths[-1].length)  # Within a pass, a growth moves draws of the order before it.
         draws = np.empty(0, np.int64)
-        for growth in self._growths:
+        for growth in self._growths[self._growth_at(first) : self._growth_at(stop) + 1] if len(samples) else ():
             # Each order is needed up to the end of the pass in which the next one takes over.
-            picked = draws[(draws >= growth.start) & (draws < growth.start + growth.unread)] - growth.start
-            if growth.before <= sample < growth.length:
-                picked = np.array([growth.unread + sample - growth.before])
-            count = max(0, -(-(stop - growth.end) // growth.length)) if sample < growth.length else 0
-            whole = np.arange(count)
-            same, lengths = np.full_like(whole, sample), np.full_like(whole, growth.length)
+            unread = draws[(draws >= growth.start) & (draws < growth.start + growth.unread)] - growth.start
+            own = samples[samples < growth.length]
+            picked = np.concatenate([unread, growth.unread + own[own >= growth.before] - growth.before])
+            passes = np.arange(max(0, (first - growth.end) // growth.length), -(-(stop - growth.end) // growth.length))
+            same, whole = np.tile(own, len(passes)), passes.repeat(len(own))
+            lengths = np.full_like(whole, growth.length)
             places = in_pass(same, growth.number + 1 + whole, lengths, self._key, self._block, undo=True)
             later = growth.end + whole * growth.length + places
             draws = np.concatenate([draws[draws < growth.start], growth.start + growth.rest.unshuffle(picked), later])
-        return draws[draws < stop]
+        return draws[(draws >= start) & (draws < stop)]

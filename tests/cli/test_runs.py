@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 from itertools import islice
 
 import pytest
@@ -11,8 +12,11 @@ import guideloom as gl
 from guideloom._shards import AllRecords
 from guideloom._tokenizers import load_tokenizer
 from guideloom.corpus import search
+from guideloom.dataset import StoredView
 
 RECIPE = """
+version: 2
+shift_labels: true
 sequence_length: 16
 num_samples: 60
 sources:
@@ -82,7 +86,7 @@ def test_find_says_what_the_loss_left_out(tmp_path):
     gl.corpus.build(
         iter([{"prompt": "Two and two?", "completion": " Four."}]), tmp_path / "sums", schema="prompt-completion"
     )
-    (tmp_path / "run.json").write_text('{"path": "sums", "view": "packed", "sequence_length": 32}')
+    recipe(tmp_path, path="sums", view="packed", sequence_length=32)
     text = cli("find", "run.json", "two? F", cwd=tmp_path).stdout
     assert "leaves out 4 of its 6 tokens" in text and "sample 0" in text
 
@@ -104,3 +108,79 @@ def test_any_piece_of_a_text_is_found_whatever_its_tokens(tmp_path, name):
         matches = list(search(AllRecords(storage._open_shards()), "", tokenizer, text, ("loss_mask",), lambda *_: None))
         assert [match.record for match in matches] == [at for at, each in enumerate(texts) if text in each], text
         assert all(text in tokenizer.decode(ids[match.record][match.start : match.stop]) for match in matches)
+
+
+def recipe(folder, **keys):
+    (folder / "run.json").write_text(json.dumps({"version": 2, "shift_labels": True, "sequence_length": 8, **keys}))
+    return "run.json"
+
+
+def test_find_lists_what_the_run_saw_first_and_what_it_never_selected_last(tmp_path):
+    gl.corpus.build(({"text": f"A needle in page {n}.", "id": n} for n in range(30)), tmp_path / "pages")
+    gl.open_storage(tmp_path / "pages").take(range(22, 30)).save(tmp_path / "chosen")
+    run = recipe(tmp_path, sources={"a": "chosen"}, weights={"a": 1}, num_samples=3, view="packed", sequence_length=24)
+    with gl.load_recipe(tmp_path / run).sync_reader() as reader:
+        seen = sorted(part.record for at in range(3) for part in reader.trace(at))
+    found = ask(tmp_path, "find", run, "needle")
+    assert (found["count"], found["seen"], found["not_selected"]) == (30, 3, 22)
+    assert [document["record"] for document in found["documents"][:3]] == seen
+    states = [(bool(document["seen"]), document["selected"]) for document in found["documents"]]
+    assert states == 3 * [(True, True)] + 5 * [(False, True)] + 12 * [(False, False)]
+    text = cli("find", run, "needle", cwd=tmp_path).stdout
+    assert "30 documents: 3 seen, 22 not selected" in text
+    assert (text.count("  not selected"), text.count("in none of the first")) == (12, 5)
+
+
+@pytest.mark.parametrize("view", ["causal", "packed"])
+def test_find_knows_each_time_that_a_document_has_the_text(tmp_path, view):
+    gl.corpus.build(iter(["." * 250 + "needle" + "." * 302 + "needle" + "." * 99 + "needle"]), tmp_path / "page")
+    run = recipe(tmp_path, path="page", view=view)
+    with gl.load_recipe(tmp_path / run).sync_reader() as reader:
+        texts = ["".join(map(chr, sample["input_ids"])) for sample in reader]
+    (document,) = ask(tmp_path, "find", run, "needle")["documents"]
+    assert (document["start"], document["stop"], document["occurrences"]) == (250, 256, 3)
+    expected = {at for at, text in enumerate(texts) if set(text) & set("nedl")}
+    assert expected <= {each["position"] for each in document["seen"]} and len(document["seen"]) <= len(expected) + 1
+
+
+def test_find_decodes_and_traces_only_what_lies_near_the_text(tmp_path, monkeypatch):
+    gl.corpus.build(iter(["hay " * 50_000 + "a needle"]), tmp_path / "stack")
+    run = recipe(tmp_path, sources={"a": "stack"}, weights={"a": 1}, num_samples=25_001)
+    kind, decoded, traced = type(load_tokenizer("bytes")), [], []
+    decode, trace = kind.decode, StoredView.trace_records
+    monkeypatch.setattr(kind, "decode", lambda self, ids: decoded.append(len(ids)) or decode(self, ids))
+    monkeypatch.setattr(StoredView, "trace_records", lambda *given: traced.append(1) or trace(*given))
+    (document,) = ask(tmp_path, "find", run, "needle")["documents"]
+    assert (document["start"], [each["whole"] for each in document["seen"]]) == (200_002, [True])
+    assert sum(decoded) < 10_000 and len(traced) < 10
+
+
+LATE = {"weights": [[0, {"code": 1}], [6 * 10**6, {"web": 1, "code": 1}]]}
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, LATE, {"shuffle": {"block_size": 4, "lanes": 2}}, {"then": [{"subset": {"start": 10**6}}]}]
+)
+def test_find_lists_the_first_positions_of_a_long_run_in_little_memory(folder, keys):
+    mix = {"sources": {"web": "web", "code": "code"}, "weights": {"web": 1, "code": 1}, "num_samples": 10**7}
+    run, start = recipe(folder, **mix | keys), 6 * 10**6 if keys is LATE else 0
+    ask(folder, "find", run, "nowhere")  # Imports take memory too.
+    tracemalloc.start()
+    (document,) = ask(folder, "find", run, "web page number 4", "--times", 5)["documents"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    positions = [each["position"] for each in document["seen"]]
+    with gl.load_recipe(folder / run).sync_reader() as reader:
+        parts = [(at, part) for at in range(start, positions[-1] + 1) for part in reader.trace(at)]
+    own = [(at, part) for at, part in parts if (part.path, part.record) == (document["path"], 4)]
+    assert positions == [at for at, part in own if part.start < 21 and part.start + part.length > 4]
+    assert (len(positions), document["seen_more"]) == (5, True) and peak < 5 * 2**20
+
+
+def test_stages_that_repeat_in_many_epochs_are_listed_once(folder):
+    stages, late = [[0, {"web": 1}], [5, {"code": 1}]], [{"at": 10**4 + 2, "skip": 1}]
+    run = recipe(folder, sources={"web": "web", "code": "code"}, weights=stages, num_samples=10, amendments=late)
+    assert [start for start, _ in gl.load_recipe(folder / run).stages] == [0, 5, 10**4 + 2, 10**4 + 4]
+    facts = ask(folder, "inspect", run, "--until", 10**12)
+    assert [stage["start"] for stage in facts["stages"]] == [0, 5, 10, 10**4 + 2, 10**4 + 4]
+    assert facts["sources"]["web"]["samples"] == 5004

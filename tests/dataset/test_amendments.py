@@ -3,7 +3,7 @@
 import json
 import pickle
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -20,8 +20,6 @@ from hypothesis.stateful import (
 from support import token_storage
 
 import guideloom as gl
-
-pytestmark = pytest.mark.filterwarnings("ignore:The weight of")
 
 UNIT, SIZES = 4, [5, 3, 8, 2, 6, 4, 7, 3]  # The units of each dataset.
 
@@ -46,8 +44,10 @@ def tokens_of(number):
 
 
 def inputs(mix, start, stop):
+    edges = sorted({start, stop, *(at for at, _ in mix.stages if start < at < stop)})  # Lengths may change there.
     with mix.sync_reader() as reader:
-        return [reader.read_batch([at])["input_ids"][0].tolist() for at in range(start, stop)]
+        batches = [reader.read_batch(range(*pair)) for pair in pairwise(edges)]
+    return [row for batch in batches for row in batch["input_ids"].tolist()]
 
 
 @pytest.mark.filterwarnings("ignore:With BlockShuffle")
@@ -266,16 +266,13 @@ def test_only_the_past_must_agree(mix, data):
             loader(other).load_state_dict(state)
 
 
-def test_an_added_source_takes_the_length_of_the_day_and_traps_give_warnings(mix, data):
+def test_an_added_source_takes_the_length_of_the_day_and_an_exclusion_under_a_map_warns(mix, data):
     longer = gl.MixedDataset(mix.sources, {"a": 1, "b": 1}, num_samples=8, max_sequence_length=4).amend(
         2, sequence_length=4
     )
     later = longer.amend(12, add={"c": windows(data[0], 2)}, weights={"a": 0, "b": 0, "c": 1})
     assert (len(inputs(later, 12, 13)[0]), [start for start, _ in later.stages]) == (4, [0, 2, 12])
-    with pytest.warns(UserWarning, match="that the mix had already"):
-        len(mix.amend(4, append={"a": windows(data[2].take([1, 2]))}))
-    with pytest.warns(UserWarning, match="is mapped"):
-        mapped = mix.amend(4, append={"a": windows(data[0]).map(dict)})
+    mapped = mix.amend(4, append={"a": windows(data[0]).map(dict)})
     with pytest.warns(UserWarning, match="labels at -100"):
         mapped.amend(4, exclude={"a": {1}})
 
@@ -288,6 +285,7 @@ def test_bad_amendments(mix, data):
         ({"append": {"c": windows(data[0])}}, "the sources are"),
         ({"exclude": {"a": data[0].take([0])}}, "does not read"),
         ({"num_samples": 8}, "more than 8"),
+        ({"skip": 1, "allow_repeats": True}, "goes with add"),
         ({"sequence_length": 4}, "Source 'a'.*max_sequence_length"),
         ({"append": {"a": windows(data[0], 4)}}, "same settings"),
     ]:
@@ -328,8 +326,11 @@ def test_what_cannot_be_meant_as_an_exclusion_is_pointed_out(data):
     mix = gl.MixedDataset({"a": windows(data[0].take([1, 3, 5]))}, {"a": 1}, num_samples=8)
     with pytest.raises(TypeError, match="a selection of the source's own data"):
         mix.amend(0, exclude={"a": data[0]})
-    with pytest.warns(UserWarning, match="has record 2, which that source's selection leaves out"):
-        mix.amend(0, exclude={"a": [2, 3]})
+    with pytest.raises(ValueError, match="has record 2, which that source's selection leaves out"):
+        mix.amend(0, exclude={"a": [2, 3]})[0]
+    for meant in data[0].take([2, 3]), np.isin(np.arange(7), [2, 3]):
+        tokens = {token for sample in mix.amend(0, exclude={"a": meant}) for token in sample["input_ids"]}
+        assert tokens == {0, 103, 104, 105, 115, 116}
 
 
 def test_a_longer_mix_is_refused_with_the_way_to_extend_it(data):

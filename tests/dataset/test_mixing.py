@@ -86,7 +86,11 @@ def test_proportions_are_exact_and_passes_are_whole(views, parts, num_samples, s
         assert abs(counts[name] - Fraction(weights[name] * num_samples, sum(parts))) < 1
         so_far = np.cumsum(np.array(samples[:num_samples]) // 10_000 == number)
         assert np.abs(so_far - np.arange(1, num_samples + 1) * counts[name] / num_samples).max() < 4
-    assert [int(mix[index]["input_ids"][0]) for index in range(num_samples)[-3:]] == samples[:num_samples][-3:]
+    if any(weight and not counts[name] for name, weight in weights.items()):
+        with pytest.raises(ValueError, match="worth less than one"):
+            mix[0]
+    else:
+        assert [int(mix[index]["input_ids"][0]) for index in range(num_samples)[-3:]] == samples[:num_samples][-3:]
 
 
 def test_the_tiniest_weight_gets_its_share(views):
@@ -190,7 +194,7 @@ def unlike_sources(folder):
     twos, threes = (token_storage(folder / str(n), numbered_documents([[n] * 4])) for n in (2, 3))
     yield (
         CausalLMDataset(plain, 6, shift_labels=True, document_masking=True),
-        PackedDataset(masked, 6, shift_labels=True),
+        PackedDataset(masked, 6, shift_labels=True, overflow="split"),
     )
     yield (
         PackedDataset(plain, 6, shift_labels=True),
