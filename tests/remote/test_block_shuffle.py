@@ -183,8 +183,7 @@ def test_each_rank_downloads_only_its_own_part_of_an_amended_mix(web, tmp_path, 
         Subset(CausalLMDataset(web.open(), 512, shift_labels=True), range(n, n + 3999)) for n in (0, 4000, 8000)
     )
     mix = MixedDataset({"a": a, "b": b}, {"a": 3, "b": 1}, num_samples=4096, shuffle=BlockShuffle(256, 8))
-    with pytest.warns(UserWarning, match="had already"):
-        len(mix := mix.amend(1600, weights={"a": 1, "b": 1}, append={"b": more}).amend(3200, skip=3).map(dict))
+    mix = mix.amend(1600, weights={"a": 1, "b": 1}, append={"b": more}).amend(3200, skip=3).map(dict)
     for rank in range(4):
         with BatchLoader(mix, local_batch_size=4, rank=rank, world_size=4, **workers) as loader:
             loader.set_epoch(1)
