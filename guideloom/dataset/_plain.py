@@ -9,7 +9,7 @@ from guideloom.dataset._descriptions import Documents, Windows
 from guideloom.dataset._open_view import OpenView, SampleType, Trace
 from guideloom.dataset._stored import MIB, StoredView, checked_stream, fitting
 from guideloom.dataset._view import View
-from guideloom.io import Plan, both, run
+from guideloom.io import Plan, both, run, without_secrets
 from guideloom.storage import Collate, Decoder, LazyBatch, Reads, Storage
 
 T = TypeVar("T")
@@ -57,7 +57,9 @@ class DocumentDataset(View[T]):
 
     def __init__(self, storage: Storage[Any, T]) -> None:
         if not isinstance(storage, Storage):
-            raise TypeError(f"DocumentDataset needs a storage, not {storage!r}. Try open_storage(path).")
+            raise TypeError(
+                f"DocumentDataset needs a storage, not {without_secrets(repr(storage))}. Try open_storage(path)."
+            )
         self.storage = storage
 
     def _open(self) -> OpenView:

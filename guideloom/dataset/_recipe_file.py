@@ -5,7 +5,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from guideloom._shards import PathLike
 from guideloom._util import whole_number
+from guideloom.errors import RecipeError
+from guideloom.io import is_url, without_secrets
 
 VERSION = 2
 
@@ -26,6 +29,12 @@ class Unquoted(str):
         scalar = Unquoted(text)
         scalar.value = value
         return scalar
+
+
+def local_file(path: PathLike) -> str:
+    if is_url(given := os.fspath(path)):
+        raise RecipeError(f"A recipe is a local file, and {without_secrets(given)} is a URL. Give a path on a disk.")
+    return os.path.abspath(os.path.expanduser(given))
 
 
 def read_file(file: str) -> tuple[Any, int]:

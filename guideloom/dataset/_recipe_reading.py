@@ -18,13 +18,13 @@ from guideloom.dataset._packed import PackedDataset
 from guideloom.dataset._padded import PaddedDataset
 from guideloom.dataset._plain import DocumentDataset, StreamDataset
 from guideloom.dataset._preference import PreferenceDataset
-from guideloom.dataset._recipe_file import VERSION, read_file, typed, typed_settings, yaml_value
+from guideloom.dataset._recipe_file import VERSION, local_file, read_file, typed, typed_settings, yaml_value
 from guideloom.dataset._recipe_migration import old_split, old_value, old_view
 from guideloom.dataset._split import _Shuffled, train_validation_split
 from guideloom.dataset._subset import ConcatDataset, Subset
 from guideloom.dataset._view import View
 from guideloom.errors import RecipeError, UnsafeDataError
-from guideloom.io import is_url
+from guideloom.io import is_url, without_secrets
 from guideloom.shuffle import MAX_LENGTH, BlockShuffle
 from guideloom.storage import open_storage
 
@@ -78,16 +78,20 @@ def import_function(name: str) -> Any:
 
 def read_recipe(path: PathLike, function: Callable[[str], Any], storage_options: Mapping[str, Any] | None) -> View[Any]:
     """`function` turns a name in the file into what is called."""
-    file = os.path.abspath(os.path.expanduser(path))
+    file = local_file(path)
     reader = _Reader(file, function, storage_options)
     with reader.at():
         return reader.recipe()
 
 
+def _shown(value: Any) -> str:
+    return without_secrets(repr(value))[:80]
+
+
 def _checked(node: Any, allowed: Iterable[str], required: Iterable[str] = ()) -> dict[str, Any]:
     keys = list(allowed)
     if not isinstance(node, dict):
-        raise TypeError(f"It must be a mapping, with keys such as {', '.join(keys[:4])}, not {repr(node)[:80]}.")
+        raise TypeError(f"It must be a mapping, with keys such as {', '.join(keys[:4])}, not {_shown(node)}.")
     for key in node:
         if key not in keys:
             close = difflib.get_close_matches(str(key), keys, 1)
@@ -133,8 +137,9 @@ class _Reader:
         except (RecipeError, UnsafeDataError):
             raise
         except (ValueError, TypeError, IndexError, OverflowError, RecursionError) as error:
-            place = f"{self._file}, at {'.'.join(self._keys)[:300]}" if self._keys else self._file
-            raise RecipeError(f"{place}: {error}") from None
+            keys_shown = ".".join(map(without_secrets, self._keys))[:300]
+            place = f"{self._file}, at {keys_shown}" if self._keys else self._file
+            raise RecipeError(f"{place}: {without_secrets(str(error))}") from None
         finally:
             self._keys = outer
 
@@ -142,9 +147,7 @@ class _Reader:
         """Make something of each entry of a list or a mapping."""
         entries, made = node.get(key, kind()), {}
         if not isinstance(entries, kind):
-            raise TypeError(
-                f"{key} must be a {'list' if kind is list else 'mapping by name'}, not {repr(entries)[:80]}."
-            )
+            raise TypeError(f"{key} must be a {'list' if kind is list else 'mapping by name'}, not {_shown(entries)}.")
         for name, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):  # type: ignore[arg-type]
             with self.at(key, name):
                 made[name] = make(entry)
@@ -222,7 +225,7 @@ class _Reader:
 
     def _path(self, given: Any) -> str:
         if not isinstance(given, str) or not given:
-            raise TypeError(f"A path must be text, not {repr(given)[:80]}. Put it in quotes.")
+            raise TypeError(f"A path must be text, not {_shown(given)}. Put it in quotes.")
         return (
             given
             if is_url(given)

@@ -15,7 +15,7 @@ from guideloom._shards import Location, PathLike, describe_dtype
 from guideloom._util import require
 from guideloom.dataset._descriptions import hash_of
 from guideloom.dataset._mixed import MixedDataset
-from guideloom.dataset._recipe_file import VERSION
+from guideloom.dataset._recipe_file import VERSION, local_file
 from guideloom.dataset._recipe_reading import MAX_LEVELS, MIX_SETTINGS, VIEWS, import_function
 from guideloom.dataset._split import _Shuffled
 from guideloom.dataset._subset import ConcatDataset, Subset
@@ -33,7 +33,7 @@ def save_recipe(view: View[Any], path: PathLike) -> None:
     Selections that are not saved yet go into a folder beside it, named as the file with ".selections" added. Functions
     must be importable. No credentials are written.
     """
-    file = os.path.abspath(os.path.expanduser(path))
+    file = local_file(path)
     writer = _Writer(file)
     node = {"version": VERSION, **writer.view(view)}
     if file.lower().endswith(".json"):

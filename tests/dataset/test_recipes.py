@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -255,3 +256,19 @@ def test_selections_of_two_copies_keep_their_own_columns(data, tmp_path):
     views = [gl.PaddedDataset(storage.take([3]), 9, shift_labels=False, columns="label") for storage in copies]
     gl.save_recipe(gl.ConcatDataset(views), tmp_path / "run.yaml")
     assert [sample["label"] for sample in gl.load_recipe(tmp_path / "run.yaml")] == [0, 1]
+
+
+def test_errors_show_no_credentials(data, tmp_path):
+    url = "https://me:hunter2@127.0.0.1/run.yaml?token=hunter2"
+    mistakes = [
+        lambda: gl.load_recipe(url),
+        lambda: gl.save_recipe(gl.DocumentDataset(data[0]), url),
+        lambda: gl.DocumentDataset(url),
+    ]
+    for number, change in enumerate([{"sources": [url]}, {"sources": {url: 1}}, {"weights": {url: 1}}, {url: 1}]):
+        (recipe := tmp_path / "run" / f"{number}.json").write_text(json.dumps(MIX | change))
+        mistakes.append(partial(gl.load_recipe, recipe))
+    for mistake in mistakes:
+        with pytest.raises((gl.RecipeError, TypeError), match="127.0.0.1") as refusal:
+            mistake()
+        assert "hunter2" not in str(refusal.value)
