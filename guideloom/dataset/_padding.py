@@ -95,6 +95,6 @@ class RecordView(StoredView):
     def num_dropped(self) -> int:
         return len(self.record_lengths) - len(self.kept)
 
-    def holding(self, path: str, record: int, stop: int) -> Ints:
+    def holding(self, path: str, record: int, spans: Ints | None) -> Ints:
         found = run(self.source.find(record))[0] if path == self.path else np.empty(0, np.int64)
         return np.isin(self.kept, found).nonzero()[0]

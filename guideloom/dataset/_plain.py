@@ -98,7 +98,7 @@ class _OpenDocuments(StoredView):
         extents, records = yield from both(self.source.records(indices), self.source.numbers(indices))
         return (yield from self.trace_records(extents.shards, records, np.zeros_like(records), extents.lengths))
 
-    def holding(self, path: str, record: int, stop: int) -> Ints:
+    def holding(self, path: str, record: int, spans: Ints | None) -> Ints:
         return run(self.source.find(record))[0] if path == self.path else np.empty(0, np.int64)
 
 

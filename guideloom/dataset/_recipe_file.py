@@ -14,7 +14,7 @@ VERSION = 2
 
 _MAX_JSON_BYTES = 64 * 2**20
 # Where these keys hold text, it is taken as written, also if it looks like a number: `path: 2024`.
-_TEXT_KEYS = ("path", "columns_dir", "where", "columns", "name", "map", "random_map")
+_TEXT_KEYS = ("path", "columns_dir", "where", "columns", "name", "map", "random_map", "fingerprint")
 # The entries under these keys are typed in their own turn.
 _NESTED_KEYS = ("sources", "concat", "amendments", "add", "append", "exclude", "then")
 

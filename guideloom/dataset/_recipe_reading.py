@@ -13,6 +13,7 @@ import msgspec
 from guideloom._shards import Field, PathLike, parse_dtype
 from guideloom._util import flag, whole_number
 from guideloom.dataset._causal import CausalLMDataset
+from guideloom.dataset._exclusions import NumbersIn
 from guideloom.dataset._mixed import MixedDataset
 from guideloom.dataset._packed import PackedDataset
 from guideloom.dataset._padded import PaddedDataset
@@ -260,6 +261,9 @@ class _Reader:
         if isinstance(given, list):
             return typed(given, self._meaning)
         node = typed_settings({"path": given} if isinstance(given, str) else given, self._meaning)
+        if isinstance(node, dict) and "records" in node:
+            _checked(node, ("records", "fingerprint", "mask"), ("records", "fingerprint"))
+            return NumbersIn(node["fingerprint"], node["records"], flag("mask", node.get("mask", False)))
         return self._storage(_checked(node, _STORAGE, ["path"]))
 
     def _step(self, view: View[Any], step: Any) -> View[Any]:

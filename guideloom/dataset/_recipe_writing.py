@@ -13,6 +13,7 @@ import numpy as np
 
 from guideloom._shards import Location, PathLike, describe_dtype
 from guideloom._util import require
+from guideloom.dataset._blanked import Exclusion
 from guideloom.dataset._descriptions import hash_of
 from guideloom.dataset._mixed import MixedDataset
 from guideloom.dataset._recipe_file import VERSION, local_file
@@ -124,11 +125,19 @@ class _Writer:
                 change["weights"] = _weights(list(era.sources), era.change["weights"])
             if "exclude" in change:
                 change["exclude"] = {
-                    name: self._storage(records) if isinstance(records, Selection) else records.tolist()
+                    name: self._storage(records)
+                    if isinstance(records, Selection)
+                    else _numbers(era.sources[name].exclusions[-1])
                     for name, records in era.change["exclude"].items()
                 }
             node.setdefault("amendments", []).append(change)
         return node
+
+
+def _numbers(exclusion: Exclusion) -> dict[str, Any]:
+    """The fingerprint keeps the numbers from meaning other records once the dataset is rebuilt."""
+    node = {"fingerprint": exclusion.dataset, "records": exclusion.records.tolist()}
+    return node | {"mask": True} if exclusion.is_mask else node
 
 
 def _weights(names: list[str], stages: Stages) -> Any:

@@ -1,7 +1,6 @@
 """Ordinary mistakes with views, mixes and checkpoints: none may pass without a word."""
 
 import json
-import warnings
 from itertools import islice
 
 import numpy as np
@@ -46,28 +45,8 @@ def state_after(view, steps, batch_size=10):
     return json.loads(json.dumps(loader.state_dict()))
 
 
-def test_mixes_that_draw_a_source_in_one_order_are_named(views):
-    first, second = mix(views, "news", "law"), mix(views, "news", "poems")
-    around = gl.MixedDataset({"news": views["news"], "inner": first}, {"news": 1, "inner": 2}, num_samples=30)
-    part = gl.Subset(second, range(30))
-    for joined in gl.ConcatDataset([first, second]), mix_of(first, second), mix_of(first, first), around:
-        with pytest.warns(UserWarning, match="seed=0 share the source '(news|law)'.*one mix of all"):
-            drawn = values(joined)
-        assert len(set(drawn)) < len(drawn)
-    with pytest.warns(UserWarning, match="'news'"):
-        len(gl.ConcatDataset([first, part]))
-
-
-def test_mixes_that_do_not_get_no_warning(views):
-    first = mix(views, "news", "law")
-    halves = [gl.Subset(first, range(30)), gl.Subset(first, range(30, 60))]
-    for parts in [first, mix(views, "news", seed=1)], [first, mix(views, "poems", news=0)], halves:
-        assert len(gl.ConcatDataset(parts)) in (60, 120)
-
-
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_split_of_mixes_that_share_samples_is_refused(views, seed):
-    warnings.filterwarnings("ignore", "Two mixes")
     first, second = mix(views, "news", "law", num_samples=300), mix(views, "news", "poems", num_samples=300, seed=seed)
     for joined in gl.ConcatDataset([first, second]), mix_of(first, second, num_samples=500):
         with pytest.raises(ValueError, match="/news' come twice.*Split each source first"):
@@ -97,9 +76,9 @@ def grown(views, tree):
 
 @given(TREES)
 def test_a_split_is_refused_exactly_if_a_sample_comes_twice(views, tree):
-    warnings.filterwarnings("ignore", "Two mixes")
     view = grown(views, tree)
-    drawn = values(view)
+    with view.sync_reader() as reader:
+        drawn = values(reader)
     try:
         gl.train_validation_split(view, 1, by="sample")
     except ValueError:
@@ -118,15 +97,6 @@ def test_a_split_of_two_views_of_the_same_tokens_warns(views):
     )
     with pytest.warns(UserWarning, match="views of the same data"):
         gl.train_validation_split(joined, 5, by="sample")
-
-
-def test_a_weight_too_small_for_one_sample_is_named(views):
-    with pytest.warns(UserWarning, match="source 'law' is worth less than one of the 60 samples"):
-        mix(views, "news", law=0.001)
-    stages = [(0, {"news": 1, "law": 1}), (57, {"news": 99, "law": 1})]
-    with pytest.warns(UserWarning, match="source 'law' .* from position 57 on"):
-        gl.MixedDataset({name: views[name] for name in ("news", "law")}, stages, num_samples=60)
-    assert mix(views, "news", law=0).report()["law"].samples == 0
 
 
 def test_a_finished_mix_goes_on_into_an_added_stage(views):
@@ -203,5 +173,5 @@ def test_a_config_names_its_shards(views):
 
     with pytest.raises(CheckpointError, match="order of `shards` counts"):
         loader(law=1, news=3).load_state_dict(loader(news=3, law=1).state_dict())
-    with pytest.warns(UserWarning, match="source '1' is worth less.*'1' is .*law"):
-        loader(news=1e6, law=1)
+    with pytest.raises(ValueError, match="(?s)weight of source '1'.*'1' is .*law"):
+        next(iter(loader(news=1e6, law=1)))

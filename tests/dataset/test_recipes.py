@@ -6,6 +6,7 @@ import shutil
 from functools import partial
 from itertools import islice
 
+import numpy as np
 import pytest
 from support import token_storage
 
@@ -46,9 +47,12 @@ def test_a_saved_tree_gives_the_same_samples_and_checkpoints_after_a_move(data, 
         max_sequence_length=8,
         shuffle=shuffle,
     )
-    mix = mix.amend(4, skip=2, append={"yes": windows(b)}, exclude={"yes": iter([5])})
+    mix = mix.amend(4, skip=2, append={"yes": windows(b).map(dict)}, exclude={"yes": iter([5])})
     mix = mix.amend(
-        12, add={"part": gl.train_validation_split(windows(b), 2, by="sample")[0]}, weights={"yes": 1, "part": 2}
+        12,
+        add={"part": gl.train_validation_split(windows(b), 2, by="sample")[0]},
+        weights={"yes": 1, "part": 2},
+        allow_repeats=True,
     )
     mix = mix.amend(
         16, exclude={"yes": b.take([7, 6])}, num_samples=30, weights=[(16, {"yes": 1, "part": 1}), (20, {"yes": 1})]
@@ -272,3 +276,14 @@ def test_errors_show_no_credentials(data, tmp_path):
         with pytest.raises((gl.RecipeError, TypeError), match="127.0.0.1") as refusal:
             mistake()
         assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("records", [[5], np.arange(8) == 5], ids=["numbers", "mask"])
+def test_saved_record_numbers_are_refused_once_their_dataset_has_changed(data, tmp_path, records):
+    mix = gl.MixedDataset({"a": gl.CausalLMDataset(data[0], 2, shift_labels=True)}, {"a": 1}, num_samples=21)
+    gl.save_recipe(mix := mix.amend(0, exclude={"a": records}), tmp_path / "run.yaml")
+    assert rows(gl.load_recipe(tmp_path / "run.yaml")) == rows(mix)
+    shutil.rmtree(tmp_path / "run" / "a")
+    (tmp_path / "run" / "b").rename(tmp_path / "run" / "a")
+    with pytest.raises(gl.RecipeError, match="has changed since the records"):
+        gl.load_recipe(tmp_path / "run.yaml")
