@@ -59,7 +59,9 @@ def build(
     format: Annotated[
         str | None, valued("NAME", "jsonl, json, parquet, arrow, csv, tsv, tsv-unquoted or text.  [default: by file]")
     ] = None,
-    encoding: Annotated[str | None, valued("NAME", "For files not in UTF-8, -16 or -32, such as cp1252.")] = None,
+    encoding: Annotated[
+        str | None, valued("NAME", "For files without a byte-order mark that are not UTF-8, such as cp1252.")
+    ] = None,
     split_text: Annotated[
         str, typer.Option(metavar="UNIT", help="One document of plain text: a file, paragraph or line.")
     ] = "file",

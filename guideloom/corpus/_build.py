@@ -12,8 +12,8 @@ from guideloom._inputs import (
     Format,
     ReadOptions,
     SplitText,
+    check_inputs,
     checked_encoding,
-    warn_of_suspect_files,
 )
 from guideloom._tokenizers import KEYS, Chat, Choices, SchemaName, Tokenizer, TrainOn, load_tokenizer
 from guideloom._util import flag, whole_number
@@ -24,6 +24,7 @@ from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import BuildSummary
 from guideloom.corpus._survey import Survey
 from guideloom.corpus._tokenize import TokenEncoder
+from guideloom.io import is_url
 
 
 def build(
@@ -76,8 +77,9 @@ def build(
         id_field: The key of a record's id, which is kept with its file and line.
         keep: Fields to store as columns, such as ["score", "meta.language"]. Each is named by its last part, or as in
             "language=meta.lang". A field that no record has is refused. This needs the extra `select`.
-        format: The format of all files, if their names and content should not decide.
-        encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
+        format: The format of all files, if their names and content should not decide. With "text", an end-of-text mark
+            or a web page in a file is ordinary text.
+        encoding: The encoding of files that have no byte-order mark and are not UTF-8, such as cp1252 or utf-16-le.
         split_text: What counts as one document in plain text.
         split_on: The text that stands between the documents of a plain text file, such as "<|endoftext|>".
         chat: Whether records are conversations. A `loss_mask` field then marks the assistant's tokens.
@@ -139,7 +141,10 @@ def build(
             "iterable of records."
         )
     files = run.find(paths)
-    warn_of_suspect_files([source.name for source in files if not source.is_marker])
+    check_inputs(files, format_by_name=format is None)
+    for name, given in (("tokenizer", tokenizer), ("chat_template", chat_template)):
+        if isinstance(given, str) and is_url(given) and "{" not in given:  # Other errors would print its password.
+            raise ValueError(f"{name} cannot be a URL. Download the file, and give its path.")
     tokenizer = _tokenizer(tokenizer, eos_token)
     renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, templated, choices) if chat else None
     encoder = TokenEncoder(options, tokenizer, renderer, choices)

@@ -40,7 +40,7 @@ def test_the_plain_template(tmp_path):
         f"user:\nHi\n\nassistant:\n«Yo{END}»\n\nuser:\nYo\n\nassistant:\n«Hé{END}»",
         f'tools:\n[1]\n\nassistant:\n«[{{"name": "weave"}}]{END}»',
     ]
-    labels = CausalLMDataset(open_storage(tmp_path / "out"), 30, shift_labels=True)[0]["labels"]
+    labels = CausalLMDataset(open_storage(tmp_path / "out"), 30, shift_labels=True, overflow="split")[0]["labels"]
     assert labels[labels != -100].tolist() == [*b"Yo", 256]
 
 

@@ -55,9 +55,9 @@ def test_a_false_label_in_a_table_is_not_learned(tmp_path):
 
 
 @pytest.mark.parametrize("cell", ["[5, 6, 7]", "[  5  16 107]"])
-def test_ids_that_are_spelled_as_text_get_a_warning(tmp_path, cell):
+def test_ids_that_are_spelled_as_text_are_refused(tmp_path, cell):
     (tmp_path / "a.csv").write_text(f'input_ids,tokens\n"{cell}",[1] A note\n')
-    with pytest.warns(UserWarning, match="spells a list of ids"):
+    with pytest.raises(RecordError, match="spells a list of ids"):
         build(tmp_path / "a.csv", tmp_path / "ids", text_field="input_ids")
     with warnings.catch_warnings(action="error"):
         build(tmp_path / "a.csv", tmp_path / "text", text_field="tokens")

@@ -114,7 +114,7 @@ def test_training_views_learn_only_the_chosen_answer(tmp_path):
     build([{"chosen": "It is warm", "rejected": "It is wet"}] * 2, tmp_path, schema="preference")
     assert marked(tmp_path)[0] == f"It is« warm{END}»It is wet{END}"
     for view in (CausalLMDataset, PackedDataset):
-        labels = view(open_storage(tmp_path), 21, shift_labels=False)[0]["labels"]
+        labels = view(open_storage(tmp_path), 21, shift_labels=False, overflow="split")[0]["labels"]
         assert labels[labels != -100].tolist() == [*b" warm", 256]
 
 
