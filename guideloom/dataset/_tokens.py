@@ -42,7 +42,7 @@ class TrainingView(View[dict[str, Any]]):
     storage: Storage[Any, Any]
     _flaws: tuple[str, ...] = ()  # Given by a recipe that relies on a default that has changed.
 
-    def _open_as(self, make: Callable[[Decoder, Any], OpenView]) -> OpenView:
+    def _open_as(self, make: Callable[[Decoder, Any], StoredView]) -> OpenView:
         view = opened(self.storage, make, self)
         view.info = replace(view.info, flaws=(*view.info.flaws, *self._flaws))
         return view
