@@ -15,6 +15,7 @@ from guideloom._engine._frameworks import (
     EpochSetter,
     ReadAheadWatch,
     accelerate_is_accumulating,
+    catch_up_with_lightning,
     lightning_is_calling,
     tell_accelerate,
 )

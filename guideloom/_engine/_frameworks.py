@@ -6,9 +6,11 @@ of either, so the loader looks at who is calling it. The tests run against the r
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from guideloom._util import calling_frames
+from guideloom.errors import CheckpointError
 
 
 class EpochSetter(NamedTuple):
@@ -35,10 +37,31 @@ def lightning_is_evaluating() -> bool:
 
 def lightning_resumes_within_an_epoch() -> bool:
     """Say whether Lightning is restoring the loader, and will go on with its own count of the epoch's batches."""
-    if not lightning_is_calling():
-        return False
-    loops = [frame.f_locals["self"] for frame in _lightning_callers("loops.fit_loop")]
-    return bool(loops) and not loops[0].epoch_loop.batch_progress.is_last_batch
+    loop = _loop_setting_up()
+    return loop is not None and loop.restarting and not loop.epoch_loop.batch_progress.is_last_batch
+
+
+def _loop_setting_up() -> Any:
+    """Return Lightning's fit loop, if it is preparing its training loaders."""
+    frames = _lightning_callers("loops.fit_loop") if lightning_is_calling() else ()
+    return next((frame.f_locals["self"] for frame in frames if frame.f_code.co_name == "setup_data"), None)
+
+
+def catch_up_with_lightning(loader: Any, set_epoch: Callable[[int], None]) -> None:
+    """Move an unused loader to the epoch that Lightning is about to begin.
+
+    Lightning does not load the states in a checkpoint from an epoch's end, and it reads before it sets the epoch.
+    """
+    loop = _loop_setting_up()
+    if loop is None or loop.restarting or not loop.epoch_progress.current.processed:
+        return
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
+    states = loop._combined_loader_states_to_load if getattr(loop, "is_resuming", False) else []
+    if loader in stateful and len(states) == len(stateful):
+        with suppress(CheckpointError):  # Between two epochs, a run may change its data.
+            loader.load_state_dict(states[stateful.index(loader)])
+            return
+    set_epoch(loop.epoch_progress.current.processed)
 
 
 class ReadAheadWatch(Iterator[Any]):

@@ -23,6 +23,7 @@ from guideloom._engine._frameworks import (
     AccumulatedBatches,
     ReadAheadWatch,
     accelerate_is_accumulating,
+    catch_up_with_lightning,
     lightning_is_calling,
     lightning_is_evaluating,
     lightning_resumes_within_an_epoch,
@@ -112,6 +113,8 @@ class Loader(ABC):
         A shuffled loader or a mix goes on after the last batch delivered, unless that was its very first: a peek's
         batch comes again. Any other loader goes back to the epoch's start, or to the restored position.
         """
+        if not self._is_restored and not self._cursor.delivered:
+            catch_up_with_lightning(self, self.set_epoch)
         iterator = self._epoch_iterator()
         self._lightnings_position = None
         if lightning_is_calling():

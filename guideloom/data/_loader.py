@@ -10,6 +10,7 @@ from guideloom._engine import (
     EpochSetter,
     NotGiven,
     ReadAheadWatch,
+    catch_up_with_lightning,
     check_state,
     ignored_seed_flaws,
     jax_ranks,
@@ -108,6 +109,8 @@ class DataLoader:
         self._lightnings_state: dict[str, Any] | None = None  # If Lightning has read a result beyond it.
 
     def __iter__(self) -> DataLoaderIterator:
+        if not self._is_restored and not (self._latest and self._latest.cursor.delivered):
+            catch_up_with_lightning(self, self._set_epoch)
         if self._latest and self._latest.has_ended:
             self._start = None
         self._latest = position = self._position(self._pass_number, self._start)

@@ -309,8 +309,8 @@ def test_mistakes_are_named(folder):
     ]:
         with pytest.raises(TypeError, match=words):
             attempt()
-    with pytest.warns(UserWarning, match="differ in shift_labels"):
-        len(gl.ConcatDataset([code.map(dict), windows(folder, "prose", shift_labels=True)]))
+    with pytest.raises(ValueError, match="differ in shift_labels"):
+        gl.ConcatDataset([code.map(dict), windows(folder, "prose", shift_labels=True)])[0]
 
 
 def test_a_class_around_a_view_may_not_hide_its_epochs_or_its_data(folder):

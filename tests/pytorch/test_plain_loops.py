@@ -77,15 +77,15 @@ def test_lightning_gets_new_orders_and_exact_resumes_from_a_loader_without_a_len
     assert fit(make(), "epoch=0").seen == whole[3:]
 
 
-@pytest.mark.parametrize(("epochs", "options"), [(1, {"limit_train_batches": 2}), (None, {"limit_train_batches": 2})])
-def test_the_record_loader_resumes_in_lightnings_shortened_epochs(fit, epochs, options):
+@pytest.mark.parametrize("epochs", [1, None])
+def test_the_record_loader_resumes_in_lightnings_shortened_epochs(fit, epochs):
     def make():
         return DataLoader(range(12), batch_size=2, shuffle=True, num_epochs=epochs)
 
-    whole = fit(make(), **options).seen
+    whole = fit(make(), limit_train_batches=2).seen
     assert whole[:2] != whole[2:]
     for checkpoint, done in ("step=1", 1), ("step=2", 2), ("step=3", 3), ("epoch=0", 2):
-        assert fit(make(), checkpoint, **options).seen == whole[done:], checkpoint
+        assert fit(make(), checkpoint, limit_train_batches=2).seen == whole[done:], checkpoint
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,15 @@ def test_lightning_changes_the_global_batch_only_between_epochs(fit, make):
 def test_lightning_may_change_the_batch_after_a_shortened_epoch(fit):
     fit(shuffled(2), limit_train_batches=2)
     assert len(fit(shuffled(3), "epoch=0", limit_train_batches=2).seen) == 2
+
+
+def test_a_checkpoint_from_an_epochs_end_brings_its_drop_last_and_allows_other_data(fit):
+    def in_order(length, **options):
+        return gl.StatefulDataLoader(range(length), local_batch_size=2, device="cpu", **options)
+
+    fit(in_order(3, drop_last=True))
+    assert fit(in_order(3), "epoch=0").seen == [[0, 1]]
+    assert fit(in_order(4), "epoch=0").seen == [[0, 1], [2, 3]]
 
 
 def test_lightnings_sanity_check_takes_nothing_from_a_shuffled_validation(fit):

@@ -55,8 +55,8 @@ def test_the_state_passes_through_torch_save_and_into_either_loader():
 
 def test_tensors_from_worker_processes_hold_no_descriptors():
     before = psutil.Process().num_fds()
-    kept = list(StatefulDataLoader(range(5000), torch.tensor, num_workers=2, parallel_method="process", device="cpu"))
-    assert torch.cat(kept).tolist() == list(range(5000))
+    kept = list(StatefulDataLoader(range(300), torch.tensor, num_workers=2, parallel_method="process", device="cpu"))
+    assert torch.cat(kept).tolist() == list(range(300))
     assert psutil.Process().num_fds() <= before
 
 

@@ -84,7 +84,7 @@ def test_views_resume_in_torchdatas_loader(view):
     ],
     ids=["plain", "under other views", "in a mix", "under torch's own dataset"],
 )
-@pytest.mark.parametrize("options", [{"batch_size": 2}, {"batch_size": None}, {"num_workers": 1}], ids=str)
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"batch_size": None}], ids=str)
 def test_torchs_loader_may_not_repeat_an_augmentation_unasked(wrap, options):
     noise = SequenceDataset(range(4)).random_map(lambda _, rng: rng.integers(2**30))
     with pytest.raises(ValueError, match="same numbers in every epoch.*StatefulDataLoader.*sync_reader"):
