@@ -31,6 +31,7 @@ class Database:
         }
         self._connection = duckdb.connect(config=settings)
         self.rows("SET memory_limit = ?", os.environ.get("GUIDELOOM_SQL_MEMORY", "1GB"))
+        self.rows("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")  # Not the machine's, so that all ranks agree.
         self.rows("SET enable_progress_bar = false; SET enable_external_access = false; SET lock_configuration = true")
 
     def __enter__(self) -> Self:
@@ -73,7 +74,8 @@ class Database:
             yield
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if self._failures:
-                raise self._failures[0] from None
+                failure, self._failures[:] = self._failures[0], []
+                raise failure from None
             if "Out of Memory" in str(error):
                 raise ColumnError(
                     "The query ran out of memory or of temporary disk space. Raise GUIDELOOM_SQL_MEMORY, as in 8GB, or "

@@ -1,57 +1,30 @@
 """The columns of a dataset's records, or of a selection's, read and written a shard at a time."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from guideloom._columns._arrow import TEXT, pa
 from guideloom._columns._names import BUILT_IN, POSITION
 from guideloom._columns._origins import has_text_ids, origins_of
-from guideloom._columns._store import Column, ColumnStore, Piece
-from guideloom._columns._values import common_schema, conformed, from_parquet, table_of, to_parquet
+from guideloom._columns._record import Column
+from guideloom._columns._store import ColumnStore
+from guideloom._columns._types import for_sql, stored_field
+from guideloom._columns._values import common_schema, from_parquet, table_of
+from guideloom._columns._writing import Write, write_columns
 from guideloom._inputs import listed
 from guideloom._shards import RecordSource
-from guideloom._util import Ints, running_total
+from guideloom._util import Ints
 from guideloom._workers import in_parallel
 from guideloom.errors import ColumnError
 from guideloom.io import run
 
+T = TypeVar("T")
+
 _READERS = 2  # Shards that are read and decoded at once, while DuckDB works on another.
-
-
-class ColumnWriter:
-    """Takes the values of every shard in turn, and then commits them."""
-
-    def __init__(self, store: ColumnStore, field: Any, job: str | None = None) -> None:
-        self._store, self._field, self._job = store, field, job
-        self._first_record = running_total(store.table.records)
-        self._pieces: list[Piece] = []
-        self.missing = 0
-
-    def add(self, values: Any) -> None:
-        shard, name = len(self._pieces), self._field.name
-        table = pa.table({"record": np.arange(*self._first_record[shard : shard + 2]), name: values})
-        self._pieces.append(self._store.put(name, shard, to_parquet(table)))
-        self.missing += table[name].null_count
-
-    def commit(self) -> None:
-        field, schema = self._field, bytes(pa.schema([self._field]).serialize())
-        kind = "text" if field.type == TEXT else str(field.type)
-        self._store.commit(Column(field.name, kind, schema, self.missing, self._job, self._pieces))
-
-
-def write_tables(store: ColumnStore, schema: Any, tables: Iterable[Any], job: str | None = None) -> None:
-    """Store the columns of a schema, from a table for each shard. Those that a table lacks have no values there."""
-    writers = [ColumnWriter(store, field, job) for field in schema]
-    for table in tables:
-        for writer, values in zip(writers, conformed(table, schema).columns, strict=True):
-            writer.add(values)
-    for writer in writers:
-        writer.commit()
 
 
 class Part(NamedTuple):
@@ -73,6 +46,15 @@ class Documents:
     def names(self) -> list[str]:
         return [*BUILT_IN, *(column.name for column in self.store.columns())]
 
+    def reading(self, read: Callable[[], T]) -> T:
+        """Call a function that reads columns from here, and again if another process replaces one meanwhile."""
+
+        def afresh() -> T:
+            self._stored.clear()
+            return read()
+
+        return self.store.reading(afresh)
+
     def unknown(self, name: str, hint: str = "") -> ColumnError:
         close = difflib.get_close_matches(name, self.names, 1)
         advice = f"Did you mean {close[0]!r}?" if close else hint or self.store.how_to_add()
@@ -85,11 +67,13 @@ class Documents:
         if name.lower() in BUILT_IN:
             is_text = name.lower() == "file" or (name.lower() == "id" and self._has_text_ids)
             return pa.field(name.lower(), TEXT if is_text else pa.int64())
-        if (column := self._stored.get(name) or self.store.find(name)) is None:
-            raise self.unknown(name)
-        self.store.refuse_stale(column)
-        self._stored[column.name] = column
-        return pa.ipc.read_schema(pa.py_buffer(column.arrow_schema)).field(0)
+        if (column := self._stored.get(name)) is None:
+            if (column := self.store.find(name)) is None:
+                raise self.unknown(name)
+            self.store.refuse_stale(column)
+            self._stored[column.name] = column
+        field = stored_field(column)
+        return field.with_type(for_sql(field.type))
 
     def compact(self, field: Any) -> Any:
         """Return the field in which to ask for a column, to scan it. Text that is very small on disk has few values."""
@@ -148,6 +132,9 @@ class Documents:
 
     def column(self, name: str) -> Any:
         """Read a whole column, in the source's order."""
+        return self.reading(lambda: self._column(name))
+
+    def _column(self, name: str) -> Any:
         field = self.field(name)
         tables = list(self.tables([field]))
         values = pa.chunked_array([chunk for table in tables for chunk in table.column(0).chunks], field.type)
@@ -155,17 +142,17 @@ class Documents:
             return values
         return values.take(pa.concat_tables(tables)[POSITION].to_numpy().argsort())
 
-    def check_writable(self, names: Iterable[str], overwrite: bool) -> None:
+    def check_writable(self, names: Iterable[str]) -> None:
         if self.source.has_repeats:
             raise ColumnError(
                 "This selection repeats records, but each has one value. Write through one that does not."
             )
         for name in names:
-            self.store.check_writable(name, overwrite)
+            self.store.check_writable(name)
 
     def add(self, name: str, values: Any, overwrite: bool) -> None:
         """Store a user's values, which are in the source's order."""
-        self.check_writable([name], overwrite)
+        self.check_writable([name])
         if isinstance(values, str | bytes | dict | set) or not isinstance(values, Iterable):
             raise TypeError(f"values must be an array or a list, with a value for each record, not {type(values)}.")
         table = table_of({name: values if hasattr(values, "__array__") else list(values)})
@@ -174,29 +161,6 @@ class Documents:
                 f"There are {len(table):,} values of {name!r} for {self.source.num_records:,} records. Give one for "
                 "each, or match them by a key with join_columns."
             )
-        schema = common_schema([table])
-        self.write(schema, (conformed(table.take(part.positions), schema) for part in self.parts()))
-
-    def write(self, schema: Any, tables: Iterable[Any]) -> None:
-        """Store columns, of which there is a table for each part. Records outside the source keep their values."""
-        is_partial = self.source.num_records < self._shards.num_records
-        earlier = [self.field(name) for name in schema.names if is_partial and self._is_current(name)]
-        renamed = [next(name for name in schema.names if name.lower() == old.name.lower()) for old in earlier]
-        if earlier:
-            old_schema = pa.schema(old.with_name(name) for old, name in zip(earlier, renamed, strict=True))
-            schema = common_schema([schema.empty_table(), old_schema.empty_table()])
-
-        def of_shard(part: Part, given: Any) -> Any:
-            if part.within is None:
-                return given
-            count, fields = int(self._shards.table.records[part.shard]), [self.field("record"), *earlier]
-            others = self.shard_table(fields, part.shard).rename_columns(["record", *renamed])
-            rows = np.arange(count)
-            rows[part.within] = count + np.arange(len(part.within))
-            return pa.concat_tables([conformed(others, schema), conformed(given, schema)]).take(rows)
-
-        write_tables(self.store, schema, starmap(of_shard, zip(self.parts(), tables, strict=True)))
-
-    def _is_current(self, name: str) -> bool:
-        column = self.store.find(name)
-        return column is not None and not self.store.staleness(column)
+        parts = list(self.parts())
+        how = Write(overwrite, rows=[part.within for part in parts])
+        write_columns(self.store, common_schema([table]), lambda: (table.take(part.positions) for part in parts), how)

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from guideloom._columns._arrow import pa
+from guideloom._columns._arrow import TEXT, pa, pc
+from guideloom._columns._cells import Spelling
 from guideloom._columns._names import add_name
 from guideloom._columns._values import common_schema, conformed, table_of
 from guideloom._inputs import (
@@ -40,6 +41,7 @@ class GivenTable:
         table: Any,
         keys: dict[str, str],
         keep: dict[str, str] | None,
+        spelling: Spelling,
         encoding: str | None,
         storage_options: Mapping[str, Any] | None,
     ) -> None:
@@ -51,19 +53,19 @@ class GivenTable:
         self._options = ReadOptions.of_fields(first, None if keep is None else tuple(others), "--on", encoding)
         self._found: set[str] = set()
         self._fields: list[str] = []  # Of the first row, for errors.
-        self.name, self.is_empty = "the table", False
+        self.name, self.is_empty, self.spelling = "the table", False, spelling
+        self._files = _files_named(table)
+        self.is_in_files = self._files is not None
 
     def pieces(self) -> Iterator[Any]:
-        table = [self._table] if isinstance(self._table, str | os.PathLike) else self._table
-        if isinstance(table, list | tuple) and table and all(isinstance(each, str | os.PathLike) for each in table):
-            files = find_files(table, None, self._storage_options or {})
-            self.name = ", ".join(Url(os.fspath(path)).path for path in table[:3]) + (
-                " and more" if len(table) > 3 else ""
-            )
-            for source in files:
+        if self._files:
+            sources = find_files(self._files, None, self._storage_options or {})
+            self.name = ", ".join(Url(os.fspath(path)).path for path in self._files[:3])
+            self.name += " and more" if len(self._files) > 3 else ""
+            for source in sources:
                 yield from self._of_file(source)
         else:
-            yield from map(self._of_batch, _in_memory(table).to_batches(16 * _ROWS))
+            yield from map(self._of_batch, _in_memory(self._table).to_batches(16 * _ROWS))
         if not self._fields:
             if self._keeps_all or len(self._paths) > len(self._keys):
                 raise ColumnError(f"There are no rows in {self.name}.")
@@ -74,6 +76,8 @@ class GivenTable:
         for name, path in self._paths.items():
             if name not in self._found:
                 raise self._no_field(self.name, name, path)
+        for name in self.spelling.as_text - self._paths.keys():
+            raise ColumnError(f"--as-text names {name!r}, but the columns are {listed(self._paths)}.")
 
     def _no_field(self, place: str, name: str, path: str) -> ColumnError:
         advice = f"If the key has another name there, give --on {name}=NAME." if name in self._keys else "See --keep."
@@ -108,6 +112,8 @@ class GivenTable:
             if self._keeps_all:
                 self._flatten(record, "", row)
             self._found.update(row)
+            if missing := self.spelling.missing:
+                row = {name: value for name, value in row.items() if str(value).strip() not in missing}
             return {name: kept_value(value) for name, value in row.items()}
         except UnicodeError as error:
             raise RecordError(f"{source.name}, line {line}: {not_unicode(error)}.") from None
@@ -135,7 +141,24 @@ class GivenTable:
             if name not in columns:
                 raise self._no_field(self.name, name, path)
         self._found.update(columns)
+        if self.spelling.missing:
+            columns = {name: _without(self.spelling.missing, values) for name, values in columns.items()}
         return table_of(columns)
+
+
+def _files_named(table: Any) -> list[Any] | None:
+    paths = [table] if isinstance(table, str | os.PathLike) else table
+    if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        return list(paths)
+    return None
+
+
+def _without(missing: frozenset[str], values: Any) -> Any:
+    """Take out the values that are spelled in one of these ways."""
+    with suppress(pa.ArrowException):  # Lists have no spelling.
+        is_missing = pc.is_in(pc.utf8_trim_whitespace(values.cast(TEXT)), pa.array(sorted(missing), TEXT))
+        return pc.if_else(is_missing, None, values)
+    return values
 
 
 def _arrays(fields: Any, arrays: list[Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
@@ -153,14 +176,21 @@ def _in_memory(table: Any) -> Any:
         table = table.reset_index(drop=not any(table.index.names), allow_duplicates=True)
         if table.columns.has_duplicates:
             raise ColumnError(f"Two columns of the table have one name: {listed(table.columns)}. Rename one.")
-        with suppress(pa.ArrowException, OverflowError):
-            return pa.Table.from_pandas(table, preserve_index=False)
-        return _settled(table_of({str(name): values for name, values in table.items()}))
+        return pa.table({str(name): _of_series(str(name), values) for name, values in table.items()})
     if hasattr(table, "__arrow_c_stream__"):
         return pa.table(table)
     raise TypeError(
         f"table must be a path or a list of them, an Arrow table, a DataFrame or a dict of columns, not {type(table)}."
     )
+
+
+def _of_series(name: str, values: Any) -> Any:
+    """Convert a column of a DataFrame. Dicts stay structs, whose fields become columns."""
+    if values.dtype == object:
+        with suppress(pa.ArrowException, OverflowError):
+            if pa.types.is_struct((array := pa.array(values, from_pandas=True)).type):
+                return array
+    return _settled(table_of({name: values})).column(0)
 
 
 def _settled(table: Any) -> Any:

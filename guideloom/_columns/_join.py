@@ -1,16 +1,19 @@
 """Columns from a table of the user's, matched to the records by a key."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from guideloom._columns._arrow import pa
+from guideloom._columns._cells import Spelling
 from guideloom._columns._database import Database
 from guideloom._columns._documents import Documents
 from guideloom._columns._given import GivenTable
+from guideloom._columns._keys import Side, comparable
 from guideloom._columns._names import POSITION, named_paths
 from guideloom._columns._reports import JoinReport
-from guideloom._columns._values import common_schema, conformed, from_parquet, to_parquet
+from guideloom._columns._types import carrier, with_text_for_null
+from guideloom._columns._values import Spool, common_schema, conformed
+from guideloom._columns._writing import Write, write_columns
 from guideloom.errors import ColumnError
 
 _EXAMPLES = 3
@@ -23,6 +26,7 @@ def join(
     keep: str | Iterable[str] | None,
     mark: str | None,
     overwrite: bool,
+    spelling: Spelling,
     encoding: str | None,
     storage_options: Mapping[str, Any] | None,
 ) -> JoinReport:
@@ -31,20 +35,26 @@ def join(
     if not keys:
         raise ValueError("on must name at least one column to match by, such as 'id'.")
     kept = None if keep is None and mark is None else named_paths("keep", keep or ())
-    marks, our_keys = [] if mark is None else [mark], list(map(documents.field, keys))
-    documents.check_writable([*(kept or ()), *marks], overwrite)
-    given = GivenTable(table, keys, kept, encoding, storage_options)
+    marks = [] if mark is None else [mark]
+    for name in keys:
+        documents.field(name)
+    documents.check_writable([*(kept or ()), *marks])
+    given = GivenTable(table, keys, kept, spelling, encoding, storage_options)
     with Database() as database:
-        spool = _Spool(database.scratch, given.pieces())
-        schema = common_schema(spool)
+        spool = Spool(database.scratch, given.pieces())
+        schema = common_schema(spool, spelling if given.is_in_files or spelling.as_text else None, keys)
         values = [field for field in schema if field.name not in keys]
+        values = [
+            field if field.type == pa.null() else field.with_type(with_text_for_null(field.type)) for field in values
+        ]
         written = pa.schema([*values, *((name, pa.bool_()) for name in marks)])
         if not written.names:
             raise ColumnError(f"{given.name} has only the key. To store which records it lists, give --mark NAME.")
         if mark is not None and mark.lower() in (field.name.lower() for field in values):
             raise ColumnError(f"{mark!r} is the name of the mark and of a kept field. Give one of them another.")
-        documents.check_writable(written.names, overwrite)
-        match = _Match(database, documents, our_keys, spool, list(map(schema.field, keys)), values)
+        documents.check_writable(written.names)
+        their_keys = [pa.field(name, with_text_for_null(schema.field(name).type)) for name in keys]
+        match = documents.reading(lambda: _Match(database, documents, given, spool, their_keys, values))
         match.refuse_repeats(given.name, documents.store.path)
         report = match.report(tuple(written.names))
         if not report.matched_records and not given.is_empty:
@@ -53,22 +63,12 @@ def join(
                 f"have keys such as {list(report.unmatched_row_keys)}, and the records "
                 f"{list(report.unmatched_record_keys)}. See --on: data without ids can be matched by record."
             )
-        tables = match.tables([len(part.positions) for part in documents.parts()])
-        documents.write(written, (each.select(range(len(written))).rename_columns(written.names) for each in tables))
+        rows = [part.within for part in documents.parts()]
+        counts = documents.store.table.records.tolist()
+        sizes = [count if own is None else len(own) for own, count in zip(rows, counts, strict=True)]
+        how = Write(overwrite, rows=rows, only_adds=True)
+        write_columns(documents.store, written, lambda: match.tables(written, sizes), how)
     return report
-
-
-class _Spool:
-    """Tables on disk, to go through more than once."""
-
-    def __init__(self, folder: str, tables: Iterable[Any]) -> None:
-        self._files: list[Path] = []
-        for table in tables:
-            self._files.append(Path(folder, f"{len(self._files)}.parquet"))
-            self._files[-1].write_bytes(to_parquet(table))
-
-    def __iter__(self) -> Iterator[Any]:
-        return (from_parquet(file.read_bytes()) for file in self._files)
 
 
 class _Match:
@@ -78,28 +78,36 @@ class _Match:
         self,
         database: Database,
         documents: Documents,
-        our_keys: list[Any],
-        spool: _Spool,
+        given: GivenTable,
+        spool: Spool,
         their_keys: list[Any],
         values: list[Any],
     ) -> None:
+        our_keys = [documents.field(key.name) for key in their_keys]
         self._database, self._is_by_id = database, [key.name for key in our_keys] == ["id"]
         self._values = [f"v{number}" for number in range(len(values))]
         names = [f"k{number}" for number in range(len(our_keys))]
         self._keys = ", ".join(names)
-        # An id that is a number on one side is often text on the other.
-        keys = ", ".join(
-            name if _are_comparable(ours.type, theirs.type) else f"{name}::TEXT AS {name}"
-            for name, ours, theirs in zip(names, our_keys, their_keys, strict=True)
-        )
-        ours, theirs = [documents.field("record"), *our_keys], pa.schema([*their_keys, *values])
+        ours = [documents.field("record"), *our_keys]
         ours_renamed = _renamed([*ours, pa.field(POSITION, pa.int64())], ["record", *names, POSITION])
         database.register("our_rows", ours_renamed, lambda: documents.tables(ours))
-        their_fields = _renamed(theirs, [*names, *self._values])
-        database.register("their_rows", their_fields, lambda: (conformed(table, theirs) for table in spool))
-        database.rows(f"CREATE TEMP TABLE ours AS SELECT record, {keys} FROM our_rows")
-        columns = ", ".join([keys, *self._values, "true AS is_listed"])
-        database.rows(f"CREATE TEMP TABLE theirs AS SELECT {'' if values else 'DISTINCT'} {columns} FROM their_rows")
+        typed = pa.schema([*their_keys, *values])
+        carried = pa.schema([*their_keys, *(field.with_type(carrier(field.type)) for field in values)])
+
+        def their_tables() -> Iterator[Any]:
+            return (conformed(table, typed, given.spelling.decimal).cast(carried) for table in spool)
+
+        database.register("their_rows", _renamed(carried, [*names, *self._values]), their_tables)
+        our_columns, their_columns = ["record"], [*self._values, "true AS is_listed"]
+        for name, our_key, their_key in zip(names, our_keys, their_keys, strict=True):
+            our_side = Side("our_rows", documents.store.path, our_key.type)
+            their_side = Side("their_rows", given.name, their_key.type)
+            our_expression, their_expression = comparable(database, name, our_key.name, our_side, their_side)
+            our_columns.append(f"{our_expression} AS {name}")
+            their_columns.append(f"{their_expression} AS {name}")
+        database.rows(f"CREATE OR REPLACE TEMP TABLE ours AS SELECT {', '.join(our_columns)} FROM our_rows")
+        select = "SELECT" if values else "SELECT DISTINCT"
+        database.rows(f"CREATE TEMP TABLE theirs AS {select} {', '.join(their_columns)} FROM their_rows")
 
     def refuse_repeats(self, table: str, dataset: str) -> None:
         if found := self._repeated("theirs WHERE COLUMNS('^k[0-9]+$') IS NOT NULL"):
@@ -124,19 +132,22 @@ class _Match:
         records = self._database.rows("SELECT count(*) FROM ours")[0][0]
         return JoinReport(columns, records - counts[0], counts[0], counts[1], examples[0], examples[1])
 
-    def tables(self, sizes: list[int]) -> Iterator[Any]:
+    def tables(self, schema: Any, sizes: list[int]) -> Iterator[Any]:
         """Yield the values, and then whether a row matched, in the order in which the records are stored."""
         columns = ", ".join([*self._values, "is_listed IS NOT NULL"])
         query = f"SELECT {columns} FROM ours LEFT JOIN theirs USING ({self._keys}) ORDER BY record"
-        return self._database.tables(query, sizes)
+        for table in self._database.tables(query, sizes):
+            arrays = [_typed(values, field.type) for field, values in zip(schema, table.columns, strict=False)]
+            yield pa.table(arrays, schema.names)
+
+
+def _typed(values: Any, kind: Any) -> Any:
+    """Give values that came through DuckDB their own type again."""
+    return values if values.null_count == len(values) else values.cast(kind)
 
 
 def _renamed(fields: Iterable[Any], names: list[str]) -> list[Any]:
     return [field.with_name(name) for field, name in zip(fields, names, strict=True)]
-
-
-def _are_comparable(*kinds: Any) -> bool:
-    return kinds[0] == kinds[1] or all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
 
 
 def _key(row: tuple[Any, ...]) -> Any:

@@ -14,6 +14,7 @@ from guideloom._columns._arrow import TEXT, pa
 from guideloom._columns._database import Database, QueryError, duckdb
 from guideloom._columns._documents import Documents
 from guideloom._columns._names import POSITION
+from guideloom._columns._types import carrier
 from guideloom._util import Ints
 from guideloom.errors import ColumnError
 
@@ -33,7 +34,11 @@ _UNREPEATABLE = {
     *_CLOCKS,
     *("random", "uuid", "uuidv4", "uuidv7", "gen_random_uuid", "now", "today", "transaction_timestamp"),
     *("get_current_time", "get_current_timestamp", "current_localtime", "current_localtimestamp"),
+    *("ago", "pg_conf_load_time", "pg_postmaster_start_time", "setseed", "reservoir_quantile", "current_setting"),
+    *("txid_current", "current_transaction_id", "current_query_id", "current_connection_id", "version"),
 }
+# Any other reads files, tells of the machine, or runs SQL that is given as text, which cannot be checked.
+_TABLE_FUNCTIONS = {"range", "generate_series", "repeat", "json_each", "json_tree", "unnest"}
 
 
 def where(documents: Documents, condition: str) -> tuple[Ints, int]:
@@ -108,11 +113,19 @@ def _mentioned(database: Database, condition: str, query: str) -> dict[str, str]
         names |= {name.lower(): name for name in node.get("column_names", ())}
         if node.get("class") == "STAR" or node.get("using_columns") or node.get("ref_type") == "NATURAL":
             names["*"] = "*"
-        if function in _UNREPEATABLE or node.get("sample") or _CLOCKS & names.keys():
+        is_age_today = function == "age" and len(node["arguments"]) < 2
+        if function in _UNREPEATABLE or is_age_today or node.get("sample") or _CLOCKS & names.keys():
             raise ColumnError(
                 f"The condition {shown} would choose other records each time. For a repeatable sample, use a hash, as "
-                "in md5_number(record::TEXT) % 10 = 0."
+                "in md5_number(record::TEXT) % 10 = 0. In the place of today, name a date."
             )
+        if node.get("type") == "TABLE_FUNCTION":
+            source = str(node["function"].get("function_name")).lower()
+            if source not in _TABLE_FUNCTIONS:
+                raise ColumnError(
+                    f"The condition {shown} reads from {source}(), which is disabled. Subqueries can read `documents`, "
+                    "and `annotate` brings in the values of a file."
+                )
         if function in ("unnest", "unlist"):
             raise ColumnError(f"The condition {shown} must give one answer for each record. Try list_contains.")
     return names
@@ -129,37 +142,44 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
             waiting += node
 
 
-def _register(database: Database, documents: Documents, name: str) -> Any:
+def _register(database: Database, documents: Documents, field: Any, kind: Any) -> None:
+    """Let queries read one column, as `value` of this type."""
+    schema = pa.schema([("value", kind), _POSITION])
+    database.register(
+        "documents",
+        schema,
+        lambda: (each.rename_columns(schema.names).cast(schema) for each in documents.tables([field])),
+    )
+
+
+def group(documents: Documents, name: str) -> list[tuple[Any, Ints]]:
+    """List each value of a column, with None last, and the positions of the records that have it."""
     field = documents.field(name)
-    database.register("documents", [field.with_name("value"), _POSITION], lambda: documents.tables([field]))
-    return field
-
-
-def group(documents: Documents, name: str) -> Iterator[tuple[Any, Ints]]:
-    """Yield each value of a column, with None last, and the positions of the records that have it."""
+    if pa.types.is_nested(field.type):
+        raise ColumnError(f"{name!r} holds lists, which make no groups. Try where with list_contains.")
     with Database() as database:
-        if pa.types.is_nested(_register(database, documents, name).type):
-            raise ColumnError(f"{name!r} holds lists, which make no groups. Try where with list_contains.")
+        _register(database, documents, field, carrier(field.type))
         counts = database.rows("SELECT value, count(*) FROM documents GROUP BY 1 ORDER BY 1 LIMIT ?", MAX_GROUPS + 1)
         if len(counts) > MAX_GROUPS:
             raise ColumnError(f"{name!r} has more than {MAX_GROUPS:,} different values. Group by a coarser column.")
+        values = pa.array([value for value, _ in counts], carrier(field.type)).cast(field.type).to_pylist()
         query = f"SELECT {POSITION} FROM documents ORDER BY value, {POSITION}"
-        for (value, _), table in zip(counts, database.tables(query, [count for _, count in counts]), strict=True):
-            yield value, table.column(0).to_numpy()
+        tables = database.tables(query, [count for _, count in counts])
+        return [(value, table.column(0).to_numpy()) for value, table in zip(values, tables, strict=True)]
 
 
-def summarize(documents: Documents, name: str) -> dict[str, Any]:
+def summarize(database: Database, documents: Documents, name: str) -> dict[str, Any]:
     """Count a column's missing values. Give the range and mean of numbers, and the commonest of other values."""
-    with Database() as database:
-        kind = _register(database, documents, name).type
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-            query = "SELECT count(*) - count(value), min(value), avg(value), max(value) FROM documents"
-            return dict(zip(("missing", "min", "mean", "max"), database.rows(query)[0], strict=True))
-        database.rows(
-            "CREATE TEMP TABLE counts AS SELECT value::TEXT AS value, count(*) AS n FROM documents GROUP BY 1"
-        )
-        ((missing, distinct),) = database.rows(
-            "SELECT (sum(n) FILTER (value IS NULL))::BIGINT, count(value) FROM counts"
-        )
-        commonest = database.rows("SELECT value, n FROM counts WHERE value IS NOT NULL ORDER BY n DESC, value LIMIT 5")
-        return {"missing": missing or 0, "distinct": distinct, "commonest": dict(commonest)}
+    field = documents.field(name)
+    _register(database, documents, field, field.type)
+    if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_decimal(field.type):
+        query = "SELECT count(*) - count(value), min(value), avg(value), max(value) FROM documents"
+        return dict(zip(("missing", "min", "mean", "max"), database.rows(query)[0], strict=True))
+    rows = database.rows("""
+        SELECT value, n, sum(n) FILTER (value IS NULL) OVER ()::BIGINT, count(value) OVER ()
+        FROM (SELECT value::TEXT AS value, count(*) AS n FROM documents GROUP BY 1)
+        ORDER BY value IS NULL, n DESC, value LIMIT 5
+    """)
+    missing, distinct = rows[0][2:] if rows else (0, 0)
+    commonest = {value: count for value, count, *_ in rows if value is not None}
+    return {"missing": missing or 0, "distinct": distinct, "commonest": commonest}

@@ -1,19 +1,36 @@
 """Users' values as Arrow tables, and one type for a column that comes in pieces.
 
-A column holds numbers, booleans, text, bytes or times, or lists of one of those. Anything else becomes JSON text. NaN
-is stored as missing, since SQL counts it as greater than every number.
+A column holds numbers, booleans, text, bytes or times, or lists of one of those to any depth. Anything else becomes
+JSON text, and a list of anything else a list of such texts. NaN is stored as missing, since SQL counts it as greater
+than every number.
 """
 
-import json
+import datetime
+import numbers
 import warnings
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._columns._arrow import TEXT, pa, pc, pq
+from guideloom._columns._cells import Spelling, Survey, parsed
+from guideloom._columns._types import (
+    TEXT_LIST,
+    as_text,
+    as_text_lists,
+    cast_to,
+    common_type,
+    for_sql,
+    innermost,
+    is_list,
+    is_storable,
+)
 from guideloom._inputs import Cell
 from guideloom._util import is_tensor
 from guideloom.errors import ColumnError
@@ -22,13 +39,9 @@ from guideloom.errors import ColumnError
 _CELLS = {b"guideloom": b"cells"}  # It came from CSV, and may spell numbers.
 _MIXED = {b"guideloom": b"mixed"}  # It stands for values of several kinds.
 
-_NO_VALUE = ["", "na", "n/a", "nan", "null", "none", "#n/a"]
-_INTEGER = "-?(0|[1-9][0-9]{0,17})"  # With a leading zero or more digits, it is a code rather than a number.
-_SPELLINGS = [
-    (pa.bool_(), "true|false"),
-    (pa.int64(), _INTEGER),
-    (pa.float64(), r"[+-]?(((0|[1-9][0-9]{0,14})(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)"),
-]
+_LISTS = (list, tuple, np.ndarray)
+# Arrow would convert one of these into another without a word, such as true into 1.0, or 5 into a time.
+_FAMILIES: list[Any] = [bool | np.bool_, np.timedelta64, numbers.Number, str, bytes | bytearray, dict, datetime.date]
 
 
 def table_of(columns: Mapping[str, Any]) -> Any:
@@ -40,7 +53,7 @@ def table_of(columns: Mapping[str, Any]) -> Any:
 
 def _converted(name: str, values: Any) -> tuple[Any, dict[bytes, bytes] | None]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _storable(values), None
+        return _storable(name, values), None
     if is_tensor(values):
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
@@ -48,132 +61,142 @@ def _converted(name: str, values: Any) -> tuple[Any, dict[bytes, bytes] | None]:
         array = values if hasattr(values, "iloc") or np.ma.isMaskedArray(values) else np.asarray(values)
         if array.ndim != 1:
             raise ColumnError(f"The values of {name!r} have the shape {array.shape}. Give one value for each record.")
-        with suppress(pa.ArrowException, OverflowError, UnicodeError):
-            return _storable(pa.array(array, from_pandas=True)), None
+        # Arrow ends NumPy's strings at their first zero, and objects need the checks below.
+        if not (isinstance(array.dtype, np.dtype) and array.dtype.kind in "SUO"):
+            with suppress(pa.ArrowException, OverflowError, UnicodeError):
+                return _storable(name, pa.array(array, from_pandas=True)), None
         values = array.tolist()
-    kinds = {*map(type, values)} - {type(None)}
+    return _of_objects(name, values)
+
+
+def _of_objects(name: str, values: Any) -> tuple[Any, dict[bytes, bytes] | None]:
+    kinds = _kinds(values)
     if Cell in kinds:
-        return _as_text(values), _CELLS
-    if dict not in kinds and not (bool in kinds and len(kinds) > 1):
+        return as_text(values), _CELLS
+    if len(kinds) > 1:
+        values = [None if _is_missing(value) else value for value in values]
+        kinds = _kinds(values)
+    are_lists = bool(kinds) and all(issubclass(kind, _LISTS) for kind in kinds)
+    if datetime.date in kinds and any(issubclass(kind, datetime.datetime) for kind in kinds):
+        midnight = datetime.time()
+        values = [datetime.datetime.combine(at, midnight) if type(at) is datetime.date else at for at in values]
+    if _are_of_one_family(values):
         with suppress(pa.ArrowException, OverflowError, UnicodeError):
-            if _is_storable((array := pa.array(values, from_pandas=True)).type):
-                return _storable(array), None
+            if is_storable((array := pa.array(values, from_pandas=True)).type):
+                return _storable(name, array), None
     if kinds == {int}:
         with suppress(pa.ArrowException, OverflowError):  # Hashes, mostly.
             return pa.array(values, pa.uint64()), None
-    return _as_text(values), _MIXED if len(kinds) > 1 or int in kinds else None
+    if are_lists:
+        return as_text_lists(values), None
+    is_mixed = len(kinds) > 1 or int in kinds or datetime.datetime in kinds
+    return as_text(values), _MIXED if is_mixed else None
 
 
-def _is_storable(kind: Any) -> bool:
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    inner = kind.value_type if is_list else kind
-    return not pa.types.is_nested(inner) and not isinstance(inner, pa.BaseExtensionType)
+def _kinds(values: Iterable[Any]) -> set[type]:
+    return {*map(type, values)} - {type(None)}
 
 
-def _storable(array: Any) -> Any:
+def _is_missing(value: Any) -> bool:
+    is_nan = isinstance(value, float | np.floating) and value != value
+    return is_nan or type(value).__name__ in ("NAType", "NaTType")  # Those of pandas.
+
+
+def _are_of_one_family(values: Any) -> bool:
+    """Say whether Arrow would keep these values, and the items of any lists, as they are."""
+    kinds = _kinds(values)
+    if kinds == {np.ndarray} and all(each is None or each.dtype.kind in "iuf" for each in values):
+        return True
+    if kinds and all(issubclass(kind, _LISTS) for kind in kinds):
+        lists = (each.ravel() if isinstance(each, np.ndarray) else each for each in values if each is not None)
+        return _are_of_one_family(list(chain.from_iterable(lists)))
+    families = {next((family for family in _FAMILIES if issubclass(kind, family)), kind) for kind in kinds}
+    if families == {datetime.date}:  # Dates, times with a zone and times without one do not mix.
+        zones = {getattr(value, "tzinfo", "a date") for value in values if value is not None}
+        return len({zone if zone in (None, "a date") else "a zone" for zone in zones}) == 1
+    if families == {datetime.time}:
+        return all(value is None or value.tzinfo is None for value in values)
+    return len(families) <= 1 and dict not in families
+
+
+def _storable(name: str, array: Any) -> Any:
     if pa.types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
-    if not _is_storable(array.type):
-        return _as_text(array.to_pylist())
-    if array.type in (pa.string(), pa.string_view()):
-        return array.cast(TEXT)
+    if not is_storable(array.type):
+        return as_text_lists(array.to_pylist()) if is_list(array.type) else as_text(array.to_pylist())
+    array = array.cast(TEXT if array.type == pa.string() else for_sql(array.type))
+    items = innermost(array.type)
+    if pa.types.is_decimal256(items) or pa.types.is_interval(items):
+        raise ColumnError(f"The values of {name!r} are {items}, which no column can hold. Cast them to another type.")
     if pa.types.is_floating(array.type):
-        array = array.cast(pa.float32()) if array.type == pa.float16() else array
         return pc.if_else(pc.is_nan(array), None, array)
     return array
 
 
-def _as_text(values: Iterable[Any]) -> Any:
-    def text(value: Any) -> bytes | None:
-        if value is None or (isinstance(value, float) and np.isnan(value)):
-            return None
-        if isinstance(value, dict | list | bool):
-            value = json.dumps(value, ensure_ascii=False, default=str)
-        return str(value).encode(errors="backslashreplace")
+def common_schema(tables: Iterable[Any], spelling: Spelling | None = None, keys: Collection[str] = ()) -> Any:
+    """Find a type for each column that holds its values in all of the tables. One without values has the type null.
 
-    return pa.array(map(text, values), TEXT)
-
-
-def _parsed_cells(cells: Any) -> Any:
-    """Return the booleans or numbers that all of the cells spell, or else the cells."""
-    plain = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
-    plain = pc.if_else(pc.is_in(plain, pa.array(_NO_VALUE, TEXT)), None, plain)
-    if plain.null_count == len(plain):
-        return pa.nulls(len(plain))
-    for kind, pattern in _SPELLINGS:
-        if pc.all(pc.match_substring_regex(plain, f"^({pattern})$")).as_py():
-            return plain.cast(kind)
-    return cells
-
-
-def _are_mostly_numbers(cells: Any) -> bool:
-    return bool(pc.mean(pc.match_substring_regex(cells, r"^[+-]?(0|[1-9][0-9]*)([.,][0-9]+)*$")).as_py() > 0.5)
-
-
-def common_schema(tables: Iterable[Any]) -> Any:
-    """Find a type for each column that holds its values in all of the tables. Failing that, it is text."""
-    kinds: dict[str, set[Any]] = {}
-    mixed, of_cells, signed = set(), set(), set()
+    Where no type does, or cells are in doubt, the column is text. That is an error if the user has had a say, by a
+    `spelling`, and otherwise gives a warning. `keys` are only compared, so text is right for them.
+    """
+    decimal = spelling and spelling.decimal
+    kinds: dict[str, set[Any]] = defaultdict(set)
+    surveys: dict[str, Survey] = defaultdict(lambda: Survey(decimal))
+    mixed, signed = set(), set()
     for table in tables:
         for field, values in zip(table.schema, table.columns, strict=True):
             kind = field.type
             if field.metadata == _MIXED:
                 mixed.add(field.name)
             elif field.metadata == _CELLS:
-                of_cells.add(field.name)
-                kind = _parsed_cells(values).type
-                if kind == TEXT and _are_mostly_numbers(values):
-                    mixed.add(field.name)
+                surveys[field.name].add(values)
+                kind = parsed(values, decimal).type
             elif kind == TEXT and 0 < values.null_count == len(values):  # No values say nothing of the type.
                 kind = pa.null()
             elif pa.types.is_signed_integer(kind) and (pc.min(values).as_py() or 0) < 0:
                 signed.add(field.name)
-            kinds.setdefault(field.name, set()).add(kind)
+            kinds[field.name].add(kind)
     fields = []
     for name, found in kinds.items():
-        kind = _common_type(found)
-        if pa.uint64() in found and kind == pa.int64():
-            kind = None if name in signed else pa.uint64()
-        if name in mixed or (kind is None and name not in of_cells):
-            warnings.warn(
-                f"The values of {name!r} are of several kinds, or are numbers that cannot be read, so all are stored "
-                "as text. In a condition, TRY_CAST(... AS DOUBLE) gives those that are plain numbers.",
-                stacklevel=1,
-            )
-        fields.append(pa.field(name, kind or TEXT))
+        kind, doubt = common_type(found), surveys[name].doubt() if name in surveys else None
+        if kind is None and all(map(is_list, found - {pa.null()})):
+            kind = TEXT_LIST
+        if name in mixed or (kind is None and name not in surveys) or (kind == pa.uint64() and name in signed):
+            doubt = "has values of several kinds. Give them all one, or name those that are no value with --missing"
+        if spelling and name in spelling.as_text:
+            kind = TEXT
+        elif doubt:
+            kind = TEXT
+            if name not in keys:
+                _report(name, doubt, refuse=spelling is not None)
+        fields.append(pa.field(name, TEXT if kind is None else kind))
     return pa.schema(fields)
 
 
-def _common_type(kinds: set[Any]) -> Any:
-    schemas = [pa.schema([("", kind)]) for kind in kinds - {pa.null()}] or [pa.schema([("", TEXT)])]
-    with suppress(pa.ArrowException):
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    return None
+def _report(name: str, doubt: str, *, refuse: bool) -> None:
+    if refuse:
+        raise ColumnError(f"The field {name!r} {doubt}. If it is meant as text, give --as-text {name}.")
+    warnings.warn(
+        f"The field {name!r} {doubt.partition('. ')[0]}, so it is stored as text, which no condition compares with a "
+        "number. `annotate` reads it from a file with --decimal and --missing.",
+        stacklevel=1,
+    )
 
 
-def conformed(table: Any, schema: Any) -> Any:
+def conformed(table: Any, schema: Any, decimal: str | None = None) -> Any:
     """Give a table the columns and types of a schema. Those that it lacks have no values."""
-    return pa.table([_conformed_column(table, field) for field in schema], schema=schema)
+    present = {field.name: (field, values) for field, values in zip(table.schema, table.columns, strict=True)}
+    columns = []
+    for field in schema:
+        own, values = present.get(field.name) or (field, pa.chunked_array([pa.nulls(len(table))]))
+        if own.metadata == _CELLS:
+            values = pc.if_else(pc.equal(values, ""), None, values) if field.type == TEXT else parsed(values, decimal)
+        columns.append(cast_to(values, field.type, field.name))
+    return pa.table(columns, schema=schema)
 
 
-def _conformed_column(table: Any, field: Any) -> Any:
-    if field.name not in table.column_names or table[field.name].null_count == len(table):
-        return pa.nulls(len(table), field.type)
-    values = table[field.name]
-    if table.field(field.name).metadata == _CELLS:
-        values = pc.if_else(pc.equal(values, ""), None, values) if field.type == TEXT else _parsed_cells(values)
-    if field.type == TEXT and values.type not in (TEXT, pa.string()):
-        return _as_text(values.to_pylist())
-    if values.type == pa.float32() and field.type == pa.float64():
-        values = values.cast(TEXT)  # So that 0.7 stays 0.7, and is not just below it.
-    try:
-        return values.cast(field.type)
-    except pa.ArrowException as error:
-        raise ColumnError(f"The values of {field.name!r} fit no one type ({error}). Give them all as text.") from None
-
-
-def boolean_field(name: str) -> Any:
-    return pa.field(name, pa.bool_())
+def boolean_schema(name: str) -> Any:
+    return pa.schema([(name, pa.bool_())])
 
 
 def to_numpy(values: Any) -> NDArray[Any]:
@@ -189,7 +212,8 @@ def to_numpy(values: Any) -> NDArray[Any]:
 def to_parquet(table: Any) -> bytes:
     sink = pa.BufferOutputStream()
     texts = [field.name for field in table.schema if field.type == TEXT]
-    encodings = {"record": "DELTA_BINARY_PACKED"}
+    is_numbered = any(field.name == "record" and field.type == pa.int64() for field in table.schema)
+    encodings = {"record": "DELTA_BINARY_PACKED"} if is_numbered else None
     pq.write_table(table, sink, compression="zstd", use_dictionary=texts, column_encoding=encodings)
     return bytes(sink.getvalue())
 
@@ -198,3 +222,18 @@ def from_parquet(data: bytes, name: str | None = None, as_dictionary: bool = Fal
     """Read a table that `to_parquet` wrote, or only one of its columns."""
     file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=[name] if as_dictionary else None)
     return file.read(None if name is None else [name], use_threads=False)
+
+
+class Spool:
+    """Tables on disk, to go through more than once."""
+
+    def __init__(self, folder: str, tables: Iterable[Any]) -> None:
+        self._files: list[tuple[Path, Any]] = []
+        for table in tables:
+            file = Path(folder, f"{len(self._files)}.parquet")
+            file.write_bytes(to_parquet(table))
+            self._files.append((file, table.schema))
+
+    def __iter__(self) -> Iterator[Any]:
+        # Parquet has no seconds, for example.
+        return (from_parquet(file.read_bytes()).cast(schema) for file, schema in self._files)

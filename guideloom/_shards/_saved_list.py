@@ -91,7 +91,7 @@ class SavedList(RecordList):
 
 
 def save_list(records: RecordList, header: Header, target: Location, overwrite: bool) -> None:
-    """Write a selection, unless the same one is there. Only another selection is ever replaced."""
+    """Write a selection, unless it is there and leads to the same place. Only another selection is ever replaced."""
     refuse_file(target)
     refuse_guideloom1(target)
     directory = target.directory()
@@ -101,14 +101,26 @@ def save_list(records: RecordList, header: Header, target: Location, overwrite: 
             f"{target.path} holds a selection of other records ({there.made_by[:200]}). Save to a new directory, or "
             "give --overwrite."
         )
-    if there is None or overwrite:
+    if there is None or overwrite or not _is_same(there, header):
         try:
-            _write(run(records.all_entries()), header, directory, overwrite)
+            _write(run(records.all_entries()), header, directory, overwrite or there is not None)
         except ShardExistsError:  # Many processes may save one selection at once.
-            if (there := _saved_header(directory)) is None or there.facts != header.facts:
+            if (there := _saved_header(directory)) is None or not _is_same(there, header):
                 raise
     with suppress(UnfinishedError):  # One of those is still at work, and seals it after us.
         seal(directory)
+
+
+def _is_same(saved: Header, new: Header) -> bool:
+    """Say whether two selections choose the same records from the same place, whatever chose them."""
+    places = [
+        (_first_place(each.dataset), _first_place(each.columns), each.layout, each.dtype) for each in (saved, new)
+    ]
+    return saved.facts == new.facts and places[0] == places[1]
+
+
+def _first_place(link: Link | None) -> str | None:
+    return None if link is None else link.relative or link.absolute
 
 
 def _saved_header(directory: Directory) -> Header | None:

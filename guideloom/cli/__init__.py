@@ -9,7 +9,7 @@ import typer
 from guideloom import __version__
 from guideloom._kernels import KERNELS
 from guideloom.cli import _bench, _build, _find, _inspect, _show
-from guideloom.cli._choosing import annotate, dedup, overlap, select
+from guideloom.cli._choosing import annotate, dedup, overlap, relink, select
 from guideloom.cli._display import note
 from guideloom.cli._filesystem import convert, merge, upgrade, verify
 from guideloom.errors import GuideLoomError
@@ -17,7 +17,7 @@ from guideloom.errors import GuideLoomError
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _COMMANDS: list[Any] = [_build.build, _inspect.inspect, _show.show, _find.find, annotate, dedup, overlap, select]
-_COMMANDS += [verify, upgrade, merge, convert, _bench.bench]
+_COMMANDS += [relink, verify, upgrade, merge, convert, _bench.bench]
 for _command in _COMMANDS:
     _app.command()(_command)
 

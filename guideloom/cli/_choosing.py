@@ -1,9 +1,9 @@
-"""`guideloom annotate`, `dedup`, `overlap` and `select`: writing columns, and choosing documents by them."""
+"""`guideloom annotate`, `dedup`, `overlap`, `select` and `relink`: writing columns, and choosing documents by them."""
 
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, cast
 
 import typer
 
@@ -23,6 +23,7 @@ from guideloom.cli._options import (
     undecoded_storage,
 )
 from guideloom.storage import Selection
+from guideloom.storage import relink as relink_selection
 
 Overwrite: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace a column of the same name.")]
 Encoding: TypeAlias = Annotated[str | None, typer.Option(help="For files not in UTF-8, -16 or -32, such as cp1252.")]
@@ -39,6 +40,11 @@ def annotate(
     keep: Annotated[list[str] | None, typer.Option(metavar="KEY,...", help="Store only these fields.")] = None,
     mark: Annotated[str | None, typer.Option(metavar="NAME", help="Store whether the files list a document.")] = None,
     drop: Annotated[str | None, typer.Option(metavar="NAME", help="Remove this column, instead of adding any.")] = None,
+    decimal: Annotated[str | None, typer.Option(metavar="MARK", help="The decimal mark in CSV: . or ,")] = None,
+    missing: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="This stands for no value. Repeat it for more.")
+    ] = None,
+    as_text: Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="Store these columns as text.")] = None,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
     columns_dir: ColumnsDir = None,
@@ -63,6 +69,9 @@ def annotate(
         on=field_names(on) or "id",
         keep=field_names(keep) or None,
         mark=mark,
+        decimal=decimal,
+        missing=missing or (),
+        as_text=field_names(as_text),
         overwrite=overwrite,
         encoding=encoding,
         storage_options=storage_options_from(storage_options),
@@ -126,6 +135,9 @@ def overlap(
     ],
     column: Annotated[str, typer.Option(metavar="NAME", help="The column to write.")],
     words: Annotated[int, typer.Option(help="How many words in a row must be shared.")] = 13,
+    short: Annotated[
+        str, typer.Option(metavar="ACTION", help="At a text of under 5 words: error, skip or match.")
+    ] = "error",
     text_field: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY,...", help="Where the text is. Several are joined.  [default: text]"),
@@ -150,6 +162,7 @@ def overlap(
             texts,
             column=column,
             words=words,
+            short=cast(Any, short),
             text_field=field_names(text_field) or "text",
             tokenizer=tokenizer,
             encoding=encoding,
@@ -163,6 +176,23 @@ def overlap(
         say_json(asdict(report))
     else:
         _say_marks(report, "matches")
+
+
+def relink(
+    selection: Annotated[str, typer.Argument(callback=not_empty, help="A saved selection.")],
+    dataset: Dataset,
+    columns_dir: ColumnsDir = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Point a saved selection at its dataset, after that has moved without it."""
+    options = storage_options_from(storage_options)
+    relink_selection(selection, dataset, columns_dir=columns_dir, storage_options=options)
+    result = {"path": Location(selection, options).path, "dataset": Location(dataset, options).path}
+    if as_json:
+        say_json(result)
+    else:
+        say(f"{result['path']} chooses from {result['dataset']}")
 
 
 def _say_marks(report: Any, verb: str) -> None:
@@ -187,7 +217,7 @@ def select(
     output: Annotated[str | None, output_option("A new directory. Without it, only count.")] = None,
     copy: Annotated[bool, typer.Option("--copy", help="Write the documents themselves.")] = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace another selection, but never a copy.")
+        bool, typer.Option("--overwrite", help="Replace another selection, or columns that were changed in a copy.")
     ] = False,
     columns_dir: ColumnsDir = None,
     layout: Layout = None,

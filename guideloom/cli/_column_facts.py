@@ -11,15 +11,22 @@ from guideloom.errors import ColumnError, MissingExtraError, ShardCorruptError
 
 def column_facts(source: RecordSource, store: ColumnStore) -> list[dict[str, Any]]:
     """Summarise each column, or give the `problem` that keeps it from being read."""
-    found = []
-    for column in store.columns():
-        facts: dict[str, Any] = {"name": column.name, "type": column.type}
-        try:
-            facts |= _columns.summarize(_columns.Documents(source, store), column.name)
-        except (ColumnError, MissingExtraError, ShardCorruptError) as error:
-            facts["problem"] = str(error)
-        found.append(facts)
-    return found
+    found: list[dict[str, Any]] = [{"name": column.name, "type": column.type} for column in store.columns()]
+    if not found:
+        return found
+    try:
+        documents = _columns.Documents(source, store)
+        with _columns.Database() as database:
+            return [facts | _summary(database, documents, facts["name"]) for facts in found]
+    except MissingExtraError as error:
+        return [facts | {"problem": str(error)} for facts in found]
+
+
+def _summary(database: "_columns.Database", documents: "_columns.Documents", name: str) -> dict[str, Any]:
+    try:
+        return documents.reading(lambda: _columns.summarize(database, documents, name))
+    except (ColumnError, ShardCorruptError) as error:
+        return {"problem": str(error)}
 
 
 def column_lines(columns: list[dict[str, Any]]) -> Iterator[str]:

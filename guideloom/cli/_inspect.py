@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._columns import ColumnStore
 from guideloom._shards import MANIFEST, AllRecords, Location, RecordSource
 from guideloom._util import Ints
 from guideloom.cli._column_facts import column_facts, column_lines
@@ -85,9 +84,7 @@ def _missing_checksums(storage: Any) -> list[str]:
 def _storage_facts(storage: Any) -> dict[str, Any]:
     with closing(storage._open_records()) as source:
         facts = {**_facts(source), "selection": None}
-        facts["columns"] = column_facts(
-            source, ColumnStore.of(storage._location, source.shards.table, storage._columns_dir)
-        )
+        facts["columns"] = column_facts(source, storage._column_store(source.shards.table))
         if isinstance(storage, Selection):
             whole = {"documents": source.shards.num_records, "rows": source.shards.num_rows}
             facts["selection"] = {"dataset": storage.storage_dir, **whole, "made_by": storage._made_by}
@@ -191,6 +188,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     unit = "bytes" if dtype is None else "tokens" if tokenizer or "tokens" in dtype else "rows"
     learned, validation, selection = facts["learned"], facts["validation"], facts["selection"]
     about = "about " if learned and learned["measured"] < facts["rows"] else ""
+    attributes = {name: value for name, value in facts["attributes"].items() if name != "chat_template"}
     rows = {
         "path": facts["path"],
         "selection": selection and f"from the {selection['documents']:,} documents of {selection['dataset']}",
@@ -200,7 +198,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         "fields": ", ".join(map(" ".join, dtype.items())) if isinstance(dtype, dict) else dtype,
         "tokenizer": tokenizer
         and f"{tokenizer.get('name')} ({tokenizer.get('vocab_size')} ids, end-of-text {tokenizer.get('eos_id')})",
-        "attributes": facts["attributes"] and json.dumps(facts["attributes"], ensure_ascii=False)[:1000],
+        "template": "chat_template" in facts["attributes"] and "stored; --json prints it",
+        "attributes": attributes and json.dumps(attributes, ensure_ascii=False)[:1000],
         "shards": f"{facts['shards']:,}",
         "documents": "not marked in these files" if facts["documents"] is None else f"{facts['documents']:,}",
         unit: f"{facts['rows']:,}",

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from xxhash import xxh3_128_digest
 
 from guideloom import _columns
 from guideloom._columns import DEDUP
+from guideloom._inputs import listed
 from guideloom._shards import RecordSource
 from guideloom._util import Ints, cut_evenly, require, running_total
 from guideloom.corpus._content import content_fields, packed, unpacked
@@ -45,6 +46,7 @@ def dedup(
 ) -> list[MarkReport]:
     """Write a column that is true for every exact copy of a record but the first. Return a report for each dataset.
 
+    The marks are stale once their dataset, or one that came before it, has changed.
     Run again after an interruption, it goes on where it stopped. This needs the extra `select`.
 
     Args:
@@ -68,17 +70,20 @@ def dedup(
     _check_comparable(marking)
     content = _content_for(marking, names)
     parts = marking.parts()
-    with marking.runner(workers, executor, scheduler) as runner:
-        runner.run(partial(_hash, marking, content), marking.waiting("hashes", parts), progress)
-        if marking.waiting("pairs", parts):
-            _pair(marking, parts)
-        runner.run(partial(_confirm, marking, content), marking.waiting("marks", parts), progress)
+    if names:
+        for dataset, own in groupby(parts, lambda part: part.dataset):
+            _refuse_unknown_fields(marking, dataset, own, names)
 
     def example(document: Place, first: Ints) -> MarkExample:
         dataset = int(marking.first_record.searchsorted(first[0], "right")) - 1
         return MarkExample(document, marking.place(dataset, int(first[0] - marking.first_record[dataset])))
 
-    return marking.finish(parts, 3, example)
+    with marking.running(workers, executor, scheduler) as runner:
+        runner.run(partial(_hash, marking, content), marking.waiting("hashes", parts), progress)
+        if marking.waiting("pairs", parts):
+            _pair(marking, parts)
+        runner.run(partial(_confirm, marking, content), marking.waiting("marks", parts), progress)
+        return marking.finish(parts, 3, example)
 
 
 def _check_comparable(marking: Marking) -> None:
@@ -86,7 +91,8 @@ def _check_comparable(marking: Marking) -> None:
     if not stores:
         raise ValueError("datasets is empty. Name at least one.")
     for store in stores:
-        home = store.home.path if store.home.is_url else os.path.realpath(store.home.path)
+        folder = store.home.location
+        home = folder.path if folder.is_url else os.path.realpath(folder.path)
         if home in homes:
             raise ValueError(f"{store.path} is given twice, or shares its columns' folder. Name each dataset once.")
         homes.add(home)
@@ -112,6 +118,20 @@ def _content_for(marking: Marking, fields: list[str] | None) -> Content:
             f"fields is for records of DocumentFieldsFormat, which {others[0]} does not hold. Leave it out."
         )
     return None if others else partial(_fields_of, fields)
+
+
+def _refuse_unknown_fields(marking: Marking, dataset: int, parts: Iterable[Part], fields: list[str]) -> None:
+    """Read a dataset until each field has been seen. With a misspelt one, too little would be compared."""
+    seen: dict[str, None] = {}
+    with marking.open(dataset) as source:
+        for part in parts:
+            for _, rows, edges in read_part(source, part, lambda _: None):
+                for start, stop in pairwise(edges.tolist()):
+                    seen |= dict.fromkeys(unpacked(rows[start:stop]))
+                    if seen.keys() >= set(fields):
+                        return
+    path, unknown = marking.storages[dataset].storage_dir, [name for name in fields if name not in seen]
+    raise SchemaError(f"No record of {path} has {listed(unknown)}. Its fields are {listed(seen)}. Correct --fields.")
 
 
 def _fields_of(fields: list[str] | None, data: Any) -> bytes:

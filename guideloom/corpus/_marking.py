@@ -5,8 +5,8 @@ does only the parts that have none. They are removed once the column is committe
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any
@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from guideloom import _columns
-from guideloom._columns import ColumnStore
-from guideloom._shards import RecordSource
+from guideloom._columns import DEDUP, ColumnStore, DedupRun, compared, folder_of, seen_from
+from guideloom._shards import RecordSource, describe_dtype
 from guideloom._tokenizers import digest
 from guideloom._util import Ints, flag, require, running_total
 from guideloom.corpus._notes import Notes
 from guideloom.corpus._parts import Part, parts_of
 from guideloom.corpus._runners import Runner, runner_for
-from guideloom.errors import SchemaError, UnfinishedError
+from guideloom.errors import ColumnError, SchemaError, UnfinishedError
 from guideloom.io import run
 from guideloom.storage import Selection, Storage, open_undecoded
 
@@ -87,29 +87,57 @@ class Marking:
         self, storages: Sequence[Storage[Any, Any]], column: str, kind: str, settings: Any, overwrite: bool
     ) -> None:
         require("pyarrow", "select")
-        self.storages, self.column = storages, column
-        stores = self.stores()
-        self.job = f"{kind}-{digest([settings, [store.table.fingerprint for store in stores]])}"
+        self.storages, self.column, self._overwrite = storages, column, flag("overwrite", overwrite)
+        stores = self._open_stores()
+        self._fingerprints = [store.table.fingerprint for store in stores]
+        self.job = f"{kind}-{digest([settings, self._fingerprints])}"
         for store in stores:
-            store.check_writable(column, flag("overwrite", overwrite), self.job)
+            store.check_writable(column)
+        self._refuse_taken_name()
         self._notes = [Notes(store.work_folder(column)) for store in stores]
         self.first_record = running_total([store.table.records.sum() for store in stores])  # Through all datasets.
 
-    def stores(self) -> list[ColumnStore]:
+    def _open_stores(self) -> list[ColumnStore]:
         stores = []
         for storage in self.storages:
             with storage._described() as (_, store):
                 stores.append(store)
         return stores
 
+    def stores(self) -> list[ColumnStore]:
+        stores = self._open_stores()
+        for dataset, store in enumerate(stores):
+            self._refuse_changed(dataset, store.table.fingerprint)
+        return stores
+
+    def _refuse_changed(self, dataset: int, fingerprint: str) -> None:
+        if fingerprint != self._fingerprints[dataset]:
+            path = self.storages[dataset].storage_dir
+            raise ColumnError(f"{path} has changed while it was being marked. Run the same command again.")
+
+    def _refuse_taken_name(self) -> None:
+        for store in () if self._overwrite else self.stores():
+            if (column := store.find(self.column)) and column.job != self.job:
+                raise store.name_is_taken(column)
+
     def parts(self) -> list[Part]:
         return parts_of([store.table for store in self.stores()])
 
-    def runner(self, workers: int | None, executor: Any, scheduler: str | None) -> AbstractContextManager[Runner]:
-        return runner_for(workers, executor, scheduler, [notes.file("") for notes in self._notes])
+    @contextmanager
+    def running(self, workers: int | None, executor: Any, scheduler: str | None) -> Iterator[Runner]:
+        """Give a runner, once other jobs for this column are done: they share its notes. `finish` goes within."""
+        homes = [store.home for store in self.stores()]
+        with ExitStack() as stack:
+            for home in sorted(homes, key=lambda home: os.path.realpath(home.location.path)):  # One order for all jobs.
+                stack.enter_context(home.turn(folder_of(self.column)))
+            self._refuse_taken_name()
+            yield stack.enter_context(runner_for(workers, executor, scheduler, [each.file("") for each in self._notes]))
 
-    def open(self, dataset: int) -> closing[RecordSource]:
-        return closing(self.storages[dataset]._open_records())
+    @contextmanager
+    def open(self, dataset: int) -> Iterator[RecordSource]:
+        with closing(self.storages[dataset]._open_records()) as source:
+            self._refuse_changed(dataset, source.fingerprint)
+            yield source
 
     def _note(self, step: str, part: Part) -> str:
         return f"{self.job}.{step}.{part.number:07d}"
@@ -142,16 +170,44 @@ class Marking:
         self, parts: Sequence[Part], width: int, example: Callable[[Place, Ints], MarkExample]
     ) -> list[MarkReport]:
         """Write the columns. The step "marks" has noted a row for each marked record, from its number and length on."""
-        stores = self.stores()
-        reports = [
-            self._write(dataset, store, [part for part in parts if part.dataset == dataset], width, example)
-            for dataset, store in enumerate(stores)
-        ]
+        reports = []
+        for dataset, (store, dedup_run) in enumerate(zip(self.stores(), self._dedup_runs(), strict=True)):
+            own = [part for part in parts if part.dataset == dataset]
+            self._write(store, own, width, dedup_run)
+            reports.append(self._report(dataset, store, own, width, example))
         for notes in self._notes:
             notes.remove_all()
         return reports
 
-    def _write(
+    def _dedup_runs(self) -> list[DedupRun | None]:
+        """Say, for each dataset, which others its marks depend on."""
+        stores = self.stores()
+        if not self.job.startswith(DEDUP):
+            return [None for _ in stores]
+        others = []
+        for storage, store in zip(self.storages[:-1], stores, strict=False):
+            dtype = store.table.schema.dtype if storage._foreign is None else storage._foreign[1]
+            described = None if dtype is None else describe_dtype(np.dtype(dtype))
+            others.append((compared(store.location, store.table.layout, described), store.location))
+        return [
+            DedupRun(self.job, [seen_from(other, place, store.location) for other, place in others[:dataset]])
+            for dataset, store in enumerate(stores)
+        ]
+
+    def _write(self, store: ColumnStore, parts: list[Part], width: int, dedup_run: DedupRun | None) -> None:
+        by_shard = {shard: list(own) for shard, own in groupby(parts, lambda part: part.shard)}
+
+        def tables() -> Iterator[Any]:
+            for shard, (first, stop) in enumerate(pairwise(running_total(store.table.records))):
+                marks = np.zeros(stop - first, bool)
+                for part in by_shard.get(shard, ()):
+                    marks[self.load("marks", part, width)[:, 0] - first] = True
+                yield _columns.table_of({self.column: marks})
+
+        how = _columns.Write(self._overwrite, self.job, {self.column: dedup_run})
+        _columns.write_columns(store, _columns.boolean_schema(self.column), tables, how)
+
+    def _report(
         self,
         dataset: int,
         store: ColumnStore,
@@ -159,18 +215,12 @@ class Marking:
         width: int,
         example: Callable[[Place, Ints], MarkExample],
     ) -> MarkReport:
-        table, examples, documents, tokens = store.table, list[Ints](), 0, 0
-        writer = _columns.ColumnWriter(store, _columns.boolean_field(self.column), self.job)
-        by_shard = {shard: list(own) for shard, own in groupby(parts, lambda part: part.shard)}
-        for shard, (first, stop) in enumerate(pairwise(running_total(table.records))):
-            marks = np.zeros(stop - first, bool)
-            for part in by_shard.get(shard, ()):
-                rows = self.load("marks", part, width)
-                marks[rows[:, 0] - first] = True
-                documents, tokens = documents + len(rows), tokens + int(rows[:, 1].sum())
-                examples += list(rows[: EXAMPLES - len(examples)].copy())
-            writer.add(marks)
-        writer.commit()
+        examples, documents, tokens = list[Ints](), 0, 0
+        for part in parts:
+            rows = self.load("marks", part, width)
+            documents += len(rows)
+            tokens += int(rows[:, 1].sum())
+            examples += list(rows[: EXAMPLES - len(examples)].copy())
         shown = tuple(example(self.place(dataset, int(row[0])), row[2:]) for row in examples)
-        totals = int(table.records.sum()), int(table.rows.sum())
+        totals = int(store.table.records.sum()), int(store.table.rows.sum())
         return MarkReport(store.path, self.column, *totals, documents, tokens, shown)

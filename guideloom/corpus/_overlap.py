@@ -2,27 +2,25 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from guideloom._inputs import MISSING, ReadOptions, field, find_files, no_field, not_unicode, sound_records
 from guideloom._tokenizers import IdsOnly, Tokenizer
 from guideloom._util import Ints, whole_number
+from guideloom.corpus._benchmark import Short, read_texts, texts_to_match
 from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Place, storage_to_mark
 from guideloom.corpus._parts import Part, read_part
 from guideloom.corpus._runners import Progress
 from guideloom.corpus._words import RunIndex, words_of
-from guideloom.errors import RecordError, SchemaError
+from guideloom.errors import SchemaError
 from guideloom.io import run
 from guideloom.storage import Storage, stored_tokenizer
 from guideloom.storage_format import token_field
-
-_MAX_WORDS = 10**8  # In the texts. Every worker holds their index, of about 20 bytes a word.
 
 
 def overlap(
@@ -31,6 +29,7 @@ def overlap(
     *,
     column: str,
     words: int = 13,
+    short: Short = "error",
     text_field: str | Sequence[str] = "text",
     tokenizer: Any = None,
     encoding: str | None = None,
@@ -48,9 +47,11 @@ def overlap(
 
     Args:
         dataset: A path or a storage of tokens.
-        texts: A file, folder, glob or URL, or a list of them, in any format that `build` reads.
+        texts: A file, folder, glob or URL, or a list of them, in any format that `build` reads. In plain text, each
+            line counts as a text too.
         column: The column's name.
-        words: How many words in a row must be shared. A shorter text cannot match, which gives a warning.
+        words: How many words in a row must be shared. A shorter text must be there whole.
+        short: What to do with a text of under 5 words, which documents share by chance: "error", "skip" or "match".
         text_field: The key of a record's text. The texts of several keys, or of a list, are joined in order.
         tokenizer: What decodes the dataset, as for `build`, if the dataset does not say.
         encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
@@ -66,19 +67,21 @@ def overlap(
     fields = [text_field] if isinstance(text_field, str) else list(text_field)
     if not paths or not fields or not all(isinstance(name, str) and name for name in fields):
         raise ValueError("texts must name at least one file, and text_field at least one key.")
+    if short not in get_args(Short):
+        raise ValueError(f"short must be 'error', 'skip' or 'match', not {short!r}.")
     decoder, places = _tokenizer(storage, tokenizer), list[Place]()
-    options = ReadOptions.of_fields(fields[0], tuple(fields[1:]), "--text-field", encoding)
-    index = RunIndex(_long_texts(_texts(paths, fields, options, storage_options), words, places), words)
+    found = read_texts(paths, fields, encoding, storage_options, words)
+    index = RunIndex(texts_to_match(found, words, short, places), words)
     marking = Marking([storage], column, "overlap", [index.identity(), decoder.fingerprint], overwrite)
     parts = marking.parts()
-    with marking.runner(workers, executor, scheduler) as runner:
-        runner.run(partial(_search, marking, decoder, index), marking.waiting("marks", parts), progress)
 
     def example(document: Place, match: Ints) -> MarkExample:
         text, shared = index.run_at(int(match[0]))
         return MarkExample(document, places[text], shared)
 
-    return marking.finish(parts, 3, example)[0]
+    with marking.running(workers, executor, scheduler) as runner:
+        runner.run(partial(_search, marking, decoder, index), marking.waiting("marks", parts), progress)
+        return marking.finish(parts, 3, example)[0]
 
 
 def _tokenizer(storage: Storage[Any, Any], given: Any) -> Tokenizer:
@@ -99,56 +102,6 @@ def _tokenizer(storage: Storage[Any, Any], given: Any) -> Tokenizer:
             stacklevel=3,
         )
     return tokenizer
-
-
-def _texts(
-    paths: list[Any], fields: list[str], options: ReadOptions, storage_options: Mapping[str, Any] | None
-) -> Iterator[tuple[Place, str]]:
-    for source in find_files(paths, None, storage_options or {}):
-        for line, record in sound_records(source, options):
-            values = [record] if isinstance(record, str) else [field(record, name) for name in fields]
-            try:
-                if MISSING in values:
-                    raise no_field(record, fields[values.index(MISSING)])
-                text = " ".join(_strings(values))
-                text.encode()
-            except (RecordError, UnicodeError) as error:
-                reason = not_unicode(error) if isinstance(error, UnicodeError) else error
-                raise RecordError(f"{source.name}, line {line}: {reason}.") from None
-            yield Place(file=source.name, line=line), text
-
-
-def _strings(value: Any) -> Iterator[str]:
-    """Yield all the text in a value. Of a message, that is its content."""
-    if isinstance(value, dict):
-        yield from _strings(value.get("content", list(value.values())))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _strings(item)
-    elif value is not None:
-        yield value.decode() if isinstance(value, bytes) else str(value)
-
-
-def _long_texts(texts: Iterable[tuple[Place, str]], length: int, places: list[Place]) -> Iterator[list[str]]:
-    """Yield the words of the texts that have enough, and list their places."""
-    short, total = [], 0
-    for place, text in texts:
-        if len(words := words_of(text)) < length:
-            short.append(place)
-            continue
-        if (total := total + len(words)) > _MAX_WORDS:
-            raise ValueError(f"The texts have more than {_MAX_WORDS:,} words. Make a column for each part of them.")
-        places.append(place)
-        yield words
-    remedy = "A lower --words finds them."
-    if not places:
-        raise ValueError(f"None of the {len(short):,} texts has {length} words, so nothing could match. {remedy}")
-    if short:
-        warnings.warn(
-            f"{len(short):,} of {len(short) + len(places):,} texts have fewer than {length} words and cannot match, "
-            f"such as {short[0]}. {remedy}",
-            stacklevel=1,
-        )
 
 
 def _search(

@@ -53,7 +53,7 @@ def _verify(dataset: Parent, storage_options: Mapping[str, Any] | None, progress
             parent = find_parent(location, header_of(schema, location.path), storage_options)
             return _verify(parent._replace(columns=columns or parent.columns), storage_options, progress)
         for place, table in tables:
-            ColumnStore.of(place, table, columns if place is location else None).verify(verification)
+            ColumnStore(place, table, columns if place is location else None, storage_options).verify(verification)
     return verification.problems
 
 

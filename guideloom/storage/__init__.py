@@ -7,6 +7,7 @@ from guideloom.storage._decoders import Decoder, Reads
 from guideloom.storage._metadata import BUILD_FOLDER, TOKENIZER_FILE, Origin, stored_tokenizer
 from guideloom.storage._open import open_storage, open_undecoded
 from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
+from guideloom.storage._relink import relink
 from guideloom.storage._resource import AsyncResource, Resource, SyncResource
 from guideloom.storage._selection import Selection
 from guideloom.storage._storages import AnyStreamStorage, DocumentStorage, Storage, StreamStorage, StreamWithMetaStorage
@@ -25,4 +26,5 @@ __all__ = [
     "StreamWithMetaStorage",
     "Writer",
     "open_storage",
+    "relink",
 ]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from guideloom import _columns
 from guideloom._columns import BUILT_IN, ColumnStore, JoinReport
-from guideloom._shards import Location, RecordSource, list_records
+from guideloom._shards import Location, RecordSource, Shards, ShardTable, list_records
 from guideloom._util import Ints, checked_indices, flag
 from guideloom.errors import ColumnError, SchemaError, SelectionError
 from guideloom.io import run
@@ -29,6 +29,10 @@ class Choosing(ABC, Generic[Out]):
 
     _location: Location
     _columns_dir: Location | None = None
+    _storage_options: Mapping[str, Any] | None = None  # For the other datasets that marks of copies depend on.
+
+    @abstractmethod
+    def _open_shards(self) -> Shards: ...
 
     @abstractmethod
     def _open_records(self) -> RecordSource: ...
@@ -41,7 +45,14 @@ class Choosing(ABC, Generic[Out]):
                     f"{self._location.path} does not say where its documents end, so none can be described or chosen. "
                     "`guideloom convert SOURCE -o OUT --eos-id N` (or --bos-id N) finds them by their delimiter."
                 )
-            yield source, ColumnStore.of(self._location, source.shards.table, self._columns_dir)
+            yield source, self._column_store(source.shards.table)
+
+    def _column_store(self, table: ShardTable) -> ColumnStore:
+        return ColumnStore(self._location, table, self._columns_dir, self._storage_options, self._current_table)
+
+    def _current_table(self) -> ShardTable:
+        with closing(self._open_shards()) as shards:
+            return shards.table
 
     @contextmanager
     def _documents(self) -> Iterator[_columns.Documents]:
@@ -66,6 +77,7 @@ class Choosing(ABC, Generic[Out]):
         """Store an array or a list, with one value for each record. None and NaN are missing values.
 
         The tokens and the fingerprint do not change. Through a selection, the other records keep any values they had.
+        Only with `overwrite` may a stored value change. Several processes may write to one column at once.
         """
         with self._documents() as documents:
             documents.add(name, values, flag("overwrite", overwrite))
@@ -84,6 +96,9 @@ class Choosing(ABC, Generic[Out]):
         keep: str | Iterable[str] | None = None,
         mark: str | None = None,
         overwrite: bool = False,
+        decimal: str | None = None,
+        missing: str | Iterable[str] = (),
+        as_text: str | Iterable[str] = (),
         encoding: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> JoinReport:
@@ -95,13 +110,16 @@ class Choosing(ABC, Generic[Out]):
                 may have the same key.
             keep: The fields to store, as for `build`. By default all of them, unless `mark` is given.
             mark: The name of a further column, which is true for the records that the table lists.
-            overwrite: Whether columns may be replaced.
+            overwrite: Whether columns are replaced. Otherwise only records that have no value yet get one.
+            decimal: The decimal mark of numbers in CSV: "." or ",". The other one then stands between thousands.
+            missing: Further spellings of a missing value, such as "?" or "-999".
+            as_text: The columns to store as text, whatever their values look like.
             encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
             storage_options: Passed to fsspec, for files at URLs.
         """
         with self._documents() as documents:
-            overwrite = flag("overwrite", overwrite)
-            report = _columns.join(documents, table, on, keep, mark, overwrite, encoding, storage_options)
+            overwrite, spelling = flag("overwrite", overwrite), _columns.checked_spelling(decimal, missing, as_text)
+            report = _columns.join(documents, table, on, keep, mark, overwrite, spelling, encoding, storage_options)
         if report.unmatched_rows:
             warnings.warn(
                 f"No record matches {report.unmatched_rows:,} of the rows, such as {list(report.unmatched_row_keys)}.",
@@ -110,7 +128,7 @@ class Choosing(ABC, Generic[Out]):
         if report.unmatched_records and mark is None:
             warnings.warn(
                 f"No row matches {report.unmatched_records:,} of the records, such as "
-                f"{list(report.unmatched_record_keys)}. Their values are missing.",
+                f"{list(report.unmatched_record_keys)}. They get no values from this table.",
                 stacklevel=2,
             )
         return report
@@ -121,7 +139,7 @@ class Choosing(ABC, Generic[Out]):
         Where missing values leave the condition neither true nor false, the record is left out, with a warning.
         """
         with self._documents() as documents:
-            positions, unknown = _columns.where(documents, condition)
+            positions, unknown = documents.reading(lambda: _columns.where(documents, condition))
             total, shown = documents.source.num_records, repr(condition[:300])
             lacking = f"{unknown:,} of {total:,} records lack a value that {shown} needs"
             if not len(positions):
@@ -143,7 +161,7 @@ class Choosing(ABC, Generic[Out]):
     def group_by(self, column: str) -> dict[Any, Selection[Out]]:
         """Return a selection for each value of a column, in the order of the values. None holds the missing ones."""
         with self._documents() as documents:
-            groups = _columns.group(documents, column)
+            groups = documents.reading(lambda: _columns.group(documents, column))
             return {value: self._select(documents.source, own, f"{column} is {value!r}") for value, own in groups}
 
     def _select(self, source: RecordSource, positions: Ints, step: str) -> Selection[Out]:

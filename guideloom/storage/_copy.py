@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from guideloom import _columns
 from guideloom._columns import ColumnStore
@@ -12,16 +14,17 @@ from guideloom._util import Ints, cut_evenly
 from guideloom.io import run
 from guideloom.storage._metadata import BUILD_FOLDER, TOKENIZER_FILE, tokenizer_copy
 
+_JOB = "copy"
 _SHARD_BYTES, _CHUNK_BYTES = 2**28, 2**24
 _PER_RECORD = 64  # What a record counts for beyond its rows, so that a chunk of tiny ones is bounded too.
 
 
 def copy_records(
-    source: RecordSource, store: ColumnStore, dataset: Location, target: Location, progress: Progress
+    source: RecordSource, store: ColumnStore, target: Location, overwrite: bool, progress: Progress
 ) -> None:
-    shards, columns = source.shards, store.columns()
-    documents = _columns.Documents(source, store) if columns else None
-    fields = [documents.field(column.name) for column in columns] if documents else []
+    shards, dataset, columns = source.shards, store.location, store.columns()
+    for column in columns:
+        store.refuse_stale(column)
     row_bytes = run(source.record_starts()) * shards.dtype.itemsize
     costs = row_bytes + _PER_RECORD * np.arange(len(row_bytes))
     edges = cut_evenly(costs, _SHARD_BYTES)
@@ -34,18 +37,25 @@ def copy_records(
     def finish() -> None:
         if definition := tokenizer_copy(dataset):
             target.child(BUILD_FOLDER).directory().publish(TOKENIZER_FILE, definition, replace=True)
-        if documents:
+        if columns:
             copied = ColumnStore.of(target, target.claimed_table())
-            for field in fields:
-                values, writer = documents.column(field.name), _columns.ColumnWriter(copied, field)
-                for start, stop in pairwise(edges.tolist()):
-                    writer.add(values[start:stop])
-                writer.commit()
+            for column in columns:
+                if dedup := store.dedup_run_for(column, target):  # Copies of two selections may share records.
+                    dedup = replace(dedup, name=f"{dedup.name} {source.fingerprint}")
+                how = _columns.Write(overwrite, _JOB, {column.name: dedup})
+                _write_column(copied, column.name, _columns.Documents(source, store).column(column.name), edges, how)
 
     sizes, name = np.diff(row_bytes[edges]).tolist(), source.fingerprint
     schema = shards.table.schema
     data = ChunkSource(dataset.path, schema, name, sizes, chunks, options=name, verb="copy", finish=finish)
     write_guideloom(data, target, progress)
+
+
+def _write_column(store: ColumnStore, name: str, values: Any, edges: Ints, how: "_columns.Write") -> None:
+    table = _columns.table_of({name: values})
+    _columns.write_columns(
+        store, table.schema, lambda: (table[start:stop] for start, stop in pairwise(edges.tolist())), how
+    )
 
 
 def _chunk(source: RecordSource, positions: Ints) -> Chunk:

@@ -77,14 +77,14 @@ class Selection(Storage[Any, Out]):
 
         With `copy`, write the records themselves, with their origins and columns. That can be run again after an
         interruption, and calls `progress` with the bytes done and the total. `overwrite` lets a selection replace
-        another one. A dataset is never replaced.
+        another one, and a copy replace columns that were changed in it. A dataset's records are never replaced.
         """
         target, overwrite = Location(path, storage_options), flag("overwrite", overwrite)
         if flag("copy", copy):
             from guideloom.storage._copy import copy_records
 
             with self._described() as (source, store):
-                copy_records(source, store, self._location, target, progress)
+                copy_records(source, store, target, overwrite, progress)
             return
         layout, dtype = self._foreign or (None, None)
         header = Header(

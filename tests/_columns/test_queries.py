@@ -39,6 +39,8 @@ def storage(tmp_path):
         ("record IN (SELECT record FROM documents WHERE score < 0.4 AND language LIKE 'e%')", [0]),
         ("rank() OVER (PARTITION BY language ORDER BY score DESC) = 1", [1, 3, 4]),
         ("list_contains(tags, 'b')", [2, 3]),
+        ("age(TIMESTAMP '2020-01-03', TIMESTAMP '2020-01-01') = INTERVAL (record) DAY", [2]),
+        ("record IN (FROM range(2))", [0, 1]),
         ("true", [0, 1, 2, 3, 4, 5]),
     ],
 )
@@ -68,6 +70,9 @@ def test_conditions(storage, condition, records):
         ("random() < 0.5", "other records each time"),
         ("current_date > '2020-01-01'", "other records each time"),
         ("record IN (SELECT record FROM documents USING SAMPLE 2)", "other records each time"),
+        ("ago(INTERVAL 1 DAY) > '2020-01-01'", "other records each time"),
+        ("age('2020-01-01'::TIMESTAMP) > INTERVAL 1 DAY", "other records each time"),
+        ("(FROM query('SELECT random()')) < 2", r"query\(\), which is disabled"),
         ("unnest(tags) = 'a'", "list_contains"),
     ],
     ids=lambda text: text[:30],
@@ -141,8 +146,7 @@ def test_cells_are_typed_by_their_whole_column(tmp_path):
     storage = built(tmp_path / "data", range(4))
     (tmp_path / "a.csv").write_text("id,zip,n,x,country,big\n0,10,1,1,NA,1\n1,20,NA,2,,2\n")
     (tmp_path / "b.csv").write_text("id,zip,n,x,country,big\n2,007, 3,1e-3,DE,3\n3,,,0.5,FR,12345678901234567890\n")
-    with pytest.warns(UserWarning, match="stored as text"):
-        storage.join_columns(tmp_path / "*.csv")
+    storage.join_columns(tmp_path / "*.csv")
     assert [storage.column(name).tolist() for name in ("zip", "n", "x", "country", "big")] == [
         ["10", "20", "007", None],
         [1, None, 3, None],

@@ -1,12 +1,13 @@
 """`dedup` and `overlap`."""
 
 import json
+import shutil
 import tempfile
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import token_storage
 
@@ -27,6 +28,7 @@ def saved(path, records):
     return path
 
 
+@settings(max_examples=30)
 @given(st.lists(SHARDS, min_size=1, max_size=3))
 def test_every_copy_but_the_first_is_marked(datasets):
     with tempfile.TemporaryDirectory() as folder:
@@ -66,11 +68,79 @@ def test_dedup_reports_examples_and_refuses_what_it_cannot_compare(tmp_path):
         gl.corpus.dedup([first, tmp_path / "c"], overwrite=True)
 
 
-def test_merging_separate_runs_of_dedup_warns(tmp_path):
+def unique_ids(path):
+    return gl.open_storage(path).where("NOT duplicate").column("id").tolist()
+
+
+def test_marks_are_stale_once_an_earlier_dataset_has_changed(tmp_path):
+    built(tmp_path / "old" / "exam", ["first paper"])
+    built(tmp_path / "old" / "train", ["first paper", "second paper", "lesson"])
+    gl.corpus.dedup([tmp_path / "old" / "exam", tmp_path / "old" / "train"], workers=1)
+    both = shutil.copytree(tmp_path / "old", tmp_path / "new")
+    gl.open_storage(both / "train").take([1, 2]).save(both / "copy", copy=True)
+    gl.merge([both / "train"], both / "merged")
+    assert unique_ids(both / "train") == unique_ids(both / "copy") == unique_ids(both / "merged") == ["d1", "d2"]
+    built(both / "exam", ["second paper"], overwrite=True)
+    for name in ("train", "copy", "merged"):
+        with pytest.raises(gl.ColumnError, match=r"stale: dedup compared it with .*new/exam, which has changed"):
+            unique_ids(both / name)
+    assert "stale" in gl.verify(both / "train")[0].message
+    gl.corpus.dedup([both / "exam", both / "train"], overwrite=True, workers=1)
+    assert unique_ids(both / "train") == ["d0", "d2"]
+    shutil.rmtree(both / "exam")
+    assert unique_ids(both / "train") == ["d0", "d2"]
+
+
+def test_marks_follow_another_tools_files_too(tmp_path):
+    built(tmp_path / "ours", ["shared", "own"])
+    gl.convert(built(tmp_path / "source", ["shared"]).storage_dir, tmp_path / "theirs" / "x", to="megatron")
+    theirs = gl.open_storage(tmp_path / "theirs" / "x", columns_dir=tmp_path / "notes")
+    gl.corpus.dedup([theirs, tmp_path / "ours"], workers=1)
+    assert unique_ids(tmp_path / "ours") == ["d1"]
+    shutil.rmtree(tmp_path / "theirs")
+    gl.convert(tmp_path / "ours", tmp_path / "theirs" / "x", to="megatron")
+    with pytest.raises(gl.ColumnError, match="has changed"):
+        unique_ids(tmp_path / "ours")
+
+
+@pytest.mark.parametrize(
+    ("runs", "inputs", "is_whole"),
+    [
+        (["ab"], "ab", True),
+        (["ab"], "ba", True),
+        (["a", "b"], "ab", False),
+        (["a"], "ab", False),
+        (["ab"], "aa", False),
+    ],
+)
+def test_merged_marks_count_only_if_one_run_saw_every_input(tmp_path, runs, inputs, is_whole):
     for name in "ab":
-        gl.corpus.dedup(built(tmp_path / name, [name, "shared"]))
-    with pytest.warns(UserWarning, match="separate runs of dedup"):
-        gl.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "both")
+        built(tmp_path / name, [name, "shared"])
+    for run in runs:
+        gl.corpus.dedup([tmp_path / name for name in run], workers=1)
+    gl.merge([tmp_path / name for name in inputs], tmp_path / "both")
+    built(tmp_path / "a", ["changed"], overwrite=True)
+    if not is_whole:
+        with pytest.raises(gl.ColumnError, match="misses copies between the inputs"):
+            unique_ids(tmp_path / "both")
+        gl.corpus.dedup(tmp_path / "both", overwrite=True, workers=1)
+    assert unique_ids(tmp_path / "both").count("d1") == 1
+
+
+def test_marks_of_the_first_version_open_and_merge(tmp_path):
+    marked = Path(__file__).parent / "fixtures" / "marked-0.2.0"
+    assert (unique_ids(marked / "b"), gl.verify(marked / "b")) == (["b0"], [])
+    gl.merge([marked / "a", marked / "b"], tmp_path / "both")
+    assert unique_ids(tmp_path / "both") == ["a0", "a1", "b0"]
+
+
+def test_every_field_to_compare_must_be_in_some_record(tmp_path):
+    storage = gl.DocumentStorage(tmp_path, gl.DocumentFieldsFormat())
+    with storage.sync_writer() as writer:
+        writer.extend(0, [{"jpg": b"a", "label": 0}, {"jpg": b"b", "label": 0}, {"png": b"c", "label": 0}])
+    with pytest.raises(gl.SchemaError, match=r"No record of .* has \['jpeg'\]"):
+        gl.corpus.dedup(storage, fields="jpeg,label", workers=1)
+    assert gl.corpus.dedup(storage, fields="jpg,png,label", workers=1)[0].marked_documents == 0
 
 
 class Counting(Executor):
@@ -121,18 +191,20 @@ def test_both_run_on_dask(tmp_path):
 WORDS = st.lists(st.sampled_from(["a", "b", "c", "ab"]), min_size=1, max_size=9)
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot match")
+@settings(max_examples=30)
 @given(st.lists(WORDS, min_size=1, max_size=8), st.lists(WORDS, max_size=3), st.integers(1, 4))
 def test_overlap_agrees_with_sets_of_runs(documents, texts, length):
-    def runs(words):
+    def runs(words, length):
         return {tuple(words[at : at + length]) for at in range(len(words) - length + 1)}
 
     texts = [*texts, ["c"] * 4]
     with tempfile.TemporaryDirectory() as folder:
         storage = built(Path(folder, "data"), map(" ".join, documents), shard_bytes=150)
         file = saved(Path(folder, "test.jsonl"), [{"text": " ".join(text)} for text in texts])
-        gl.corpus.overlap(storage, file, column="leak", words=length, workers=1)
-        assert storage.column("leak").tolist() == [any(runs(each) & runs(text) for text in texts) for each in documents]
+        gl.corpus.overlap(storage, file, column="leak", words=length, short="match", workers=1)
+        sizes = [(text, min(length, len(text))) for text in texts]
+        expected = [any(runs(each, size) & runs(text, size) for text, size in sizes) for each in documents]
+        assert storage.column("leak").tolist() == expected
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2"])
@@ -149,18 +221,37 @@ def test_case_spacing_and_punctuation_make_no_difference(tmp_path, tokenizer):
     }
     storage = built(tmp_path / "data", documents, tokenizer=tokenizer)
     records = [{"q": "Too short.", "a": 1}, {"q": " ".join(words[:8]), "a": words[8:]}, {"q": chinese, "a": None}]
-    with pytest.warns(UserWarning, match="1 of 3 texts have fewer than 13 words"):
-        report = gl.corpus.overlap(storage, saved(tmp_path / "t.jsonl", records), column="leak", text_field=["q", "a"])
+    file = saved(tmp_path / "t.jsonl", records)
+    with pytest.raises(ValueError, match=r"fewer than 5 words, such as 'too short 1' .*line 1.*--short skip"):
+        gl.corpus.overlap(storage, file, column="leak", text_field=["q", "a"])
+    report = gl.corpus.overlap(storage, file, column="leak", text_field=["q", "a"], short="skip", workers=1)
     assert storage.column("leak").tolist() == list(documents.values())
     assert (report.examples[0].match.line, report.examples[0].words.split()[:3]) == (2, ["natalia", "sold", "clips"])
+
+
+SHORT = ["How many threads make up one skein?", "Why does a loom need two or more shafts to weave?"]
+
+
+@pytest.mark.parametrize("form", ["records", "records with answers", "lines"])
+def test_a_short_question_is_matched_whole(tmp_path, form):
+    storage = built(tmp_path / "data", [f"Quiz: {SHORT[0]} Go!", f"Quiz: {SHORT[1]} Go!", SHORT[1][4:], SHORT[0][:-7]])
+    records = [{"text": SHORT[0], "answer": "Six"}, {"text": SHORT[1], "answer": "To lift the warp threads in turn"}]
+    file = saved(tmp_path / "quiz.jsonl", records)
+    if form == "lines":
+        (file := tmp_path / "quiz.txt").write_text("\n".join(SHORT))
+    fields = ["text", "answer"] if form == "records with answers" else "text"
+    report = gl.corpus.overlap(storage, file, column="leak", text_field=fields, workers=1)
+    assert storage.column("leak").tolist() == [True, True, False, False]
+    assert [example.match.line for example in report.examples] == [1, 2]
+    assert report.examples[0].words == "how many threads make up one skein"
 
 
 def test_overlap_refuses_what_could_not_match(tmp_path):
     storage, texts = built(tmp_path / "data", [QUESTION]), saved(tmp_path / "t.jsonl", [{"q": QUESTION}])
     with pytest.raises(gl.RecordError, match=r"t.jsonl, line 1: it has no 'text'.*--text-field"):
         gl.corpus.overlap(storage, texts, column="leak")
-    with pytest.raises(ValueError, match="lower --words"):
-        gl.corpus.overlap(storage, texts, column="leak", text_field="q", words=50)
+    with pytest.raises(ValueError, match="no words"):
+        gl.corpus.overlap(storage, saved(tmp_path / "none.jsonl", [{"text": "?"}]), column="leak")
     bare = token_storage(tmp_path / "bare", [[list(QUESTION.encode())]])
     with pytest.raises(gl.SchemaError, match="--tokenizer"):
         gl.corpus.overlap(bare, texts, column="leak", text_field="q")

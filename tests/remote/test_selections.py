@@ -30,6 +30,14 @@ def test_a_dataset_and_its_selection_are_uploaded_together(site, tmp_path):
     assert gl.verify(f"{site.url}/some", storage_options=site.options) == []
 
 
+def test_a_listed_column_that_the_server_lacks_is_an_error(web, tmp_path):
+    token_storage(tmp_path / "both" / "data", SHARDS).add_column("score", [5, 1, 2, 4, 3])
+    (tmp_path / "both" / "data" / "columns" / "score.json").unlink()
+    upload(web, tmp_path / "both")
+    with pytest.raises(gl.ShardCorruptError, match=r"score\.json is missing"):
+        web.open(name="data").take([0]).save(tmp_path / "copy", copy=True)
+
+
 def test_all_of_it_in_a_bucket(bucket, tmp_path):
     token_storage(tmp_path / "local" / "data", SHARDS)
     upload(bucket, tmp_path / "local")

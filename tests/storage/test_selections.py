@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import shutil
 import tempfile
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -11,16 +12,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import python, token_storage
+from support import cli, python, token_storage
 
 import guideloom as gl
 
 VIEWS = {
     "documents": lambda storage, length: gl.DocumentDataset(storage),
     "windows": gl.StreamDataset,
-    "causal": gl.CausalLMDataset,
+    "causal": partial(gl.CausalLMDataset, shift_labels=True),
     "masked": lambda storage, length: gl.CausalLMDataset(storage, length, shift_labels=True, document_masking=True),
-    "packed": gl.PackedDataset,
+    "packed": partial(gl.PackedDataset, shift_labels=True),
     "truncated": lambda storage, length: gl.PackedDataset(storage, length, overflow="truncate", shift_labels=False),
 }
 BACKENDS = [None, gl.PosixPreadIO(), gl.SeekIO()]
@@ -217,6 +218,42 @@ def test_a_saved_selection_finds_its_dataset_after_a_move(storage, tmp_path):
     assert [len(document["tokens"]) for document in gl.DocumentDataset(selection)] == [7, 5]
     with pytest.raises(gl.SelectionError, match="is gone or has changed"):
         gl.open_storage(tmp_path / "alone")
+
+
+def test_a_selection_is_pointed_at_a_dataset_that_moved_without_it(storage, tmp_path):
+    storage.take([2, 0]).save(tmp_path / "some")
+    Path(storage.storage_dir).rename(tmp_path / "moved")
+    with pytest.raises(gl.SelectionError, match="holds other records"):
+        gl.relink(tmp_path / "some", token_storage(tmp_path / "other", [[[1]]]).storage_dir)
+    with pytest.raises(gl.SchemaError, match="Name the selection first"):
+        gl.relink(tmp_path / "moved", tmp_path / "some")
+    cli("relink", tmp_path / "some", tmp_path / "moved")
+    assert gl.open_storage(tmp_path / "some").column("record").tolist() == [2, 0]
+    assert gl.verify(tmp_path / "some") == []
+
+
+def test_saving_again_leads_to_the_dataset_and_the_columns_that_it_was_saved_from(storage, tmp_path):
+    storage.add_column("label", [0] * 8)
+    storage.take([2, 0]).save(tmp_path / "some")
+    twin = shutil.copytree(storage.storage_dir, tmp_path / "twin")
+    for label, options in enumerate([{}, {"columns_dir": tmp_path / "notes"}], 1):
+        source = gl.open_storage(twin, **options)
+        source.add_column("label", [label] * 8, overwrite=True)
+        source.take([2, 0]).save(tmp_path / "some")
+        assert gl.open_storage(tmp_path / "some").column("label").tolist() == [label, label]
+
+
+@pytest.mark.parametrize("changed", [[7, 8], [None, 0]])
+def test_copying_again_replaces_a_changed_column_only_when_asked(storage, tmp_path, changed):
+    storage.add_column("label", [0] * 8)
+    storage.take([2, 0]).save(tmp_path / "copy", copy=True)
+    copy = gl.open_storage(tmp_path / "copy")
+    copy.add_column("label", changed, overwrite=True)
+    with pytest.raises(gl.ColumnError, match="--overwrite"):
+        storage.take([2, 0]).save(tmp_path / "copy", copy=True)
+    assert copy.column("label").tolist() == changed
+    storage.take([2, 0]).save(tmp_path / "copy", copy=True, overwrite=True)
+    assert copy.column("label").tolist() == [0, 0]
 
 
 def test_a_selection_of_changed_data_is_refused(storage, tmp_path):
