@@ -13,6 +13,7 @@ from guideloom.cli._choosing import annotate, dedup, overlap, relink, select
 from guideloom.cli._display import note
 from guideloom.cli._filesystem import convert, merge, upgrade, verify
 from guideloom.errors import GuideLoomError
+from guideloom.io import without_secrets
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -37,9 +38,9 @@ def _options(
 
 def main() -> None:
     """Run the command line. A failure is one message and status 1."""
-    warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+    warnings.showwarning = lambda message, *_, **__: note(without_secrets(f"Warning: {message}"))
     try:
         _app(prog_name="guideloom")
     except (GuideLoomError, OSError, ValueError, IndexError) as error:
-        note("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+        note(without_secrets("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])))
         sys.exit(1)

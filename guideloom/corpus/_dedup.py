@@ -20,12 +20,12 @@ from guideloom._columns import DEDUP
 from guideloom._inputs import listed
 from guideloom._shards import RecordSource
 from guideloom._util import Ints, cut_evenly, require, running_total
-from guideloom.corpus._content import content_fields, packed, unpacked
 from guideloom.corpus._marking import MarkExample, Marking, MarkReport, Place, storage_to_mark
 from guideloom.corpus._parts import Part, read_part
 from guideloom.corpus._runners import Progress
 from guideloom.errors import SchemaError
 from guideloom.io import Buffers, run
+from guideloom.storage_format import content_fields, packed, unpacked
 
 _COMPARED_BYTES = 2**22
 
