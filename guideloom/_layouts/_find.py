@@ -53,6 +53,8 @@ def find(location: Location, probe: Probe, layout: str | None, *, thorough: bool
         _refuse_mixed_purposes(location.path, paths)
     else:
         paths = _named(location, probe, suffixes, may_be_file=names is None)
+        if not location.path.endswith("*"):
+            _refuse_held_out(location.path, paths)
     if old := [path for path in paths if _guideloom1.FILE.fullmatch(os.path.basename(path))]:
         raise SchemaError(f"{old[0]} is part of a GuideLoom 1.x dataset. Give its directory, and leave layout out.")
     return Found(layout or _recognise(probe, paths, thorough), paths) if paths else None
@@ -136,6 +138,19 @@ def _refuse_mixed_purposes(folder: str, paths: Sequence[str]) -> None:
         )
 
 
+def _refuse_held_out(pattern: str, paths: Sequence[str]) -> None:
+    """A glob such as '*.bin' takes val.bin along with train.bin. One that ends in '*' asks for all files."""
+    shared = len(os.path.dirname(os.path.commonprefix(list(paths))))  # noqa: RUF071  # Paths may be URLs.
+    words = {path: set(re.split("[^a-z]", path[shared:].lower())) for path in paths}
+    training = [path for path in paths if "train" in words[path]]
+    others = [path for path in paths if "train" not in words[path] and _PURPOSES & words[path]]
+    if training and others:
+        raise SchemaError(
+            f"{pattern} matches both {training[0]} and {others[0]}, which seem to serve different purposes. Name the "
+            "files that you mean, as in '*train*', or end the glob with '*' for all of them."
+        )
+
+
 def _named(location: Location, probe: Probe, suffixes: str | tuple[str, ...], *, may_be_file: bool) -> list[str]:
     """Take the path as that of a file, then as a prefix, then as a glob."""
     parent, name = location.split()
@@ -190,6 +205,8 @@ def _layout_of(probe: Probe, path: str, head: bytes, has_index: bool) -> str:
     if has_index and path.endswith(".bin"):
         return "megatron"
     if path.endswith(".ds"):
+        if not head and not any(probe.exist([f"{path}.index", f"{path}.metadata"])):
+            _raw.refuse_lookalike(path, head)
         return "datatrove"
     if head.startswith(_npy.MAGIC):
         return "npy"
@@ -205,5 +222,6 @@ def _layout_of(probe: Probe, path: str, head: bytes, has_index: bool) -> str:
             "holds text or `guideloom convert` if it is a tar or Arrow, or pass layout='raw' and dtype if it holds "
             "bare tokens."
         )
-    _raw.refuse_lookalike(path, head)
+    if head or not probe.exist(_raw.dolma_sidecars([path]))[0]:  # A sidecar says whether it should be empty.
+        _raw.refuse_lookalike(path, head)
     return "raw"

@@ -8,6 +8,7 @@ import csv
 import gzip
 import io
 import os
+import re
 import zlib
 from array import array
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,10 @@ _NOT_TOKENS = {
     b"PAR1": "a Parquet file",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+# What a server sends in the place of a file: a page, an error of S3 or in JSON, or a line such as "Entry not found".
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<!doctype html|<html|(<\?xml[^>]*>\s*)?<Error>)", re.IGNORECASE)
+_MESSAGE = re.compile(rb"(?=[^\0]*[A-Za-z][a-z]{3})[\t\n\r -~]{8,}")
+_DOWNLOAD_AGAIN = "Its download may have failed: fetch it again, or leave it out."
 
 
 def refuse_lookalike(path: str, head: bytes) -> None:
@@ -39,6 +44,16 @@ def refuse_lookalike(path: str, head: bytes) -> None:
     for magic, what in _NOT_TOKENS.items():
         if head.startswith(magic):
             raise SchemaError(f"{path} seems to be {what}. If it does hold bare tokens, pass layout='raw'.")
+    if not head or _WEB_PAGE.match(head):
+        what = "is a web page" if head else "is empty"
+        raise damaged(path, what, f"{_DOWNLOAD_AGAIN} If it is as you mean it, pass layout='raw'.")
+
+
+def refuse_text(probe: Probe, paths: Sequence[str], token: DType) -> None:
+    """Refuse files that read as a page or a message. Only tokens of one byte can look like that."""
+    for path, head in zip(paths, probe.heads(paths), strict=True):
+        if token.itemsize > 1 and (_WEB_PAGE.match(head) or _MESSAGE.fullmatch(head)):
+            raise damaged(path, f"holds text ({head[:40].decode(errors='replace')!r}), not tokens", _DOWNLOAD_AGAIN)
 
 
 def _token_type(probe: Probe, paths: Sequence[str], dtype: DType | None) -> DType:
@@ -68,6 +83,7 @@ def _unwritten(probe: Probe, paths: Sequence[str]) -> list[str]:
 
 def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
     token, data = _token_type(probe, paths, dtype), probe.stat(paths)
+    refuse_text(probe, paths, token)
     if zeros := _unwritten(probe, paths):
         raise damaged(zeros[0], "seems to hold only zeros, as a file does that Dolma never wrote to", "Leave it out.")
     return even_table(probe, stream_schema(token), {"rows": data}, whole_rows(data, token))
