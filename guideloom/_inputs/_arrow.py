@@ -1,5 +1,6 @@
 """Opening Arrow files, in the form for files and in that for streams, which is what `datasets` saves."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from guideloom.errors import GuideLoomError, RecordError
 from guideloom.io import PARQUET
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_JSON = "arrow.json"
 _ROWS = 1024  # That become Python's objects at once.
 
 
@@ -51,3 +53,37 @@ def open_arrow(
             raise
         except (arrow.ArrowException, OSError) as error:
             raise RecordError(f"{source.name} is truncated, damaged or not Arrow ({error}). Copy it again.") from None
+
+
+def extension_name(field: Any) -> str:
+    """The name of a field's extension type is in its metadata, unless that type is registered with Arrow."""
+    name = (
+        getattr(field.type, "extension_name", "") or (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    )
+    return str(name)
+
+
+def inner_fields(field: Any) -> list[Any]:
+    """Return the fields of a struct, or the one of a list or a map."""
+    return [field.type.field(at) for at in range(field.type.num_fields)]
+
+
+def holds_json(field: Any) -> bool:
+    return extension_name(field) == _JSON or any(map(holds_json, inner_fields(field)))
+
+
+def with_json_decoded(value: Any, field: Any) -> Any:
+    """Decode the texts within a Python value that its field declares as JSON, as `datasets` does."""
+    if value is None or not holds_json(field):
+        return value
+    if extension_name(field) == _JSON:
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise RecordError(f"its {field.name!r} is declared as JSON, but is none ({error})") from None
+    inner = inner_fields(field)
+    if isinstance(value, dict):
+        return {each.name: with_json_decoded(value[each.name], each) for each in inner}
+    if isinstance(value, tuple):  # An entry of a map.
+        return tuple(map(with_json_decoded, value, inner))
+    return [with_json_decoded(item, inner[0]) for item in value]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._inputs._arrow import open_arrow
+from guideloom._inputs._arrow import extension_name, holds_json, inner_fields, open_arrow, with_json_decoded
 from guideloom._inputs._files import InputFile
 from guideloom._inputs._records import NOTHING, Records, listed
 from guideloom._util import require
@@ -26,13 +26,25 @@ def class_names(source: InputFile) -> dict[str, list[str]]:
     return {}
 
 
+def needs_decoding(source: InputFile) -> bool:
+    """Say whether a file has JSON, media within lists or structs, or permuted tensors, which release 0.2.0 misread."""
+
+    def is_affected(field: Any) -> bool:
+        inner = inner_fields(field)
+        is_permuted = bool(getattr(field.type, "permutation", None))
+        return is_permuted or any(_is_media(each.type) or is_affected(each) for each in inner)
+
+    with open_arrow(source) as (schema, _):
+        return any(holds_json(column) or is_affected(column) for column in schema)
+
+
 def arrow_records(source: InputFile, advance: Callable[[int], None]) -> Records:
     """Read every row. Its number, from 1, stands for its line."""
     number = 0
     with open_arrow(source, advance) as (schema, batches):
         if len(set(schema.names)) < len(schema):
             raise RecordError(f"Two columns of {source.name} have one name: {listed(schema.names)}. Rename one.")
-        media = [column.name for column in schema if _is_media(column.type)]
+        json_columns, media = list(filter(holds_json, schema)), list(filter(_holds_media, schema))
         for batch in batches:
             try:
                 rows = _rows(schema, batch.columns, len(batch))
@@ -40,7 +52,7 @@ def arrow_records(source: InputFile, advance: Callable[[int], None]) -> Records:
                 raise RecordError(f"{source.name} cannot be read after row {number:,} ({error}).") from None
             for row in rows:
                 number += 1
-                yield number, _with_bytes(row, media)
+                yield number, _decoded(row, json_columns, media)
     if not number:
         yield 1, NOTHING
 
@@ -50,15 +62,41 @@ def _is_media(kind: Any) -> bool:
     return require("pyarrow", "text").types.is_struct(kind) and {each.name for each in kind} == {"bytes", "path"}
 
 
-def _with_bytes(row: dict[str, Any], media: list[str]) -> dict[str, Any] | RecordError:
-    for name in media:
-        if (file := row[name]) is not None:
-            if file["bytes"] is None and file["path"] is not None:  # A path in a data file is never opened.
-                return RecordError(f"its {name!r} only names a file (`save_to_disk` puts the files' bytes in)")
-            row[name] = file["bytes"]
-            if file["path"] is not None:
-                row[f"{name}.path"] = file["path"]
+def _holds_media(field: Any) -> bool:
+    return _is_media(field.type) or any(map(_holds_media, inner_fields(field)))
+
+
+def _decoded(row: dict[str, Any], json_columns: list[Any], media: list[Any]) -> dict[str, Any] | RecordError:
+    try:
+        for column in json_columns:
+            row[column.name] = with_json_decoded(row[column.name], column)
+        _put_bytes(row, media)
+    except RecordError as error:
+        return error
     return row
+
+
+def _put_bytes(row: dict[str, Any], fields: list[Any]) -> None:
+    """Replace the media in these fields by their bytes, and put their names into `FIELD.path`."""
+    for field in fields:
+        row[field.name], paths = _bytes_and_paths(row[field.name], field, field.name)
+        if paths is not None:
+            row[f"{field.name}.path"] = paths
+
+
+def _bytes_and_paths(value: Any, field: Any, name: str) -> tuple[Any, Any]:
+    if value is None or isinstance(value, tuple):  # The entries of a map stay as they are.
+        return value, None
+    if _is_media(field.type):
+        if value["bytes"] is None and value["path"] is not None:  # A path in a data file is never opened.
+            raise RecordError(f"its {name!r} only names a file (`save_to_disk` puts the files' bytes in)")
+        return value["bytes"], value["path"]
+    if isinstance(value, dict):
+        _put_bytes(value, list(filter(_holds_media, inner_fields(field))))
+        return value, None
+    items = [_bytes_and_paths(item, inner_fields(field)[0], name) for item in value]
+    paths = [path for _, path in items]
+    return [data for data, _ in items], paths if any(paths) else None
 
 
 def _rows(fields: Any, arrays: list[Any], count: int) -> list[dict[str, Any]]:
@@ -67,18 +105,14 @@ def _rows(fields: Any, arrays: list[Any], count: int) -> list[dict[str, Any]]:
 
 
 def _is_tensor(field: Any) -> bool:
-    """The type's name is in the metadata, unless `datasets` has been imported and has registered it."""
-    name = (
-        getattr(field.type, "extension_name", "") or (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
-    )
-    return name.startswith(_ARRAY)
+    return extension_name(field).startswith(_ARRAY)
 
 
 def _values(array: Any, is_tensor: bool) -> list[Any]:
     arrow = require("pyarrow", "text")
     kind, types = array.type, arrow.types
     if isinstance(kind, arrow.FixedShapeTensorType):
-        return [value.to_numpy() if value.is_valid else None for value in array]
+        return _tensors(array)
     if isinstance(kind, arrow.BaseExtensionType):
         return _values(array.storage, is_tensor)
     if types.is_dictionary(kind):
@@ -93,6 +127,22 @@ def _values(array: Any, is_tensor: bool) -> list[Any]:
     else:
         return list(array.to_pylist())
     return [value if is_valid else None for value, is_valid in zip(values, array.is_valid().to_pylist(), strict=True)]
+
+
+def _tensors(array: Any) -> list[Any]:
+    """Give each tensor its axes in their logical order. pyarrow's own methods get some permutations wrong."""
+    shape = array.type.shape
+    axes = array.type.permutation or list(range(len(shape)))
+    if np.argsort(axes).tolist() != axes:
+        raise ValueError(
+            f"its tensors have the permutation {axes}, which pyarrow writes in another sense than Arrow's format says: "
+            "write them again after np.ascontiguousarray"
+        )
+    numbers = array.storage.flatten()  # Without those of missing tensors.
+    if numbers.null_count:
+        raise ValueError("a tensor lacks some of its values")
+    tensors = iter(numbers.to_numpy(zero_copy_only=False).reshape(len(array) - array.null_count, *shape))
+    return [next(tensors).transpose(axes) if is_valid else None for is_valid in array.is_valid().to_pylist()]
 
 
 def _lists(array: Any, is_tensor: bool) -> list[Any]:

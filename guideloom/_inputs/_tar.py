@@ -11,14 +11,16 @@ from typing import Any
 from guideloom._inputs._content import CountingFile
 from guideloom._inputs._files import InputFile, printable
 from guideloom._inputs._guess import is_clutter
-from guideloom._inputs._records import MAX_MEDIA_BYTES, NOTHING, InputWarning, Records
+from guideloom._inputs._records import MAX_MEDIA_BYTES, NOTHING, Records
 from guideloom.errors import GuideLoomError, RecordError
 from guideloom.io import CHUNK, decompressed
 
 KEY = "__key__"
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)  # The key ends at the first dot after the last slash.
-_OF_THE_TAR = re.compile(r"__[^/]*__($|/)")  # WebDataset's names for what describes a whole tar.
-_NO_FIELD = InputWarning("a member is left out, since its name is not of a sample's form, KEY.FIELD")
+# What describes a whole tar: WebDataset's names for that, and the usual notes.
+_OF_THE_TAR = re.compile(r"(\./)?__[^/]*__|(.*/)?(README|LICEN[CS]E)", re.DOTALL)
+_BLOCK, _PAGE = tarfile.BLOCKSIZE, 4096
+_LONGEST_END = tarfile.RECORDSIZE // _BLOCK + 1  # Two blocks of zeros end a tar, and more fill up its last record.
 
 
 def tar_samples(source: InputFile, advance: Callable[[int], None] = lambda _: None) -> Records:
@@ -28,7 +30,11 @@ def tar_samples(source: InputFile, advance: Callable[[int], None] = lambda _: No
     number = 0
     for key, members in groupby(_members(source, advance), lambda member: member[0]):
         if key is None:
-            yield from ((number + 1, _NO_FIELD) for _ in members)
+            for _, name, _ in members:
+                yield (
+                    number + 1,
+                    RecordError(f"a member's name must be of a sample's form, KEY.FIELD, not {name[:200]!r}"),
+                )
             continue
         number += 1
         fields: dict[str, Any] = {}
@@ -66,23 +72,28 @@ def _value(key: str, name: str, data: bytes | str) -> Any:
 
 
 def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tuple[str | None, str, bytes | str]]:
-    """Yield each member's key, its field, and its bytes or what it is instead."""
+    """Yield each member's key, its field, and its bytes or what it is instead. Without a key, the field is its path."""
     try:
         with source.open(seekable=False) as file:
             raw: io.BufferedReader = io.BufferedReader(CountingFile(source, file, advance), CHUNK)
             stream = decompressed(raw, source.name)  # tarfile would check no CRC, and stop after the first stream.
             with _Tar.open(fileobj=stream, mode="r|", bufsize=2**16, ignore_zeros=True, encoding="utf-8") as tar:
+                tar.has_checksums = stream is not raw
                 while member := tar.next():
                     tar.members.clear()  # type: ignore[attr-defined]
                     path = printable(member.name)
-                    if member.isdir() or is_clutter(path, "./..") or _OF_THE_TAR.match(path):
+                    if member.isdir() or is_clutter(path, "./..") or _OF_THE_TAR.fullmatch(path):
                         continue
                     name = _NAME.fullmatch(path)
-                    yield (name[1], name[2].lower(), _content(tar, member)) if name else (None, "", b"")
-                if not tar.is_ended:
-                    raise EOFError("its end is missing")
+                    yield (name[1], name[2].lower(), _content(tar, member)) if name else (None, path, b"")
+                tar.check_end()
     except GuideLoomError:
         raise
+    except _ZerosError as error:
+        raise RecordError(
+            f"{source.name} is truncated or damaged: it has zeros at byte {error}, where members may be lost. Copy it "
+            "again. If it is sound, and was joined with `cat` or padded, pack it again as one plain tar."
+        ) from None
     except (tarfile.TarError, EOFError, RecursionError) as error:
         raise RecordError(
             f"{source.name} is truncated, damaged or not a tar ({error}). Copy it again or, if it is compressed with "
@@ -90,12 +101,18 @@ def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tupl
         ) from None
 
 
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | str:
+def _content(tar: "_Tar", member: tarfile.TarInfo) -> bytes | str:
     if not member.isreg():
         return "is a link or a device (tar stores what links lead to with --dereference --hard-dereference)"
     if member.size > MAX_MEDIA_BYTES:
         return f"is larger than {MAX_MEDIA_BYTES:,} bytes"
-    return tar.extractfile(member).read(member.size)  # type: ignore[union-attr]
+    data = tar.extractfile(member).read(member.size)  # type: ignore[union-attr]
+    tar.zeros_from = member.offset_data + len(data.rstrip(b"\0"))
+    return data
+
+
+class _ZerosError(Exception):
+    """Holds the place of zeros that are not the end of a tar."""
 
 
 class _Header(tarfile.TarInfo):
@@ -103,6 +120,7 @@ class _Header(tarfile.TarInfo):
 
     @classmethod
     def fromtarfile(cls, tar: Any) -> Any:
+        offset = tar.offset
         try:
             member = super().fromtarfile(tar)
         except tarfile.EOFHeaderError:  # type: ignore[attr-defined]  # A block of zeros.
@@ -112,16 +130,32 @@ class _Header(tarfile.TarInfo):
             raise
         except tarfile.HeaderError as error:
             raise tarfile.ReadError(str(error)) from None
-        if tar.zero_blocks == 1:  # Two or more stand between tars that were joined.
-            raise tarfile.ReadError("a header is all zeros")
-        tar.zero_blocks = 0
+        if tar.zero_blocks:
+            tar.check_joint(offset)
+        tar.zero_blocks, tar.zeros_from = 0, tar.offset
         return member
 
 
 class _Tar(tarfile.TarFile):
-    tarinfo = _Header
-    zero_blocks = 0  # Since the last member.
+    """Tells the zeros that end a tar, or stand between tars that were joined, from those that a disk has left."""
 
-    @property
-    def is_ended(self) -> bool:
-        return self.zero_blocks > 0
+    tarinfo = _Header
+    has_checksums = False  # Those of its compression.
+    start = 0  # Of the last of the tars that were joined.
+    zero_blocks = 0  # Since the last member.
+    zeros_from = 0  # Where those begin, or the zeros at the end of that member.
+
+    def check_joint(self, offset: int) -> None:
+        """Raise unless the zeros before the header at this offset are exactly the end of a tar."""
+        fills_a_record = (offset - self.start) % tarfile.RECORDSIZE == 0
+        is_an_end = self.zero_blocks == 2 or (2 < self.zero_blocks <= _LONGEST_END and fills_a_record)
+        may_be_a_lost_page = not self.has_checksums and offset % _PAGE == 0 and offset - self.zeros_from >= _PAGE
+        if may_be_a_lost_page or not is_an_end:
+            raise _ZerosError(f"{self.zeros_from:,}")
+        self.start = offset
+
+    def check_end(self) -> None:
+        if not self.zero_blocks:
+            raise EOFError("its end is missing")
+        if self.zero_blocks > _LONGEST_END and not self.has_checksums:  # As a download leaves that reserved its space.
+            raise _ZerosError(f"{self.zeros_from:,}")

@@ -19,7 +19,7 @@ from guideloom._shards._disk import writing
 from guideloom._shards._links import Link, link_to
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location, PathLike
-from guideloom._shards._manifest import read_catalog, read_record, seal
+from guideloom._shards._manifest import read_catalog, read_incomplete_marker, read_record, seal
 from guideloom._shards._merge import merge_datasets
 from guideloom._shards._offsets import Offsets, Segments
 from guideloom._shards._records import AllRecords, RecordSource

@@ -13,7 +13,7 @@ import msgspec
 
 from guideloom._shards._directory import INCOMPLETE, MANIFEST
 from guideloom._shards._location import Location
-from guideloom._shards._manifest import IncompleteMarker, seal
+from guideloom._shards._manifest import IncompleteMarker, read_incomplete_marker, seal
 from guideloom.errors import ShardExistsError
 
 
@@ -27,9 +27,23 @@ class Claim:
 
     def take(self, advice: str, job: Any = None) -> None:
         """Make readers refuse the directory, with this advice. `job` names the work, as JSON can hold it."""
-        marker = msgspec.json.encode(IncompleteMarker(advice, job), order="deterministic")
-        self.directory.publish(INCOMPLETE, marker, replace=True)
+        self.directory.publish(INCOMPLETE, _marker(advice, job), replace=True)
         self.directory.delete(MANIFEST)
+
+    def take_empty(self, advice: str, job: Any) -> None:
+        """Take a directory that the job found empty, unless another job has got there since."""
+        with suppress(FileExistsError):
+            self.directory.publish(INCOMPLETE, _marker(advice, job), replace=False)
+        if self.holder() == job:
+            if self.directory.read(MANIFEST) is None:
+                return
+            self.directory.delete(INCOMPLETE)  # The other job has finished already.
+        raise ShardExistsError(f"Another job has just written to {self.directory.path}. Give each its own directory.")
+
+    def holder(self) -> Any:
+        """Return the name of the job that has the directory, or None."""
+        marker = read_incomplete_marker(self.directory)
+        return marker and marker.job
 
     def delete_shards(self, first: int) -> None:
         """Remove every shard from number `first` on, committed or not."""
@@ -48,6 +62,10 @@ class Claim:
     def release(self) -> None:
         """Seal the dataset and let readers in. None of the job's writers may still be at work."""
         seal(self.directory, release=True)
+
+
+def _marker(advice: str, job: Any) -> bytes:
+    return msgspec.json.encode(IncompleteMarker(advice, job), order="deterministic")
 
 
 def refuse_file(folder: Location) -> None:

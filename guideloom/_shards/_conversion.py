@@ -66,7 +66,8 @@ def write_guideloom(source: ChunkSource, target: Location, progress: Progress) -
     if marker and not _is_same_job(marker, job):
         raise ShardExistsError(f"{directory.path} holds another job's unfinished work. {remedy}")
     if marker or all(name.startswith(".") for name in names):
-        claim.take(f"Run the same {source.verb} again to finish it.", job)
+        take = claim.take if marker else claim.take_empty
+        take(f"Run the same {source.verb} again to finish it.", job)
         claim.delete_shards(len(source.sizes))  # Those of files that the source no longer has.
         _write_shards(source, directory, names, progress)
     elif not _is_finished(source, directory, names, progress):

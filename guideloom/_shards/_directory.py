@@ -18,7 +18,8 @@ INCOMPLETE = "dataset.unfinished"
 VALIDATION = "validation"  # The folder, within a dataset, where a build puts the documents that it holds out.
 TEMPORARY = ".tmp"
 SHARD_FILE = re.compile(r"(?P<shard>[0-9]{7})\.(?P<rest>json|unfinished|[0-9a-f]{16}\.[a-z_]+)")
-_NOTE = re.compile(r"[0-9]{7}\.replacing")
+PAUSE = re.compile(r"(?P<shard>[0-9]{7})\.(?P<overwrite>over)?writing")
+_NOTE = re.compile(r"[0-9]{7}\.(replacing|writing|overwriting)")
 
 
 def record_name(shard: int) -> str:
@@ -33,6 +34,11 @@ def note_name(shard: int) -> str:
     return f"{shard:07d}.replacing"
 
 
+def pause_name(shard: int, overwrite: bool) -> str:
+    """Name the entry which says that a writer has committed this shard, and has neither begun another nor closed."""
+    return f"{shard:07d}.{'overwriting' if overwrite else 'writing'}"
+
+
 def temporary_name(name: str) -> str:
     return f".{name}.{os.urandom(8).hex()}{TEMPORARY}"
 
@@ -43,7 +49,7 @@ def published_as(name: str) -> str:
 
 
 def is_leftover(name: str) -> bool:
-    """Say whether a file is a rewrite's note or one of our temporary files, which a sealed dataset has no use for."""
+    """Say whether a file is a writer's note or one of our temporary files, which a sealed dataset has no use for."""
     meant = published_as(name)
     return meant in (MANIFEST, INCOMPLETE) or bool(SHARD_FILE.fullmatch(meant) or _NOTE.fullmatch(meant or name))
 
@@ -114,10 +120,6 @@ class Directory(ABC):
     def may_be_newer(self, marker: str, record: str) -> bool:
         """Say whether a marker may have been made, or staged in, after a commit record was published."""
 
-    def has_staged(self, marker: str) -> bool:
-        """Say whether staged files can be seen under a marker."""
-        return False
-
     @abstractmethod
     def put(self, staged: str, name: str) -> None:
         """Move a staged file into place, durably."""
@@ -128,6 +130,10 @@ class Directory(ABC):
         Raises `FileNotFoundError` if one of them was quicker and removed the marker.
         """
         return nullcontext()
+
+    def occupied(self, *, shared: bool) -> AbstractContextManager[bool]:
+        """Hold this directory for one job, or `shared` with others. Gives False if the store's locks show it taken."""
+        return nullcontext(True)
 
     def pin(self) -> object:
         """Keep replaced files from being deleted for as long as the result lives, where the store has locks."""
@@ -236,11 +242,6 @@ class LocalDirectory(Directory):
             return os.stat(self.file(marker)).st_mtime_ns > os.stat(self.file(record)).st_mtime_ns
         return False
 
-    def has_staged(self, marker: str) -> bool:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return bool(os.listdir(self.file(marker)))
-        return False
-
     def put(self, staged: str, name: str) -> None:
         with _disk.writing(self.path):
             _disk.sync(staged)
@@ -248,6 +249,11 @@ class LocalDirectory(Directory):
 
     def committing(self, marker: str) -> AbstractContextManager[object]:
         return _disk.exclusive(self.file(marker))
+
+    def occupied(self, *, shared: bool) -> AbstractContextManager[bool]:
+        with _disk.writing(self.path):
+            os.makedirs(self.path, exist_ok=True)
+        return _disk.occupied(self.path, shared=shared)
 
     def pin(self) -> object:
         try:

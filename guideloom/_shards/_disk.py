@@ -82,6 +82,9 @@ def link(source: str, target: str) -> None:
 
         if not (os.path.samefile(source, target) or filecmp.cmp(source, target, shallow=False)):
             raise
+    except OSError:
+        if not (os.path.exists(target) and os.path.samefile(source, target)):
+            raise
 
 
 def rename(source: str, target: str) -> None:
@@ -125,6 +128,41 @@ def exclusive(path: str, *, wait: bool = True) -> Iterator[bool]:
             import fcntl
 
             fcntl.flock(locked.number, fcntl.LOCK_UN)  # A child forked meanwhile would keep it locked.
+
+
+_occupied: set[Descriptor] = set()
+
+
+def _close_inherited() -> None:
+    """Keep a forked worker from holding its parent's lock, which it would do even after the parent is killed."""
+    while _occupied:
+        descriptor = _occupied.pop()
+        os.close(descriptor.number)
+        descriptor.number = -1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
+@contextmanager
+def occupied(path: str, *, shared: bool) -> Iterator[bool]:
+    """Hold a folder's lock for a long job, in this process alone. Gives False if somebody else is in the way."""
+    try:
+        locked, free = lock(path, shared=shared, wait=False), True
+    except BlockingIOError:
+        locked, free = None, False
+    if locked is None:
+        yield free
+        return
+    _occupied.add(locked)
+    try:
+        yield True
+    finally:
+        import fcntl
+
+        fcntl.flock(locked.number, fcntl.LOCK_UN)  # An error's traceback may keep the descriptor open.
+        _occupied.discard(locked)
 
 
 def is_locked(path: str) -> bool:

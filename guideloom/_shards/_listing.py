@@ -4,15 +4,16 @@ A marker beside a commit record has two meanings. Either a writer set out to rep
 committed it and was stopped before it tidied up. To tell them apart, a writer that replaces a shard first leaves a note
 with the checksum of the old record. The rewrite is unfinished for as long as the record still has that checksum.
 
-Release 0.1.0 left no note, so its markers are judged by their age and by the files that were staged under them.
+Release 0.1.0 left no note, so its markers are judged by their age.
+
+Between two shards a writer has no marker, yet the dataset is only partly written. So it leaves a pause entry then.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import xxhash
 
-from guideloom._shards._directory import SHARD_FILE, Directory, is_leftover, marker_name, note_name, record_name
+from guideloom._shards._directory import PAUSE, SHARD_FILE, Directory, is_leftover, marker_name, note_name, record_name
 from guideloom.errors import ShardCorruptError, UnfinishedError
 from guideloom.io import REPAIR
 
@@ -28,31 +29,9 @@ def is_being_replaced(directory: Directory, shard: int) -> bool:
     return record is not None and note == note_for(record)
 
 
-class Rewrite(NamedTuple):
-    """A rewrite that has not finished or, if not `certain`, a marker that may stand for one."""
-
-    shard: int
-    marker: str
-    certain: bool
-
-    def error(self) -> UnfinishedError:
-        found = "shows" if self.certain else "may show"
-        return UnfinishedError(
-            f"{self.marker} {found} a rewrite of shard {self.shard} that did not finish, so the dataset may mix old "
-            "shards with new ones. Wait for its writer, or write the shard again with sync_writer(overwrite=True), "
-            "along with any that the writer had not reached. To keep the committed shard, which is whole, delete "
-            "that entry."
-        )
-
-
-def unfinished_rewrite(directory: Directory, shard: int) -> Rewrite | None:
-    """Judge a shard that has both a marker and a record. None means that it only waits to be tidied up."""
-    marker = marker_name(shard)
-    if is_being_replaced(directory, shard):
-        return Rewrite(shard, directory.file(marker), certain=True)
-    if directory.may_be_newer(marker, record_name(shard)):
-        return Rewrite(shard, directory.file(marker), certain=directory.has_staged(marker))
-    return None
+def is_unfinished_rewrite(directory: Directory, shard: int) -> bool:
+    """Judge a shard that has both a marker and a record. False means that it only waits to be tidied up."""
+    return is_being_replaced(directory, shard) or directory.may_be_newer(marker_name(shard), record_name(shard))
 
 
 class Listing:
@@ -83,10 +62,38 @@ class Listing:
             for shard in sorted(self.marked - self.committed)
         }
 
-    def rewrites(self) -> list[Rewrite]:
-        """List the committed shards that a writer set out to replace, and has not."""
-        found = [unfinished_rewrite(self.directory, shard) for shard in sorted(self.marked & self.committed)]
-        return [rewrite for rewrite in found if rewrite]
+    def rewrites(self) -> dict[str, Exception]:
+        """Name each entry which shows that a writer set out to replace shards, and has not finished."""
+        begun = [
+            shard for shard in sorted(self.marked & self.committed) if is_unfinished_rewrite(self.directory, shard)
+        ]
+        entries = {marker_name(shard): shard for shard in begun} | self._pauses(overwrite=True)
+        return {
+            name: UnfinishedError(
+                f"{self.directory.file(name)} shows an overwrite that is unfinished at shard {shard}, so the dataset "
+                "may mix old shards with new ones. Wait for its writer, or write the shard again with "
+                "sync_writer(overwrite=True), along with any that the writer had not reached. To keep the shards as "
+                "they are, each of which is whole, delete that entry."
+            )
+            for name, shard in entries.items()
+        }
+
+    def unclosed(self) -> dict[str, Exception]:
+        """Name each entry which shows that a writer of new shards stopped between two of them, or is still open."""
+        return {
+            name: UnfinishedError(
+                f"{self.directory.file(name)} shows that the writer of shard {shard} has not closed, so later shards "
+                "may be missing. Wait for it or close it. If it has died, write any shards that it had not reached, "
+                "and call seal() on the storage or delete that entry."
+            )
+            for name, shard in self._pauses(overwrite=False).items()
+        }
+
+    def _pauses(self, *, overwrite: bool) -> dict[str, int]:
+        matches = filter(None, map(PAUSE.fullmatch, self.names))
+        return dict(
+            sorted((match[0], int(match["shard"])) for match in matches if bool(match["overwrite"]) == overwrite)
+        )
 
     def leftovers(self) -> list[str]:
         """List the entries that interrupted writers left, other than markers and data files."""

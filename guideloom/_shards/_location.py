@@ -102,7 +102,11 @@ class Location:
         given = None if dtype is None else stored_dtype(as_dtype(dtype))
         backend = self.backend(backend)
         pin = self.directory().pin()  # Before the catalog is read, or its files could go in between.
-        table = self.table(backend, check=check)
+        try:
+            table = self.table(backend, check=check)
+        except Exception:
+            del pin  # The traceback would keep it.
+            raise
         stored = table.schema.dtype
         row = stored if given is None else read_as(stored, given)
         if row is None or (row != stored and table.schema.kind == "documents"):

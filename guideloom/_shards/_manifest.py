@@ -1,6 +1,5 @@
 """A dataset as a whole: reading its catalog, sealing it, and the marker that makes readers refuse an incomplete one."""
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +7,7 @@ import msgspec
 
 from guideloom._shards._catalog import Catalog, Shard, decode, encode, invalid_catalog
 from guideloom._shards._directory import INCOMPLETE, MANIFEST, Directory, marker_name, record_name
-from guideloom._shards._listing import Listing, Rewrite
+from guideloom._shards._listing import Listing
 from guideloom.errors import DatasetNotFoundError, ManifestError, SchemaError, UnfinishedError
 from guideloom.io import TRIES
 
@@ -84,30 +83,25 @@ def read_records(listing: Listing, sealed: Catalog | None = None) -> Catalog:
     return catalog
 
 
-def read_catalog(directory: Directory, *, to_copy: bool = False) -> Catalog:
-    """Return the manifest or, for unsealed data, what the commit records add up to.
-
-    An unfinished rewrite is a warning. With `to_copy` it is an error, since the copy would keep no trace of it.
-    """
+def read_catalog(directory: Directory) -> Catalog:
+    """Return the manifest or, for unsealed data whose writers are done, what the commit records add up to."""
     if manifest := read_manifest(directory):
         return manifest
     refuse_incomplete(directory)
     listing = Listing(directory)
-    _report(listing.rewrites(), refuse=to_copy)
+    raise_first(listing.rewrites() | listing.unclosed())
     return read_records(listing)
 
 
-def _report(rewrites: list[Rewrite], *, refuse: bool) -> None:
-    if not rewrites:
+def raise_first(errors: dict[str, Exception]) -> None:
+    """Raise the error of the first of these entries, if there are any, and name the others."""
+    if not errors:
         return
-    worst = max(rewrites, key=lambda rewrite: rewrite.certain)
-    message = str(worst.error())
-    if others := [rewrite.shard for rewrite in rewrites if rewrite is not worst]:
-        message += f" Other shards with such an entry: {', '.join(map(str, others[:20]))}"
-        message += f", and {len(others) - 20:,} more." if len(others) > 20 else "."
-    if refuse and worst.certain:
-        raise UnfinishedError(message)
-    warnings.warn(message, stacklevel=1)
+    first, *others = errors
+    if others:
+        more = f", and {len(others) - 20:,} more" if len(others) > 20 else ""
+        errors[first].add_note(f"Other such entries: {', '.join(others[:20])}{more}.")
+    raise errors[first]
 
 
 def seal(directory: Directory, *, release: bool = False) -> None:
@@ -119,7 +113,7 @@ def seal(directory: Directory, *, release: bool = False) -> None:
         refuse_incomplete(directory)
     listing, sealed = Listing(directory), read_manifest(directory)
     if not release:
-        _report(listing.rewrites(), refuse=True)
+        raise_first(listing.rewrites())
     catalog = read_records(listing, sealed)
     try:
         if not sealed:

@@ -23,6 +23,8 @@ from guideloom._shards._verify import Progress
 from guideloom.errors import ManifestError, SchemaError, ShardExistsError
 from guideloom.io import scan_file
 
+_TEMPLATE = "chat_template"
+
 # Checks that what lies beside the sources' shards can go to an output, which will have the shards of this table.
 # Returns the function that puts it there.
 Carry: TypeAlias = Callable[[Sequence[Location], Location, ShardTable], Callable[[], None]]
@@ -37,7 +39,8 @@ def merge_datasets(sources: Sequence[Location], output: Location, carry: Carry, 
     unfinished = [job for job in reversed(jobs) if not job.is_finished()]
     carriers = {job: carry(job.sources, job.output, job.table) for job in unfinished}
     for job in unfinished:
-        job.claim.take("Run the same merge again to finish it.", job.name)
+        take = job.claim.take if job.was_begun else job.claim.take_empty
+        take("Run the same merge again to finish it.", job.name)
     done, total = 0, sum(len(job.shards) for job in jobs)
     for job in jobs:
         for number in range(len(job.shards)):
@@ -56,8 +59,9 @@ class _Merge:
 
     def __init__(self, sources: Sequence[Location], output: Location) -> None:
         self.sources, self.output = sources, output
-        catalogs = [read_catalog(source.directory(), to_copy=True) for source in sources]
-        schema = catalogs[0].schema
+        catalogs = [read_catalog(source.directory()) for source in sources]
+        schema = _with_common_template(sources, [catalog.schema for catalog in catalogs])
+        self.was_begun = False  # By an earlier run.
         self.shards: list[tuple[Location, Shard]] = []
         for source, catalog in zip(sources, catalogs, strict=True):
             refuse_selection(catalog.schema, source.path)
@@ -82,6 +86,7 @@ class _Merge:
             return False
         listing, marker = Listing(target), read_incomplete_marker(target)
         if marker and marker.job == self.name:
+            self.was_begun = True
             return False
         with suppress(ManifestError):
             sealed = None if marker or listing.marked else read_manifest(target)
@@ -104,8 +109,27 @@ class _Merge:
         target.unmark(marker_name(number))
 
 
+def _with_common_template(sources: Sequence[Location], schemas: Sequence[Schema]) -> Schema:
+    """Return the first schema, with its chat template only if all have that one. Release 0.2.0 stored none."""
+    templates = [(source, schema.attributes.get(_TEMPLATE)) for source, schema in zip(sources, schemas, strict=True)]
+    known = [(source, template) for source, template in templates if template is not None]
+    for source, template in known:
+        if template != known[0][1]:
+            raise SchemaError(
+                f"{known[0][0].path} and {source.path} were built with different chat templates. Build them with one "
+                "--chat-template."
+            )
+    return schemas[0] if len(known) == len(schemas) else _without_template(schemas[0])
+
+
+def _without_template(schema: Schema) -> Schema:
+    attributes = {name: value for name, value in schema.attributes.items() if name != _TEMPLATE}
+    return msgspec.structs.replace(schema, attributes=attributes)
+
+
 def _identity(schema: Schema) -> Schema:
-    """Leave out the tokenizer's name: one tokenizer may have been given by name here, and by file there."""
+    """Leave out the chat template, and the tokenizer's name: it may have been given by name here, and by file there."""
+    schema = _without_template(schema)
     tokenizer = schema.attributes.get("tokenizer")
     if not isinstance(tokenizer, dict) or "fingerprint" not in tokenizer:
         return schema

@@ -17,9 +17,9 @@ import xxhash
 
 from guideloom._shards._catalog import PARTS, Catalog, File, Shard, encode
 from guideloom._shards._directory import MANIFEST, SHARD_FILE, VALIDATION, marker_name, published_as, record_name
-from guideloom._shards._listing import Listing, unfinished_rewrite
+from guideloom._shards._listing import Listing, is_unfinished_rewrite
 from guideloom._shards._location import Location
-from guideloom._shards._manifest import read_manifest, read_record, read_records, refuse_incomplete
+from guideloom._shards._manifest import raise_first, read_manifest, read_record, read_records, refuse_incomplete
 from guideloom._shards._staging import BlockChecksums
 from guideloom._shards._verify import Progress, checked_chunks
 from guideloom.errors import ManifestError, ShardCorruptError, UnfinishedError
@@ -56,8 +56,7 @@ class _Upgrade:
         self._pin = self._directory.pin()
         refuse_incomplete(self._directory)
         self._listing = Listing(self._directory)
-        if rewrites := self._listing.rewrites():  # A newer record would hide them.
-            raise rewrites[0].error()
+        raise_first(self._listing.rewrites())  # A newer record would hide them.
         sealed = read_manifest(self._directory)
         try:
             self.found = read_records(self._listing, sealed)
@@ -147,7 +146,7 @@ class _Upgrade:
     def _is_rewritten(self, shard: Shard) -> bool:
         """Say whether a writer has replaced this shard, or is about to."""
         directory, number = self._directory, shard.number
-        if directory.is_marked(marker_name(number)) and unfinished_rewrite(directory, number):
+        if directory.is_marked(marker_name(number)) and is_unfinished_rewrite(directory, number):
             return True
         record = read_record(directory, number)
         return record is None or not record.has_same_data(Catalog(self.found.schema, [shard]))

@@ -94,9 +94,9 @@ def _committed(directory: Directory, verification: Verification) -> Catalog | No
     with verification.checking(directory.file(MANIFEST)):
         manifest = read_manifest(directory)
     sealed = {shard.number: shard for shard in manifest.shards} if manifest else {}
-    for name, error in (listing.unfinished() | listing.gaps(len(sealed))).items():
+    errors = listing.unfinished() | listing.gaps(len(sealed)) | listing.rewrites() | listing.unclosed()
+    for name, error in errors.items():
         problems.append(Problem(directory.file(name), str(error)))
-    problems += [Problem(rewrite.marker, str(rewrite.error())) for rewrite in listing.rewrites()]
     shards, first = dict(sealed), manifest
     for number in sorted(listing.committed):
         with verification.checking(directory.file(record_name(number))) as path:

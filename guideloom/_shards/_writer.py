@@ -7,7 +7,8 @@ A shard is staged under its marker, then committed in this order:
 3. The marker goes, along with what other writers staged under it: they have lost, and find that out.
 
 Stopped at any point, that leaves the old state or the new one. A marker without a record makes readers refuse;
-`_listing` says what one beside a record means.
+`_listing` says what one beside a record means. A writer that may go on after a commit keeps readers out with a pause
+entry, until it begins its next shard or closes.
 """
 
 import threading
@@ -16,8 +17,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from guideloom._shards._catalog import MAX_SHARD, Catalog, Schema, Shard, decode, encode
-from guideloom._shards._directory import MANIFEST, Directory, marker_name, note_name, published_as, record_name
-from guideloom._shards._listing import Listing, is_being_replaced, note_for, unfinished_rewrite
+from guideloom._shards._directory import (
+    MANIFEST,
+    Directory,
+    marker_name,
+    note_name,
+    pause_name,
+    published_as,
+    record_name,
+)
+from guideloom._shards._listing import Listing, is_being_replaced, is_unfinished_rewrite, note_for
 from guideloom._shards._manifest import read_manifest, read_record
 from guideloom._shards._staging import StagedShard
 from guideloom._util import whole_number
@@ -44,6 +53,7 @@ class ShardWriter:
         self._committed: dict[int, Shard] = {}
         self._unflushed: set[int] = set()
         self._buffered = 0
+        self._pause: str | None = None  # The entry that this writer has left between two shards.
         self._lock = threading.RLock()
 
     def _schema_to_write(self, schema: Schema) -> Schema:
@@ -106,7 +116,13 @@ class ShardWriter:
         """Return the rows and records of each shard that this writer has committed."""
         return {number: (shard.rows, shard.records) for number, shard in self._committed.items()}
 
-    def commit(self, shard: int) -> None:
+    def begin(self, shard: int) -> None:
+        """Mark a shard now, and not with its first record."""
+        with self._lock:
+            self._staged_shard(shard)
+
+    def commit(self, shard: int, *, may_go_on: bool = False) -> None:
+        """Make a shard exist. If the writer `may_go_on`, readers stay out until `commit_all`."""
         with self._lock:
             if shard in self._committed:
                 return
@@ -117,6 +133,9 @@ class ShardWriter:
                 entry = staged.finish(shard)
                 for part, file in staged.files.items():
                     directory.put(file.path, entry.name(part))
+                if may_go_on and len(self._staged) == 1:
+                    self._pause = pause_name(shard, self._overwrite)
+                    directory.publish(self._pause, b"\n", replace=True)
                 self._publish(entry)
                 if shard in self._found_marked:
                     self._delete_temporary_records(shard)
@@ -152,6 +171,12 @@ class ShardWriter:
                 failures.append(error)
         if failures:
             raise failures[0]
+        self._end_pause()
+
+    def _end_pause(self) -> None:
+        if self._pause:
+            self._directory.delete(self._pause)
+            self._pause = None
 
     def abandon(self) -> None:
         """Free the space of what is not committed. The markers stay, so that nobody reads a dataset with a hole."""
@@ -189,6 +214,9 @@ class ShardWriter:
             )
         self._directory.delete(MANIFEST)
         self._staged[shard] = StagedShard(folder, self._schema.parts)
+        self._end_pause()
+        for overwrite in (False, True) if self._overwrite else ():  # This writer takes over from one that stopped here.
+            self._directory.delete(pause_name(shard, overwrite))
 
     def _mark(self, shard: int) -> str | None:
         """Mark a shard and return the folder to stage it in, unless it is taken."""
@@ -218,7 +246,7 @@ class ShardWriter:
         """Finish the work of a writer that was stopped after its commit."""
         directory, marker = self._directory, marker_name(shard)
         with suppress(FileNotFoundError), directory.committing(marker):
-            if not unfinished_rewrite(directory, shard):
+            if not is_unfinished_rewrite(directory, shard):
                 self._delete_temporary_records(shard)
                 directory.delete(note_name(shard))
                 directory.unmark(marker)

@@ -1,6 +1,5 @@
 """The inputs of `write`, cut into shards, and the calls of the user's function on them."""
 
-import math
 import pickle
 import re
 import traceback
@@ -15,7 +14,9 @@ from guideloom._util import pickled
 from guideloom.corpus._fingerprint import input_digest
 from guideloom.corpus._splits import FileSplit, ShardInput
 from guideloom.errors import RecordError
+from guideloom.io import without_secrets
 
+_SHARDS, _MOST_INPUTS = 32, 8192
 _NO_MEMORY = re.compile("OutOfMemory|DefaultCPUAllocator|RESOURCE_EXHAUSTED")  # As CuPy, torch and JAX say it.
 
 
@@ -29,8 +30,22 @@ class ValueSplit(NamedTuple):
     file: None = None
 
 
-def shards_of_values(values: Iterable[Any], shard_bytes: int, shard_inputs: int | None) -> Iterator[ShardInput]:
-    """Nothing says how much an input will yield, or how many will come. So by default n inputs make 2√n shards."""
+def default_shard_inputs(expected: int) -> Callable[[int], int]:
+    """Return how many inputs go into the shard that begins with input number n, of this many (0 if that is not known).
+
+    Nothing says how much an input will yield, or how long that takes. Up to 32 shards keep a machine busy, and are few
+    files. Without a count, each shard takes three times as many inputs as all shards before it.
+    """
+    if expected:
+        power_of_two = 1 << ((expected - 1) // _SHARDS).bit_length()  # So that a few more inputs rarely move the cuts.
+        return lambda first: min(_MOST_INPUTS, power_of_two)
+    return lambda first: min(_MOST_INPUTS, max(1, 3 * (first - 1)))
+
+
+def shards_of_values(
+    values: Iterable[Any], shard_bytes: int, shard_inputs: Callable[[int], int]
+) -> Iterator[ShardInput]:
+    """Cut values into shards. `shard_inputs(n)` is the most in the shard that begins with input number n."""
     pickles: list[bytes] = []
     number, first, size, key = 0, 1, 0, xxhash.xxh3_128()
 
@@ -38,7 +53,7 @@ def shards_of_values(values: Iterable[Any], shard_bytes: int, shard_inputs: int 
         return ShardInput(number, [ValueSplit(pickles, size, first, f"{first}:{key.hexdigest()}")])
 
     for place, value in enumerate(values, 1):
-        if size >= shard_bytes or len(pickles) >= (shard_inputs or math.isqrt(first)):
+        if size >= shard_bytes or len(pickles) >= shard_inputs(first):
             yield shard()
             pickles, number, first, size, key = [], number + 1, place, 0, xxhash.xxh3_128()
         try:
@@ -80,8 +95,8 @@ def _call(function: Callable[[Any], Any], value: Any) -> Iterator[Any]:
         if _is_of_the_machine(error):
             raise
         rest = ", which ends this input" if count else ""
-        failure = RecordError(f"the function raised {type(error).__name__} ({error}){rest}")
-        failure.add_note("".join(traceback.format_exception(error)).rstrip())
+        failure = RecordError(f"the function raised {type(error).__name__} ({without_secrets(str(error))}){rest}")
+        failure.add_note(without_secrets("".join(traceback.format_exception(error)).rstrip()))
         yield failure
         return
     if not is_several:

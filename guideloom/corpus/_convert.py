@@ -1,7 +1,6 @@
 """`convert`. Records of any kind are a case of `write`, and token files are left to `filesystem`."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from functools import partial
@@ -11,13 +10,13 @@ from numpy.typing import DTypeLike
 
 from guideloom import filesystem
 from guideloom._columns import BUILT_IN
-from guideloom._inputs import Records
+from guideloom._inputs import Records, check_inputs
 from guideloom._layouts import layout_of_records
 from guideloom._shards import Location, PathLike
 from guideloom._tokenizers import digest
 from guideloom.corpus._packing import FormatEncoder
 from guideloom.corpus._run import OnError, Run
-from guideloom.corpus._sources import LAYOUTS
+from guideloom.corpus._sources import LAYOUTS, spelled_out
 from guideloom.corpus._splits import FileSplit, shards_of_whole_files
 from guideloom.corpus._summary import BuildSummary
 from guideloom.errors import DatasetNotFoundError
@@ -62,6 +61,7 @@ def convert(
     The layouts "webdataset" (tars), "folders" (a folder for each class) and "arrow" (what `datasets` saves) become
     documents in `DocumentFieldsFormat`, with media as their encoded bytes. Only these take the arguments from `keep` to
     `overwrite`, which are those of `corpus.write`, and return its summary. By default, `keep` is the class.
+    Their `source` may have braces, as in "{a,b}/part-{000..127}.tar".
     """
     for_tokens: dict[str, Any] = {"to": to, "dtype": dtype, "column": column, "eos_id": eos_id, "bos_id": bos_id}
     for_records: dict[str, Any] = {
@@ -72,7 +72,7 @@ def convert(
     }
     for_records |= {"workers": workers, "executor": executor, "scheduler": scheduler, "task": task, "tasks": tasks}
     for_records |= {"overwrite": overwrite}
-    found = layout or layout_of_records(Location(source, storage_options))
+    found = layout or _layout_of(source, storage_options)
     if found not in list(LAYOUTS):
         _refuse(for_records, f"is for the layouts {', '.join(LAYOUTS)}. Give one of those as layout, or leave it out")
         try:
@@ -88,12 +88,19 @@ def convert(
     where = workers, executor, scheduler, task, tasks
     run = Run(output, keep or (), validation, on_error, shard_bytes, *where, overwrite, storage_options, progress)
     data = LAYOUTS[str(found)](os.fspath(source), run.find, run.location.path)
+    check_inputs(data.files, to_take_all="name them in braces, as in '{train,test}-*.tar'")
     if keep is None:
         run.keep(f"{name}={name}" for name in data.columns if name.lower() not in BUILT_IN)
     settings = {"layout": found, "the classes' hash": digest(data.classes)}
     read, attributes = partial(_read, data.read), _attributes(data.classes)
-    encoder = FormatEncoder(read, settings, DocumentFieldsFormat(), attributes, data.id_field, run.kept.values())
+    kept = run.kept.values()
+    encoder = FormatEncoder(read, settings, DocumentFieldsFormat(), attributes, data.id_field, kept, data.function)
     return run.make(shards_of_whole_files(data.files, run.shard_bytes, None), encoder)
+
+
+def _layout_of(source: PathLike, storage_options: Mapping[str, Any] | None) -> str | None:
+    first = spelled_out(os.fspath(source))[0] if isinstance(source, str | os.PathLike) else source
+    return layout_of_records(Location(first, storage_options))
 
 
 def _read(read: Callable[..., Records], split: FileSplit, advance: Callable[[int], None]) -> Records:
@@ -108,9 +115,7 @@ def _refuse(arguments: Mapping[str, Any], reason: str) -> None:
 
 
 def _attributes(classes: dict[str, list[str]]) -> dict[str, Any]:
+    """Names that are too many to store give way to their hash, by which a mix still tells other classes apart."""
     if len(str(classes).encode()) > _MAX_CLASS_BYTES:
-        warnings.warn(
-            "The names of the classes are too many for the dataset's attributes, which lack them.", stacklevel=3
-        )
-        return {}
+        return {"classes": {field: digest(names) for field, names in classes.items()}}
     return {"classes": classes} if classes else {}

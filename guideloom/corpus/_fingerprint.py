@@ -2,6 +2,7 @@
 
 They are equal in any process and on any machine, which pickles are not: those depend on addresses and on the order of
 sets. The user's own code counts with its bytecode and the values that it names. A library's counts by its name.
+Whatever cannot be hashed is reported, so that nobody takes two functions for one.
 """
 
 import copyreg
@@ -9,15 +10,18 @@ import dis
 import marshal
 import os
 import re
+import struct
 import sys
 import sysconfig
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, MappingView, Sequence
 from contextlib import suppress
-from functools import cache, partial
-from itertools import pairwise
+from functools import cache
+from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_digest
@@ -27,18 +31,27 @@ from guideloom._util import is_tensor
 _LEAVES = frozenset({type(None), bool, int, float, complex, str, bytes})
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _WITHOUT_REFERENCES = 2  # The last version of marshal in which equal values give equal bytes.
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_READS_ENVIRONMENT = frozenset({"environ", "environb", "getenv"})
+# These differ between array tasks, and say where the work is done and not what it is.
+_OF_THE_LAUNCHER = re.compile(r"SLURM_.*|(LOCAL_)?(RANK|WORLD_SIZE)|CUDA_VISIBLE_DEVICES|TMPDIR")
+_LOADS_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_LOADS_ENCLOSING = frozenset({"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"})
 
 
-def name_of(function: Any, storage_format: Any) -> str:
-    """Name a function by what it is called, and by what it and the format do."""
-    named = function
-    while isinstance(named, partial):
-        named = named.func
+class Fingerprint(NamedTuple):
+    digest: str
+    unseen: str | None  # What the digest does not cover, as a clause for a message.
+
+
+def fingerprint_of(function: Any, storage_format: Any) -> Fingerprint:
+    """Hash what a function and a format do."""
+    hasher = _Hasher(with_files=False)
     try:
-        digest = _Hasher(with_files=False).of([function, storage_format])
+        digest = hasher.of([function, storage_format])
     except RecursionError:
-        raise ValueError(f"{named!r} holds data that is nested too deeply to be compared. Give it a `name`.") from None
-    return f"{getattr(named, '__name__', type(named).__name__)}-{digest.hex()[:16]}"
+        return Fingerprint("unknown", "it holds data that is nested too deeply to be hashed")
+    return Fingerprint(hasher.of([digest, hasher.surroundings()]).hex(), hasher.unseen)
 
 
 def input_digest(value: Any) -> bytes:
@@ -50,10 +63,22 @@ class _Hasher:
     def __init__(self, with_files: bool) -> None:
         self._with_files = with_files
         self._seen: dict[int, tuple[Any, bytes]] = {}  # Each value is held, so that no other can get its id.
+        self._environment = {} if with_files else dict(os.environ)
+        self._variables: set[str] = set()  # The names in the environment that were met as text.
+        self._names: set[str] = set()  # Those that the user's code uses, of globals and of attributes.
+        self.unseen: str | None = None
+
+    def surroundings(self) -> list[Any]:
+        """Return the environment variables and the command line, as far as the code that was hashed reads them."""
+        names = sorted(self._variables) if self._names & _READS_ENVIRONMENT else []
+        variables = [(name, self._environment[name]) for name in names if not _OF_THE_LAUNCHER.fullmatch(name)]
+        return [variables, sys.argv[1:] if "argv" in self._names else None]
 
     def of(self, value: Any) -> bytes:
         kind = type(value)
         if kind in _LEAVES or (kind in (list, tuple) and _LEAVES.issuperset(map(type, value))):
+            if self._environment:
+                self._variables.update(filter(self._environment.__contains__, [value] if kind in _LEAVES else value))
             return xxh3_128_digest(marshal.dumps(value, _WITHOUT_REFERENCES))
         if id(value) not in self._seen:
             self._seen[id(value)] = value, b""  # For a value that holds itself.
@@ -74,10 +99,42 @@ class _Hasher:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
             return str(value.dtype), value.shape, xxh3_128_digest(value.ravel().view(np.uint8).data)
         if isinstance(value, CodeType | FunctionType | MethodType | ModuleType | type | staticmethod | classmethod):
-            return _code_parts(value)
-        with suppress(Exception):  # A lock, an open file and the like count by their class alone.
+            return self._code_parts(value)
+        if value is os.environ:
+            self._names.add("environ")
+            return ()
+        try:
             return _state(value)
-        return (type(value),)
+        except RecursionError:
+            raise
+        except Exception:  # An open file, a connection, a generator and the like.
+            self.unseen = f"it names an object of the type {type(value).__name__}, which cannot be hashed"
+            return (type(value),)
+
+    def _code_parts(self, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, CodeType):  # Without its file and lines, so that comments and moves change nothing.
+            self._names.update(value.co_names)
+            return value.co_code, value.co_consts, value.co_names, value.co_exceptiontable
+        if isinstance(value, MethodType | staticmethod | classmethod):
+            return value.__func__, getattr(value, "__self__", None)
+        if isinstance(value, ModuleType):
+            return value.__name__, _attributes(value) if _is_users(value.__name__) else None
+        if isinstance(value, FunctionType):
+            return self._function_parts(value)
+        if not _is_users(value.__module__):
+            return value.__module__, value.__qualname__
+        return value.__name__, value.__bases__, _attributes(value)
+
+    def _function_parts(self, function: FunctionType) -> tuple[Any, ...]:
+        if not _is_users(function.__globals__.get("__name__")):
+            self._names.add(function.__name__)
+            # A library's function may wrap the user's, or hold the user's settings in its closure.
+            own = vars(function)
+            inner = (own["__wrapped__"], own.get("registry")) if "__wrapped__" in own else _enclosing(function)
+            return function.__module__, function.__qualname__, inner
+        steps = [step for step in _instructions(function.__code__) if step.opname != "EXTENDED_ARG"]
+        self.unseen = _hidden_values(steps) or self.unseen
+        return function.__code__, function.__defaults__, function.__kwdefaults__, list(_named_values(function, steps))
 
 
 def _version(path: PurePath) -> tuple[int, int] | None:
@@ -94,6 +151,16 @@ def _state(value: Any) -> tuple[Any, ...]:
         return str(value.dtype), tuple(value.shape), data.numpy()
     if isinstance(value, property):
         return (value.fget,)
+    if isinstance(value, _LOCKS):
+        return ()
+    if isinstance(value, MappingProxyType):
+        return (dict(value),)
+    if isinstance(value, MappingView):
+        return (list(value),)  # type: ignore[call-overload]
+    if isinstance(value, memoryview):
+        return value.format, value.shape, value.tobytes()
+    if isinstance(value, struct.Struct):
+        return (value.format,)
     reducer = copyreg.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):  # A function that is built in, or is behind a cache.
@@ -101,46 +168,64 @@ def _state(value: Any) -> tuple[Any, ...]:
     return *reduced[:3], *(list(items or ()) for items in reduced[3:5])
 
 
-def _code_parts(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, CodeType):  # Without its file and lines, so that comments and moves change nothing.
-        return value.co_code, value.co_consts, value.co_names, value.co_exceptiontable
-    if isinstance(value, MethodType | staticmethod | classmethod):
-        return value.__func__, getattr(value, "__self__", None)
-    if isinstance(value, ModuleType):
-        return (value.__name__,)
-    is_function = isinstance(value, FunctionType)
-    if not _is_users(value.__globals__.get("__name__") if is_function else value.__module__):
-        return value.__module__, value.__qualname__, vars(value).get("__wrapped__") if is_function else None
-    if is_function:
-        return value.__code__, value.__defaults__, value.__kwdefaults__, list(_named_values(value))
-    own = {name: each for name, each in vars(value).items() if not name.startswith(("__", "_abc")) or callable(each)}
+def _attributes(holder: type | ModuleType) -> dict[str, Any]:
+    """Return what a class or a module of the user's defines."""
+    own = {name: each for name, each in vars(holder).items() if not name.startswith(("__", "_abc")) or callable(each)}
     own.pop("__annotate_func__", None)  # From Python 3.14, annotations are a function, which holds the class's line.
-    return value.__name__, value.__bases__, own
+    return own
 
 
 @cache
 def _is_users(module: str | None) -> bool:
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    is_library = _INSTALLED.search(file) or file.startswith(sysconfig.get_path("stdlib") + os.sep)
-    return not is_library and (module or "").partition(".")[0] not in {"guideloom", *sys.builtin_module_names}
+    return _is_users_file(module or "", getattr(sys.modules.get(module or ""), "__file__", None) or "")
 
 
-def _named_values(function: FunctionType) -> Iterator[Any]:
-    """Yield the globals and the enclosing variables that a function reads. Of `args.size`, that is only the size."""
-    steps = [step for step in _instructions(function.__code__) if step.opname != "EXTENDED_ARG"]
-    enclosing = {}
+def _is_users_file(module: str, file: str) -> bool:
+    if module.partition(".")[0] in {"guideloom", *sys.builtin_module_names}:
+        return False
+    return not (_INSTALLED.search(file) or file == "frozen" or file.startswith(sysconfig.get_path("stdlib") + os.sep))
+
+
+def _enclosing(function: FunctionType) -> dict[str, Any]:
+    variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
-            enclosing[name] = cell.cell_contents
-    assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}  # Counters, caches.
-    scopes = {"LOAD_GLOBAL": function.__globals__, "LOAD_DEREF": enclosing}
-    for step, following in pairwise(steps):
-        if step.opname in scopes and step.argval not in assigned:
-            value = scopes[step.opname].get(step.argval)
-            is_library = isinstance(value, ModuleType) and not _is_users(value.__name__)
-            takes_part = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and not is_library
-            is_holder = takes_part and not isinstance(value, type)
-            yield getattr(value, "__dict__", {}).get(following.argval, value) if is_holder else value
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def _named_values(function: FunctionType, steps: Sequence[dis.Instruction]) -> Iterator[Any]:
+    """Yield the globals and the enclosing variables that a function reads. Of `args.size`, that is only the size."""
+    enclosing = _enclosing(function)
+    for place, step in enumerate(steps):
+        if step.opname in _LOADS_GLOBAL or step.opname in _LOADS_ENCLOSING:
+            value = (function.__globals__ if step.opname in _LOADS_GLOBAL else enclosing).get(step.argval)
+            following = steps[place + 1 : place + 9]
+            for attribute in takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), following):
+                is_library = isinstance(value, ModuleType) and not _is_users(value.__name__)
+                if is_library or isinstance(value, type) or attribute.argval not in getattr(value, "__dict__", {}):
+                    break
+                value = vars(value)[attribute.argval]
+            yield value
+
+
+def _hidden_values(steps: Sequence[dis.Instruction]) -> str | None:
+    """Say how a function gets at values of the user's that its names do not show."""
+    for place, step in enumerate(steps):
+        if step.opname == "LOAD_GLOBAL" and step.argval in ("globals", "eval", "exec"):
+            return f"it calls {step.argval}()"
+        # Importing the module here could start CUDA or JAX before the workers are forked.
+        if step.opname == "IMPORT_NAME" and (steps[place - 2].argval or _imports_users(step.argval)):
+            return f"it imports your module {step.argval or '.'} only when it runs"
+    return None
+
+
+def _imports_users(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in sys.modules:
+        return _is_users(package)
+    spec = find_spec(package)
+    return spec is not None and _is_users_file(package, spec.origin or "".join(spec.submodule_search_locations or ()))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -36,6 +36,7 @@ class Encoder(ABC):
     tokenizer_json: bytes | None = None
     masked = False  # Whether the rows have a loss mask.
     masks_version = 0
+    function = ""  # Stands for the code that makes the records, where the settings do not. Each shard's report has it.
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -93,12 +94,14 @@ class Job:
             self.encoder.use_threads(threads)
         tally = Tally(self.skip, self.encoder.masked)
         kept: list[list[Sequence[Any]]] = [[] for _ in self.output.locations]
+        self.output.check_claim()
         with ExitStack() as stack:
             writers = [stack.enter_context(self.encoder.writer(location)) for location in self.output.locations]
+            for writer in writers:
+                writer._begin(shard.number)
             for batch in self._batches(shard, tally, advance, threads or usable_cpus()):
                 self._write(writers, kept, shard.number, batch, tally)
-            for writer in writers:
-                writer.commit(shard.number)
+            self.output.check_claim()  # Leaving the block commits.
         for part, rows in enumerate(kept if self.output.keep else ()):
             write_note(self.output.kept_values, shard.number, part, list(self.output.keep), rows)
         self.output.report(shard.number, shard.key, tally)

@@ -12,12 +12,11 @@ from guideloom._inputs import Records
 from guideloom._shards import Location
 from guideloom._tokenizers import digest
 from guideloom._util import Ints
-from guideloom.corpus._content import split_by
 from guideloom.corpus._job import Encoder
 from guideloom.corpus._summary import Tally
 from guideloom.errors import RecordError
 from guideloom.storage import DocumentStorage, Origin, Storage, StreamStorage, StreamWithMetaStorage, Writer
-from guideloom.storage_format import DocumentFieldsFormat, StreamNumpyFormat, StreamSpanFormat
+from guideloom.storage_format import DocumentFieldsFormat, StreamNumpyFormat, StreamSpanFormat, split_by
 from guideloom.types import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 
 _STORAGES: dict[type, Any] = {
@@ -52,7 +51,9 @@ class FormatEncoder(Encoder):
         attributes: Mapping[str, Any] | None,
         id_field: str,
         kept: Iterable[str],
+        function: str,
     ) -> None:
+        self.function = function
         kinds = [kind for base, kind in _STORAGES.items() if isinstance(storage_format, base)]
         if not kinds:
             raise TypeError(f"storage_format must be a format, such as DocumentFieldsFormat(), not {storage_format!r}.")

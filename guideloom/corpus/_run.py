@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import closing
 from itertools import chain, islice
 from numbers import Real
 from typing import Any, Literal, TypeAlias
@@ -13,6 +14,7 @@ from guideloom._inputs import InputFile, find_files
 from guideloom._shards import Location, PathLike
 from guideloom._util import flag, require, whole_number
 from guideloom.corpus._driver import Build
+from guideloom.corpus._earlier import confirmed
 from guideloom.corpus._job import Encoder, Job
 from guideloom.corpus._output import Output
 from guideloom.corpus._runners import Progress, runner_for
@@ -47,7 +49,7 @@ class Run:
         self.tasks = whole_number("tasks", 1 if tasks is None else tasks, 1)
         self._task = whole_number("task", task or 0, 0, self.tasks - 1)
         if not isinstance(output, str | os.PathLike) or not os.fspath(output):
-            raise TypeError(f"output must be a path or a URL, not {output!r}.")
+            raise TypeError(f"output must be a path or a URL, not {type(output) if output else output!r}.")
         self.shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes, 1)
         self._skip = choice("on_error", on_error, ("stop", "skip")) == "skip"
         self._validation, self._overwrite = _fraction(validation), flag("overwrite", overwrite)
@@ -70,31 +72,39 @@ class Run:
         self._paths, self._files = paths, find_files(paths, self.location.path, self._storage_options)
         return self._files
 
-    def make(self, shards: Iterable[ShardInput], encoder: Encoder) -> BuildSummary:
-        """Write this task's shards that are not there yet, and seal the dataset if those were the last."""
+    def output(self, encoder: Encoder, *, any_function: bool = False) -> Output:
+        """Describe the directory as a run with this encoder sees it."""
         settings = {**encoder.settings(), "validation": self._validation}
         settings |= {"keep": [f"{name}={path}" for name, path in self.kept.items()]} if self.kept else {}
-        output = Output(self.location, settings, encoder.limits if self._skip else None, encoder.masks_version)
-        older_masks = not self._overwrite and output.keep_older_masks()
+        limits, masks = encoder.limits if self._skip else None, encoder.masks_version
+        return Output(
+            self.location, settings, limits, masks, encoder.function, any_function=any_function, shared=self.tasks > 1
+        )
+
+    def make(
+        self, shards: Iterable[ShardInput], encoder: Encoder, *, any_function: bool = False, anew: bool = False
+    ) -> BuildSummary:
+        """Write this task's shards that are not there yet, and seal the dataset if those were the last.
+
+        With `any_function`, shards count as there whichever function made them. With `anew`, none does.
+        """
+        output = self.output(encoder, any_function=any_function)
         workers, executor, scheduler = self._where
-        with runner_for(workers, executor, scheduler, [self._output], light=isinstance(shards, Sequence)) as runner:
-            job = Job(output, encoder, self._validation, self._skip)
-            build = Build(output, encoder, self._task, self.tasks, self._overwrite)
-            runner.run(job, build.plan(shards, runner), self._progress)
+        with closing(Build(output, encoder, self._task, self.tasks, self._overwrite, anew)) as build:
+            with runner_for(workers, executor, scheduler, [self._output], light=isinstance(shards, Sequence)) as runner:
+                job = Job(output, encoder, self._validation, self._skip)
+                if not self._overwrite and output.keep_older_masks():
+                    shards = confirmed(shards, job, runner)
+                runner.run(job, build.plan(shards, runner), self._progress)
+            self._refuse_changed_inputs()
+            summary = build.seal()
+        _warn_of_skipped(summary)
+        return summary
+
+    def _refuse_changed_inputs(self) -> None:
         now = find_files(self._paths, self.location.path, self._storage_options)
         if changed := {source[:3] for source in self._files} ^ {source[:3] for source in now}:
             raise UnfinishedError(f"{min(name for name, *_ in changed)} changed during the build. Run the build again.")
-        summary = build.seal()
-        if older_masks:
-            warnings.warn(
-                f"{self._output} is kept as an earlier GuideLoom built it. On some chat templates, that one left the "
-                "end of an answer unlearned. Give --overwrite to build it anew.",
-                stacklevel=3,
-            )
-        _warn_of_skipped(summary)
-        if summary.complete:
-            _warn_if_empty(summary, self._validation)
-        return summary
 
 
 def _warn_of_skipped(summary: BuildSummary) -> None:
@@ -106,22 +116,6 @@ def _warn_of_skipped(summary: BuildSummary) -> None:
                 f"{count:,} of {records:,} records ({count / records:.0%}) were skipped for one cause: {cause}.",
                 stacklevel=4,
             )
-
-
-def _warn_if_empty(summary: BuildSummary, validation: float) -> None:
-    if not summary.documents:
-        held_out = f", and {summary.validation_documents:,} went to the validation set" if validation else ""
-        warnings.warn(
-            f"The dataset has no documents: {summary.empty:,} texts or files were empty, {summary.skipped:,} records "
-            f"were skipped{held_out}. Check the inputs and the options.",
-            stacklevel=4,
-        )
-    elif validation and not summary.validation_documents:
-        warnings.warn(
-            f"The validation set has no documents: none of the {summary.documents:,} fell into a share of "
-            f"{validation}. Raise --validation.",
-            stacklevel=4,
-        )
 
 
 def paths_or_items(

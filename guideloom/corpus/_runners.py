@@ -113,6 +113,36 @@ def _do_in_child(work: Work, done: _BytesDone, threads: int, shard: Any) -> Iter
         yield error
 
 
+class _Dask(Executor):
+    """Runs calls on Dask. Cancelling one that has begun succeeds there, yet it goes on, so `drain` cancels none."""
+
+    def __init__(self, client: Any, executor: Executor) -> None:
+        self._executor = executor
+        self._stop = require("distributed", "dask").Event(client=client)
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        return self._executor.submit(_unless_stopped, self._stop, partial(function, *arguments, **options))
+
+    def drain(self, futures: Iterable[Future[Any]]) -> None:
+        """Wait for the calls that have begun, and let the others return at once."""
+        self._stop.set()
+        wait(futures)
+        self._stop.clear()
+
+
+def _unless_stopped(stop: Any, call: Callable[[], Any]) -> Any:
+    return None if stop.is_set() else call()
+
+
+def _as_executor(pool: Any) -> Executor:
+    if hasattr(pool, "get_executor"):  # A Dask client has a `submit` too, but futures of another kind.
+        return _Dask(pool, pool.get_executor(pure=False))
+    if type(pool).__module__ == "distributed.cfexecutor":
+        return _Dask(pool._client, pool)
+    executor: Executor = pool
+    return executor
+
+
 def _on_executor(executor: Executor, function: Callable[[Any], Any], items: Iterable[Any], most: int) -> Iterator[Any]:
     """Yield the results as they come, with at most `most` calls in flight."""
     pending: set[Future[Any]] = set()
@@ -125,7 +155,10 @@ def _on_executor(executor: Executor, function: Callable[[Any], Any], items: Iter
             done, pending = wait(pending, None, FIRST_COMPLETED)
             yield from (future.result() for future in done)
     except Exception:  # What has begun must end first, or it would write into the next run.
-        wait([future for future in pending if not future.cancel()])
+        if isinstance(executor, _Dask):
+            executor.drain(pending)
+        else:
+            wait([future for future in pending if not future.cancel()])
         raise
     finally:
         for future in pending:
@@ -150,6 +183,4 @@ def runner_for(
         else require("distributed", "dask").Client(scheduler, set_as_default=False)
     )
     with chosen as pool:
-        # A Dask client has a `submit` too, but futures of another kind.
-        pool = pool.get_executor(pure=False) if hasattr(pool, "get_executor") else pool
-        yield Runner(_IN_FLIGHT if workers is None and light else 2 * count, pool)
+        yield Runner(_IN_FLIGHT if workers is None and light else 2 * count, _as_executor(pool))

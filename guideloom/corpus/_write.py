@@ -1,22 +1,28 @@
 """`write`: its arguments, checked and put together."""
 
+import math
+import operator
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
+from guideloom._inputs import check_inputs
 from guideloom._shards import PathLike
-from guideloom._util import whole_number
-from guideloom.corpus._calls import records_of_calls, shards_of_values
-from guideloom.corpus._fingerprint import name_of
+from guideloom._util import flag, whole_number
+from guideloom.corpus._calls import default_shard_inputs, records_of_calls, shards_of_values
+from guideloom.corpus._fingerprint import Fingerprint, fingerprint_of
+from guideloom.corpus._output import Output, stored_settings
 from guideloom.corpus._packing import FormatEncoder
 from guideloom.corpus._run import OnError, Run, key, paths_or_items
 from guideloom.corpus._runners import Progress
 from guideloom.corpus._splits import ITEMS_SHARD_BYTES, ShardInput, shards_of_whole_files
 from guideloom.corpus._summary import BuildSummary
+from guideloom.errors import ShardExistsError
 from guideloom.storage_format import DocumentFieldsFormat
+
+_CUTS = "cuts"  # The version of the default cuts. Release 0.2.0 stored none, and made 2√n shards of n values.
 
 
 def write(
@@ -39,13 +45,15 @@ def write(
     task: int | None = None,
     tasks: int | None = None,
     overwrite: bool = False,
+    keep_finished: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> BuildSummary:
     """Store the records that `function` yields for each input, in order, as a sealed dataset.
 
     If the function always gives the same records for an input, the bytes never depend on workers, executor or restarts.
-    Run again, it keeps the shards that are finished. The arguments that are not listed here are those of `build`.
+    Run again, it keeps the shards that are finished, and refuses if the function or a value that it names has changed.
+    The arguments that are not listed here are those of `build`.
 
     Args:
         inputs: A file, folder, glob or URL, or a list of them: the function then gets each file, as a `Path` or, in a
@@ -54,8 +62,8 @@ def write(
         output: The dataset's directory or URL.
         function: Takes one input, and yields any number of records or returns a list of them.
         storage_format: A format for documents or for a stream. By default, `DocumentFieldsFormat()`.
-        name: What a rerun knows the function and the format by, in the place of a hash of your code and of the values
-            that it names. Under one name, no change in those is noticed.
+        name: Stands for what a hash of the function cannot see, such as a library, a database or a file that it opens.
+            A rerun keeps shards only under the same name, so change it when those change.
         attributes: JSON values that describe the whole dataset, as for `sync_writer`.
         id_field: The key of a record's id, which is kept with its origin.
         keep: Fields to store as columns too. A stream's records may have these, and an id, beside their rows.
@@ -63,8 +71,11 @@ def write(
         on_error: Whether the run stops when the function raises or the format refuses a record, or counts and lists
             that and goes on. Errors of the machine, such as a lost connection or a lack of memory, always stop it.
         shard_bytes: The most input that goes into one shard, by the size of the files or of the pickled values.
-        shard_inputs: The most inputs that go into one shard. Give it where small inputs yield much.
+        shard_inputs: The most inputs that go into one shard. Give it where small inputs yield or take much, since
+            one shard is one worker's job. By default a list gives up to 32 shards, and a generator few.
         workers: As for `build`, except that the default is 1 once JAX is imported, since JAX hangs after a fork.
+        overwrite: Whether to replace what is there. Every shard is then written anew, unless `keep_finished` is given.
+        keep_finished: Whether to keep the finished shards though the function differs, as after you have mended it.
     """
     if not callable(function):
         raise TypeError(f"function must take an input and yield records, but it is {function!r}.")
@@ -76,28 +87,52 @@ def write(
     where = workers, executor, scheduler, task, tasks
     run = Run(output, keep, validation, on_error, shard_bytes, *where, overwrite, storage_options, progress)
     storage_format = DocumentFieldsFormat() if storage_format is None else storage_format
-    settings = {"name": name_of(function, storage_format) if name is None else name}
-    read = partial(records_of_calls, function)
-    encoder = FormatEncoder(read, settings, storage_format, attributes, key("id_field", id_field), run.kept.values())
+    settings = _settings(name, stored_settings(run.location) if flag("keep_finished", keep_finished) else None)
+    fingerprint = fingerprint_of(function, storage_format)
+    read, id_field = partial(records_of_calls, function), key("id_field", id_field)
+    encoder = FormatEncoder(read, settings, storage_format, attributes, id_field, run.kept.values(), fingerprint.digest)
+    expected = operator.length_hint(inputs)
     paths, values = paths_or_items(inputs)
     shards: Iterable[ShardInput]
     if values is None:
-        shards = shards_of_whole_files(run.find(paths), run.shard_bytes, shard_inputs)
+        files = run.find(paths)
+        check_inputs(files)
+        shards = shards_of_whole_files(files, run.shard_bytes, shard_inputs)
     elif isinstance(inputs, set | frozenset):
         raise TypeError("A set has no order, so each run would give another dataset. Pass sorted(inputs).")
     else:
-        shards = shards_of_values(values, run.shard_bytes or ITEMS_SHARD_BYTES, shard_inputs)
-    summary = run.make(shards, encoder)
-    if overwrite and name is not None and summary.shards_kept:
-        warnings.warn(
-            f"{summary.shards_kept:,} shards of {run.location.path} are kept from an earlier run with the name "
-            f"{name!r}. If the function gives other records now, give a new `name`.",
-            stacklevel=2,
-        )
-    elif overwrite and summary.shards_kept == summary.shards and run.tasks == 1:
-        warnings.warn(
-            f"{run.location.path} is kept as it is, since its inputs and its function seem the same. If a library or a "
-            "file that the function reads has changed, give a new `name`.",
-            stacklevel=2,
-        )
-    return summary
+        default = default_shard_inputs(expected) if _CUTS in settings else math.isqrt
+        most = (lambda _: shard_inputs) if shard_inputs else default
+        shards = shards_of_values(values, run.shard_bytes or ITEMS_SHARD_BYTES, most)
+    if not keep_finished:
+        if fingerprint.unseen and name is None and run.tasks > 1:
+            raise ValueError(f"Array tasks cannot compare their functions: {fingerprint.unseen}. Give them one `name`.")
+        if not overwrite:
+            _refuse_other_work(run.output(encoder), fingerprint, name)
+    return run.make(shards, encoder, any_function=keep_finished, anew=overwrite and not keep_finished)
+
+
+def _settings(name: str | None, to_keep: dict[str, Any] | None) -> dict[str, Any]:
+    """Return what a rerun must agree on. Work that is to be kept brings its name, and its way to cut the inputs."""
+    if to_keep is None or "name" not in to_keep:
+        return {"name": name, _CUTS: 2}
+    settings = {key: value for key, value in to_keep.items() if key in ("name", _CUTS)}
+    return settings if name is None else settings | {"name": name}
+
+
+def _refuse_other_work(output: Output, fingerprint: Fingerprint, name: str | None) -> None:
+    """Raise unless this function is known to have made all the shards that are there."""
+    earlier = stored_settings(output.location) or {}
+    functions = output.functions() if "name" in earlier else set()
+    if "" in functions:
+        reason = "has shards of GuideLoom 0.2.0, whose function cannot be compared with this one"
+    elif functions - {fingerprint.digest}:
+        reason = "has shards of another function: its code, a value that it names or the format differs"
+    elif functions and fingerprint.unseen and name is None:
+        reason = f"has shards of a function that cannot be compared with this one: {fingerprint.unseen}"
+    else:
+        return
+    raise ShardExistsError(
+        f"{output.location.path} {reason}. If the finished shards are still right, give keep_finished=True. If not, "
+        "use a new directory or overwrite=True."
+    )

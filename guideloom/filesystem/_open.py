@@ -59,6 +59,6 @@ def find_parent(
         except (DatasetNotFoundError, DeniedError) as error:
             reasons.append(str(error))
     raise SelectionError(
-        f"The dataset that {selection.path} chooses from is gone or has changed. Put it back, or select the records "
-        f"again. {' '.join(reasons)}"
+        f"The dataset that {selection.path} chooses from is gone or has changed. If it has moved, run "
+        f"`guideloom relink SELECTION DATASET`. Otherwise put it back, or select the records again. {' '.join(reasons)}"
     )

@@ -109,6 +109,7 @@ def _open(
     elif dtype is not None and location.table(backend).schema != schema:
         storage._foreign = "guideloom", dtype
     storage._columns_dir = columns
+    storage._storage_options = storage_options
     return storage if selection is None else Selection(storage, (selection, header.facts), header.made_by)
 
 

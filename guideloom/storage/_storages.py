@@ -92,6 +92,8 @@ class Storage(Choosing[Out], Generic[In, Out]):
     def sync_writer(self, overwrite: bool = False, *, attributes: Mapping[str, Any] | None = None) -> Writer[In]:
         """Make a writer. A committed shard is replaced only with `overwrite=True`, and then atomically.
 
+        From a writer's first record until it is closed, opening the dataset raises `UnfinishedError`.
+
         `attributes` are JSON values that describe the whole dataset. Without them, new shards get those of shard 0.
         Their "tokenizer" is anything that `build` takes as one, or a dict, which is stored as it is.
         """

@@ -147,8 +147,15 @@ class Writer(Generic[In]):
         return records if self._schema.kind == "documents" else rows
 
     def commit(self, shard: int) -> None:
-        """Finish a shard now, so that it survives whatever happens next. A shard with no records is made empty."""
-        self._opened.commit(shard)
+        """Finish a shard now, so that it survives whatever happens next. A shard with no records is made empty.
+
+        More shards may follow, so the dataset cannot be opened until this writer is closed.
+        """
+        self._opened.commit(shard, may_go_on=True)
+
+    def _begin(self, shard: int) -> None:
+        """Open a shard, so that closing commits it even without records."""
+        self._opened.begin(shard)
 
     def close(self) -> None:
         """Commit every shard that is still open."""

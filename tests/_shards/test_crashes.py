@@ -112,7 +112,7 @@ def test_a_failure_at_any_step_leaves_the_old_state_or_the_new(tmp_path, interru
         rewrite_and_seal(path, overwrite or (path / "0000001.json").exists())
         assert contents(path) == contents(tmp_path / "clean")
     assert step > 30
-    assert outcomes == ({"old", "new"} if overwrite else {"old", "unfinished", "new"})
+    assert outcomes == {"old", "unfinished", "new"}
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -125,11 +125,11 @@ def test_an_exception_in_the_block_commits_nothing_more(tmp_path, overwrite):
         raise KeyError
     assert list((tmp_path / "0000001.unfinished").iterdir()) == []
     assert [problem.path for problem in verify(tmp_path)] == [str(tmp_path / "0000001.unfinished")]
+    with pytest.raises(UnfinishedError, match="[Ss]hard 1"):
+        read(tmp_path)
     if overwrite:
-        assert read(tmp_path) == FIRST + OLD
-    else:
-        with pytest.raises(UnfinishedError, match="Shard 1"):
-            read(tmp_path)
+        (shutil.copytree(tmp_path, tmp_path / "copy") / "0000001.unfinished").rmdir()
+        assert read(tmp_path / "copy") == FIRST + OLD
     write(tmp_path, 1, NEW, overwrite)
     assert (read(tmp_path), verify(tmp_path)) == (FIRST + NEW, [])
 

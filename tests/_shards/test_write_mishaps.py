@@ -7,7 +7,6 @@ import itertools
 import os
 import pickle
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -123,16 +122,14 @@ def die_in_third_rewrite(path):
 
 
 @pytest.mark.parametrize("way_out", ["write it again", "delete the marker"])
-def test_half_an_overwrite_warns_and_is_neither_sealed_nor_merged(tmp_path, way_out):
+def test_half_an_overwrite_is_neither_opened_sealed_nor_merged(tmp_path, way_out):
     token_storage(tmp_path / "first", [[[1]]] * 4)
     assert in_child(lambda: die_in_third_rewrite(tmp_path / "first")) == 9
     path = shutil.copytree(tmp_path / "first", tmp_path / "copy")
     os.utime(path / "0000002.unfinished", (0, 0))  # Copies need not keep times.
-    with pytest.warns(UserWarning, match="shard 2"):
-        assert firsts(path) == [2, 2, 1, 1]
     with pytest.raises(ShardExistsError):
         write(path, [2], 3)
-    for refused in (stream(path).seal, lambda: merge([path], tmp_path / "merged")):
+    for refused in (lambda: firsts(path), stream(path).seal, lambda: merge([path], tmp_path / "merged")):
         with pytest.raises(UnfinishedError, match="shard 2"):
             refused()
     assert [problem.path for problem in verify(path)] == [str(path / "0000002.unfinished")]
@@ -143,6 +140,53 @@ def test_half_an_overwrite_warns_and_is_neither_sealed_nor_merged(tmp_path, way_
     stream(path).seal()
     assert firsts(path) == ([2, 2, 2, 2] if way_out == "write it again" else [2, 2, 1, 1])
     assert (verify(path), leftovers(path)) == ([], [])
+
+
+def stop_after(path, shards, token, overwrite, killed=False):
+    """Commit these shards one by one, and stop before the next is begun."""
+
+    def work():
+        with stream(path).sync_writer(overwrite) as writer:
+            for shard in shards:
+                writer.append(shard, {"tokens": [token]})
+                writer.commit(shard)
+            if killed:
+                os._exit(9)
+            raise KeyError
+
+    assert in_child(work) == (9 if killed else 1)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_overwrite_that_stops_between_shards_is_refused_until_it_is_redone(tmp_path, killed):
+    token_storage(tmp_path, [[[1]]] * 4)
+    stop_after(tmp_path, [0], 2, overwrite=True, killed=killed)
+    write(tmp_path, [2, 3], 2, overwrite=True)  # Another writer of the same job, which ends well.
+    for refused in (lambda: firsts(tmp_path), stream(tmp_path).seal, lambda: merge([tmp_path], tmp_path / "merged")):
+        with pytest.raises(UnfinishedError, match="0000000.overwriting shows an overwrite that is unfinished"):
+            refused()
+    assert [problem.path for problem in verify(tmp_path)] == [str(tmp_path / "0000000.overwriting")]
+    write(tmp_path, [0, 1], 2, overwrite=True)
+    assert (firsts(tmp_path), leftovers(tmp_path)) == ([2, 2, 2, 2], [])
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_writer_that_stops_between_new_shards_gives_no_shorter_dataset(tmp_path, killed):
+    stop_after(tmp_path, [0, 1], 1, overwrite=False, killed=killed)
+    with pytest.raises(UnfinishedError, match=r"writer of shard 1 has not closed.*seal\(\)"):
+        firsts(tmp_path)
+    write(tmp_path, [2], 1)
+    stream(tmp_path).seal()
+    assert (firsts(tmp_path), leftovers(tmp_path)) == ([1, 1, 1], [])
+
+
+def test_a_dataset_opens_only_once_its_writer_has_closed(tmp_path):
+    with stream(tmp_path).sync_writer() as writer:
+        writer.append(0, {"tokens": [1]})
+        writer.commit(0)
+        with pytest.raises(UnfinishedError, match="has not closed"):
+            firsts(tmp_path)
+    assert (firsts(tmp_path), leftovers(tmp_path)) == ([1], [])
 
 
 @pytest.mark.parametrize("tidy", ["seal", "rerun"])
@@ -187,7 +231,7 @@ def test_a_rewrite_with_the_same_content_counts_as_done(tmp_path):
 
 
 @pytest.mark.parametrize("left", ["after a commit", "early in a rewrite", "late in a rewrite"])
-def test_markers_of_the_first_release_are_judged_by_their_age_and_content(tmp_path, left):
+def test_markers_of_the_first_release_are_judged_by_their_age(tmp_path, left):
     write(tmp_path, [0, 1], 1)
     marker = tmp_path / "0000001.unfinished"
     marker.mkdir()
@@ -195,14 +239,11 @@ def test_markers_of_the_first_release_are_judged_by_their_age_and_content(tmp_pa
         (marker / "0123456789abcdef.rows").write_bytes(bytes(8))
     time = (tmp_path / "0000001.json").stat().st_mtime + (-1 if left == "after a commit" else 1)
     os.utime(marker, (time, time))
-    if left == "late in a rewrite":
+    if left != "after a commit":
         with pytest.raises(UnfinishedError, match="shard 1"):
             stream(tmp_path).seal()
         write(tmp_path, [1], 1, overwrite=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        stream(tmp_path).seal()
-    assert ["may show a rewrite of shard 1" in str(item.message) for item in caught] == [True] * ("early" in left)
+    stream(tmp_path).seal()
     assert (firsts(tmp_path), verify(tmp_path), leftovers(tmp_path)) == ([1, 1], [], [])
 
 

@@ -89,8 +89,7 @@ def test_tars_by_command_as_array_jobs_and_again(tmp_path, tars):
     with pytest.raises(ShardExistsError, match="have changed"):
         gl.convert(tars, tmp_path / "out", **options)
     (tars / "stats.json").write_text("{}")
-    with pytest.warns(UserWarning, match="left out: .*stats.json"):
-        assert gl.convert(tars, tmp_path / "out", overwrite=True, **options).shards_kept == 3
+    assert gl.convert(tars, tmp_path / "out", overwrite=True, **options).shards_kept == 3
 
 
 @pytest.mark.parametrize("flag", ["", "z", "j", "J"])
@@ -100,8 +99,7 @@ def test_what_the_tar_command_packs(tmp_path, flag):
         (tmp_path / "in" / name).write_bytes(b"\xef\xbb\xbf7\r\n" if name == "a.cls" else b"7\r\n")
     names = ["./a.JPG", "./._a.JPG", "./a.cls", "./README", "./deep"]
     run("tar", f"-c{flag}f", tmp_path / "packed", "-C", tmp_path / "in", *names)
-    with pytest.warns(UserWarning, match="a member is left out"):
-        gl.convert(tmp_path / "packed", tmp_path / "out", layout="webdataset")
+    gl.convert(tmp_path / "packed", tmp_path / "out", layout="webdataset")
     assert records(tmp_path / "out") == [{"__key__": key, "jpg": b"7\r\n", "cls": 7} for key in ("./a", "./deep/b")]
 
 
@@ -188,25 +186,23 @@ def test_class_folders(tmp_path, folders, monkeypatch, spelling):
 
 def test_what_else_lies_in_class_folders(tmp_path, folders):
     (folders / "ant").mkdir()
-    for name, text in {"labels.txt": "a", "cat/notes.txt": "b", "cat/empty.jpg": ""}.items():
+    for name, text in {"labels.txt": "a", "cat/metadata.jsonl": "{}", "cat/empty.jpg": ""}.items():
         (folders / name).write_text(text)
-    with (
-        pytest.warns(UserWarning, match="left out: .*labels.txt"),
-        pytest.warns(UserWarning, match="media: .*notes.txt"),
-    ):
-        with pytest.raises(RecordError, match="empty.jpg, line 1: it must have from 1"):
-            gl.convert(folders, folders / "out", layout="folders", keep=[])
-        assert gl.convert(folders, folders / "out", layout="folders", keep=[], on_error="skip").documents == 6
+    with pytest.raises(RecordError, match="empty.jpg, line 1: it must have from 1"):
+        gl.convert(folders, folders / "out", layout="folders", keep=[])
+    assert gl.convert(folders, folders / "out", layout="folders", keep=[], on_error="skip").documents == 5
     assert attributes(folders / "out")["classes"]["label"] == ["Zèbre", "ant", "cat", "great dane"]
     assert "label" not in gl.open_storage(folders / "out").column_names
 
 
-@pytest.mark.parametrize("splits", [["photos"], ["seg_test", "seg_train"]])
+@pytest.mark.parametrize("splits", [["photos"], ["seg_pred", "seg_train"], ["day1", "day2"]])
 def test_the_folder_above_the_classes(tmp_path, folders, splits):
     for name in splits:
         shutil.copytree(folders, tmp_path / "above" / name)
-    with pytest.warns(UserWarning, match=f"The classes are .*: {', '.join(splits)}. If the folders within"):
+    with pytest.raises(SchemaError, match=f"hold only more folders.*If the classes are {', '.join(splits)}, name"):
         gl.convert(tmp_path / "above", tmp_path / "out", layout="folders")
+    gl.convert(tmp_path / "above/*/**/*.jpg", tmp_path / "out", layout="folders", workers=1)
+    assert attributes(tmp_path / "out") == {"classes": {"label": splits}}
 
 
 def test_a_new_class_changes_every_label(tmp_path, folders):
@@ -374,13 +370,131 @@ def test_copies_of_an_image_are_found_and_held_out_together_whatever_their_names
     assert training and held_out and not training & held_out
 
 
-def test_splits_that_number_their_classes_differently_are_warned_of(tmp_path):
-    class_folders(tmp_path, {"train/cat/a.jpg": 0, "train/dog/a.jpg": 1, "val/dog/a.jpg": 2})
-    gl.convert(tmp_path / "train", tmp_path / "a", layout="folders")
-    with pytest.warns(UserWarning, match="has the classes .*cat.*even an empty one"):
-        gl.convert(tmp_path / "val", tmp_path / "b", layout="folders")
-    with pytest.warns(UserWarning, match="one 'label' means different things"):
-        len(gl.ConcatDataset([gl.DocumentDataset(gl.open_storage(tmp_path / name)) for name in "ab"]))
-    (tmp_path / "val/cat").mkdir()
-    gl.convert(tmp_path / "val", tmp_path / "c", layout="folders")
-    assert [each["label"] for each in records(tmp_path / "c")] == [1]
+@pytest.mark.parametrize("in_a_store", [False, True])
+@pytest.mark.parametrize(
+    ("training", "held_out"), [("train", "val"), ("Train", "Test"), ("train2017", "val2017"), ("seg_train", "testing")]
+)
+def test_a_held_out_folder_takes_the_classes_of_training(tmp_path, training, held_out, in_a_store):
+    names = [f"{training}/cat", f"{training}/dog", f"{training}/owl", f"{held_out}/cat", f"{held_out}/owl"]
+    root = class_folders(tmp_path / "photos", {f"{name}/a.jpg": seed for seed, name in enumerate(names)})
+    if in_a_store:
+        fsspec.filesystem("memory").put(str(root), root := f"memory://{root}", recursive=True)
+    for split in (training, held_out):
+        gl.convert(f"{root}/{split}", tmp_path / split, layout="folders", keep=[], workers=1)
+    assert [(each["class"], each["label"]) for each in records(tmp_path / held_out)] == [("cat", 0), ("owl", 2)]
+    assert attributes(tmp_path / held_out) == attributes(tmp_path / training)
+
+
+def test_held_out_classes_that_training_lacks(tmp_path):
+    class_folders(tmp_path, {"train/cat/a.jpg": 0, "val/cat/a.jpg": 1, "val/ant/a.jpg": 2, "test/elk/a.jpg": 3})
+    with pytest.raises(SchemaError, match="val has the classes ant, which train beside it lacks"):
+        gl.convert(tmp_path / "val", tmp_path / "a", layout="folders")
+    gl.convert(tmp_path / "test", tmp_path / "b", layout="folders")
+    assert attributes(tmp_path / "b") == {"classes": {"label": ["elk"]}}
+
+
+@pytest.mark.parametrize(
+    ("data", "stray"), [("flac", "1.trans.txt"), ("webp", "boxes.jsonl"), ("npy", "1.json"), ("mp3", "cover.jpg")]
+)
+def test_files_of_another_kind_in_class_folders_are_refused(tmp_path, data, stray):
+    root = class_folders(tmp_path / "in", {f"a/1.{data}": 0, f"b/1.{data}": 1, f"b/{stray}": 2})
+    with pytest.raises(SchemaError, match=rf"hold .*b/{stray}, and each file .*\*\.{data}'"):
+        gl.convert(root, tmp_path / "out", layout="folders")
+    assert gl.convert(root / f"**/*.{{{data},{data}}}", tmp_path / "out", layout="folders", keep=[]).documents == 2
+
+
+def test_an_image_in_no_class_is_refused(tmp_path):
+    root = class_folders(tmp_path / "in", {"a/1.jpg": 0, "2.png": 1})
+    with pytest.raises(SchemaError, match=r"2\.png lies in no class"):
+        gl.convert(root, tmp_path / "out", layout="folders")
+    assert gl.convert(root / "*/*", tmp_path / "out", layout="folders", keep=[]).documents == 1
+
+
+def keys(path):
+    return [record["__key__"] for record in records(path)]
+
+
+def put_tars(root, names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(tar_of([(f"{name.partition('.')[0]}.bin", b"1")]))
+
+
+@pytest.mark.parametrize("pattern", ["{b,a}/{08..09}.tar", "{b..a}/0{8,9}.tar", "{b,a}", "{b/*,a/{08,09}}.tar"])
+def test_braces_are_expanded(tmp_path, pattern):
+    put_tars(tmp_path, ["a/08.tar", "a/09.tar", "b/08.tar", "b/09.tar", "c/08.tar"])
+    gl.convert(tmp_path / pattern, tmp_path / "out", workers=1)
+    assert keys(tmp_path / "out") == ["b/08", "b/09", "a/08", "a/09"]
+
+
+@pytest.mark.parametrize("pattern", ["in", "in/*.tar"])
+def test_tars_of_two_splits_are_not_merged(tmp_path, pattern):
+    put_tars(tmp_path / "in", ["x-train-0.tar", "x-validation-0.tar"])
+    with pytest.raises(ValueError, match=r"x-validation-0\.tar beside"):
+        gl.convert(tmp_path / pattern, tmp_path / "out")
+
+
+def test_a_tar_that_is_still_being_fetched_is_not_left_out(tmp_path):
+    put_tars(tmp_path / "in", ["0.tar", "1.tar.part"])
+    with pytest.raises(SchemaError, match=r"1\.tar\.part, which may hold records"):
+        gl.convert(tmp_path / "in", tmp_path / "out")
+
+
+def test_the_cache_folder_of_datasets_gives_one_split_without_its_caches(tmp_path):
+    arrow_file(tmp_path / "rows-train.arrow", pa.table({"text": ["lesson"]}))
+    arrow_file(tmp_path / "cache-0123456789abcdef.arrow", pa.table({"indices": [0]}))
+    gl.convert(tmp_path, tmp_path / "out", workers=1)
+    assert records(tmp_path / "out") == [{"text": "lesson"}]
+    arrow_file(tmp_path / "rows-test.arrow", pa.table({"text": ["exam"]}))
+    with pytest.raises(ValueError, match=r"rows-test\.arrow beside"):
+        gl.convert(tmp_path / "*.arrow", tmp_path / "both")
+
+
+@pytest.mark.parametrize("pages", [(0, 1), (1, 2), (4, 5), (2, 4), (5, 10)])
+@pytest.mark.parametrize("size", [3, 3584])
+def test_zeroed_pages_of_a_tar_are_refused(tmp_path, pages, size):
+    data = bytearray(tar_of([(f"{n}.bin", b"x" * size) for n in range(36 if size == 3 else 9)]))
+    data[pages[0] * 4096 : pages[1] * 4096] = bytes((pages[1] - pages[0]) * 4096)
+    (tmp_path / "a.tar").write_bytes(data)
+    with pytest.raises(RecordError, match="a.tar is truncated or damaged: it has zeros"):
+        gl.convert(tmp_path / "a.tar", tmp_path / "out", on_error="skip")
+
+
+def test_no_sample_of_a_tar_is_left_out_for_its_name(tmp_path):
+    members = [("__meta__", b"1"), ("__background__/a.jpg", b"2"), ("cat/b.jpg", b"3"), ("cat/c", b"4")]
+    (tmp_path / "a.tar").write_bytes(tar_of(members))
+    with pytest.raises(RecordError, match="KEY.FIELD, not 'cat/c'"):
+        gl.convert(tmp_path / "a.tar", tmp_path / "out")
+    assert gl.convert(tmp_path / "a.tar", tmp_path / "out", on_error="skip").skipped == 1
+    assert keys(tmp_path / "out") == ["__background__/a", "cat/b"]
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 1, 3, 2), (0, 3, 2, 1)])
+def test_permuted_tensors_keep_their_values(tmp_path, axes):
+    values = np.arange(1030 * 24, dtype="i2").reshape(1030, 2, 3, 4).transpose(axes)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(values)
+    table = pa.table({"x": pa.concat_arrays([tensors, tensors.take(pa.array([None, 1], "i4"))])})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    gl.convert(tmp_path / "a.arrow", tmp_path / "out", workers=1)
+    *found, missing, last = (record["x"] for record in records(tmp_path / "out"))
+    assert np.array_equal(found, values) and missing is None and np.array_equal(last, values[1])
+
+
+def test_tensors_whose_permutation_is_ambiguous_are_refused(tmp_path):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(48).reshape(2, 2, 3, 4).transpose(0, 2, 3, 1))
+    with pytest.raises(RecordError, match="permutation.*ascontiguousarray"):
+        gl.convert(arrow_file(tmp_path / "a.arrow", pa.table({"x": tensors})), tmp_path / "out", on_error="skip")
+
+
+def test_json_and_media_are_decoded_at_any_depth(tmp_path):
+    datasets = pytest.importorskip("datasets", "5.0")
+    image, named = {"bytes": picture(0), "path": None}, {"bytes": picture(1), "path": "b.jpg"}
+    features = {"meta": datasets.Json(), "turns": datasets.List(datasets.Json())}
+    features |= {"pages": datasets.List(datasets.Image()), "book": {"cover": datasets.Image()}}
+    row = {"meta": {"score": 2}, "turns": [{"a": [1]}, 5], "pages": [image, named], "book": {"cover": named}}
+    datasets.Dataset.from_list([row], datasets.Features(features)).save_to_disk(tmp_path / "saved")
+    gl.convert(tmp_path / "saved", tmp_path / "out", keep="meta.score", workers=1)
+    media = {"pages": [picture(0), picture(1)], "pages.path": [None, "b.jpg"]}
+    assert records(tmp_path / "out") == [row | media | {"book": {"cover": picture(1), "cover.path": "b.jpg"}}]
+    assert gl.open_storage(tmp_path / "out").column("score").tolist() == [2]

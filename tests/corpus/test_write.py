@@ -126,21 +126,20 @@ def test_a_rerun_notices_other_files_formats_and_attributes(tmp_path, files):
     before = tree(tmp_path / "clean")
     assert again().shards_kept > 25
     for change, words in [
-        ({"storage_format": gl.DocumentMsgpackFormat()}, "storage_format was"),
+        ({"storage_format": gl.DocumentMsgpackFormat()}, "the format differs"),
         ({"attributes": {"a": 1}}, "attributes"),
-        ({"name": "second"}, "name was 'load-"),
+        ({"name": "second"}, "name was None"),
     ]:
         with pytest.raises(ShardExistsError, match=words):
             again(**change)
     with pytest.raises(ShardExistsError, match="other settings"):
         build(iter(["a"]), tmp_path / "clean")
-    with pytest.warns(UserWarning, match="kept as it is"):
-        again(overwrite=True)
+    assert again(overwrite=True).shards_kept == 0
     assert tree(tmp_path / "clean") == before
     files[-1].write_bytes(files[-1].read_bytes()[::-1])
     with pytest.raises(ShardExistsError, match="have changed"):
         again()
-    summary = again(overwrite=True)
+    summary = again(overwrite=True, keep_finished=True)
     assert summary.shards_kept == summary.shards - 1
 
 
@@ -191,18 +190,17 @@ load = functools.partial(make(17), first=19)
 )
 def test_a_rerun_notices_another_function(tmp_path, old, new):
     write(range(4), tmp_path, defined(SCRIPT), task=0, tasks=2, workers=1)
-    with pytest.raises(ShardExistsError, match="give name='load-") as caught:
-        write(range(4), tmp_path, defined(SCRIPT.replace(old, new)), task=1, tasks=2)
-    name = str(caught.value).partition("give name='")[2].partition("'")[0]
-    assert write(range(4), tmp_path, defined(SCRIPT.replace(old, new)), name=name, workers=1).shards_kept == 2
+    changed = defined(SCRIPT.replace(old, new))
+    with pytest.raises(ShardExistsError, match="another function.*keep_finished=True"):
+        write(range(4), tmp_path, changed, task=1, tasks=2)
+    assert write(range(4), tmp_path, changed, keep_finished=True, workers=1).shards_kept == 2
 
 
 def test_what_changes_no_record_is_no_other_function(tmp_path):
-    used = defined(SCRIPT)
-    write(range(4), tmp_path, used, task=0, tasks=2, workers=1)
+    write(range(4), tmp_path, defined(SCRIPT), task=0, tasks=2, workers=1)
     moved = defined("# A comment\n\n" + SCRIPT.replace("task=0", "task=1"))
     assert write(range(4), tmp_path, moved, task=1, tasks=2, workers=1).complete
-    assert write(range(4), tmp_path, used).shards_kept == 4
+    assert write(range(4), tmp_path, defined(SCRIPT)).shards_kept == 4
 
 
 def test_inputs_that_are_not_paths(tmp_path):
@@ -213,7 +211,8 @@ def test_inputs_that_are_not_paths(tmp_path):
     assert tree(tmp_path / "a") == tree(tmp_path / "b") and 15 < summary.shards < 30
     with pytest.raises(ShardExistsError, match="have changed"):
         write([*range(50), 0, *range(51, 100)], tmp_path / "a", squares)
-    assert write(range(130), tmp_path / "a", squares, overwrite=True).shards_kept >= summary.shards - 1
+    grown = write(range(120), tmp_path / "a", squares, overwrite=True, keep_finished=True, workers=1)
+    assert grown.shards_kept == summary.shards
     assert write(range(10), tmp_path / "c", squares, shard_inputs=4).shards == 3
 
 
@@ -226,7 +225,7 @@ def test_equal_inputs_count_as_equal_in_another_process(tmp_path):
         print(guideloom.corpus.write(inputs, sys.argv[1], lambda _: [{}], workers=1).shards_kept, "kept")
     """
     python(code, tmp_path, "shared")
-    assert "4 kept" in str(python(code, tmp_path, "apart"))
+    assert "5 kept" in str(python(code, tmp_path, "apart"))
 
 
 def test_tensors_as_inputs_and_as_ids(tmp_path):
@@ -335,7 +334,7 @@ def test_bad_inputs_and_records(tmp_path, workers):
     assert (summary.documents, [bad.line for bad in summary.bad_records]) == (12, [4, 6])
     assert "record['number']" in summary.bad_records[0].reason and "ends this input" in summary.bad_records[1].reason
     with pytest.raises(RecordError, match="Item 4"):  # A shard with a hole does not pass for a strict run's.
-        write(range(7), tmp_path / "b", fragile, overwrite=True, workers=workers)
+        write(range(7), tmp_path / "b", fragile, overwrite=True, keep_finished=True, workers=workers)
 
 
 @pytest.mark.parametrize(
@@ -378,9 +377,9 @@ def test_a_function_may_compute_with_jax_after_the_caller_has(tmp_path):
     assert python(code, tmp_path / "data").stdout == "4\n"
 
 
-def test_overwriting_under_the_same_name_says_that_shards_are_kept(tmp_path):
+def test_overwriting_under_the_same_name_makes_the_columns_anew(tmp_path):
     pytest.importorskip("pyarrow")
     write(range(2), tmp_path, lambda n: [{"a": n, "b": 1}], name="same", keep="a, b", workers=1)
     assert gl.open_storage(tmp_path).column("b").tolist() == [1, 1]
-    with pytest.warns(UserWarning, match="kept from an earlier run with the name 'same'"):
-        write(range(2), tmp_path, lambda n: [{"a": n, "b": 2}], name="same", keep="a, b", workers=1, overwrite=True)
+    write(range(2), tmp_path, lambda n: [{"a": n, "b": 2}], name="same", keep="a, b", workers=1, overwrite=True)
+    assert gl.open_storage(tmp_path).column("b").tolist() == [2, 2]

@@ -7,7 +7,7 @@ import pytest
 from core import by_hand
 from support import cli, token_storage
 
-from guideloom import DocumentDataset, merge, open_storage, verify
+from guideloom import DocumentDataset, StreamNumpyFormat, StreamStorage, merge, open_storage, verify
 from guideloom.errors import SchemaError, ShardCorruptError, ShardExistsError, UnfinishedError
 
 ALL = [[1, 2], [3], [], [4], [5, 6]]
@@ -94,3 +94,16 @@ def test_an_output_that_is_a_file_is_named(inputs, tmp_path):
     (tmp_path / "out").write_text("mine")
     with pytest.raises(NotADirectoryError, match="out is a file"):
         merge(inputs, tmp_path / "out")
+
+
+def test_chat_templates_must_agree_where_they_are_known(tmp_path):
+    for name, template in {"a": "{{ one }}", "b": "{{ other }}", "unknown": None}.items():
+        storage = StreamStorage(tmp_path / name, StreamNumpyFormat("u2"))
+        with storage.sync_writer(attributes={"chat_template": template} if template else None) as writer:
+            writer.append(0, [1])
+    with pytest.raises(SchemaError, match="different chat templates"):
+        merge([tmp_path / "a", tmp_path / "unknown", tmp_path / "b"], tmp_path / "refused")
+    for other, attributes in {"a": {"chat_template": "{{ one }}"}, "unknown": {}}.items():
+        merge([tmp_path / "a", tmp_path / other], tmp_path / f"with {other}")
+        with open_storage(tmp_path / f"with {other}").sync_reader() as reader:
+            assert reader.attributes == attributes

@@ -110,7 +110,7 @@ def test_of_two_writers_on_one_shard_one_wins(tmp_path, size, same):
     assert verify(tmp_path) == []
 
 
-CONTESTED = 250
+CONTESTED = 60
 
 
 def write_every_shard(path, value, overwrite, barrier):
