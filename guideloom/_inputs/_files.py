@@ -232,7 +232,7 @@ def _remote(given: str, output: str, options: Mapping[str, Any]) -> list[InputFi
     folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
     return [
         InputFile(
-            url.path if name == path else Url(filesystem.unstrip_protocol(name)).path,
+            url.path if name == path else url.without_login(Url(filesystem.unstrip_protocol(name)).path),
             files[name].get("size"),
             version_in(files[name]) or "",
             name,

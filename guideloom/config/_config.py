@@ -158,6 +158,8 @@ class DataConfig:
         """
         from guideloom._inputs import read_yaml
 
+        if is_url(os.fspath(path)):
+            raise ConfigError(f"A config is a local file, and {_public(path)} is a URL. Copy it to a disk.")
         try:
             document = read_yaml(path)
             if not isinstance(document, Mapping) or "data" not in document:

@@ -121,6 +121,12 @@ class Url:
                 links[place] = link.replace("://", f"://{login}", 1) + query
         return links, main
 
+    def without_login(self, text: str) -> str:
+        """Take this URL's login out of a name from its store, where it may have become part of the path."""
+        for login, _ in self._hidden.values():
+            text = text.replace(login, "")
+        return text
+
     def scrub(self, text: str) -> str:
         """Take whatever could be a secret out of another library's message."""
         parts = [part for hidden in self._hidden.values() for part in re.split("[:@?&=]", "".join(hidden))]

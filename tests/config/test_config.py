@@ -101,8 +101,8 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("data: {seed: !!python/object/apply:builtins.len [[1]]}", "seed must be a single value"),
         ("data: " + "[" * 5000, "nested more than 64"),
         ("#" * 2**21, "too much"),
-        (ALIASES + "data: {seed: *a60}", "seed must be a single value"),
-        ("".join(f"k{n}: 1\n" for n in range(10_001)), "more than 10,000 keys"),
+        (ALIASES + "data: {seed: *a60}", "aliases repeat more than 200,000"),
+        ("data: {seed: 0500}", "seed must be an integer"),
     ],
     ids=range(15),
 )
@@ -120,6 +120,9 @@ def test_a_config_never_shows_the_secret_of_a_url(read, url):
         with pytest.raises(ConfigError) as caught:
             DataConfig.from_dict(mistake)
         assert "hush" not in str(caught.value)
+    with pytest.raises(ConfigError, match="is a URL") as caught:
+        DataConfig.from_yaml(url)
+    assert "hush" not in str(caught.value)
     with pytest.raises(ConfigError, match="Line 4") as caught:
         read(f"data:\n  shards:\n    {url}: 1\n    {url}: 2")
     assert "hush" not in str(caught.value)

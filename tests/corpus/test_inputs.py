@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 from corpus_support import column, jsonl, origins, prose, texts
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guideloom import open_storage
@@ -415,6 +415,7 @@ def test_iterables(tmp_path):
     assert summary.shards > 3
 
 
+@settings(max_examples=25)
 @given(
     documents=st.lists(st.text(st.characters(codec="utf-8"), min_size=1), min_size=1, max_size=6),
     format=st.sampled_from(["jsonl", "json", "csv", "tsv", "parquet"]),

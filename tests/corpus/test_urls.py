@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from corpus_support import jsonl, origins, prose, texts, tree
 from remote.servers import Front
-from support import free_port
+from support import cli, free_port
 
 from guideloom.corpus import build
 from guideloom.errors import ReadError, ShardExistsError
@@ -129,9 +129,15 @@ def front(folder):
         yield front
 
 
+@pytest.fixture
+def no_pauses(monkeypatch):
+    sleep = asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda _, *result: sleep(0, *result))
+
+
 @pytest.mark.parametrize("fault", ["503", "429", "reset", "cut"])
 @pytest.mark.parametrize("shard_bytes", [None, 3000])
-def test_a_passing_fault_at_any_request_changes_nothing(tmp_path, front, fault, shard_bytes):
+def test_a_passing_fault_at_any_request_changes_nothing(tmp_path, front, no_pauses, fault, shard_bytes):
     links = [f"http://127.0.0.1:{front.port}/{name}" for name in ("a.jsonl", "b.parquet", "c.txt.gz")]
     build(links, tmp_path / "calm", shard_bytes=shard_bytes, workers=1)
     faults = cycle([fault, fault, None])  # Twice, since fsspec tries a GET after a HEAD that failed.
@@ -153,9 +159,7 @@ def test_a_broken_download_goes_on_where_it_stopped(tmp_path, folder, front, fau
     assert sum(seen.method == "GET" and not seen.start for seen in front.seen) == (1 if has_ranges else 2)
 
 
-def test_a_lasting_fault_is_named_and_never_taken_for_a_server_without_ranges(tmp_path, front, monkeypatch):
-    sleep = asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda _, *result: sleep(0, *result))
+def test_a_lasting_fault_is_named_and_never_taken_for_a_server_without_ranges(tmp_path, front, no_pauses):
     front.fault_for = lambda seen: "503" if seen.start else None
     with pytest.raises(ReadError, match="a.jsonl cannot be read: the server answered 503"):
         build(f"http://127.0.0.1:{front.port}/a.jsonl", tmp_path / "out", shard_bytes=3000)
@@ -171,6 +175,20 @@ def test_a_glob_takes_hidden_files_only_if_it_spells_the_dot(tmp_path, protocol)
     for pattern, expected in {"*": "a.txt", "**": "a.txt", ".a*": ".a.txt.crc"}.items():
         build(f"{root}/{pattern}", tmp_path / "out", overwrite=True)
         assert texts(tmp_path / "out") == [expected]
+
+
+def test_the_files_of_a_folder_are_named_without_its_password(tmp_path):
+    url = f"memory://ann:hush-hush@{tmp_path.name}"
+    with fsspec.open(f"{url}/a.txt", "w") as file:
+        file.write("a")
+    build(url, tmp_path / "out")
+    assert origins(tmp_path / "out") == [(f"memory:///{tmp_path.name}/a.txt", 1, None)]
+
+
+def test_the_command_line_shows_no_secret_in_a_url_that_it_cannot_use(tmp_path, folder):
+    url = "memory://ann:hush-hush@bucket/chat.jinja?token=hush-hush"
+    failure = cli("build", folder, "-o", tmp_path / "out", "--chat", "--chat-template", url, check=False)
+    assert failure.returncode == 1 and "template" in failure.stderr and "hush" not in failure.stderr
 
 
 def test_into_memory(tmp_path, folder):
