@@ -3,6 +3,7 @@
 It goes by names, and only refuses: it never changes what is read. What the user names as an input of its own is taken.
 """
 
+import glob
 import os
 import re
 import warnings
@@ -99,7 +100,7 @@ def _root(paths: list[str]) -> str:
 
 def _glob(root: str, paths: list[str], name: str) -> str:
     is_flat = all(path == root + os.path.basename(path) for path in paths)
-    return f"{root}{name}" if is_flat else f"{root}**/{name}"
+    return glob.escape(root) + (name if is_flat else f"**/{name}")
 
 
 # Held-out splits
@@ -185,10 +186,11 @@ def _copies(files: list[InputFile]) -> dict[str, str]:
         if file.inode and file.size and (_is_packed(name) or is_named_like(TEXT, name)):  # Equal media may be linked.
             keys.append((file.inode, file.size, file.version))
         for key in keys:
-            if (original := first_of.setdefault(key, file.name)) != file.name:
+            original = first_of.setdefault(key, file.name)
+            if original != file.name and original not in copies:
                 copies[file.name] = original
         original = _COPY_MARK.sub("", file.name)  # As browsers, wget and file managers name a second copy.
-        if original != file.name and file.size and sizes.get(original) == file.size:
+        if original != file.name and file.size and sizes.get(original) == file.size and original not in copies:
             copies[file.name] = original
     return copies
 

@@ -103,11 +103,11 @@ def test_source_code_with_json_files_needs_only_its_format():
     assert count("in", format="text") == 7
 
 
-@pytest.mark.parametrize("link", [os.symlink, os.link])
-def test_a_link_to_another_input_is_refused(link):
+@pytest.mark.parametrize(("link", "name"), [(os.symlink, "latest.jsonl"), (os.link, "a (1).jsonl")])
+def test_a_link_to_another_input_is_refused(link, name):
     (path,) = save("a.jsonl")
-    link(path.absolute(), "in/latest.jsonl")
-    with pytest.raises(ValueError, match="latest.jsonl beside in/a.jsonl, so records would come twice"):
+    link(path.absolute(), f"in/{name}")
+    with pytest.raises(ValueError, match=re.escape(f"{name} beside in/a.jsonl, so records would come twice")):
         count("in")
 
 
