@@ -45,7 +45,3 @@ else:
             **dict.fromkeys(["KEY", "tar_samples"], "_tar"),
         },
     )
-
-
-def warn_of_suspect_files(paths: list[str]) -> None:
-    """Goes once `build` calls `check_inputs`."""

@@ -1,7 +1,6 @@
 """`build_dataloader`: from a config to its source, and to the loader that fits it."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -43,7 +42,7 @@ def build_dataloader(
         pin_memory_device: Whether to pin batches if the config does not say.
         vocab_size: The model's. The config's own holds if it has one, and must not be larger.
         rank: This process's share of the data. It is found as by `StatefulDataLoader`.
-        world_size: The number of shares.
+        world_size: The number of shares. For a stream that divides itself between the ranks, pass 1.
     """
     if not isinstance(config, DataConfig):
         raise TypeError(f"config must be a DataConfig, not {type(config).__name__}. See DataConfig.from_dict.")
@@ -55,7 +54,10 @@ def build_dataloader(
         config.num_workers * (config.prefetch_factor or PREFETCH_FACTOR),
         *check_ranks(rank, world_size),
     )
-    return (IndexedLoader if is_indexable(source) else StreamingLoader)(source, config, delivery)
+    if not is_indexable(source):
+        return StreamingLoader(source, config, delivery)
+    legend = _legend(config.shards) if dataset is None and isinstance(config.shards, Mapping) else None
+    return IndexedLoader(source, config, delivery, legend)
 
 
 def _vocab_size(config: DataConfig, of_model: int | None) -> int | None:
@@ -111,16 +113,17 @@ def _mix(config: DataConfig, shards: Mapping[Any, float]) -> View[Any]:
     views = {str(place): _given_source(config, open_storage(path)) for place, path in enumerate(shards)}
     weights = dict(zip(views, shards.values(), strict=True))
     length = sum(len(view) for name, view in views.items() if weights[name])
-    places = ", ".join(f"'{place}' is {_shown(path)}" for place, path in enumerate(shards))
     try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            mix = MixedDataset(views, weights, num_samples=max(1, length), seed=config.seed or 0)
+        mix = MixedDataset(views, weights, num_samples=max(1, length), seed=config.seed or 0)
         len(mix)  # Opens it, which checks that the sources fit together.
     except ValueError as error:
-        raise ConfigError(f"shards cannot be mixed. {error} Source {places}.") from None
-    for warning in caught:
-        warnings.warn(f"{warning.message} In shards, source {places}.", stacklevel=4)
+        raise ConfigError(f"shards cannot be mixed. {error} {_legend(shards)}") from None
     return mix
+
+
+def _legend(shards: Mapping[Any, float]) -> str:
+    places = ", ".join(f"'{place}' is {_shown(path)}" for place, path in enumerate(shards))
+    return f"In shards, source {places}."
 
 
 def _given_source(config: DataConfig, dataset: Any) -> Any:

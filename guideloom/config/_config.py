@@ -51,7 +51,8 @@ class DataConfig:
         prefetch_factor: Batches that each worker keeps ready. It falls back on 2.
         pin_memory: Whether batches come in page-locked memory. None leaves it to `build_dataloader`'s caller.
         shuffle: Whether each epoch has a new order. Text files and other streams keep theirs.
-        drop_last: Whether to drop the samples that do not fill the last step.
+        drop_last: Whether to drop the samples that do not fill the last step. By default they are dropped,
+            unless the data has random access and is read in order, as for validation.
         seed: For the shuffle, the mix and synthetic data. It falls back on 0.
         max_steps: For the training loop. The loader does not stop at it.
         shards: The path or URL of a token dataset, or a dict from several to their weights in a mix.
@@ -72,7 +73,7 @@ class DataConfig:
     prefetch_factor: int | None = None
     pin_memory: bool | None = None
     shuffle: bool = False
-    drop_last: bool = True
+    drop_last: bool | None = None
     seed: int | None = None
     max_steps: int | None = None
     shards: PathLike | Mapping[Any, float] | None = None
@@ -99,7 +100,7 @@ class DataConfig:
             if name in _MINIMUMS or getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, _scalar(name, getattr(self, name)), minimum, 2**62))
         for name in ("synthetic", "shuffle", "drop_last", "trust_dataset", "pin_memory"):
-            if name != "pin_memory" or self.pin_memory is not None:
+            if name not in ("drop_last", "pin_memory") or getattr(self, name) is not None:
                 setattr(self, name, flag(name, _scalar(name, getattr(self, name))))
         self.target_batch_size = self.target_batch_size or self.micro_batch_size
         if self.target_batch_size % self.micro_batch_size:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guideloom._engine import Batches, State, StreamLoader, marking_last, replayed, resolve_ranks
+from guideloom._engine import Batches, State, StreamLoader, marking_last, replayed, resolve_ranks, undivided_flaws
 from guideloom._util import cut, groups
 from guideloom._workers import LastingProcesses, in_background
 from guideloom.config._collate import collate_batch
 from guideloom.config._config import ConfigError, DataConfig
-from guideloom.config._datasets import TextFileTokenDataset
+from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
 from guideloom.dataset import View, ViewReader, shared_view
 from guideloom.errors import RecordError
 from guideloom.pytorch import StatefulDataLoader, choose_device, pinned, to_tensors
@@ -63,9 +63,15 @@ def _from_view(batch: Any) -> Any:
 
 
 class IndexedLoader(StatefulDataLoader):
-    """Stored views are read by threads. Users' code is run by processes, which last from one epoch to the next."""
+    """Stored views are read by threads. Users' code is run by processes, which last from one epoch to the next.
 
-    def __init__(self, dataset: Any, config: DataConfig, delivery: Delivery) -> None:
+    `legend` says which paths the numbered sources of a mix stand for.
+    """
+
+    def __init__(self, dataset: Any, config: DataConfig, delivery: Delivery, legend: str | None) -> None:
+        drop_last = config.drop_last
+        if drop_last is None and isinstance(dataset, SyntheticTokenDataset):  # Random tokens are no loss.
+            drop_last = True
         stored = isinstance(dataset, View | ViewReader) and not shared_view(dataset).info.runs_user_code
         super().__init__(
             dataset,
@@ -73,7 +79,7 @@ class IndexedLoader(StatefulDataLoader):
             local_batch_size=config.micro_batch_size,
             shuffle=config.shuffle,
             shuffle_seed=config.seed or 0,
-            drop_last=config.drop_last,
+            drop_last=drop_last,
             rank=delivery.rank,
             world_size=delivery.world_size,
             num_workers=config.num_workers,
@@ -82,6 +88,7 @@ class IndexedLoader(StatefulDataLoader):
         )
         self.batch_size, self.num_workers = config.micro_batch_size, config.num_workers
         self.pin_memory, self._delivery = delivery.pin_memory, delivery
+        self._seed_is_given, self._legend = config.seed is not None, legend
         self._processes = LastingProcesses()
         if not stored:
             self._workers = self._workers._replace(method=self._processes)
@@ -89,6 +96,10 @@ class IndexedLoader(StatefulDataLoader):
     def __iter__(self) -> Iterator[Any]:
         """Data smaller than one step gives no batches, which `infinite_batches` reports."""
         return super().__iter__() if len(self) else iter(())
+
+    def _flaws(self) -> tuple[str, ...]:
+        flaws = super()._flaws()
+        return (f"{' '.join(dict.fromkeys(flaws))} {self._legend}",) if flaws and self._legend else flaws
 
     def _release(self) -> None:
         self._processes.close()
@@ -102,7 +113,7 @@ class IndexedLoader(StatefulDataLoader):
 class StreamingLoader(StreamLoader):
     """A stream is read once, in order: by the caller, or with any number of workers by one thread.
 
-    A text file's samples are dealt to the ranks. Any other stream may divide itself between them, so it is left whole.
+    A text file's samples are dealt to the ranks. Any other stream must divide itself between them.
     """
 
     def __init__(self, dataset: Iterable[Any], config: DataConfig, delivery: Delivery) -> None:
@@ -110,15 +121,22 @@ class StreamingLoader(StreamLoader):
         if self._text is None and (delivery.rank or (delivery.world_size or 1) > 1):
             raise ConfigError(
                 "rank and world_size cannot divide a stream, so every rank would get all of it. Give each rank a "
-                "stream of its own share, and leave them out."
+                "stream of its own share, and pass world_size=1."
             )
         keys = ("text_offset", "token_offset") if self._text is not None else ("observation_offset", "checksum")
-        super().__init__(keys, dataset, config.micro_batch_size, config.drop_last)
+        super().__init__(keys, dataset, config.micro_batch_size, config.drop_last is not False)
         self.dataset, self.num_workers = dataset, config.num_workers
         self.pin_memory, self._delivery = delivery.pin_memory, delivery
 
     def _flaws(self) -> tuple[str, ...]:
-        return () if self._text is None else self._text._flaws
+        if self._text is not None:
+            return self._text._flaws
+        if self._delivery.world_size is not None:
+            return ()
+        return undivided_flaws(
+            "If the stream gives each process its own share, or each should load all of it, pass world_size=1 to "
+            "build_dataloader."
+        )
 
     def _batches(self, epoch: int, start: State) -> Batches:
         batches = self._read(start, self._delivery.finisher())

@@ -20,7 +20,7 @@ def read(tmp_path):
 def test_defaults(read):
     assert {key: value for key, value in asdict(DataConfig()).items() if value is not None} == {
         **{"synthetic": True, "num_tokens": 100_000, "micro_batch_size": 1, "target_batch_size": 1, "num_workers": 0},
-        **{"shuffle": False, "drop_last": True, "trust_dataset": False},
+        **{"shuffle": False, "trust_dataset": False},
     }
     assert read("data:") == DataConfig() == pickle.loads(pickle.dumps(DataConfig()))
     assert DataConfig(micro_batch_size=3, target_batch_size=12).accumulation_steps == 4

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from guideloom import CausalLMDataset, DataConfig, DocumentDataset, build_dataloader
 from guideloom.config import ConfigError, SyntheticTokenDataset, collate_batch, collate_causal, infinite_batches
+from guideloom.corpus import build
 from guideloom.errors import CheckpointError, UnsafeDataError
 
 
@@ -193,6 +194,7 @@ def test_resuming_at_every_step_with_other_workers(source):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("guideloom_")]
 
 
+@pytest.mark.parametrize("source", ["synthetic", "text", "shards"], indirect=True)
 def test_ranks_divide_the_data_and_take_equal_steps(source, monkeypatch):
     whole, shares = inputs(loader_of(**source)), []
     monkeypatch.setenv("WORLD_SIZE", "3")
@@ -200,11 +202,51 @@ def test_ranks_divide_the_data_and_take_equal_steps(source, monkeypatch):
         monkeypatch.setenv("RANK", str(rank))
         with loader_of(**source, micro_batch_size=3, drop_last=False, num_workers=2) as loader:
             shares.append(list(loader))
-    if "dataset" in source:  # A user's stream divides itself, if at all.
-        assert list(map(inputs, shares)) == [whole] * 3
-    else:
-        assert list(map(inputs, shares)) == [whole[rank::3] for rank in range(3)]
-        assert [[len(batch["labels"]) for batch in share] for share in shares] == [[3, 1], [3, 1], [3, 0]]
+    assert list(map(inputs, shares)) == [whole[rank::3] for rank in range(3)]
+    assert [[len(batch["labels"]) for batch in share] for share in shares] == [[3, 1], [3, 1], [3, 0]]
+
+
+def test_a_job_of_several_processes_must_say_that_its_stream_divides_itself(monkeypatch):
+    earlier = loader_of(Counting())
+    next(iter(earlier))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(ValueError, match="2 processes.*world_size=1"):
+        next(iter(loader_of(Counting())))
+    assert inputs(build_dataloader(DataConfig(), dataset=Counting(), world_size=1)) == [[n] for n in range(11)]
+    restored = loader_of(Counting())
+    restored.load_state_dict(earlier.state_dict())
+    assert inputs(restored) == [[n] for n in range(1, 11)]
+
+
+def test_data_that_is_read_in_order_loses_no_sample():
+    rows = list(Counting())
+    assert len(inputs(loader_of(rows, micro_batch_size=4))) == 11
+    assert len(inputs(loader_of(rows, micro_batch_size=4, shuffle=True))) == 8
+    dropping, restored = loader_of(rows, micro_batch_size=4, drop_last=True), loader_of(rows, micro_batch_size=4)
+    restored.load_state_dict(dropping.state_dict())
+    assert len(inputs(restored)) == 8
+
+
+def test_a_seed_that_a_recipes_mix_would_ignore_is_refused(tmp_path):
+    counting_storage(tmp_path / "web", [40])
+    recipe = {"version": 2, "sequence_length": 2, "shift_labels": True, "num_samples": 8, "seed": 3}
+    (tmp_path / "mix.json").write_text(json.dumps(recipe | {"sources": {"web": "web"}, "weights": {"web": 1}}))
+    with pytest.raises(ValueError, match="seed"):
+        next(iter(loader_of(recipe=tmp_path / "mix.json", seed=4)))
+    assert inputs(loader_of(recipe=tmp_path / "mix.json", seed=3)) == inputs(loader_of(recipe=tmp_path / "mix.json"))
+    weights = {tmp_path / "web": 1}
+    assert inputs(loader_of(shards=weights, block_size=2, seed=4)) != inputs(loader_of(shards=weights, block_size=2))
+
+
+def test_conversations_need_a_recipe_that_packs_them(tmp_path):
+    rows = ({"prompt": "Why?", "completion": "So."} for _ in range(4))
+    build(rows, tmp_path / "chats", schema="prompt-completion", workers=1)
+    for shards in (tmp_path / "chats", {tmp_path / "chats": 1}):
+        with pytest.raises(ValueError, match="`view: packed`.*`shards`"):
+            next(iter(loader_of(shards=shards, block_size=6)))
+    (tmp_path / "a.yaml").write_text("{version: 2, view: packed, path: chats, sequence_length: 8, shift_labels: true}")
+    assert [bytes(row[:7]) for row in inputs(loader_of(recipe=tmp_path / "a.yaml"))] == [b"Why?So."] * 4
 
 
 def test_only_data_with_random_access_is_shuffled():

@@ -138,7 +138,7 @@ def test_a_column_that_is_declared_as_json_is_decoded(built, suffix):
     built(f"a.{suffix}", save(['{"score": 1}', '{"score": 2, "note": "x"}']), **options)
     assert (texts(built.out), open_storage(built.out).column("score").tolist()) == (["a", "b"], [1, 2])
     with pytest.raises(RecordError, match="line 2: its 'meta' is declared as JSON"):
-        built(f"a.{suffix}", save([None, "{"]), **options)
+        built(f"a.{suffix}", save(['{"score": 1}', "{"]), **options)
 
 
 def test_parquet_that_cannot_be_read_names_the_cause(built):

@@ -152,11 +152,11 @@ def test_a_passing_fault_at_any_request_changes_nothing(tmp_path, front, no_paus
 def test_a_broken_download_goes_on_where_it_stopped(tmp_path, folder, front, fault, has_ranges):
     many = prose(20_000)
     size = jsonl(folder / "big.jsonl", many).stat().st_size
-    faults = chain([fault], repeat(None if has_ranges else "no range"))
+    faults = chain([None, fault], repeat(None if has_ranges else "no range"))  # The first only looks at one record.
     front.fault_for = lambda seen: next(faults) if seen.method == "GET" else None
     build(f"http://127.0.0.1:{front.port}/big.jsonl", tmp_path / "out", shard_bytes=size)
     assert texts(tmp_path / "out") == many
-    assert sum(seen.method == "GET" and not seen.start for seen in front.seen) == (1 if has_ranges else 2)
+    assert sum(seen.method == "GET" and not seen.start for seen in front.seen) == (2 if has_ranges else 3)
 
 
 def test_a_lasting_fault_is_named_and_never_taken_for_a_server_without_ranges(tmp_path, front, no_pauses):
