@@ -40,7 +40,7 @@ def _selection(view: View[Any], storage: Storage[Any, Any]) -> Storage[Any, Any]
     return storage.take(records)
 
 
-def opened(storage: Storage[Any, Any], make: Callable[[Decoder, Any], "StoredView"], view: View[Any]) -> OpenView:
+def opened(storage: Storage[Any, Any], make: Callable[[Decoder, Any], OpenView], view: View[Any]) -> OpenView:
     """Open a view of a storage. If that fails, the storage is closed again."""
     decoder = storage._open()
     try:
@@ -48,6 +48,7 @@ def opened(storage: Storage[Any, Any], make: Callable[[Decoder, Any], "StoredVie
     except BaseException:
         decoder.close()
         raise
+    assert isinstance(stored, StoredView)
     stored.location = storage._location
     return stored
 
