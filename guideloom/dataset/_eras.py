@@ -146,6 +146,11 @@ class Era:
         schedule = Handover(first, end - self.start, later, len(self.sources))
         return replace(self, schedule=schedule, stages=stages, period=None, first_slot=0)
 
+    def excludes_by_number(self, name: str) -> bool:
+        """Say whether the amendment gives a source bare record numbers to exclude, which are easily the wrong ones."""
+        given = self.change.get("exclude", {}).get(name)
+        return isinstance(given, np.ndarray) and len(given) > 0 and not self.sources[name].exclusions[-1].is_mask
+
     def weighted(self) -> list[str]:
         """Name the sources that this era may draw from."""
         stages = self.stages if self.period else self.stages_from(self.start)

@@ -23,7 +23,6 @@ from guideloom.dataset._stored import StoredView
 from guideloom.dataset._view import View
 from guideloom.errors import SelectionError
 from guideloom.io import run
-from guideloom.storage import Selection
 
 
 @dataclass
@@ -143,11 +142,7 @@ class MixChildren:
         for dataset, parts in parts_by_dataset.items():
             own = exclusions_by_dataset[dataset]
             excluded = ExcludedRecords({number: exclusion.records for number, exclusion in own.items()})
-            numbered = {
-                number: exclusion.records
-                for number, exclusion in own.items()
-                if not exclusion.is_mask and not isinstance(self._eras[number].change["exclude"][name], Selection)
-            }
+            numbered = {number: own[number].records for number in own if self._eras[number].excludes_by_number(name)}
             # A selection's list may be long, so it is read only where that saves children or checks numbers.
             is_worth_reading = bool(numbered) or (bool(own) and len(parts) > 1)
             held = [_held(part, excluded) if is_worth_reading else excluded.records for part in parts]

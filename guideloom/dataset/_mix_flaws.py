@@ -32,6 +32,9 @@ class MixFlaws:
         yield from self._idle_sources()
         yield from self._lost_maps()
         yield from self._repeats()
+        yield from self._doubtful_numbers()
+
+    def _doubtful_numbers(self) -> Iterator[tuple[int, str]]:
         for era, name, record in self._children.misses:
             flaw = (
                 f"exclude[{name!r}] has record {record:,}, which that source's selection leaves out anyway. Numbers "
@@ -39,6 +42,18 @@ class MixFlaws:
                 "records whether or not the source reads them, give a selection, such as storage.take(numbers)."
             )
             yield era, flaw
+        for name, (first, *later) in self._children.parts_of.items():
+            numbered = [number for number, era in enumerate(self._eras) if later and era.excludes_by_number(name)]
+            if not numbered:
+                continue
+            dataset = first.stored[0].table.fingerprint
+            other = next((part for part in later if part.stored[0].table.fingerprint != dataset), None)
+            if other is not None:
+                flaw = (
+                    f"exclude[{name!r}] has record numbers, but that source reads both {first.stored[0].path} and "
+                    f"{other.stored[0].path}. Say which you mean with a selection, such as storage.take(numbers)."
+                )
+                yield from ((number, flaw) for number in numbered if number >= other.era)
 
     @cached_property
     def _weighted(self) -> list[set[str]]:

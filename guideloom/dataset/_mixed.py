@@ -130,8 +130,8 @@ class MixedDataset(View[T]):
             weights: New weights, or stages of which the first is at that position.
             add: New sources, which need `weights`.
             append: More samples for a source. The rest of its pass is a shuffle of the unread and the new ones.
-            exclude: A source's records that become padding without loss: a selection, numbers as `trace` gives
-                them, or a boolean array. The last two refer to the source's first dataset.
+            exclude: A source's records that become padding without loss: a selection, or a boolean array over its
+                first dataset. For a source of one dataset, also numbers as `trace` gives them.
             skip: How many of the next samples to pass over.
             num_samples: The run's new length, from its very start.
             sequence_length: The new length of next-token windows, which must divide `max_sequence_length`.

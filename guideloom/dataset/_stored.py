@@ -14,7 +14,7 @@ from guideloom.dataset._descriptions import Description
 from guideloom.dataset._open_view import Info, OpenView, SampleType, Sought, Trace
 from guideloom.dataset._view import View
 from guideloom.errors import SchemaError
-from guideloom.io import Plan, run
+from guideloom.io import Plan, run, without_secrets
 from guideloom.storage import Decoder, Storage
 
 MIB = 2**20
@@ -28,7 +28,8 @@ def checked_stream(storage: Any, view: str) -> Storage[Any, Any]:
         way_out = "Use DocumentDataset for it." if isinstance(storage, Storage) else "Try open_storage(path)."
         if isinstance(storage, View):
             way_out = "Give it a storage, a selection, or a part from train_validation_split(storage, ...)."
-        raise TypeError(f"{view} needs a StreamStorage or StreamWithMetaStorage, not {storage!r}. {way_out}")
+        given = without_secrets(repr(storage))
+        raise TypeError(f"{view} needs a StreamStorage or StreamWithMetaStorage, not {given}. {way_out}")
     return storage
 
 

@@ -195,6 +195,13 @@ def test_what_is_appended_to_a_mapped_source_must_be_mapped(data):
     assert len(numbers(mix.amend(4, append={"a": windows(data["b"]).map(dict)}))) == 20
 
 
+def test_numbers_to_exclude_must_leave_no_doubt_of_their_dataset(data):
+    mix = mix_of(80, a=windows(data["a"])).amend(0, exclude={"a": [0]}).amend(0, append={"a": windows(data["b"])})
+    assert_only_a_stored_run_goes_on(mix.amend(0, exclude={"a": [1]}), "reads both .* Say which you mean")
+    drawn = numbers(mix.amend(0, exclude={"a": data["b"].take([1])}))
+    assert sorted(drawn) == [0, 0, *range(2, 41), 101, *range(103, 141)]
+
+
 def test_a_restored_run_keeps_its_old_flaws_but_takes_no_new_one(data):
     a, b = windows(data["a"]), windows(data["b"].take(range(10, 30)))
     stored = mix_of(a=a, b=b).amend(2, append={"a": a}).amend(8, exclude={"b": [0]})
@@ -286,6 +293,12 @@ def test_exclusions_share_their_memory(tmp_path):
         held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 10 * 8 * 40_000  # A list for each amendment would take 21 times the records' numbers.
+
+
+def test_a_url_in_the_place_of_a_storage_shows_no_password():
+    with pytest.raises(TypeError, match="Try open_storage") as caught:
+        windows("https://me:hunter2@127.0.0.1/data")
+    assert "hunter2" not in str(caught.value)
 
 
 def test_a_subset_of_one_sample_takes_any_step(data):

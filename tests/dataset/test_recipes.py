@@ -47,7 +47,7 @@ def test_a_saved_tree_gives_the_same_samples_and_checkpoints_after_a_move(data, 
         max_sequence_length=8,
         shuffle=shuffle,
     )
-    mix = mix.amend(4, skip=2, append={"yes": windows(b).map(dict)}, exclude={"yes": iter([5])})
+    mix = mix.amend(4, skip=2, exclude={"yes": iter([5])}).amend(4, append={"yes": windows(b).map(dict)})
     mix = mix.amend(
         12,
         add={"part": gl.train_validation_split(windows(b), 2, by="sample")[0]},
