@@ -1,13 +1,14 @@
 """From a view's samples to a trainer's batches, also where a rank has no sample left."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from guideloom._kernels import IGNORED
-from guideloom.dataset import View
+from guideloom._util import Ints
+from guideloom.pytorch._fit import Samples
 from guideloom.pytorch._tensors import to_tensors
 
 Collator: TypeAlias = Callable[[list[Any]], Any]
@@ -23,16 +24,9 @@ def as_tensors(collate: Collator, samples: list[Any]) -> Any:
     return to_tensors(collate(samples))
 
 
-def or_filler(collator: Collator, view: View[Any], samples: list[Any]) -> Any:
+def or_filler(collator: Collator, view: Samples, samples: list[Any]) -> Any:
     """Apply a collator, which need not know what to do with no samples."""
-    is_packed = any(map(_has_several_documents, samples))
     batch = collator(samples or [view[0]])
-    if is_packed and isinstance(batch, Mapping) and "position_ids" not in batch:
-        warnings.warn(
-            "The data_collator drops position_ids, so the documents in a row attend to each other. Views need no "
-            "collator: leave it out.",
-            stacklevel=1,
-        )
     if not samples:
         batch[FILLER] = True
         if "labels" in batch:
@@ -40,8 +34,60 @@ def or_filler(collator: Collator, view: View[Any], samples: list[Any]) -> Any:
     return batch
 
 
-def _has_several_documents(sample: Any) -> bool:
-    return isinstance(sample, Mapping) and 0 in sample.get("position_ids", ())[1:]
+def checked(collator: Collator, refuse: Callable[[str], None], samples: list[Any]) -> Any:
+    """Apply a user's collator, and refuse a batch that has lost the samples' loss mask or their documents' starts."""
+    tokens, labels, positions = (_joined(samples, key) for key in ("input_ids", "labels", "position_ids"))
+    firsts = _joined(samples, "input_ids", stop=1)  # Taken now, since a collator may change the samples.
+    batch = collator(samples)
+    if not isinstance(batch, Mapping):
+        return batch
+    if len(labels) == len(tokens) and _learns_more(batch.get("labels"), tokens, labels, firsts):
+        refuse(
+            "The collator makes labels of its own, so the model would learn what the view's labels leave out, such as "
+            "prompts or padding. Views need no collator: leave it out. If every token is to be learned, remove "
+            "'labels' from the samples with view.map."
+        )
+    starts = np.count_nonzero(positions == 0)
+    if starts > len(samples) and _has_fewer_starts(batch, starts, len(positions)):
+        refuse(
+            "The collator drops position_ids, or counts them anew, so the documents in a row would attend to each "
+            "other. Views need no collator: leave it out, or use PaddedDataset, which has one record a row."
+        )
+    return batch
+
+
+def _joined(samples: list[Any], key: str, stop: int | None = None) -> Ints:
+    """Lay the samples' rows of whole numbers end to end."""
+    values = [sample[key] for sample in samples if isinstance(sample, Mapping) and key in sample]
+    rows = [np.asarray(each) for each in values if isinstance(each, np.ndarray | list | torch.Tensor)]
+    rows = [row[:stop] for row in rows if row.ndim == 1 and row.dtype.kind in "iu"]
+    return np.concatenate([np.empty(0, np.int64), *rows], dtype=np.int64)
+
+
+def _learns_more(made: Any, tokens: Ints, labels: Ints, firsts: Ints) -> bool:
+    """Compare how often each token is a target: a collator may reorder, pad, join and cut the rows.
+
+    A row's first token may always be a label, since nothing comes before it to predict it.
+    """
+    if not isinstance(made, torch.Tensor) or made.ndim != 2 or made.is_floating_point() or IGNORED not in labels:
+        return False
+    size = tokens.max() + 1
+
+    def counts(ids: Ints) -> Ints:
+        return np.bincount(ids[(ids >= 0) & (ids < size)], minlength=size)
+
+    is_more = counts(made.cpu().numpy()) > counts(labels) + counts(firsts)
+    return bool(is_more[tokens].any())
+
+
+def _has_fewer_starts(batch: Mapping[str, Any], starts: int, tokens: int) -> bool:
+    """A batch may mark its documents in another way, and may have cut some off."""
+    if "cu_seq_lens_q" in batch or getattr(batch.get("attention_mask"), "ndim", 0) > 2:
+        return False
+    if "position_ids" not in batch:
+        return True
+    positions = torch.as_tensor(batch["position_ids"])
+    return positions.numel() >= tokens and int((positions == 0).sum()) < starts
 
 
 def filled(batch: Any) -> Any:
@@ -50,12 +96,12 @@ def filled(batch: Any) -> Any:
     tensors = {key: value for key, value in entries if isinstance(value, torch.Tensor) and value.ndim}
     if not tensors or any(map(len, tensors.values())):
         return batch
-    return {**batch, **{key: filler_rows(key, value, 1) for key, value in tensors.items()}, FILLER: True}
+    return {**batch, **{key: _filler_row(key, value) for key, value in tensors.items()}, FILLER: True}
 
 
-def filler_rows(key: str, like: torch.Tensor, count: int) -> torch.Tensor:
+def _filler_row(key: str, like: torch.Tensor) -> torch.Tensor:
     value = IGNORED if key.endswith("labels") and like.is_signed() else int(key.endswith("attention_mask"))
-    return like.new_full((count, *like.shape[1:]), value)
+    return like.new_full((1, *like.shape[1:]), value)
 
 
 def widened(multiple: int, batch: Mapping[str, Any]) -> Mapping[str, Any]:

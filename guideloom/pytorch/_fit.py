@@ -2,21 +2,59 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
-from guideloom.dataset import StoredView, View, shared_view
+import numpy as np
+
+from guideloom.dataset import StoredView, View, read_pass, shared_view
+from guideloom.io import run
 
 SHIFTED_TWICE = "The view's labels are shifted, and the model would shift them again. Make it with shift_labels=False."
 
 
-def _stored(view: View[Any]) -> list[StoredView]:
+class Samples:
+    """A view as a sequence for torch's loader. Whether the view is fit for the run is left to the trainer."""
+
+    def __init__(self, view: View[Any]) -> None:
+        self.view = view
+
+    def __len__(self) -> int:
+        return len(self.view)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.view._reader()[index]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return self.view._reader().__getitems__(indices)
+
+
+def stored_views(view: View[Any]) -> list[StoredView]:
     return [each for each in shared_view(view).walk() if isinstance(each, StoredView)]
 
 
+def first_samples(view: View[Any]) -> list[Mapping[str, Any]]:
+    """Read the first sample of each source that gives dicts, as it is before any map."""
+    batches = [run(read_pass(each, np.zeros(1, np.int64))) for each in stored_views(view) if each.info.length]
+    return [sample for batch in batches for sample in batch.items(0, 1) if isinstance(sample, Mapping)]
+
+
+def has_packs(view: View[Any]) -> bool:
+    """Say whether the samples mark the documents within them."""
+    if not any("position_ids" in sample for sample in first_samples(view)):
+        return False
+    sample = Samples(view)[0]
+    return isinstance(sample, Mapping) and "position_ids" in sample
+
+
+def has_pairs(view: View[Any]) -> bool:
+    """Say whether the samples are preference pairs that no map has changed."""
+    is_mapped = shared_view(view).info.runs_user_code
+    return not is_mapped and any("rejected_mask" in each.masks for each in stored_views(view))
+
+
 def _further_keys(view: View[Any]) -> set[str]:
-    return {key for each in _stored(view) for key in each.further_keys}
+    return {key for each in stored_views(view) for key in each.further_keys}
 
 
 def has_shifted_labels(data: Any) -> bool:
@@ -25,30 +63,23 @@ def has_shifted_labels(data: Any) -> bool:
     )
 
 
-@contextmanager
-def warning_of_labels(model: Any) -> Iterator[None]:
-    """Warn if a loss of the user's hands shifted labels on to the model."""
-
-    def look(_: Any, arguments: Any, inputs: Mapping[str, Any]) -> None:
-        if inputs.get("labels") is not None:
-            warnings.warn(f"compute_loss gives the model its labels. {SHIFTED_TWICE}", stacklevel=1)
-
-    with model.register_forward_pre_hook(look, with_kwargs=True):
-        yield
-
-
-def check_classifier(view: View[Any], model: Any) -> None:
+def check_classifier(view: View[Any], model: Any, has_own_loss: bool) -> None:
     """Refuse padded rows without a class, or whose ends the model would not find."""
     info = shared_view(view).info
     if not info.samples.pad or not any(
         type(each).__name__.endswith("SequenceClassification") for each in model.modules()
     ):
         return
-    if not info.runs_user_code and not _further_keys(view):
+    if not has_own_loss and has_pairs(view):
+        raise ValueError(
+            "A classifier has no loss for pairs. For a reward model, use a subclass of the trainer whose compute_loss "
+            "scores chosen_input_ids and rejected_input_ids."
+        )
+    if not has_own_loss and not info.runs_user_code and not _further_keys(view):
         raise ValueError("A classifier needs a class for each row. Give the view columns={'labels': NAME}.")
-    expected = model.config.get_text_config().pad_token_id
-    given = {getattr(each, "pad_id", expected) for each in _stored(view)}
-    if hasattr(model, "score") and expected is not None and given != {expected}:  # Only decoders have that head.
+    expected = model.config.get_text_config().pad_token_id if hasattr(model, "score") else None  # A decoder's head.
+    given = {getattr(each.info.description, "pad_id", expected) for each in stored_views(view)}
+    if expected is not None and given != {expected}:
         raise ValueError(
             f"The model finds the end of a row by its config.pad_token_id. Give the view pad_id={expected}."
         )
@@ -60,16 +91,5 @@ def warn_of_unused_keys(view: View[Any], model: Any) -> None:
         warnings.warn(
             f"The view's {unused} have no effect, since the model has no such arguments. Use them in a subclass's "
             "compute_loss.",
-            stacklevel=1,
-        )
-
-
-def warn_of_other_tokenizer(view: View[Any], tokenizer: Any) -> None:
-    """Compare with the vocabulary before added tokens. Ids beyond the model's are an error anyway."""
-    stored, size = shared_view(view).info.samples.tokenizer, getattr(tokenizer, "vocab_size", 0)
-    if stored and stored.get("vocab_size", size) < size:
-        warnings.warn(
-            f"The data has the {stored['vocab_size']:,} tokens of {stored.get('name')!r}, and the model's "
-            f"tokenizer has {size:,}. Build the data with --tokenizer and the model's name.",
             stacklevel=1,
         )

@@ -1,12 +1,15 @@
 """Keeping the loader's position in a trainer's checkpoints, and going on from there under any batch."""
 
 import os
+import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
+from guideloom.dataset import View, shared_view
 from guideloom.errors import CheckpointError
 from guideloom.pytorch._loader import StatefulDataLoader
 
@@ -50,6 +53,11 @@ class ResumingTrainer(transformers.Trainer):  # type: ignore[misc]
     _checkpoint: str | None = None
     _rest: _Rest | None = None
 
+    @property
+    def _refuse(self) -> Callable[[str], None]:
+        """What to do with a flaw in the run's design. A run that was begun with it may go on."""
+        return _raise if self._checkpoint is None else _warn
+
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         self._checkpoint, self._rest = options["resume_from_checkpoint"], None
         return super()._inner_training_loop(*arguments, **options)
@@ -61,8 +69,11 @@ class ResumingTrainer(transformers.Trainer):  # type: ignore[misc]
                 f"{type(self).__name__} has made a {type(dataloader).__name__} in place of the StatefulDataLoader, so "
                 "its position cannot be saved. Have get_train_dataloader return the one that super() gives."
             )
+        # First of all, since a restored `drop_last` can change the loader's length.
+        taken = 0 if args.ignore_data_skip else _restore(dataloader, self._checkpoint)
         epochs, updates, *others, max_steps = super().set_initial_training_values(args, dataloader)
-        if taken := 0 if args.ignore_data_skip else _restore(dataloader, self._checkpoint):
+        surplus = 0  # The updates taken, less those that this batch size would have needed to get as far.
+        if taken:
             offset = max(0, dataloader.position - dataloader.epoch * dataloader._steps(0).length)
             batches = dataloader._steps(offset).total
             self._rest = _Rest(dataloader.epoch, batches, updates - -(-batches // args.gradient_accumulation_steps))
@@ -71,7 +82,19 @@ class ResumingTrainer(transformers.Trainer):  # type: ignore[misc]
                 epochs = -(-(max_steps - surplus) // updates)
             else:
                 max_steps += surplus
+        dataloader._planned_stop = self._position_after(max_steps - surplus, updates, dataloader)
+        if isinstance(dataloader.dataset, View):
+            shared_view(dataloader.dataset).check_passes(dataloader._planned_stop)
         return epochs, updates, *others, max_steps
+
+    def _position_after(self, updates: int, updates_an_epoch: int, loader: StatefulDataLoader) -> int:
+        """Count the samples, over all ranks and epochs, that the run will have passed after its last update."""
+        steps = loader._steps(0)
+        update_size = steps.batch_size * steps.world_size * self.args.gradient_accumulation_steps
+        epoch, further = divmod(updates, updates_an_epoch)
+        if further and self._rest and epoch == self._rest.epoch:
+            return loader.position + max(0, further - self._rest.updates_done) * update_size
+        return epoch * steps.length + further * update_size
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
         """Return the epochs that are done, and the batches of the next."""
@@ -86,6 +109,14 @@ class ResumingTrainer(transformers.Trainer):  # type: ignore[misc]
     def get_resumed_dataloader(self, dataloader: StatefulDataLoader, num_batches: int) -> StatefulDataLoader:
         """Skip nothing: the position is already restored."""
         return dataloader
+
+
+def _raise(flaw: str) -> None:
+    raise ValueError(flaw)
+
+
+def _warn(flaw: str) -> None:
+    warnings.warn(f"The run goes on from its checkpoint, but a new one would be refused. {flaw}", stacklevel=1)
 
 
 def _restore(loader: StatefulDataLoader, checkpoint: str | None) -> int:

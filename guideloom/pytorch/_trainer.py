@@ -1,27 +1,22 @@
 """The Hugging Face `Trainer`, reading through a `StatefulDataLoader`."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import transformers
+from torch.nn.parallel import DistributedDataParallel
 
 from guideloom._util import stack
 from guideloom.dataset import View, shared_view
-from guideloom.pytorch._attention import with_document_boundaries
-from guideloom.pytorch._collators import FILLER, Collator, as_tensors, chained, filled, or_filler, with_label_column
-from guideloom.pytorch._fit import (
-    SHIFTED_TWICE,
-    check_classifier,
-    has_shifted_labels,
-    warn_of_other_tokenizer,
-    warn_of_unused_keys,
-    warning_of_labels,
-)
+from guideloom.pytorch._checking import CheckingTrainer
+from guideloom.pytorch._collators import Collator, as_tensors, chained, checked, filled, or_filler, with_label_column
+from guideloom.pytorch._fit import Samples, has_pairs, has_shifted_labels, warn_of_unused_keys
 from guideloom.pytorch._loader import StatefulDataLoader
-from guideloom.pytorch._resuming import GuideLoomPosition, ResumingTrainer
+from guideloom.pytorch._probing import replaced
+from guideloom.pytorch._resuming import GuideLoomPosition
+from guideloom.pytorch._tokenizer_fit import save_template, tokenizer_of
 from guideloom.shuffle import LengthGrouped, Order
 
 if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
@@ -32,16 +27,18 @@ if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
 _ORDERS: dict[str, bool | Order] = {"random": True, "sequential": False, "group_by_length": LengthGrouped()}
 
 
-class Trainer(ResumingTrainer):
-    """A `transformers.Trainer` whose `train_dataset` is a view, or a `StatefulDataLoader` that is used as it is.
+class Trainer(CheckingTrainer):
+    """A `transformers.Trainer` whose `train_dataset` is a view, or a `StatefulDataLoader` with settings of your own.
 
     A view is shuffled by `data_seed` (or `seed`), and read a batch at a time. Checkpoints hold the loader's position,
     so `resume_from_checkpoint` goes on at the exact batch without reading the earlier ones.
+
+    Attributes:
+        check_tokenizer: Whether to refuse data that was built with another tokenizer or chat template than the
+            model's. Set it to False if a map converts the ids, say.
     """
 
-    _default_collator: Collator = staticmethod(transformers.default_data_collator)
-    _library_loss: Callable[..., Any] = transformers.Trainer.compute_loss  # It shifts labels, and reads no other key.
-    _watches_labels = False  # Whether the next step is to find out what the user's loss does with shifted labels.
+    _model_inputs = staticmethod(with_label_column)
 
     def __init__(
         self, model: Any = None, args: Any = None, data_collator: Any = None, *more: Any, **options: Any
@@ -53,117 +50,154 @@ class Trainer(ResumingTrainer):
     def get_train_dataloader(self) -> StatefulDataLoader:
         """Make the loader. It is not passed through Accelerate, so it is sharded once."""
         data, args = self.train_dataset, self.args
+        if not isinstance(data, View | StatefulDataLoader):
+            raise TypeError(f"train_dataset must be a view or a StatefulDataLoader, not {type(data).__name__}.")
         if args.train_sampling_strategy not in _ORDERS:
             raise ValueError(
                 f"train_sampling_strategy must be one of {list(_ORDERS)}, not {args.train_sampling_strategy!r}."
             )
-        if isinstance(data, StatefulDataLoader):
-            self._check_labels(data.dataset)
-            return data
-        if not isinstance(data, View):
-            raise TypeError(f"train_dataset must be a view or a StatefulDataLoader, not {type(data).__name__}.")
         if self.get_sp_size() > 1:
             raise ValueError("DeepSpeed's sequence parallelism wraps the loader, which is not supported.")
-        self._check_labels(data)
-        if not (self._has_own_loss() or self._own_collator() or shared_view(data).info.runs_user_code):
-            warn_of_unused_keys(data, self.model)
-        warn_of_other_tokenizer(data, self.processing_class)
-        self._watches_labels = self._has_own_loss() and has_shifted_labels(data)
-        peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
+        loader = self._loader_for(data) if isinstance(data, View) else self._adopted(data)
+        loader._adds_model_arguments = False  # The trainer knows the model, and adds those that it needs.
+        self._check_run(is_collated=self._has_own_collator() if isinstance(data, View) else bool(data._collate_fn))
+        self._give_chat_template()
+        return loader
+
+    def _loader_for(self, view: View[Any]) -> StatefulDataLoader:
+        args, is_mapped = self.args, shared_view(view).info.runs_user_code
+        if not (self._has_own_loss() or self._has_own_collator() or is_mapped):
+            warn_of_unused_keys(view, self.model)
+        if args.world_size > 1 and args.accelerator_config.split_batches:
+            self._refuse(
+                "split_batches does not go with a view. Leave it out, and divide per_device_train_batch_size by the "
+                "number of processes."
+            )
         # A user's function may return lists, or draw from the global generators, as it may under torch's loader.
-        collator = self._collator_for(data) if shared_view(data).info.runs_user_code else self._own_collator()
-        return _SeededLoader(
-            data,
-            None if collator is None else partial(or_filler, collator, data),
+        collator = self._collator_for(view) if is_mapped or self._has_own_collator() else None
+        rank, world_size = self._data_ranks()
+        loader = _SeededLoader(
+            view,
+            None if collator is None else partial(or_filler, collator, Samples(view)),
             local_batch_size=self._train_batch_size,
             shuffle=_ORDERS[args.train_sampling_strategy],
             shuffle_seed=args.seed if args.data_seed is None else args.data_seed,
             drop_last=args.dataloader_drop_last,
-            rank=args.process_index // peers,
-            world_size=args.world_size // peers,
+            rank=rank,
+            world_size=world_size,
             pin_memory=args.dataloader_pin_memory,
             device=args.device,
-            **_worker_options(args, collator),
+            **_worker_options(args, None if collator is None else self.data_collator),
         )
+        loader._seed_is_given = args.data_seed is not None  # Checkpoints hold the seed even where a mix ignores it.
+        if loader._workers.are_processes and (context := args.dataloader_multiprocessing_context):
+            method = context if isinstance(context, str) else context.get_start_method()
+            loader._workers = loader._workers._replace(method=method)
+        return loader
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """Leave evaluation to torch's loader, whose short last batches the trainer knows how to gather."""
-        data = self.eval_dataset if eval_dataset is None else eval_dataset
-        data = self.eval_dataset[data] if isinstance(data, str) else data
-        self._check_labels(data)
-        with self._collating(data):
-            return super().get_eval_dataloader(eval_dataset)
+    def _adopted(self, loader: StatefulDataLoader) -> StatefulDataLoader:
+        """Give the user's loader the trainer's ranks and checks. Its other settings stay."""
+        rank, world_size = self._data_ranks()
+        if loader._given_ranks == (None, None) and world_size < self.args.world_size:
+            loader._given_ranks = rank, world_size
+        elif world_size < self.args.world_size and loader._steps(0).world_size > world_size:
+            self._refuse(
+                f"The loader divides the data among {loader._steps(0).world_size} ranks, but under tensor or context "
+                f"parallelism only {world_size} may differ. Make it without rank and world_size."
+            )
+        if loader._collate_fn is not None:
+            collator: Collator = partial(checked, loader._collate_fn, self._refuse)
+            if isinstance(loader.dataset, View):
+                collator = partial(or_filler, collator, Samples(loader.dataset))
+            loader._reader._collate_fn = collator
+        elif self._has_own_collator() and isinstance(self.eval_dataset, View | None):
+            self._refuse("A loader that you pass does not use data_collator. Give it that as its collate_fn too.")
+        loader._rewind()
+        return loader
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """Load as for evaluation. Shifted labels spoil only the loss, and not the predictions."""
-        if self._shifts_twice(test_dataset):
-            warnings.warn(f"The test loss will be wrong. {SHIFTED_TWICE}", stacklevel=2)
-        with self._collating(test_dataset):
-            return super().get_test_dataloader(test_dataset)
+    def _data_ranks(self) -> tuple[int, int]:
+        """Return this process's rank among those that read different data, and their number."""
+        peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
+        return self.args.process_index // peers, self.args.world_size // peers
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *more: Any, **options: Any) -> Any:
         """Take the batches of one update, in the form that the loss needs."""
         return super().get_batch_samples(map(self._finisher(), map(filled, epoch_iterator)), *more, **options)
 
-    def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
-        """Have a filler teach nothing, whatever the loss makes of it."""
+    def _prepare_for_training(self, *arguments: Any, **options: Any) -> Any:
+        """Undo what an earlier evaluation did. Accelerate would take the model as prepared, and share no gradient."""
+        is_replicated = self.accelerator.distributed_type.value.startswith("MULTI_")
+        is_wrapped = any(isinstance(each, DistributedDataParallel) for each in self.model_wrapped.modules())
+        if is_replicated and not is_wrapped and not self.is_distributed_loading_by_transformers:
+            self.model._is_accelerate_prepared = False
+            self.model_wrapped = self.model
+        return super()._prepare_for_training(*arguments, **options)
+
+    def _get_dataloader(self, dataset: Any, *more: Any, **options: Any) -> Any:
+        """Leave evaluation to torch's loader, whose short last batches the trainer knows how to gather."""
+        if not isinstance(dataset, View):
+            return super()._get_dataloader(dataset, *more, **options)
+        self._check_evaluation(dataset)
+        with self._collating(dataset):
+            return super()._get_dataloader(Samples(dataset), *more, **options)
+
+    def evaluation_loop(self, dataloader: Any, *more: Any, **options: Any) -> Any:
+        """Count and check a view's labels as in training, and give pairs to the user's loss."""
+        samples = getattr(dataloader, "dataset", None)
         with ExitStack() as changes:
-            if self._watches_labels:
-                self._watches_labels = False
-                changes.enter_context(warning_of_labels(self.model))
-            if isinstance(inputs, Mapping) and FILLER in inputs:
-                inputs, loss = {key: value for key, value in inputs.items() if key != FILLER}, self.compute_loss
-                changes.enter_context(
-                    replaced(self, compute_loss=lambda *given, **named: loss(*given, **named).nan_to_num() * 0)
-                )
-            return super().training_step(model, inputs, *more, **options)
+            if isinstance(samples, Samples):
+                changes.enter_context(self._counting(has_shifted_labels(samples.view)))
+                changes.enter_context(self._watching_labels(samples.view))
+                if has_pairs(samples.view) and self._has_own_loss() and self.args.label_names is None:
+                    changes.enter_context(replaced(self, label_names=[], can_return_loss=True))
+            return super().evaluation_loop(dataloader, *more, **options)
 
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        """Keep packed documents apart, in training and in evaluation."""
-        return super()._prepare_inputs(with_document_boundaries(inputs, self.model, self.args.n_gpu))
+    def save_model(self, output_dir: str | None = None, *more: Any, **options: Any) -> None:
+        """Save the model, with the data's chat template if the tokenizer has none."""
+        self._give_chat_template()
+        super().save_model(output_dir, *more, **options)
+        if self.args.should_save and tokenizer_of(self) is None and (template := self._chat_template()):
+            save_template(template, output_dir or self.args.output_dir)
 
-    _model_inputs = staticmethod(with_label_column)
+    def _chat_template(self) -> Any:
+        view = self._train_view()
+        return None if view is None else shared_view(view).info.samples.chat_template
+
+    def _give_chat_template(self) -> None:
+        tokenizer = tokenizer_of(self)
+        is_in_processor = getattr(self.processing_class, "chat_template", None)
+        if tokenizer is not None and not tokenizer.chat_template and not is_in_processor:
+            tokenizer.chat_template = self._chat_template()
 
     def _finisher(self) -> Callable[[Any], Any]:
         """Return what turns a view's batch into the inputs of the library's loss. The user's own gets it as it is."""
         is_plain = self._model_inputs is with_label_column
         return _unchanged if is_plain and self._has_own_loss() else self._model_inputs
 
-    def _has_own_loss(self) -> bool:
-        return type(self).compute_loss is not type(self)._library_loss
-
-    def _own_collator(self) -> Collator | None:
-        collator: Collator = self.data_collator
-        return None if collator in (self._default_collator, transformers.default_data_collator) else collator
-
     def _collator_for(self, view: View[Any]) -> Collator:
         """Return the user's collator, or else one that takes this view's samples."""
         info = shared_view(view).info
+        if self._has_own_collator():
+            return partial(checked, self.data_collator, self._refuse)
         if info.runs_user_code and not info.samples.pad:
-            return self._own_collator() or transformers.default_data_collator
-        return self._own_collator() or partial(as_tensors, info.samples.pad or stack)
+            return transformers.default_data_collator
+        return partial(as_tensors, info.samples.pad or stack)
 
     @contextmanager
-    def _collating(self, data: Any) -> Iterator[None]:
-        """Make loaders whose batches of a view are those of training. Code of the user's or TRL's gets all keys."""
-        if not isinstance(data, View):
-            yield
-            return
-        is_plain = self._own_collator() is None and type(self).compute_loss is transformers.Trainer.compute_loss
+    def _collating(self, view: View[Any]) -> Iterator[None]:
+        """Make loaders whose batches are those of training, in order. Code of the user's or TRL's gets all keys."""
+        is_plain = not self._has_own_collator() and type(self).compute_loss is Trainer.compute_loss
+        removes = self.args.remove_unused_columns and is_plain
+        if removes:
+            self._set_signature_columns_if_needed()
+        # Without position_ids, a model that does not name them would join packed documents unnoticed.
+        kept = [*(self._signature_columns or ()), "position_ids"]
+        collator = partial(chained, self._collator_for(view), self._finisher())
         with (
-            replaced(self, data_collator=partial(chained, self._collator_for(data), self._finisher())),
-            replaced(self.args, remove_unused_columns=self.args.remove_unused_columns and is_plain),
+            replaced(self, data_collator=collator, _signature_columns=kept),
+            replaced(self.args, remove_unused_columns=removes, train_sampling_strategy="sequential"),
         ):
             yield
-
-    def _shifts_twice(self, data: Any) -> bool:
-        return not self.compute_loss_func and not self._has_own_loss() and has_shifted_labels(data)
-
-    def _check_labels(self, data: Any) -> None:
-        if isinstance(data, View) and self._own_collator() is None:
-            check_classifier(data, self.model)
-        if self._shifts_twice(data):
-            raise ValueError(SHIFTED_TWICE)
 
 
 class _SeededLoader(StatefulDataLoader):
@@ -174,19 +208,6 @@ class _SeededLoader(StatefulDataLoader):
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-@contextmanager
-def replaced(owner: Any, **values: Any) -> Iterator[None]:
-    """Give an object other attributes for a while."""
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(owner)[name]
-        vars(owner).update(before)
 
 
 def _worker_options(args: Any, collator: Collator | None) -> dict[str, Any]:

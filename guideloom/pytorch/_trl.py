@@ -3,19 +3,25 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import datasets  # type: ignore[import-untyped]
 import torch
 import trl
+from accelerate.utils import gather, pad_across_processes, recursively_apply
 from torch.nn.functional import pad
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from guideloom._kernels import IGNORED
 from guideloom.dataset import View, shared_view
-from guideloom.pytorch._collators import FILLER, chained, filler_rows, widened
+from guideloom.pytorch._collators import FILLER, chained, widened
+from guideloom.pytorch._fit import first_samples
 from guideloom.pytorch._loader import StatefulDataLoader
-from guideloom.pytorch._trainer import Trainer, replaced
+from guideloom.pytorch._probing import replaced
+from guideloom.pytorch._tokenizer_fit import default_template
+from guideloom.pytorch._trainer import Trainer
 
 _SIDES = ("chosen", "rejected")
 
@@ -57,15 +63,18 @@ class _OnViews:
             raise ValueError("packing does not go with a padded view. Use PackedDataset in its place.")
         limit = getattr(args, "max_length", None)
         longest = max(getattr(each, "sequence_length", 0) for each in view.walk())
-        if limit is not None and limit < longest and limit != type(args).max_length:  # type: ignore[union-attr]
-            warnings.warn(f"max_length={limit} has no effect: the view's own limit of {longest} holds.", stacklevel=3)
+        is_default = limit is getattr(type(args), "max_length", None)  # A 1024 that was given is another object.
+        if limit is not None and limit < longest and not is_default:
+            warnings.warn(f"max_length={limit} has no effect: the view's own limit of {longest} holds.", stacklevel=1)
 
     def _finisher(self) -> Callable[[Any], Any]:
         """Follow `pad_to_multiple_of`, as TRL's collators do. On some GPUs it is on by default."""
         trainer: Any = super()
         finish, multiple = trainer._finisher(), self.args.pad_to_multiple_of  # type: ignore[attr-defined]
         return (
-            partial(chained, finish, partial(widened, multiple)) if multiple and not trainer._own_collator() else finish
+            partial(chained, finish, partial(widened, multiple))
+            if multiple and not trainer._has_own_collator()
+            else finish
         )
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
@@ -79,6 +88,32 @@ class SFTTrainer(_OnViews, trl.SFTTrainer, Trainer):
 
     _library_loss = trl.SFTTrainer.compute_loss
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if (view := self._train_view()) is None:
+            return
+        if (end_of_turn := self._end_of_turn(view)) is not None:
+            _stop_at(self.model.generation_config, end_of_turn)
+        stored = shared_view(view).info.samples.tokenizer or {}
+        eos_id = self._tokenizer.eos_token_id
+        if self.args.eos_token is not None and eos_id not in (stored.get("eos_id", eos_id), end_of_turn):
+            raise ValueError(
+                f"eos_token={self.args.eos_token!r} does not go with this view, whose texts do not end with it. Leave "
+                "it out, or build the data with --eos-token."
+            )
+
+    def _end_of_turn(self, view: View[Any]) -> int | None:
+        """Return the token that ends an answer, if the view has conversations."""
+        stored = default_template(shared_view(view).info.samples.chat_template)
+        if not stored and not self.processing_class.chat_template:
+            return None
+        renderer = self._tokenizer if stored else self.processing_class
+        token = get_chat_template_end_of_turn_token_id(renderer, chat_template=stored)
+        if stored or token is None:
+            return token
+        # Data need not say which template it was built with.
+        return token if any(token in sample.get("input_ids", ()) for sample in first_samples(view)) else None
+
     def _reject_skip_prepare_without_labels(self, named: Mapping[str, Any], collator: Any) -> None:
         own = {name: data for name, data in named.items() if not isinstance(data, View)}
         super()._reject_skip_prepare_without_labels(own, collator)
@@ -90,6 +125,14 @@ class SFTTrainer(_OnViews, trl.SFTTrainer, Trainer):
         if "attention_mask" in batch or "position_ids" in batch:
             return batch
         return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}  # TRL counts tokens by either.
+
+
+def _stop_at(generation_config: Any, token: int) -> None:
+    """Add a stop token, as TRL does for conversations in a dataset of its own."""
+    stops = generation_config.eos_token_id
+    stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
+    if token not in stops:
+        generation_config.eos_token_id = [*stops, token]
 
 
 class DPOTrainer(_OnViews, trl.DPOTrainer, Trainer):
@@ -113,26 +156,31 @@ class DPOTrainer(_OnViews, trl.DPOTrainer, Trainer):
         return inputs
 
     def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
-        """Give each pair of an epoch's short last step the weight that it would have on one process.
-
-        TRL gathers values for each pair, so all ranks need equally many. Those without an answer have no gradient.
-        """
-        loss: Callable[..., torch.Tensor] = self.compute_loss
-        pairs = len(inputs["input_ids"]) // 2
-        counts = self.accelerator.gather(inputs["input_ids"].new_tensor([0 if FILLER in inputs else pairs])).tolist()
-        if missing := max(counts) - pairs:
-            inputs = dict(inputs)
-            for key in "input_ids", "attention_mask", "completion_mask":
-                filler = filler_rows(key, inputs[key], missing)
-                inputs[key] = torch.cat([inputs[key][:pairs], filler, inputs[key][pairs:], filler])
-        factor = max(counts) * len(counts) / sum(counts)
-        with replaced(self, compute_loss=lambda *given, **named: _steeper(loss(*given, **named), factor)):
+        """Weigh each pair of an epoch's short last step as on one process, in the gradient and in the logs."""
+        pairs = 0 if FILLER in inputs else len(inputs["input_ids"]) // 2
+        counts = self.accelerator.gather(inputs["input_ids"].new_tensor([pairs])).tolist()
+        with ExitStack() as changes:
+            if min(counts) < max(counts):
+                loss: Callable[..., torch.Tensor] = self.compute_loss
+                weight = pairs * len(counts) / sum(counts)
+                uneven = partial(_gather_unevenly, FILLER in inputs)
+                changes.enter_context(
+                    replaced(self, compute_loss=lambda *given, **named: loss(*given, **named) * weight)
+                )
+                changes.enter_context(replaced(self.accelerator, gather=uneven))
             return super().training_step(model, inputs, *more, **options)  # type: ignore[no-untyped-call]
 
 
-def _steeper(loss: torch.Tensor, factor: float) -> torch.Tensor:
-    """Scale a loss's gradient, and keep its value."""
-    return loss + (factor - 1) * (loss - loss.detach())
+def _gather_unevenly(is_filler: bool, data: Any) -> Any:
+    """Gather the values of all ranks' real pairs. Accelerate's own way needs equally many on each rank."""
+
+    def gather_one(values: torch.Tensor) -> torch.Tensor:
+        values = torch.atleast_1d(values.detach())
+        is_real = torch.full((len(values),), int(not is_filler), device=values.device)
+        gathered: torch.Tensor = gather(pad_across_processes(values))
+        return gathered[gather(pad_across_processes(is_real)) == 1]
+
+    return recursively_apply(gather_one, data)
 
 
 ADAPTERS = {trl.SFTTrainer: SFTTrainer, trl.DPOTrainer: DPOTrainer}

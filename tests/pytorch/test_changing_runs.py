@@ -17,6 +17,7 @@ def test_under_torchrun(tmp_path):
     for name, count in (("web", 16), ("new", 15)):
         gl.corpus.build((f"{name} {n:03}" for n in range(count)), tmp_path / name)  # One window each.
     recipe = {
+        "version": 2,
         "sequence_length": 8,
         "shift_labels": False,
         "num_samples": 16,

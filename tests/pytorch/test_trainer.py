@@ -1,4 +1,4 @@
-"""`guideloom.pytorch.Trainer` in one process. Several processes are in test_frameworks.py."""
+"""`guideloom.pytorch.Trainer` in one process. Several processes are in test_trainer_ranks.py and test_frameworks.py."""
 
 import json
 import os
@@ -13,13 +13,14 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from support import token_storage  # noqa: E402
+from trainer_support import SHAPE, watch  # noqa: E402
 from training_support import numbered_view, numbers  # noqa: E402
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E402
 
 from guideloom import CausalLMDataset, MixedDataset, PackedDataset, PaddedDataset, StreamDataset  # noqa: E402
 from guideloom.pytorch import Trainer, resumable  # noqa: E402
 
-SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+SIZES = {"vocab_size": 50, **SHAPE}
 DOCUMENTS = [np.random.default_rng(length).integers(5, 50, length).tolist() for length in (9, 5, 7, 2, 4, 3, 6)]
 
 
@@ -31,13 +32,6 @@ def llama():
 def arguments(folder, **options):
     quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
     return transformers.TrainingArguments(folder / "run", **{**quiet, **options})
-
-
-def watch(model):
-    """Return a list that gains the arguments of each call to the model."""
-    calls = []
-    model.register_forward_pre_hook(lambda module, args, inputs: calls.append(inputs), with_kwargs=True)
-    return calls
 
 
 # Packed documents
@@ -93,7 +87,6 @@ def with_mask(samples):
     return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
 
 
-@pytest.mark.filterwarnings("error:.*attention_mask")
 @pytest.mark.parametrize("collator", [None, with_mask])
 def test_flash_attention_keeps_documents_apart_in_several_rows(tmp_path, packs, flash_llama, collator):
     assert_documents_are_apart(tmp_path, packs, flash_llama, data_collator=collator)
@@ -110,13 +103,12 @@ def test_flash_attention_is_refused_where_data_parallel_would_cut_up_the_lengths
         trainer.evaluate(packs)
 
 
-def test_a_mask_that_joins_documents_is_warned_of(tmp_path, packs):
-    with pytest.warns(UserWarning, match="attend to each other"):
+def test_a_mask_that_joins_documents_is_refused(tmp_path, packs):
+    with pytest.raises(ValueError, match="attend to each other"):
         Trainer(llama(), arguments(tmp_path, max_steps=1), with_mask, packs).train()
 
 
-@pytest.mark.filterwarnings("error:.*attention_mask")
-def test_a_mask_over_padding_is_not_warned_of(tmp_path):
+def test_a_mask_over_padding_is_not_refused(tmp_path):
     ids, masks = [0, 0, 7, 8, 9, 0], [0, 0, 1, 1, 1, 0]
     sample = {"input_ids": ids, "labels": ids, "attention_mask": masks, "position_ids": [0, 0, 0, 1, 2, 0]}
     assert Trainer(llama(), arguments(tmp_path)).evaluate([sample] * 2)["eval_loss"] > 0
@@ -206,10 +198,10 @@ def test_a_collator_gets_the_same_fields_in_evaluation_as_in_training(tmp_path):
     assert trainer.args.remove_unused_columns
 
 
-def test_predicting_with_shifted_labels_warns_of_the_loss(tmp_path):
+def test_predicting_with_shifted_labels_is_refused(tmp_path):
     shifted = CausalLMDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 6, shift_labels=True)
-    with pytest.warns(UserWarning, match="shift_labels=False"):
-        assert len(Trainer(llama(), arguments(tmp_path)).predict(shifted).predictions) == len(shifted)
+    with pytest.raises(ValueError, match="shift_labels=False"):
+        Trainer(llama(), arguments(tmp_path)).predict(shifted)
 
 
 @pytest.fixture
@@ -331,21 +323,22 @@ class Weighing(transformers.Trainer):
         return super().compute_loss(model, inputs, *more, **options)
 
 
-def test_a_subclass_that_hands_shifted_labels_on_is_warned_of(tmp_path):
+def test_a_subclass_that_hands_shifted_labels_on_is_refused(tmp_path):
     view = PackedDataset(
         token_storage(tmp_path / "data", [DOCUMENTS]), 13, shift_labels=True, fields={"tokens": "input"}
     )
     trainer = resumable(Weighing)([], model=llama(), args=arguments(tmp_path, max_steps=1), train_dataset=view)
-    with pytest.warns(UserWarning, match="gives the model its labels.*shift_labels=False"):
-        trainer.train()
+    for run in trainer.train, lambda: trainer.evaluate(view):
+        with pytest.raises(ValueError, match=r"gives the model its labels.*shift_labels=False"):
+            run()
 
 
-def test_a_collator_that_drops_the_positions_is_warned_of(tmp_path):
+def test_a_collator_that_drops_the_positions_is_refused(tmp_path):
     def collator(samples):
         return {key: torch.tensor(np.stack([each[key] for each in samples])) for key in ("input_ids", "labels")}
 
     view = PackedDataset(token_storage(tmp_path / "data", [DOCUMENTS]), 13, shift_labels=False)
-    with pytest.warns(UserWarning, match="drops position_ids"):
+    with pytest.raises(ValueError, match="drops position_ids"):
         Trainer(llama(), arguments(tmp_path, max_steps=1), collator, train_dataset=view).train()
 
 
@@ -355,7 +348,7 @@ def test_a_decoder_that_classifies_needs_a_class_and_its_own_padding(tmp_path):
 
     def loss(batch_size=8, **options):
         trainer = Trainer(model, arguments(tmp_path, per_device_eval_batch_size=batch_size))
-        return trainer.evaluate(PaddedDataset(storage, 13, **options))["eval_loss"]
+        return trainer.evaluate(PaddedDataset(storage, 13, shift_labels=False, **options))["eval_loss"]
 
     with pytest.raises(ValueError, match="needs a class for each row"):
         loss(pad_id=3)
@@ -390,9 +383,9 @@ def test_what_resumable_takes(tmp_path, packs):
         resumable(OwnLoader)(llama(), arguments(tmp_path), train_dataset=packs).train()
 
 
-def test_layers_that_carry_a_state_across_documents_are_warned_of(tmp_path, packs):
+def test_layers_that_carry_a_state_across_documents_are_refused(tmp_path, packs):
     config = transformers.Lfm2Config(
         **{**SIZES, "num_hidden_layers": 2}, num_key_value_heads=2, layer_types=["conv", "full_attention"]
     )
-    with pytest.warns(UserWarning, match="carry their state"):
+    with pytest.raises(ValueError, match="carry their state"):
         Trainer(transformers.Lfm2ForCausalLM(config), arguments(tmp_path)).evaluate(packs)

@@ -11,6 +11,8 @@ trl = pytest.importorskip("trl")
 
 import datasets  # noqa: E402
 from support import token_storage, torchrun  # noqa: E402
+from trainer_support import END_OF_TURN, EOS, QUIET, arguments, built, letter_tokenizer, tiny  # noqa: E402
+from trainer_support import TEMPLATE as TURNS  # noqa: E402
 
 import guideloom as gl  # noqa: E402
 from guideloom.pytorch import resumable  # noqa: E402
@@ -32,7 +34,6 @@ TEMPLATE = (
     "<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
     "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
 )
-QUIET = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
 ONE_STEP = {**QUIET, "max_steps": 1, "learning_rate": 0, "optim": "sgd", "gradient_checkpointing": False}
 
 
@@ -42,7 +43,7 @@ def real_model():
     return model
 
 
-def small_model(vocabulary=257):
+def small_model(vocabulary=258):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     return transformers.LlamaForCausalLM(
@@ -52,12 +53,7 @@ def small_model(vocabulary=257):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(MODEL)
-
-
-def built(path, records, **options):
-    gl.corpus.build(iter(records), path, workers=1, **options)
-    return gl.open_storage(path)
+    return letter_tokenizer()
 
 
 def losses(trainer):
@@ -86,7 +82,8 @@ def test_sft_has_trls_own_loss_both_packed_and_padded(tmp_path, schema):
 
 @pytest.mark.parametrize("max_length", [32, 10])
 def test_dpo_has_trls_own_loss(tmp_path, max_length):
-    view = gl.PreferenceDataset(built(tmp_path / "data", PAIRS, tokenizer=MODEL, schema="preference"), max_length)
+    pairs = built(tmp_path / "data", PAIRS, tokenizer=MODEL, schema="preference")
+    view = gl.PreferenceDataset(pairs, max_length, overflow="truncate_all")
 
     def run(trainer, data):
         model = real_model()
@@ -113,7 +110,7 @@ def test_changing_one_document_of_a_pack_leaves_the_others_logits(tmp_path):
 
 def test_on_two_processes_each_record_comes_once_and_a_resumed_run_ends_with_the_same_weights(tmp_path):
     small_model().save_pretrained(tmp_path / "model")
-    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
+    letter_tokenizer().save_pretrained(tmp_path / "model")
     pairs = [
         {"prompt": chr(1 + n) + "?", "chosen": "y" * (1 + n % 7), "rejected": "n" * (1 + n % 4)} for n in range(19)
     ]
@@ -189,9 +186,9 @@ def test_what_a_view_cannot_follow_is_said(tmp_path, tokenizer):
     pairs = built(tmp_path / "pairs", PAIRS, schema="preference")
     padded, model = gl.PaddedDataset(pairs, 200, shift_labels=False), small_model()
 
-    def sft(view=padded, **options):
+    def sft(view=padded, processing_class=tokenizer, **options):
         args = trl.SFTConfig(tmp_path / "run", **ONE_STEP, **options)
-        return resumable(trl.SFTTrainer)(model, args, train_dataset=view, processing_class=tokenizer)
+        return resumable(trl.SFTTrainer)(model, args, train_dataset=view, processing_class=processing_class)
 
     def dpo(view, **options):
         args = trl.DPOConfig(tmp_path / "run", **ONE_STEP, **options)
@@ -205,8 +202,8 @@ def test_what_a_view_cannot_follow_is_said(tmp_path, tokenizer):
         dpo(gl.PreferenceDataset(pairs, 200), precompute_ref_log_probs=True)
     with pytest.warns(UserWarning, match="max_length=100 has no effect"):
         sft(max_length=100)
-    with pytest.warns(UserWarning, match="257 tokens of 'bytes'"):
-        sft().get_train_dataloader()
+    with pytest.raises(ValueError, match="257 tokens of 'bytes'"):
+        sft(processing_class=transformers.ByT5Tokenizer()).get_train_dataloader()
     with pytest.raises(ValueError, match="shift_labels=False"):
         sft(gl.PaddedDataset(pairs, 200, shift_labels=True)).train()
     with pytest.raises(ValueError, match="Use PaddedDataset"):
@@ -217,3 +214,44 @@ def test_what_a_view_cannot_follow_is_said(tmp_path, tokenizer):
         sft(datasets.Dataset.from_list(COMPLETIONS))
     with pytest.raises(TypeError, match="is neither"):
         resumable(trl.RewardTrainer)
+
+
+def sft_on(folder, view, template=TURNS, **options):
+    args, tokenizer = arguments(folder, trl.SFTConfig, **options), letter_tokenizer(chat_template=template)
+    return resumable(trl.SFTTrainer)(tiny(), args, train_dataset=view, processing_class=tokenizer)
+
+
+def test_a_model_that_is_tuned_on_conversations_stops_at_the_end_of_a_turn(tmp_path):
+    chats = built(tmp_path / "chats", CHATS, chat=True, tokenizer=letter_tokenizer(chat_template=TURNS))
+    view = gl.PaddedDataset(chats, 200, shift_labels=False)
+    without_template = token_storage(tmp_path / "tokens", [[view[0]["input_ids"]]])
+    texts = built(tmp_path / "texts", COMPLETIONS, schema="prompt-completion")
+    for trainer, stops in (
+        (sft_on(tmp_path, view), [EOS, END_OF_TURN]),
+        (sft_on(tmp_path, gl.StatefulDataLoader(view), template=None), [EOS, END_OF_TURN]),
+        (sft_on(tmp_path, view, eos_token="<|done|>"), [END_OF_TURN, EOS]),
+        (sft_on(tmp_path, gl.PaddedDataset(without_template, 200, shift_labels=False)), [EOS, END_OF_TURN]),
+        (sft_on(tmp_path, gl.PaddedDataset(texts, 200, shift_labels=False)), EOS),
+    ):
+        assert trainer.model.generation_config.eos_token_id == stops
+
+
+def test_an_end_or_a_length_that_the_view_does_not_have_is_named(tmp_path, recwarn):
+    view = gl.PaddedDataset(built(tmp_path / "data", COMPLETIONS, schema="prompt-completion"), 2000, shift_labels=False)
+    sft_on(tmp_path, view, eos_token="<|endoftext|>")
+    assert not [each for each in recwarn if "max_length" in str(each.message)]
+    with pytest.raises(ValueError, match=r"eos_token.*--eos-token"):
+        sft_on(tmp_path, view, eos_token="<|done|>")
+    with pytest.warns(UserWarning, match="max_length=1024 has no effect"):
+        sft_on(tmp_path, view, max_length=1024)
+
+
+def test_dpo_evaluates_when_it_is_grouped_by_length(tmp_path, tokenizer):
+    view = gl.PreferenceDataset(built(tmp_path / "data", PAIRS, schema="preference"), 200)
+
+    def loss(strategy):
+        args = arguments(tmp_path, trl.DPOConfig, train_sampling_strategy=strategy)
+        data = {"train_dataset": view, "eval_dataset": view, "processing_class": tokenizer}
+        return resumable(trl.DPOTrainer)(tiny(), small_model(), args, **data).evaluate()["eval_loss"]
+
+    assert loss("group_by_length") == loss("random")

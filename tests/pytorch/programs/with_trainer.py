@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 from pathlib import Path
@@ -12,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments, defau
 from guideloom import CausalLMDataset, StatefulDataLoader
 from guideloom.pytorch import Trainer
 
+gc.freeze()  # Each run begins with a full collection.
 CONFIG = LlamaConfig(vocab_size=32, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
 
 

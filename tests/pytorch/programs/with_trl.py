@@ -1,5 +1,6 @@
 """Trains in the folder that test_trl.py has prepared. Given a checkpoint's step, it only goes on from there."""
 
+import gc
 import sys
 
 import common  # noqa: F401 (It makes the process group.)
@@ -13,6 +14,8 @@ from guideloom.pytorch import resumable
 
 RECORDS, FIRST = 19, 1  # Each record begins with a token of its own, from this one on.
 WORLD = dist.get_world_size()
+resumable(trl.SFTTrainer)  # This imports the trainers,
+gc.freeze()  # whose objects the collection before each run then skips.
 
 
 def train(name, resume=None):
