@@ -27,10 +27,14 @@ from guideloom.data._grain import GrainSampler, as_operation
 from guideloom.data._iterator import DataLoaderIterator
 from guideloom.data._pipeline import Pipeline
 from guideloom.data._position import Position
-from guideloom.dataset import Info, checked_source, kept_open, shared_view
+from guideloom.dataset import Info, checked_source, kept_open, refuse_flaws, shared_view
 from guideloom.shuffle import FullShuffle, InOrder
 
 _DEFAULT_SEED, _DEFAULT_SHARD_COUNT = NotGiven(0), NotGiven(1)
+_HOW_TO_DIVIDE = (
+    "Divide the sampler with Grain's shard_options, or a list of indices with shard_index and shard_count. If it is "
+    "divided already, or each should load all of it, pass shard_count=1."
+)
 _ADVICE = (
     "Load a path or a name first, turn a dict of columns into rows, and make a list of a stream or give it to "
     "DataPipeline."
@@ -167,6 +171,8 @@ class DataLoader:
         end = self._sampler.length if self._sampler else min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
         order = self._sampler or order_for(data, self._order)
         finds_shards = self._is_undivided() and not self._sampler
+        if self._sampler and self._is_undivided():
+            refuse_flaws(undivided_flaws(_HOW_TO_DIVIDE))
         shard = resolve_ranks(None, None, ("shard_index", "shard_count")) if finds_shards else self._shard
         pipeline = Pipeline(source, length, self._operations, order, self._seed, end, *shard)
         position = Position(pipeline, self._settings(), data, finds_shards)
@@ -182,11 +188,6 @@ class DataLoader:
 
     def _flaws(self, data: Info) -> tuple[str, ...]:
         flaws = data.flaws
-        if self._sampler and self._is_undivided():
-            flaws += undivided_flaws(
-                "Divide the sampler with Grain's shard_options, or a list of indices with shard_index and shard_count. "
-                "If it is divided already, or each should load all of it, pass shard_count=1."
-            )
         seed_is_for_order = isinstance(self._order, FullShuffle) or not any(op._draws for op in self._operations)
         if self._seed_is_given and seed_is_for_order and not self._sampler:
             flaws += ignored_seed_flaws(data, self._seed, "the loader's seed (or shuffle, if RandomMap needs it)")

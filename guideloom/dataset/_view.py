@@ -162,7 +162,7 @@ class View(ABC, Generic[T]):
         """Return the reader for indexing the view itself, which is how other libraries' loaders start a run on it."""
         reader = self._reader()
         refuse_flaws(reader._opened.info.flaws)
-        if reader._has_random_map and any(calling_frames("torch.utils.data._utils.fetch")):
+        if reader._has_random_map and _torchs_loader_is_calling():
             raise ValueError(
                 "torch's DataLoader does not tell a dataset the epoch, so random_map would draw the same numbers in "
                 "every epoch. Use StatefulDataLoader. If every epoch should be the same, as in validation, give "
@@ -181,7 +181,15 @@ class View(ABC, Generic[T]):
         return self._reader_for_a_run()[key]
 
     def __getitems__(self, indices: Iterable[int]) -> list[T]:
-        return self._reader_for_a_run().__getitems__(indices)
+        reader = self._reader_for_a_run()
+        if reader._opened.info.staged and _torchs_loader_is_calling():
+            indices = list(indices)
+            if np.count_nonzero(np.diff(indices) < 0) > 1:  # A distributed sampler may wrap around once, at its end.
+                raise ValueError(
+                    "A shuffling sampler would undo the stages of the mix in this view. Give torch's DataLoader "
+                    "shuffle=False, since a mix is shuffled already, or use StatefulDataLoader."
+                )
+        return reader.__getitems__(indices)
 
     def __iter__(self) -> Iterator[T]:
         return iter(self._reader_for_a_run())
@@ -202,6 +210,10 @@ class _MappedView(View[T]):
     def __repr__(self) -> str:
         function = getattr(self.function, "__qualname__", type(self.function).__name__)
         return f"{self.view!r}.{'map' if self.seed is None else 'random_map'}({function})"
+
+
+def _torchs_loader_is_calling() -> bool:
+    return any(calling_frames("torch.utils.data._utils.fetch"))
 
 
 def checked_name(name: str | None) -> str | None:

@@ -22,12 +22,16 @@ from guideloom._engine import (
 )
 from guideloom._tokenizers import Encoder
 from guideloom._util import cut, flag, groups, whole_number
-from guideloom.dataset import OpenView, checked_source, is_indexable, kept_open, shared_view
+from guideloom.dataset import OpenView, checked_source, is_indexable, kept_open, refuse_flaws, shared_view
 from guideloom.shuffle import Steps, derive_key
 from guideloom.text._rows import RowCollator
 
 _Row: TypeAlias = tuple[Any, int]  # A row, and its number for errors.
 _DEFAULT_SEED = NotGiven(0)
+_HOW_TO_DIVIDE = (
+    "To divide the source between them, pass their number as world_size. If it is divided already, or each should load "
+    "all of it, pass world_size=1."
+)
 
 
 class _Step(NamedTuple):
@@ -107,6 +111,8 @@ class DataPipeline(StreamLoader):
         )
 
     def _batches(self, epoch: int, start: State) -> Batches:
+        if self._given_ranks == (None, None):  # Also after a restore, since the state may be of a single process.
+            refuse_flaws(undivided_flaws(_HOW_TO_DIVIDE))
         steps = self._indexed_steps if is_indexable(self.source) else self._streamed_steps
         for step, last in marking_last(steps(epoch, start)):
             try:
@@ -167,11 +173,6 @@ class DataPipeline(StreamLoader):
         flaws, data = super()._flaws(), self._data()
         if data and self._seed_is_given and not self._buffer:
             flaws += ignored_seed_flaws(data, self._seed, "DataPipeline's seed")
-        if self._given_ranks == (None, None):
-            flaws += undivided_flaws(
-                "To divide the source between them, pass their number as world_size. If it is divided already, or "
-                "each should load all of it, pass world_size=1."
-            )
         return flaws
 
     def _settings(self) -> dict[str, Any]:

@@ -114,11 +114,14 @@ def test_a_pipeline_is_divided_once_it_is_told(launch, kind, buffer):
         options = {"batch_size": 2, "max_length": 1, "shuffle_buffer": buffer, **options}
         return DataPipeline(kind([[n] for n in range(13)]), **options)
 
-    order = flat(make())
+    order, alone = flat(make()), make().state_dict()
     for rank in range(3):
         launch({"RANK": rank, "WORLD_SIZE": 3})
         with pytest.raises(ValueError, match="has 3 processes.*world_size"):
             list(make())
+        (resumed := make()).load_state_dict(alone)
+        with pytest.raises(ValueError, match="has 3 processes"):
+            list(resumed)
         assert flat(make(world_size=1)) == order
         batches = list(make(world_size=3))
         assert flat(batches) == order[rank::3]

@@ -91,3 +91,12 @@ def test_torchs_loader_may_not_repeat_an_augmentation_unasked(wrap, options):
         next(iter(DataLoader(wrap(noise), **options)))
     with noise.sync_reader() as reader:
         assert next(iter(DataLoader(reader, batch_size=4))).tolist() == [noise[index] for index in range(4)]
+
+
+def test_torchs_loader_may_not_shuffle_the_stages_of_a_mix():
+    sources = {"early": SequenceDataset([0] * 9), "late": SequenceDataset([1] * 9)}
+    mix = MixedDataset(sources, [(0, {"early": 1}), (9, {"late": 1})], num_samples=18)
+    with pytest.raises(ValueError, match="undo the stages.*shuffle=False"):
+        list(DataLoader(mix, batch_size=9, shuffle=True, generator=torch.Generator().manual_seed(0)))
+    last_of_four = torch.utils.data.DistributedSampler(mix, num_replicas=4, rank=3, shuffle=False)
+    assert next(iter(DataLoader(mix, batch_size=5, sampler=last_of_four))).tolist() == [0, 0, 1, 1, 0]
