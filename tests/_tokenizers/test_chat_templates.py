@@ -123,7 +123,7 @@ def forms(messages):
 def by_transformers(tokenizer, template, record):
     """Return the text and TRL's mask of its tokens, if the template shows all of the record in some form."""
     needed = texts_of(record, ("system", "user", "assistant", "tool")) + ["Tells weather"] * ("tools" in record)
-    for messages in forms(record["messages"]):
+    for messages in {json.dumps(form): form for form in forms(record["messages"])}.values():  # Many are the same.
         options = {"tools": record.get("tools"), "chat_template": template}
         try:
             text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
@@ -161,7 +161,7 @@ def check(name, folder, counts):
     assert all("the chat template" in bad.reason for bad in summary.bad_records)
     for kind, record in CONVERSATIONS.items():
         where = f"{name}, {kind}"
-        text, _ = by_transformers(tokenizer, template, record)
+        text, theirs = by_transformers(tokenizer, template, record)
         if kind in built:
             learned = [part for on, part in built[kind] if on]
             answers = texts_of(record, ["assistant"])
@@ -178,7 +178,7 @@ def check(name, folder, counts):
         assert kind in built, f"{where}: {summary.bad_records}"
         assert "".join(part for _, part in built[kind]) in (text, text + EOS), where
         counts["Built, with the same text"] += 1
-        same_text, theirs = by_transformers(tokenizer, marked, record)
+        same_text, theirs = (text, theirs) if marked == template else by_transformers(tokenizer, marked, record)
         if theirs and same_text == text:
             counts[kind_of_difference(name, differences(built[kind], theirs))] += 1
 

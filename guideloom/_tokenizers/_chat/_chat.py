@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,6 +22,7 @@ from guideloom._tokenizers._chat._template import (
     PLAIN_REASONING,
     PLAIN_TEMPLATE,
     choose_templates,
+    compiled,
     render,
     standalone,
     variables_of,
@@ -66,8 +67,10 @@ class Chat:
         if self._is_plain:
             self._templates = {"default": ("{{ bos_token }}" if tokenizer.prefix else "") + PLAIN_TEMPLATE}
             self._tokens["eos_token"] = eos_token
-        self._variables = {"tools"}.union(*map(variables_of, self._templates.values()))
-        self._kwargs = _checked_kwargs(template_kwargs, self._variables)
+        for source in self._templates.values():
+            compiled(source)
+        self._kwargs = _checked_kwargs(template_kwargs)
+        self._refuse_unread_kwargs()
         _check_tokens(tokenizer, choices)
         self._specials = Specials(tokenizer, choices.as_token)
         self._encoder = MaskEncoder(tokenizer, self._specials)
@@ -121,6 +124,17 @@ class Chat:
 
     def encode(self, chats: Sequence[Rendered]) -> Iterator[tuple[Ids, NDArray[np.uint8]]]:
         return self._encoder.encode(chats)
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        return {"tools"}.union(*map(variables_of, self._templates.values()))
+
+    def _refuse_unread_kwargs(self) -> None:
+        for name in self._kwargs:
+            if name not in self._variables:
+                similar = get_close_matches(name, sorted(self._variables), 1)
+                advice = f"Did you mean {similar[0]!r}?" if similar else "Leave it out, or give another template."
+                raise ValueError(f"template_kwargs sets {name!r}, but the chat template has no such variable. {advice}")
 
     def _own_kwargs(self, record: dict[str, Any]) -> dict[str, Any]:
         kwargs = from_json(record.get("chat_template_kwargs") or {})
@@ -259,7 +273,7 @@ def _check_tokens(tokenizer: Tokenizer, choices: Choices) -> None:
         raise ValueError(f"--as-token and --as-text both name {both[0]!r}. Choose one.")
 
 
-def _checked_kwargs(given: Mapping[str, Any] | None, variables: set[str]) -> dict[str, Any]:
+def _checked_kwargs(given: Mapping[str, Any] | None) -> dict[str, Any]:
     try:
         kwargs: dict[str, Any] = json.loads(json.dumps({**({} if given is None else given)}))
     except (TypeError, ValueError):
@@ -267,8 +281,4 @@ def _checked_kwargs(given: Mapping[str, Any] | None, variables: set[str]) -> dic
         raise TypeError(f"template_kwargs must be a JSON object, such as {example}, not {given!r:.200}.") from None
     if reserved := [name for name in _RESERVED if name in kwargs]:
         raise ValueError(f"template_kwargs cannot set {reserved[0]!r}: the build does.")
-    if unknown := sorted(kwargs.keys() - variables):
-        similar = get_close_matches(unknown[0], sorted(variables), 1)
-        advice = f"Did you mean {similar[0]!r}?" if similar else "Leave it out, or give another --chat-template."
-        raise ValueError(f"template_kwargs sets {unknown[0]!r}, but the chat template has no such variable. {advice}")
     return dict(sorted(kwargs.items()))

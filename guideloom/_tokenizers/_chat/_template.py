@@ -74,7 +74,6 @@ def standalone(plain: str, variables: dict[str, Any]) -> str:
 @lru_cache(maxsize=8)
 def variables_of(source: str) -> set[str]:
     """Return the names that a template reads."""
-    compiled(source)
     names = _environment().parse(_with_marks(source)).find_all(require("jinja2.nodes", "text").Name)
     return {node.name for node in names if node.ctx == "load"}
 
