@@ -139,7 +139,7 @@ def common_schema(tables: Iterable[Any], spelling: Spelling | None = None, keys:
     Where no type does, or cells are in doubt, the column is text. That is an error if the user has had a say, by a
     `spelling`, and otherwise gives a warning. `keys` are only compared, so text is right for them.
     """
-    decimal = spelling and spelling.decimal
+    decimal = spelling.decimal if spelling else None
     kinds: dict[str, set[Any]] = defaultdict(set)
     surveys: dict[str, Survey] = defaultdict(lambda: Survey(decimal))
     mixed, signed = set(), set()

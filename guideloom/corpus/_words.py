@@ -45,7 +45,7 @@ def _extended(hashes: NDArray[np.uint64], words: NDArray[np.uint32]) -> NDArray[
 def _run_starts(words: NDArray[np.uint32], length: int) -> Ints:
     """Find the runs of this length that have no 0."""
     zeros = running_total(words == 0)
-    return (zeros[length:] == zeros[: max(0, len(zeros) - length)]).nonzero()[0]
+    return np.flatnonzero(zeros[length:] == zeros[: max(0, len(zeros) - length)])
 
 
 class _Runs:
