@@ -102,7 +102,7 @@ class Survey:
         if self._decimal is None and self._grouped and self._maybe_grouped == self._values:
             return (
                 f"has {self._grouped!r}, whose point may stand before decimals or between thousands. Give "
-                "--decimal . for the first, or --decimal , for the second"
+                "--decimal '.' for the first, or --decimal ',' for the second"
             )
         if self._codes == self._values:
             return None
@@ -112,7 +112,7 @@ class Survey:
                 return f"is mostly {kind}, but has {cell!r}. Correct that, or give --missing {cell!r} if it is no value"
         if self._other_mark and self._numbers == self._values:
             return (
-                f"has numbers such as {self._other_mark!r}. Name their decimal mark, as in --decimal , or --decimal ."
+                f"has numbers such as {self._other_mark!r}. Name their decimal mark: --decimal ',' or '.'"
             )
         return None
 

@@ -5,12 +5,12 @@ A condition is the only text of the user's that goes into SQL. Everywhere else, 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from guideloom._columns._arrow import TEXT, pa
+from guideloom._columns._arrow import TEXT, pa, pc
 from guideloom._columns._database import Database, QueryError, duckdb
 from guideloom._columns._documents import Documents
 from guideloom._columns._names import POSITION
@@ -171,10 +171,9 @@ def group(documents: Documents, name: str) -> list[tuple[Any, Ints]]:
 def summarize(database: Database, documents: Documents, name: str) -> dict[str, Any]:
     """Count a column's missing values. Give the range and mean of numbers, and the commonest of other values."""
     field = documents.field(name)
-    _register(database, documents, field, field.type)
     if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_decimal(field.type):
-        query = "SELECT count(*) - count(value), min(value), avg(value), max(value) FROM documents"
-        return dict(zip(("missing", "min", "mean", "max"), database.rows(query)[0], strict=True))
+        return _summary_of_numbers(table.column(0) for table in documents.tables([field]))
+    _register(database, documents, field, field.type)
     rows = database.rows("""
         SELECT value, n, sum(n) FILTER (value IS NULL) OVER ()::BIGINT, count(value) OVER ()
         FROM (SELECT value::TEXT AS value, count(*) AS n FROM documents GROUP BY 1)
@@ -183,3 +182,15 @@ def summarize(database: Database, documents: Documents, name: str) -> dict[str, 
     missing, distinct = rows[0][2:] if rows else (0, 0)
     commonest = {value: count for value, count, *_ in rows if value is not None}
     return {"missing": missing or 0, "distinct": distinct, "commonest": commonest}
+
+
+def _summary_of_numbers(pieces: Iterable[Any]) -> dict[str, Any]:
+    missing, count, total, extremes = 0, 0, 0.0, []
+    for values in pieces:
+        missing += values.null_count
+        if present := len(values) - values.null_count:
+            count += present
+            total += pc.sum(values.cast(pa.float64(), safe=False)).as_py()
+            extremes += pc.min_max(values).as_py().values()
+    mean = total / count if count else None
+    return {"missing": missing, "min": min(extremes, default=None), "mean": mean, "max": max(extremes, default=None)}

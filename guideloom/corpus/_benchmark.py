@@ -55,7 +55,7 @@ def read_texts(
             whole = Text(place, words_of(text))
             yield whole
             if is_plain_text:  # Each line may be a question.
-                lines = enumerate(text.split("\n"), line)
+                lines = enumerate(text.splitlines(), line)
                 parts = [Text(Place(file=source.name, line=number), words_of(each)) for number, each in lines]
                 least = 1
             else:  # A question may appear without its answer.

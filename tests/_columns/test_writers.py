@@ -16,6 +16,7 @@ from support import cli, token_storage
 import guideloom as gl
 from guideloom._columns import ColumnStore
 from guideloom._shards._bucket import BucketDirectory
+from guideloom._shards._directory import LocalDirectory
 
 SHARDS = [[[1], [2]], [[3], [4]]]
 
@@ -74,6 +75,17 @@ def at_every_request(action):
             return
 
 
+def all_succeed(function, calls):
+    """Run each call in a process of its own, with a barrier as its last argument."""
+    barrier = multiprocessing.Barrier(len(calls))
+    ranks = [multiprocessing.Process(target=function, args=(*arguments, barrier)) for arguments in calls]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    return not any(rank.exitcode for rank in ranks)
+
+
 def score_a_quarter(path, rank, barrier):
     quarter = gl.open_storage(path).take(range(rank, 24, 4))
     barrier.wait(60)
@@ -84,13 +96,7 @@ def score_a_quarter(path, rank, barrier):
 def test_ranks_that_each_score_a_part_all_succeed(tmp_path):
     storage = token_storage(tmp_path, [[[n], [n], [n]] for n in range(8)])
     storage.add_column("old", [-1] * 24)
-    barrier = multiprocessing.Barrier(4)
-    ranks = [multiprocessing.Process(target=score_a_quarter, args=(tmp_path, rank, barrier)) for rank in range(4)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    assert [rank.exitcode for rank in ranks] == [0] * 4
+    assert all_succeed(score_a_quarter, [(tmp_path, rank) for rank in range(4)])
     assert storage.column("old").tolist() == storage.column("new").tolist() == [0, 1, 2, 3] * 6
     assert len(list(tmp_path.rglob("*.parquet"))) == 16
 
@@ -217,6 +223,38 @@ def test_a_join_that_stopped_between_two_columns_is_run_again_as_it_was(storage,
         storage.join_columns(table, on="record")
     storage.join_columns(table, on="record")
     assert (storage.column("a").tolist(), storage.column("b").tolist()) == (table["a"], table["b"])
+
+
+def test_of_two_copies_into_one_folder_one_is_refused(storage, tmp_path):
+    with (
+        before_call(LocalDirectory, ["publish"], 0, lambda: storage.take([0]).save(tmp_path / "copy", copy=True)),
+        pytest.raises(gl.ShardExistsError),
+    ):
+        storage.take([1, 2]).save(tmp_path / "copy", copy=True)
+    assert gl.open_storage(tmp_path / "copy").column("length").tolist() == [1]
+
+
+def save_and_open(dataset, path, barrier):
+    selection = gl.open_storage(dataset).take([3, 0])
+    barrier.wait(60)
+    selection.save(path)
+    assert gl.open_storage(path).column("record").tolist() == [3, 0]
+
+
+def test_all_ranks_may_save_a_selection_again_after_a_move(storage, tmp_path):
+    storage.take([3, 0]).save(tmp_path / "some")
+    moved = Path(storage.storage_dir).rename(tmp_path / "moved")
+    assert all_succeed(save_and_open, [(moved, tmp_path / "some")] * 4)
+
+
+def test_inspect_opens_one_database_for_any_number_of_columns(storage):
+    import duckdb
+
+    storage.join_columns({"record": range(4), "a": list("aabb"), "b": [True] * 4, "c": [1, None, 3, 8]}, on="record")
+    with mock.patch.object(duckdb, "connect", wraps=duckdb.connect) as connect:
+        text = cli("inspect", storage.storage_dir).stdout
+    assert connect.call_count == 1
+    assert "a (2), b (2)" in text and "true (4)" in text and "1  1 to 8, 4 on average" in text
 
 
 @pytest.mark.parametrize("names", ["", "score.json\nother.json\n", None])

@@ -238,7 +238,7 @@ def test_a_short_question_is_matched_whole(tmp_path, form):
     records = [{"text": SHORT[0], "answer": "Six"}, {"text": SHORT[1], "answer": "To lift the warp threads in turn"}]
     file = saved(tmp_path / "quiz.jsonl", records)
     if form == "lines":
-        (file := tmp_path / "quiz.txt").write_text("\n".join(SHORT))
+        (file := tmp_path / "quiz.txt").write_text("\r".join(SHORT))
     fields = ["text", "answer"] if form == "records with answers" else "text"
     report = gl.corpus.overlap(storage, file, column="leak", text_field=fields, workers=1)
     assert storage.column("leak").tolist() == [True, True, False, False]
