@@ -111,9 +111,7 @@ class Survey:
                 cell = self._odd[kind][:100]
                 return f"is mostly {kind}, but has {cell!r}. Correct that, or give --missing {cell!r} if it is no value"
         if self._other_mark and self._numbers == self._values:
-            return (
-                f"has numbers such as {self._other_mark!r}. Name their decimal mark: --decimal ',' or '.'"
-            )
+            return f"has numbers such as {self._other_mark!r}. Name their decimal mark: --decimal ',' or '.'"
         return None
 
 

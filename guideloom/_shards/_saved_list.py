@@ -128,7 +128,9 @@ def _turn(target: Location) -> AbstractContextManager[object]:
 
 def _refuse_other(directory: Directory, header: Header) -> None:
     if (there := _saved_header(directory)) is None or not _is_same(there, header):
-        raise ShardExistsError(f"Another selection has just been saved to {directory.path}. Give each its own directory.")
+        raise ShardExistsError(
+            f"Another selection has just been saved to {directory.path}. Give each its own directory."
+        )
 
 
 def _is_same(saved: Header, new: Header) -> bool:

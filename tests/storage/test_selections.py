@@ -166,7 +166,7 @@ def test_a_split_refuses_repeats_and_warns_of_shared_records(storage):
         return gl.ConcatDataset([gl.StreamDataset(storage.take(records), 2) for records in (one, other)])
 
     with pytest.warns(UserWarning, match="same data"):
-        gl.train_validation_split(both([0, 1], [1, 2]), 1)
+        gl.train_validation_split(both([0, 1], [1, 2]), 1, by="sample")
 
 
 def test_other_kinds_of_storage(tmp_path):
