@@ -6,6 +6,7 @@ makes the columns of those. The notes stay, for a rerun that makes only some sha
 
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from guideloom import _columns
@@ -45,7 +46,7 @@ def write_columns(notes: Notes, locations: Sequence[Location], keep: dict[str, s
             continue
         store = ColumnStore.of(location, location.claimed_table())
         if keep:
-            _columns.write_tables(store, schema, tables(part), _JOB)
+            _columns.write_columns(store, schema, partial(tables, part), _columns.Write(overwrite=True, job=_JOB))
         for column in store.columns():
             if column.job == _JOB and column.name not in keep:
                 store.drop(column.name)
