@@ -32,9 +32,9 @@ def amended(root: Path, mix: gl.MixedDataset, kinds: list[str], last: int) -> gl
             "weights": dict(zip(NAMES, rng.integers(1, 9, 10).tolist(), strict=True)),
             "skip": 64,
             "append": {name: masked(root / "more")},
-            "exclude": {name: rng.integers(40_000, size=10)},
+            "exclude": {name: gl.open_storage(root / name).take(rng.integers(40_000, size=10))},
         }
-        mix = mix.amend(last * (number + 1) // 100, **{kind: changes[kind]})
+        mix = mix.amend(last * (number + 1) // 100, **{kind: changes[kind]}, allow_repeats=kind == "append")
     return mix
 
 

@@ -170,7 +170,7 @@ def test_a_run_against_a_plain_model(data, shuffle):
             if hasattr(self, "mix"):
                 assert inputs(pickle.loads(pickle.dumps(self.mix)), 0, len(self.past)) == self.past
 
-    run_state_machine_as_test(Run, settings=settings(max_examples=15, stateful_step_count=20, phases=[Phase.generate]))
+    run_state_machine_as_test(Run, settings=settings(max_examples=40, stateful_step_count=20, phases=[Phase.generate]))
 
 
 @pytest.fixture
