@@ -1,12 +1,12 @@
 """The reader of Parquet, and of the same fields in Arrow."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
+from guideloom._inputs._arrow import holds_json, with_json_decoded
 from guideloom._inputs._content import CountingFile
 from guideloom._inputs._files import InputFile
 from guideloom._inputs._records import ReadOptions, Records, listed, not_unicode, other_schema
@@ -93,48 +93,21 @@ def _as_json(value: Any, kind: Any) -> Any:
     return [_as_json(item, kind.value_type) for item in value]
 
 
-def _is_json(field: Any) -> bool:
-    """`datasets` stores its `Json` feature as text of this type. Before pyarrow 19, only the metadata names it."""
-    name = getattr(field.type, "extension_name", None)
-    return name == "arrow.json" or (field.metadata or {}).get(b"ARROW:extension:name") == b"arrow.json"
-
-
-def _holds_json(field: Any) -> bool:
-    return _is_json(field) or any(_holds_json(field.type.field(at)) for at in range(field.type.num_fields))
-
-
-def _with_json_decoded(row: dict[str, Any], columns: list[Any], options: ReadOptions) -> Any:
-    try:
-        for column in columns:
-            row[column.name] = _json_decoded(row[column.name], column)
-    except RecursionError:
-        return options.too_deep()
-    except ValueError as error:
-        return RecordError(f"its {column.name!r} is declared as JSON, but is not valid ({error})")
-    return options.too_deep() if options.is_too_deep(row) else row
-
-
-def _json_decoded(value: Any, field: Any) -> Any:
-    kind = field.type
-    if value is None or not _holds_json(field):
-        return value
-    if _is_json(field):
-        return json.loads(value)
-    if hasattr(kind, "key_type"):
-        return {key: _json_decoded(item, kind.item_field) for key, item in dict(value).items()}
-    if isinstance(value, dict):
-        return {key: _json_decoded(item, kind.field(key)) for key, item in value.items()}
-    return [_json_decoded(item, kind.value_field) for item in value]
-
-
 def _python_rows(batch: Any, options: ReadOptions) -> list[Any]:
     """Convert a batch or, where that fails, each of its rows."""
     try:
         rows: list[Any] = batch.to_pylist()
-    except (UnicodeError, OverflowError) as error:
+        for column in filter(holds_json, batch.schema):
+            for row in rows:
+                row[column.name] = with_json_decoded(row[column.name], column)
+                if options.is_too_deep(row):
+                    raise options.too_deep()
+    except (UnicodeError, OverflowError, RecordError) as error:
         if len(batch) > 1:
             return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1), options)]
-        return [not_unicode(error) if isinstance(error, UnicodeError) else RecordError(f"it cannot be read ({error})")]
+        if isinstance(error, OverflowError):
+            return [RecordError(f"it cannot be read ({error})")]
+        return [not_unicode(error) if isinstance(error, UnicodeError) else error]
     for column in batch.schema:
         if options.chat and column.type.num_fields:
             for row in rows:
@@ -142,8 +115,6 @@ def _python_rows(batch: Any, options: ReadOptions) -> list[Any]:
         elif hasattr(column.type, "key_type"):  # A map, which comes as a list of pairs.
             for row in rows:
                 row[column.name] = dict(row[column.name] or ())
-    if json_columns := [column for column in batch.schema if _holds_json(column)]:
-        rows = [_with_json_decoded(row, json_columns, options) for row in rows]
     if batch.nbytes <= options.max_record_bytes:
         return rows
     # Arrow cannot tell one row's size: a slice counts all of a dictionary, or of a buffer that its rows share.

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guideloom._engine import Batches, State, StreamLoader, marking_last, replayed, resolve_ranks, undivided_flaws
+from guideloom._engine import (
+    Batches,
+    State,
+    StreamLoader,
+    ignored_seed_flaws,
+    marking_last,
+    replayed,
+    resolve_ranks,
+    undivided_flaws,
+)
 from guideloom._util import cut, groups
 from guideloom._workers import LastingProcesses, in_background
 from guideloom.config._collate import collate_batch
@@ -88,7 +97,8 @@ class IndexedLoader(StatefulDataLoader):
         )
         self.batch_size, self.num_workers = config.micro_batch_size, config.num_workers
         self.pin_memory, self._delivery = delivery.pin_memory, delivery
-        self._seed_is_given, self._legend = config.seed is not None, legend
+        self._seed_is_given = False  # `_flaws` checks it, under the name that a config has for it.
+        self._config_seed, self._legend = config.seed, legend
         self._processes = LastingProcesses()
         if not stored:
             self._workers = self._workers._replace(method=self._processes)
@@ -99,6 +109,8 @@ class IndexedLoader(StatefulDataLoader):
 
     def _flaws(self) -> tuple[str, ...]:
         flaws = super()._flaws()
+        if self._config_seed is not None:
+            flaws += ignored_seed_flaws(self._data(), self._config_seed, "the config's seed (or run.seed)")
         return (f"{' '.join(dict.fromkeys(flaws))} {self._legend}",) if flaws and self._legend else flaws
 
     def _release(self) -> None:

@@ -232,7 +232,7 @@ def test_a_seed_that_a_recipes_mix_would_ignore_is_refused(tmp_path):
     counting_storage(tmp_path / "web", [40])
     recipe = {"version": 2, "sequence_length": 2, "shift_labels": True, "num_samples": 8, "seed": 3}
     (tmp_path / "mix.json").write_text(json.dumps(recipe | {"sources": {"web": "web"}, "weights": {"web": 1}}))
-    with pytest.raises(ValueError, match="seed"):
+    with pytest.raises(ValueError, match="config's seed .* is 4"):
         next(iter(loader_of(recipe=tmp_path / "mix.json", seed=4)))
     assert inputs(loader_of(recipe=tmp_path / "mix.json", seed=3)) == inputs(loader_of(recipe=tmp_path / "mix.json"))
     weights = {tmp_path / "web": 1}
