@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from guideloom._inputs._arrow import open_arrow
+from guideloom._inputs._arrow import holds_json, open_arrow, with_json_decoded
 from guideloom._inputs._content import open_bytes, open_content, why_not_text
 from guideloom._inputs._files import InputFile, find_files, printable
 from guideloom._inputs._guess import first_few, is_clutter
@@ -29,7 +29,7 @@ from guideloom._inputs._records import (
     no_field,
     not_unicode,
 )
-from guideloom._inputs._strays import check_inputs
+from guideloom._inputs._strays import HELD_OUT, TRAINING, check_inputs
 from guideloom._util import lazy_names
 
 if TYPE_CHECKING:

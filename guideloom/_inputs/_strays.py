@@ -15,9 +15,9 @@ from guideloom._inputs._files import InputFile
 from guideloom._inputs._guess import ARROW_CACHE, RECORDS, RECORDS_SUFFIX, TEXT, first_few, is_named_like
 from guideloom.io import COMPRESSED
 
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?=(set|data)?(?![a-z]))", re.IGNORECASE)
+TRAINING = re.compile(r"(?<![a-z])train(ing)?(?=(set|data)?(?![a-z]))", re.IGNORECASE)
 _HELD_OUT_WORD = r"val|valid|validation|test|testing|dev|devel|eval|evaluation|held[-_]?out|hold[-_]?out"
-_HELD_OUT = re.compile(rf"(?<![a-z])({_HELD_OUT_WORD})(?=(set|data)?(?![a-z]))", re.IGNORECASE)
+HELD_OUT = re.compile(rf"(?<![a-z])({_HELD_OUT_WORD})(?=(set|data)?(?![a-z]))", re.IGNORECASE)
 _ONLY_HELD_OUT = re.compile(rf"({_HELD_OUT_WORD})([-_.]|[0-9]|of)*(\.\w+){{1,2}}", re.IGNORECASE)
 _TAR = re.compile(r".*\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
 _CODE = re.compile(
@@ -113,7 +113,7 @@ def _held_out(paths: list[str], is_code: bool) -> str | None:
     training, held_out = _splits(_entries(packed, root))
     if not training:
         held_out = [path for path in packed if is_named_like(_ONLY_HELD_OUT, path)]
-        if held_out and not all(_HELD_OUT.search(path, len(root)) for path in packed):
+        if held_out and not all(HELD_OUT.search(path, len(root)) for path in packed):
             return f"The inputs include {first_few(held_out)}, named like held-out data. {_leave_out(held_out, paths)}"
     if not (training and held_out):
         training, held_out = _splits(_top_folders(paths, root) if is_code else _entries(paths, root))
@@ -123,7 +123,7 @@ def _held_out(paths: list[str], is_code: bool) -> str | None:
     if not held_out:
         return None
     names = {os.path.basename(path) for path in training}
-    word = next(_TRAINING.finditer(min(names)))[0]
+    word = next(TRAINING.finditer(min(names)))[0]
     pattern = names.pop() if len(names) == 1 else f"*{word}*"
     return (
         f"The inputs include {first_few(held_out)} beside {first_few(training)}, so held-out data would be trained on. "
@@ -148,7 +148,7 @@ def _entries(paths: list[str], root: str) -> list[str]:
 def _top_folders(paths: list[str], root: str) -> list[str]:
     """List what is in the root, if all of it is named like a split. A program's tests and training code are not."""
     names = {re.split(r"[/\\]", path[len(root) :])[0] for path in paths}
-    are_splits = all(_TRAINING.search(name) or _HELD_OUT.search(name) for name in names)
+    are_splits = all(TRAINING.search(name) or HELD_OUT.search(name) for name in names)
     return sorted(root + name for name in names) if are_splits else []
 
 
@@ -157,9 +157,9 @@ def _splits(entries: list[str]) -> tuple[list[str], list[str]]:
     training, held_out = [], []
     for path in entries:
         name = os.path.basename(path)
-        if _TRAINING.search(name):
+        if TRAINING.search(name):
             training.append(path)
-        elif _HELD_OUT.search(name):
+        elif HELD_OUT.search(name):
             held_out.append(path)
     return training, held_out
 
@@ -167,7 +167,7 @@ def _splits(entries: list[str]) -> tuple[list[str], list[str]]:
 def _without_split(path: str) -> tuple[str, str]:
     """Return what "wiki.train-01.txt" and "wiki.test.txt" share: a folder, and the other letters before the suffix."""
     folder, name = os.path.split(path)
-    before, *_, after = (_TRAINING if _TRAINING.search(name) else _HELD_OUT).split(name, maxsplit=1)
+    before, *_, after = (TRAINING if TRAINING.search(name) else HELD_OUT).split(name, maxsplit=1)
     return folder, re.sub(r"-of-|[\W\d_]", "", before + after.partition(".")[0]).lower()
 
 

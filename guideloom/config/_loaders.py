@@ -22,9 +22,14 @@ from guideloom._workers import LastingProcesses, in_background
 from guideloom.config._collate import collate_batch
 from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
-from guideloom.dataset import View, ViewReader, shared_view
+from guideloom.dataset import View, ViewReader, refuse_flaws, shared_view
 from guideloom.errors import RecordError
 from guideloom.pytorch import StatefulDataLoader, choose_device, pinned, to_tensors
+
+_IF_DIVIDED = (
+    "If the stream gives each process its own share, or each should load all of it, pass world_size=1 to "
+    "build_dataloader."
+)
 
 
 class Delivery(NamedTuple):
@@ -141,16 +146,11 @@ class StreamingLoader(StreamLoader):
         self.pin_memory, self._delivery = delivery.pin_memory, delivery
 
     def _flaws(self) -> tuple[str, ...]:
-        if self._text is not None:
-            return self._text._flaws
-        if self._delivery.world_size is not None:
-            return ()
-        return undivided_flaws(
-            "If the stream gives each process its own share, or each should load all of it, pass world_size=1 to "
-            "build_dataloader."
-        )
+        return () if self._text is None else self._text._flaws
 
     def _batches(self, epoch: int, start: State) -> Batches:
+        if self._text is None and self._delivery.world_size is None:  # A restored run may have gained processes too.
+            refuse_flaws(undivided_flaws(_IF_DIVIDED))
         batches = self._read(start, self._delivery.finisher())
         with closing(batches):
             yield from in_background(batches, self._delivery.prefetch) if self.num_workers else batches

@@ -211,12 +211,13 @@ def test_a_job_of_several_processes_must_say_that_its_stream_divides_itself(monk
     next(iter(earlier))
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
-    with pytest.raises(ValueError, match="2 processes.*world_size=1"):
-        next(iter(loader_of(Counting())))
-    assert inputs(build_dataloader(DataConfig(), dataset=Counting(), world_size=1)) == [[n] for n in range(11)]
-    restored = loader_of(Counting())
-    restored.load_state_dict(earlier.state_dict())
-    assert inputs(restored) == [[n] for n in range(1, 11)]
+    restored, divided = loader_of(Counting()), build_dataloader(DataConfig(), dataset=Counting(), world_size=1)
+    for loader in (restored, divided):
+        loader.load_state_dict(earlier.state_dict())
+    for loader in (restored, loader_of(Counting())):
+        with pytest.raises(ValueError, match="2 processes.*world_size=1"):
+            next(iter(loader))
+    assert inputs(divided) == [[n] for n in range(1, 11)]
 
 
 def test_data_that_is_read_in_order_loses_no_sample():
