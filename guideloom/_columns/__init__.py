@@ -15,25 +15,25 @@ from guideloom._util import lazy_names
 
 if TYPE_CHECKING:
     from guideloom._columns._carry import carry_columns
-    from guideloom._columns._cells import Spelling, checked_spelling
+    from guideloom._columns._cells import checked_spelling
     from guideloom._columns._database import Database
     from guideloom._columns._documents import Documents
     from guideloom._columns._join import join
     from guideloom._columns._queries import group, summarize, where
     from guideloom._columns._values import boolean_schema, common_schema, from_parquet, table_of, to_numpy, to_parquet
-    from guideloom._columns._writing import Write, write_columns, write_tables
+    from guideloom._columns._writing import Write, write_columns
 else:
     __getattr__ = lazy_names(
         __name__,
         {
             "carry_columns": "_carry",
-            **dict.fromkeys(["Spelling", "checked_spelling"], "_cells"),
+            "checked_spelling": "_cells",
             "Database": "_database",
             "Documents": "_documents",
             "join": "_join",
             **dict.fromkeys(["group", "summarize", "where"], "_queries"),
             **dict.fromkeys(["common_schema", "from_parquet", "table_of"], "_values"),
             **dict.fromkeys(["boolean_schema", "to_numpy", "to_parquet"], "_values"),
-            **dict.fromkeys(["Write", "write_columns", "write_tables"], "_writing"),
+            **dict.fromkeys(["Write", "write_columns"], "_writing"),
         },
     )

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from guideloom._columns._arrow import TEXT, pa, pc
@@ -17,6 +18,7 @@ from guideloom._inputs import (
     ReadOptions,
     field,
     find_files,
+    holds_json,
     kept_value,
     listed,
     not_unicode,
@@ -24,6 +26,7 @@ from guideloom._inputs import (
     open_content,
     open_parquet,
     sound_records,
+    with_json_decoded,
 )
 from guideloom._util import groups
 from guideloom.errors import ColumnError, RecordError
@@ -131,6 +134,8 @@ class GivenTable:
         if len(set(batch.schema.names)) < batch.num_columns:
             raise ColumnError(f"Two columns of {self.name} have one name: {listed(batch.schema.names)}. Rename one.")
         arrays = {}
+        if any(map(holds_json, batch.schema)):
+            batch = pa.table(list(map(_decoded, batch.schema, batch.columns)), batch.schema.names)
         for path, name, array in _arrays(batch.schema, batch.columns, ""):
             arrays[path] = array
             is_value = not (pa.types.is_struct(array.type) or path in self._keys.values() or _INDEX.fullmatch(path))
@@ -176,7 +181,7 @@ def _in_memory(table: Any) -> Any:
         table = table.reset_index(drop=not any(table.index.names), allow_duplicates=True)
         if table.columns.has_duplicates:
             raise ColumnError(f"Two columns of the table have one name: {listed(table.columns)}. Rename one.")
-        return pa.table({str(name): _of_series(str(name), values) for name, values in table.items()})
+        return pa.table({str(name): _of_objects(str(name), values) for name, values in table.items()})
     if hasattr(table, "__arrow_c_stream__"):
         return pa.table(table)
     raise TypeError(
@@ -184,12 +189,18 @@ def _in_memory(table: Any) -> Any:
     )
 
 
-def _of_series(name: str, values: Any) -> Any:
-    """Convert a column of a DataFrame. Dicts stay structs, whose fields become columns."""
-    if values.dtype == object:
+def _decoded(column: Any, values: Any) -> Any:
+    """Decode a column that Arrow declares as JSON."""
+    if not holds_json(column):
+        return values
+    return _of_objects(column.name, [with_json_decoded(value, column) for value in values.to_pylist()])
+
+
+def _of_objects(name: str, values: Any) -> Any:
+    """Convert a list, or a column of a DataFrame. Dicts become a struct, whose fields become columns."""
+    if any(isinstance(value, dict) for value in islice(values, _ROWS)):
         with suppress(pa.ArrowException, OverflowError):
-            if pa.types.is_struct((array := pa.array(values, from_pandas=True)).type):
-                return array
+            return pa.array(values, from_pandas=True)
     return _settled(table_of({name: values})).column(0)
 
 

@@ -1,6 +1,7 @@
 """Columns from a table of the user's, matched to the records by a key."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from guideloom._columns._arrow import pa
@@ -12,7 +13,7 @@ from guideloom._columns._keys import Side, comparable
 from guideloom._columns._names import POSITION, named_paths
 from guideloom._columns._reports import JoinReport
 from guideloom._columns._types import carrier, with_text_for_null
-from guideloom._columns._values import Spool, common_schema, conformed
+from guideloom._columns._values import common_schema, conformed, from_parquet, to_parquet
 from guideloom._columns._writing import Write, write_columns
 from guideloom.errors import ColumnError
 
@@ -41,7 +42,7 @@ def join(
     documents.check_writable([*(kept or ()), *marks])
     given = GivenTable(table, keys, kept, spelling, encoding, storage_options)
     with Database() as database:
-        spool = Spool(database.scratch, given.pieces())
+        spool = _Spool(database.scratch, given.pieces())
         schema = common_schema(spool, spelling if given.is_in_files or spelling.as_text else None, keys)
         values = [field for field in schema if field.name not in keys]
         values = [
@@ -71,6 +72,21 @@ def join(
     return report
 
 
+class _Spool:
+    """Tables on disk, to go through more than once."""
+
+    def __init__(self, folder: str, tables: Iterable[Any]) -> None:
+        self._files: list[tuple[Path, Any]] = []
+        for table in tables:
+            file = Path(folder, f"{len(self._files)}.parquet")
+            file.write_bytes(to_parquet(table))
+            self._files.append((file, table.schema))
+
+    def __iter__(self) -> Iterator[Any]:
+        # Parquet has no seconds, for example.
+        return (from_parquet(file.read_bytes()).cast(schema) for file, schema in self._files)
+
+
 class _Match:
     """Both sides as the tables `ours` and `theirs`, with the keys k0, k1... and their values v0, v1..."""
 
@@ -79,7 +95,7 @@ class _Match:
         database: Database,
         documents: Documents,
         given: GivenTable,
-        spool: Spool,
+        spool: _Spool,
         their_keys: list[Any],
         values: list[Any],
     ) -> None:

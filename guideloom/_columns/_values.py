@@ -9,10 +9,9 @@ import datetime
 import numbers
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -222,18 +221,3 @@ def from_parquet(data: bytes, name: str | None = None, as_dictionary: bool = Fal
     """Read a table that `to_parquet` wrote, or only one of its columns."""
     file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=[name] if as_dictionary else None)
     return file.read(None if name is None else [name], use_threads=False)
-
-
-class Spool:
-    """Tables on disk, to go through more than once."""
-
-    def __init__(self, folder: str, tables: Iterable[Any]) -> None:
-        self._files: list[tuple[Path, Any]] = []
-        for table in tables:
-            file = Path(folder, f"{len(self._files)}.parquet")
-            file.write_bytes(to_parquet(table))
-            self._files.append((file, table.schema))
-
-    def __iter__(self) -> Iterator[Any]:
-        # Parquet has no seconds, for example.
-        return (from_parquet(file.read_bytes()).cast(schema) for file, schema in self._files)

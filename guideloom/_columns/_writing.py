@@ -1,6 +1,5 @@
 """Writing columns: which earlier values stay, which may be replaced, and the files of each shard."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,7 @@ from guideloom._columns._names import folder_of
 from guideloom._columns._record import NO_PIECE, Column, DedupRun, Piece
 from guideloom._columns._store import ColumnStore
 from guideloom._columns._types import cast_to, common_type, stored_field, with_text_for_null
-from guideloom._columns._values import Spool, conformed, from_parquet, to_parquet
+from guideloom._columns._values import conformed, from_parquet, to_parquet
 from guideloom._util import Ints, running_total
 from guideloom.errors import ColumnError, ShardCorruptError
 
@@ -55,12 +54,6 @@ def write_columns(store: ColumnStore, schema: Any, tables: Callable[[], Iterable
             raise
 
     store.writing(write)
-
-
-def write_tables(store: ColumnStore, schema: Any, tables: Iterable[Any], job: str) -> None:
-    """Replace the columns of a schema, from a table for each shard that can be had only once."""
-    with tempfile.TemporaryDirectory(prefix="guideloom-") as folder:
-        write_columns(store, schema, Spool(folder, tables).__iter__, Write(overwrite=True, job=job))
 
 
 class _ColumnWriter:

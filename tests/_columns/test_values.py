@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import cli, python
 
@@ -170,3 +171,12 @@ def test_a_stray_text_among_numbers_in_json_is_refused_until_told(storage, tmp_p
         storage.join_columns(file)
     storage.join_columns(file, missing="n/a")
     assert storage.where("x IS NULL OR x > 1").column("id").tolist() == [6, 7]
+
+
+def test_a_column_that_is_declared_as_json_is_decoded(storage, tmp_path):
+    declared = pa.field("meta", pa.string(), metadata={"ARROW:extension:name": "arrow.json"})
+    texts = ['{"score": 0.5}', None, '{"score": 2, "lang": "de"}']
+    table = pa.table([[5, 6, 7], texts], schema=pa.schema([("id", pa.int64()), declared]))
+    pq.write_table(table, tmp_path / "x.parquet")
+    storage.join_columns(tmp_path / "x.parquet", keep="meta.score")
+    assert storage.where("coalesce(score, 0) > 1").column("id").tolist() == [7]
