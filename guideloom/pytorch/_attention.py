@@ -1,7 +1,7 @@
 """Keeping packed documents from attending to each other in a model of transformers, or finding that it cannot."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -89,13 +89,10 @@ def _joins_documents(model: Any, inputs: Mapping[str, Any], is_autocast: bool) -
     """
     positions = inputs["position_ids"]
     length = min(8, positions.shape[1] // 2)
-    parameters = inspect.signature(unwrap_peft_model(model).forward).parameters
-    if not any(each.name == "position_ids" or each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    signature = inspect.signature(unwrap_peft_model(model).forward)
+    if not _binds(signature.bind_partial, "position_ids"):
         return True
-    required = {
-        name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
-    }
-    if not length or "input_ids" not in parameters or required - {"input_ids", "position_ids"}:
+    if not length or not _binds(signature.bind, "input_ids", "position_ids"):
         return False  # A model of the user's own, for which no inputs can be made up.
 
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", 2)
@@ -120,3 +117,11 @@ def _joins_documents(model: Any, inputs: Mapping[str, Any], is_autocast: bool) -
     leak, context = (second[0] - second[1]).abs().mean(), (second[2] - second[3]).abs().mean()
     is_coarse = is_autocast or any(each.element_size() < 4 for each in model.parameters())
     return bool(leak > context * (0.03 if is_coarse else 0.001))
+
+
+def _binds(bind: Callable[..., Any], *names: str) -> bool:
+    try:
+        bind(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True

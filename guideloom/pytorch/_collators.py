@@ -47,7 +47,7 @@ def checked(collator: Collator, refuse: Callable[[str], None], samples: list[Any
             "prompts or padding. Views need no collator: leave it out. If every token is to be learned, remove "
             "'labels' from the samples with view.map."
         )
-    starts = np.count_nonzero(positions == 0)
+    starts = int(np.count_nonzero(positions == 0))
     if starts > len(samples) and _has_fewer_starts(batch, starts, len(positions)):
         refuse(
             "The collator drops position_ids, or counts them anew, so the documents in a row would attend to each "

@@ -90,7 +90,7 @@ class ResumingTrainer(transformers.Trainer):  # type: ignore[misc]
     def _position_after(self, updates: int, updates_an_epoch: int, loader: StatefulDataLoader) -> int:
         """Count the samples, over all ranks and epochs, that the run will have passed after its last update."""
         steps = loader._steps(0)
-        update_size = steps.batch_size * steps.world_size * self.args.gradient_accumulation_steps
+        update_size: int = steps.batch_size * steps.world_size * self.args.gradient_accumulation_steps
         epoch, further = divmod(updates, updates_an_epoch)
         if further and self._rest and epoch == self._rest.epoch:
             return loader.position + max(0, further - self._rest.updates_done) * update_size

@@ -38,6 +38,7 @@ class Trainer(CheckingTrainer):
             model's. Set it to False if a map converts the ids, say.
     """
 
+    model_wrapped: Any
     _model_inputs = staticmethod(with_label_column)
 
     def __init__(
@@ -180,7 +181,8 @@ class Trainer(CheckingTrainer):
         if self._has_own_collator():
             return partial(checked, self.data_collator, self._refuse)
         if info.runs_user_code and not info.samples.pad:
-            return transformers.default_data_collator
+            collator: Collator = transformers.default_data_collator
+            return collator
         return partial(as_tensors, info.samples.pad or stack)
 
     @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import datasets  # type: ignore[import-untyped]
 import torch
 import trl
-from accelerate.utils import gather, pad_across_processes, recursively_apply
+from accelerate.utils import gather, pad_across_processes, recursively_apply  # type: ignore[import-untyped]
 from torch.nn.functional import pad
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 

@@ -59,6 +59,26 @@ def test_a_loss_that_is_a_mean_does_not_grow_with_processes_or_accumulation(tmp_
         assert found[:2] == pytest.approx((loss, held_out), rel=1e-4) and torch.allclose(found[2], weights, atol=1e-5)
 
 
+def test_a_function_for_a_classifiers_loss_may_take_a_mean_or_use_the_count(tmp_path):
+    storage = built(tmp_path / "data", REVIEWS, keep="label")
+    view = gl.PaddedDataset(storage, 20, shift_labels=False, columns={"labels": "label"})
+
+    def mean(outputs, labels, num_items_in_batch):
+        return torch.nn.functional.cross_entropy(outputs.logits, labels)
+
+    def counted(outputs, labels, num_items_in_batch):
+        return torch.nn.functional.cross_entropy(outputs.logits, labels, reduction="sum") / num_items_in_batch
+
+    def train(per_device, loss):
+        model = tiny("bert", transformers.AutoModelForSequenceClassification, **NO_DROPOUT)
+        args = arguments(tmp_path, per_device_train_batch_size=per_device, **PLAIN_STEPS)
+        Trainer(model, args, train_dataset=view, compute_loss_func=loss).train()
+        return flat_weights(model)
+
+    found, _ = on_two_ranks(tmp_path, lambda: torch.stack([train(2, mean), train(2, counted)]))
+    assert torch.allclose(found, train(4, mean), atol=1e-6)
+
+
 def test_a_short_step_of_dpo_has_the_gradient_and_the_logs_of_its_own_pairs(tmp_path):
     trl = pytest.importorskip("trl")
     pairs = [{"prompt": f"{n}?", "chosen": f"yes {n}", "rejected": "no" * (1 + n)} for n in range(3)]

@@ -255,3 +255,10 @@ def test_dpo_evaluates_when_it_is_grouped_by_length(tmp_path, tokenizer):
         return resumable(trl.DPOTrainer)(tiny(), small_model(), args, **data).evaluate()["eval_loss"]
 
     assert loss("group_by_length") == loss("random")
+
+
+def test_sft_refuses_packs_for_a_model_that_joins_their_documents(tmp_path, tokenizer):
+    packs = gl.PackedDataset(built(tmp_path / "data", ["warp", "weft"]), 16, shift_labels=False)
+    args = arguments(tmp_path, trl.SFTConfig, bf16=True, gradient_checkpointing=True)
+    with pytest.raises(ValueError, match="does not keep packed documents apart"):
+        resumable(trl.SFTTrainer)(tiny("bloom"), args, train_dataset=packs, processing_class=tokenizer).train()
