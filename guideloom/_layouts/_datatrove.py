@@ -12,7 +12,6 @@ import numpy as np
 from guideloom._layouts._assemble import DType, common_dtype, even_table, indexed_table, required_dtype, stream_schema
 from guideloom._layouts._boundaries import IndexOffsets
 from guideloom._layouts._probe import Probe, damaged, expect_sizes, whole_rows
-from guideloom._layouts._raw import refuse_text
 from guideloom._shards import FileSet, ShardTable
 from guideloom._util import Ints, running_total
 from guideloom.errors import SchemaError
@@ -66,7 +65,6 @@ def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable
         token = common_dtype([paths[file] for file in dtypes], [*dtypes.values()], dtype)
     else:
         token = required_dtype(dtype, paths[0], "'uint16', or 'uint32' if the vocabulary is larger than 65,536.")
-        refuse_text(probe, paths, token)
     for file, (name, count) in [*counted.items(), *ends.items()]:
         if int(data.sizes[file]) != count * token.itemsize:
             raise damaged(paths[file], f"has {data.sizes[file]:,} bytes, but {name} lists {count:,} tokens of {token}")

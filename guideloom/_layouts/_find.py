@@ -35,6 +35,7 @@ _OF_RECORDS = {  # Layouts that are only converted, and the names that show them
 class Found(NamedTuple):
     layout: str
     paths: list[str]
+    is_taken_as_raw: bool = False  # Whether the user has said that the files hold bare tokens.
 
 
 def find(location: Location, probe: Probe, layout: str | None, *, thorough: bool) -> Found | None:
@@ -57,7 +58,7 @@ def find(location: Location, probe: Probe, layout: str | None, *, thorough: bool
             _refuse_held_out(location.path, paths)
     if old := [path for path in paths if _guideloom1.FILE.fullmatch(os.path.basename(path))]:
         raise SchemaError(f"{old[0]} is part of a GuideLoom 1.x dataset. Give its directory, and leave layout out.")
-    return Found(layout or _recognise(probe, paths, thorough), paths) if paths else None
+    return Found(layout or _recognise(probe, paths, thorough), paths, layout == "raw") if paths else None
 
 
 def records_at(location: Location, probe: Probe) -> str | None:

@@ -74,6 +74,8 @@ def search(
 
 def describe(probe: Probe, found: Found, dtype: DType | None) -> ShardTable:
     table = _LAYOUTS[found.layout](probe, found.paths, dtype)._replace(layout=found.layout)
+    if found.layout in ("raw", "dolma", "datatrove") and not (table.has_boundaries or found.is_taken_as_raw):
+        _raw.refuse_text(probe, found.paths, table.schema.dtype)
     if "loss_mask" in table.parts:
         table = table._replace(row_reader=MaskedRows)
     if dtype is not None and dtype.kind == "i" and found.layout in ("raw", "dolma", "datatrove"):

@@ -36,7 +36,7 @@ _NOT_TOKENS = {
 # What a server sends in the place of a file: a page, an error of S3 or in JSON, or a line such as "Entry not found".
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<!doctype html|<html|(<\?xml[^>]*>\s*)?<Error>)", re.IGNORECASE)
 _MESSAGE = re.compile(rb"(?=[^\0]*[A-Za-z][a-z]{3})[\t\n\r -~]{8,}")
-_DOWNLOAD_AGAIN = "Its download may have failed: fetch it again, or leave it out."
+_DOWNLOAD_AGAIN = "Its download may have failed: fetch it again, or leave it out. If it is right, pass layout='raw'."
 
 
 def refuse_lookalike(path: str, head: bytes) -> None:
@@ -45,8 +45,7 @@ def refuse_lookalike(path: str, head: bytes) -> None:
         if head.startswith(magic):
             raise SchemaError(f"{path} seems to be {what}. If it does hold bare tokens, pass layout='raw'.")
     if not head or _WEB_PAGE.match(head):
-        what = "is a web page" if head else "is empty"
-        raise damaged(path, what, f"{_DOWNLOAD_AGAIN} If it is as you mean it, pass layout='raw'.")
+        raise damaged(path, "is a web page" if head else "is empty", _DOWNLOAD_AGAIN)
 
 
 def refuse_text(probe: Probe, paths: Sequence[str], token: DType) -> None:
@@ -83,7 +82,6 @@ def _unwritten(probe: Probe, paths: Sequence[str]) -> list[str]:
 
 def table(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
     token, data = _token_type(probe, paths, dtype), probe.stat(paths)
-    refuse_text(probe, paths, token)
     if zeros := _unwritten(probe, paths):
         raise damaged(zeros[0], "seems to hold only zeros, as a file does that Dolma never wrote to", "Leave it out.")
     return even_table(probe, stream_schema(token), {"rows": data}, whole_rows(data, token))

@@ -42,7 +42,7 @@ def verify_foreign(location: Location, progress: Progress) -> list[Problem] | No
 
 
 def _unverifiable(probe: Probe, found: Found) -> str | None:
-    layout, paths = found
+    layout, paths, _ = found
     if layout == "mds":
         return "is checked as it is converted"
     bare = layout == "raw" or any(path.endswith(_guideloom1.ROWS) for path in paths)

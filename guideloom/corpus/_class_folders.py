@@ -8,17 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from guideloom._inputs import MAX_MEDIA_BYTES, InputFile, Records, first_few, is_clutter, printable
+from guideloom._inputs import HELD_OUT, MAX_MEDIA_BYTES, TRAINING, InputFile, Records, first_few, is_clutter, printable
 from guideloom._shards import INCOMPLETE, MANIFEST
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError
 from guideloom.io import Url
 
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?=(set|data)?(?![a-z]))", re.IGNORECASE)
-_HELD_OUT = re.compile(
-    r"(?<![a-z])(val|valid|validation|test|testing|dev|eval|evaluation|held[-_]?out|hold[-_]?out)"
-    r"(?=(set|data)?(?![a-z]))",
-    re.IGNORECASE,
-)
 # What Windows, WSL and Synology put beside media, beyond the clutter that every reader leaves out.
 _BESIDE_MEDIA = re.compile(r"[/\\](thumbs\.db$|desktop\.ini$|@eaDir[/\\])|:Zone\.Identifier$", re.IGNORECASE)
 _DESCRIPTION = re.compile(r"metadata\.(jsonl?|csv|parquet)|(README|LICEN[CS]E)(\.(md|txt|rst))?", re.IGNORECASE)
@@ -87,7 +81,7 @@ def _suffix(file: InputFile) -> str:
 
 def _refuse_splits(path: str, names: set[str]) -> None:
     """Given the folder above the right one, each split would pass for a class."""
-    if len(names) <= 4 and any(map(_TRAINING.fullmatch, names)) and any(map(_HELD_OUT.fullmatch, names)):
+    if len(names) <= 4 and any(map(TRAINING.fullmatch, names)) and any(map(HELD_OUT.fullmatch, names)):
         shown = first_few(sorted(names))
         raise SchemaError(f"The folders in {path} seem to be splits, not classes: {shown}. Convert each by itself.")
 
@@ -99,7 +93,7 @@ def _refuse_nested(path: str, places: list[list[str]]) -> None:
     inner: dict[str, set[str]] = defaultdict(set)
     for outer, name, *_ in places:
         inner[outer].add(name)
-    has_a_split = len(inner) <= 4 and any(map(_TRAINING.search, inner))
+    has_a_split = len(inner) <= 4 and any(map(TRAINING.search, inner))
     if len(inner) == 1 or has_a_split or len(set.intersection(*inner.values())) > 1:
         outer, name, *_, last = places[0]
         raise SchemaError(
@@ -155,7 +149,7 @@ def _is_a_systems(path: str) -> bool:
 
 def _as_in_training(root: str, names: set[str], file: InputFile, output: str) -> list[str]:
     """Give held-out data the classes of the training folder beside it, so that a label means the same in both."""
-    if not _HELD_OUT.search(os.path.basename(root)):
+    if not HELD_OUT.search(os.path.basename(root)):
         return sorted(names)
     for training in _training_folders(root, file):
         classes = _remote_classes(training, file) if file.url else _local_classes(training, output)
@@ -182,8 +176,8 @@ def _training_folders(root: str, file: InputFile) -> list[str]:
             siblings = [os.path.basename(each["name"].rstrip("/")) for each in entries if each["type"] == "directory"]
         else:
             siblings = [entry.name for entry in os.scandir(parent) if entry.is_dir()]
-    names = sorted(name for name in siblings if _TRAINING.search(name) and name != own)
-    names.sort(key=lambda name: _TRAINING.sub("", name).lower() != _HELD_OUT.sub("", own).lower())
+    names = sorted(name for name in siblings if TRAINING.search(name) and name != own)
+    names.sort(key=lambda name: TRAINING.sub("", name).lower() != HELD_OUT.sub("", own).lower())
     return [os.path.join(parent, name) for name in names]
 
 

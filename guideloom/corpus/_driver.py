@@ -52,7 +52,7 @@ class Build:
         reports = output.reports() if output.has_reports(count) else output.reports(self._is_own)
         finished = [number for number, key in enumerate(self._keys) if output.matches(reports.get(number), key)]
         complete = len(finished) == count
-        if self._claimed and not (complete and self._tasks > 1):  # Another of the tasks may have sealed it.
+        if self._claimed and self._tasks == 1:  # Another array task may have sealed it by now.
             output.check_claim()
         if set(filter(self._is_own, range(count))) - set(finished):
             raise UnfinishedError(

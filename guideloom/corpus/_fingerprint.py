@@ -177,7 +177,15 @@ def _attributes(holder: type | ModuleType) -> dict[str, Any]:
 
 @cache
 def _is_users(module: str | None) -> bool:
-    return _is_users_file(module or "", getattr(sys.modules.get(module or ""), "__file__", None) or "")
+    name = module or ""
+    # A part of a compiled library may have no file of its own.
+    files = (_file_of(sys.modules.get(each)) for each in (name, name.partition(".")[0]))
+    return _is_users_file(name, next(filter(None, files), ""))
+
+
+def _file_of(module: ModuleType | None) -> str:
+    known = getattr(module, "__dict__", {})
+    return str(known.get("__file__") or "".join(known.get("__path__", ())))
 
 
 def _is_users_file(module: str, file: str) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from guideloom._inputs import (
     KEY,
@@ -28,8 +28,10 @@ from guideloom.io import Url
 
 _TAR = re.compile(f"{TAR_SUFFIX}$", re.IGNORECASE)
 _ARROW = re.compile(r"\.(arrow|feather)$", re.IGNORECASE)
-_MAY_HOLD_RECORDS = re.compile(
-    r"\.(tar|tgz|arrow|feather|zip|7z|rar)(\.(?!(idx|index|json|md5|sha\d+)$)\w+)?$", re.IGNORECASE
+# The indexes, statistics and notes that tools leave beside tars and Arrow files.
+_BESIDE_DATA = re.compile(
+    r"\.(idx|index|jsonl?|parquet|csv|tsv|txt|md|ya?ml|lock|log|md5|sha\d+|py|sh)$|(README|LICEN[CS]E|SUMS)$",
+    re.IGNORECASE,
 )
 _MAX_PATHS = 10**6
 
@@ -51,7 +53,7 @@ def spelled_out(path: str) -> list[str]:
         return [path]
     try:
         paths = list(islice(braceexpand(path, escape=False), _MAX_PATHS + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # A brace without its partner is part of a name.
         return [path]
     if len(paths) > _MAX_PATHS:
         raise ValueError(f"The braces in {Url(path).path} name more than {_MAX_PATHS:,} files. Convert them in parts.")
@@ -85,18 +87,20 @@ def _rows_with_classes(classes: dict[str, list[str]], file: InputFile, advance: 
 
 
 def _only(suffix: re.Pattern[str], kind: str, path: str, found: list[InputFile]) -> list[InputFile]:
-    """Leave out the indexes and statistics beside the data. Files that the user named are taken under any name."""
+    """Leave out what only describes the data. Files that the user named are taken under any other name."""
     found = [file for file in found if not file.is_marker]
-    files = [file for file in found if suffix.search(file.name)]
-    is_pattern = glob.has_magic(path) or spelled_out(path) != [path]
-    if found and not files and (is_pattern or len(found) == 1):
+    if len(found) == 1:
         return found
-    if not files:
+    files = [file for file in found if not _BESIDE_DATA.search(file.name)]
+    others = [file.name for file in files if not suffix.search(file.name)]
+    if files and (glob.has_magic(path) or spelled_out(path) != [path]):
+        return files
+    if len(others) == len(files):
         raise DatasetNotFoundError(f"{Url(path).path} holds no {kind} files. Check the path and the layout.")
-    if lost := [file.name for file in found if not suffix.search(file.name) and _MAY_HOLD_RECORDS.search(file.name)]:
+    if others:
         raise SchemaError(
-            f"Beside the {kind} files lies {first_few(lost)}, which may hold records and cannot be read. Finish its "
-            f"download or unpack it, or leave it out with a glob that ends in their suffix."
+            f"Beside the {kind} files lies {first_few(others)}, which may hold records. Name the files that you mean "
+            "with a glob."
         )
     return files
 

@@ -10,7 +10,7 @@ TOKENS = np.arange(8, dtype="u2").tobytes()
 REPLIES = [
     b"",
     "\n<!DOCTYPE html><html><body>Veuillez r\xe9essayer.</body></html>".encode(),
-    b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error> ',
+    b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>',
     b'{"error":"Invalid username"}',
     b"Entry not found\n",
 ]

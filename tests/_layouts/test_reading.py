@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import pickle
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,12 +46,17 @@ DOCUMENT_VIEWS = [
 ]
 
 
+def arguments_for(layout):
+    """Among bare tokens, a file without any is taken only if the layout is named."""
+    return LAYOUTS[layout][1] | ({"layout": layout} if layout == "raw" else {})
+
+
 def written(folder, layout, shards=SHARDS, **options):
-    write, needs = LAYOUTS[layout]
+    write, _ = LAYOUTS[layout]
     folder.mkdir(exist_ok=True)
     for number, documents in enumerate(shards):
         write(folder, f"part-{5 * number}", documents)
-    return open_storage(folder, **needs, **options)
+    return open_storage(folder, **arguments_for(layout), **options)
 
 
 def batches(view, **options):
@@ -90,7 +96,10 @@ def test_a_loss_mask_in_files_of_its_own_is_a_field(tmp_path):
         for number, documents in enumerate(SHARDS):
             writer.extend(number, ({"tokens": d, "loss_mask": np.array(d, int) % 2} for d in documents))
             writer.commit(number)
-    assert_alike(theirs, ours, WINDOW_VIEWS + DOCUMENT_VIEWS)
+    views = [WINDOW_VIEWS[0], WINDOW_VIEWS[2], DocumentDataset]
+    views.append(partial(PackedDataset, sequence_length=32, shift_labels=True, overflow="split"))
+    windows = partial(CausalLMDataset, sequence_length=7, shift_labels=True, overflow="split")
+    assert_alike(theirs, ours, [*views, windows, partial(windows, document_masking=True)])
     with theirs.sync_reader() as reader:
         assert not reader.read(3, 4)["loss_mask"].flags.writeable
 
@@ -220,7 +229,7 @@ def test_a_checkpoint_fits_a_copy_but_not_changed_data(tmp_path, layout):
     next(steps)
     state = first.state_dict()
     shutil.copytree(tmp_path / "here", tmp_path / "there")
-    second = loader(open_storage(tmp_path / "there" / "part-*", **LAYOUTS[layout][1]))
+    second = loader(open_storage(tmp_path / "there" / "part-*", **arguments_for(layout)))
     second.load_state_dict(state)
     np.testing.assert_equal(list(second), list(steps))
     with pytest.raises(CheckpointError, match="data"):

@@ -27,7 +27,7 @@ def folder(tmp_path):
 
 
 def epoch(storage, shuffle, masking):
-    view = CausalLMDataset(storage, 16, shift_labels=True, document_masking=masking)
+    view = CausalLMDataset(storage, 16, shift_labels=True, document_masking=masking, overflow="split")
     with BatchLoader(view, local_batch_size=8, shuffle=shuffle) as loader:
         return list(loader), loader.state_dict()
 

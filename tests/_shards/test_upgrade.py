@@ -204,7 +204,7 @@ def test_a_shard_that_is_rewritten_while_it_is_read_keeps_its_writers_record(tmp
 
         with pytest.raises(UnfinishedError, match="written to while being upgraded"):
             upgrade(path, progress=rewrite)
-        assert len(verify(path)) == (0 if commit else 1)  # The rewrite still shows.
+        assert len(verify(path)) == 1  # The rewrite shows until its writer has closed.
     assert (upgrade(path), records(path)) == (1, [[8], [3]])
 
 

@@ -9,6 +9,7 @@ import lzma
 import random
 import shutil
 import tarfile
+from functools import partial
 
 import fsspec
 import numpy as np
@@ -360,7 +361,7 @@ def test_copies_of_an_image_are_found_and_held_out_together_whatever_their_names
     cli("dedup", tmp_path / "all", "--fields", "data", "--column", "same")
     assert gl.open_storage(tmp_path / "all").column("same").sum() == 25
     assert gl.corpus.dedup(tmp_path / "all", fields="data, class", column="spaced")[0].marked_documents == 24
-    with pytest.raises(SchemaError, match=r"none of \['jpg'\]"):
+    with pytest.raises(SchemaError, match=r"No record .* has \['jpg'\]"):
         gl.corpus.dedup(tmp_path / "all", fields="jpg", column="misspelt")
     gl.convert(source, tmp_path / "split", layout="folders", validation=0.5)
     training, held_out = (
@@ -438,6 +439,8 @@ def test_a_tar_that_is_still_being_fetched_is_not_left_out(tmp_path):
     put_tars(tmp_path / "in", ["0.tar", "1.tar.part"])
     with pytest.raises(SchemaError, match=r"1\.tar\.part, which may hold records"):
         gl.convert(tmp_path / "in", tmp_path / "out")
+    (tmp_path / "in/1.tar.part").rename(tmp_path / "in/1")
+    assert gl.convert(tmp_path / "in/*", tmp_path / "out", layout="webdataset", workers=1).documents == 2
 
 
 def test_the_cache_folder_of_datasets_gives_one_split_without_its_caches(tmp_path):
@@ -485,6 +488,17 @@ def test_tensors_whose_permutation_is_ambiguous_are_refused(tmp_path):
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(48).reshape(2, 2, 3, 4).transpose(0, 2, 3, 1))
     with pytest.raises(RecordError, match="permutation.*ascontiguousarray"):
         gl.convert(arrow_file(tmp_path / "a.arrow", pa.table({"x": tensors})), tmp_path / "out", on_error="skip")
+
+
+def test_a_conversion_that_did_not_decode_is_not_kept(tmp_path, monkeypatch):
+    pages = pa.array([[{"bytes": b"1", "path": "a.jpg"}]])
+    again = partial(gl.convert, arrow_file(tmp_path / "a.arrow", pa.table({"pages": pages})), tmp_path / "out")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("guideloom.corpus._sources.needs_decoding", lambda _: False)
+        again()
+    with pytest.raises(ShardExistsError, match="--overwrite"):
+        again()
+    assert again(overwrite=True).shards_kept == 0
 
 
 def test_json_and_media_are_decoded_at_any_depth(tmp_path):

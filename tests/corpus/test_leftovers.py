@@ -59,10 +59,10 @@ def test_a_marker_does_not_hide_its_folder(tmp_path, bucket, given):
 
 
 @pytest.mark.parametrize("name", ["b.jsonl.gz", "b.txt.zst", "b.parquet"])
-def test_a_download_that_never_began_is_named(tmp_path, name):
+def test_a_download_that_never_began_is_refused(tmp_path, name):
     jsonl(tmp_path / "in/a.jsonl", TEXTS)
     (tmp_path / "in" / name).touch()
-    with pytest.warns(UserWarning, match=f"{name}.*no bytes"):
+    with pytest.raises(RecordError, match=f"{name}.*no bytes"):
         build(tmp_path / "in", tmp_path / "out")
 
 
@@ -73,10 +73,10 @@ def test_a_compressed_file_of_nothing_is_just_empty(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.part", "a.jsonl.bak", "a.jsonl.crdownload", "_temporary/0/a.jsonl"])
-def test_partial_files_and_backups_are_named(tmp_path, name):
+def test_partial_files_and_backups_are_refused(tmp_path, name):
     jsonl(tmp_path / "in/a.jsonl", TEXTS)
     leftover = jsonl(tmp_path / "in" / name, TEXTS[:3])
-    with pytest.warns(UserWarning, match=name):
+    with pytest.raises(ValueError, match=name):
         build(tmp_path / "in", tmp_path / "out")
     assert build_quietly(leftover, tmp_path / "alone").documents == 3
 

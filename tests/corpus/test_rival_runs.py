@@ -240,7 +240,7 @@ def test_of_two_jobs_that_find_a_directory_empty_one_is_refused(tmp_path, monkey
             gl.merge([token_storage(tmp_path / str(token), [[[token]]]).storage_dir], tmp_path / "out")
         else:
             (source := tmp_path / f"{token}.bin").write_bytes(bytes([token, 0]))
-            gl.convert(source, tmp_path / "out", dtype="uint16")
+            gl.convert(source, tmp_path / "out", dtype="uint16", eos_id=token)
 
     def publish(directory, name, *arguments, real=gl._shards._directory.LocalDirectory.publish, **options):
         if name == "dataset.unfinished" and rival.acquire(blocking=False):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -78,8 +79,8 @@ def test_array_tasks_one_after_another(tmp_path, corpus):
 
 def test_array_tasks_at_once(tmp_path, corpus):
     with ThreadPoolExecutor(4) as pool:
-        runs = pool.map(lambda task: cli(*command(tmp_path, corpus | {"task": task, "tasks": 4})), range(4))
-        assert any([json.loads(run.stdout)["complete"] for run in runs])  # noqa: C419
+        run = partial(build, tmp_path / "in", tmp_path / "out", tasks=4, workers=1, **corpus)
+        assert any([summary.complete for summary in pool.map(lambda task: run(task=task), range(4))])  # noqa: C419
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 

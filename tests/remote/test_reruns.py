@@ -15,8 +15,8 @@ def test_half_an_overwrite_is_told_from_a_marker_that_outlived_its_commit(bucket
         writer.append(0, {"tokens": [2]})
         raise KeyError
     left = {name: data for name, data in bucket.files().items() if name.endswith((".unfinished", ".replacing"))}
-    with pytest.warns(UserWarning, match="shard 0"):
-        assert records(storage) == [[1]]
+    with pytest.raises(UnfinishedError, match="shard 0"):
+        records(storage)
     with pytest.raises(UnfinishedError, match="shard 0"):
         storage.seal()
     write(storage, 0, [2], overwrite=True)
