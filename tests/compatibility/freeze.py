@@ -106,7 +106,7 @@ def freeze_tokenizers():
 def freeze_checkpoints():
     frozen = {}
     for name, make in runs.runs(FOLDER).items():
-        run = runs.Run(make())
+        run = runs.Run(make(), runs.Run(make()).state())  # Restored, since some may not be started anew.
         run.take(2)
         frozen[name] = {"state": run.state(), "batches": run.take(14), "last state": run.state()}
     save("checkpoints.json", frozen)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from pkgutil import resolve_name
 
 import fsspec
 import pytest
@@ -114,10 +115,25 @@ def test_a_build_is_kept_after_an_upgrade(release, output, tmp_path, monkeypatch
 def test_a_write_goes_on_where_it_stopped(release, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(release / "half-written", "written")
-    summary = runs_0_2.write()
+    with pytest.raises(gl.ShardExistsError, match="keep_finished=True"):  # It stored no hash of the function.
+        runs_0_2.write()
+    summary = runs_0_2.write(keep_finished=True)
     assert (summary.shards, summary.shards_kept, gl.verify("written")) == (4, 2, [])
     records = [{**record, "data": bytes(record["data"])} for record in gl.DocumentDataset(gl.open_storage("written"))]
     assert records == [record for number in range(12) for record in runs_0_2.media(number)]
+
+
+# CHANGELOG.md gives the step for each of these. Any other default must stay.
+CHANGED_DEFAULTS = {
+    "shift_labels": ("CausalLMDataset", "PackedDataset", "PaddedDataset"),
+    "overflow": ("PackedDataset", "PaddedDataset", "PreferenceDataset"),
+    "drop_last": ("BatchLoader", "StatefulDataLoader", "DataConfig"),
+}
+
+
+def with_todays_defaults(name, arguments):
+    changed = [argument for argument, owners in CHANGED_DEFAULTS.items() if name.endswith(owners)]
+    return [[*argument[:2], "None"] if argument[0] in changed else argument for argument in arguments]
 
 
 def accepts_every_call(now, then):
@@ -133,8 +149,9 @@ def accepts_every_call(now, then):
 def test_names_and_arguments_stay(release):
     pytest.importorskip("transformers")
     now, then = surface.names(), frozen(release, "names")
-    assert sorted(then.keys() - now.keys()) == []
-    assert [name for name, taken in then.items() if taken and not accepts_every_call(now[name] or [], taken)] == []
+    now |= {name: surface.arguments(resolve_name(name)) for name in then.keys() - now.keys()}  # Inherited methods.
+    then = {name: with_todays_defaults(name, taken) for name, taken in then.items() if taken}
+    assert [name for name, taken in then.items() if not accepts_every_call(now[name] or [], taken)] == []
 
 
 @each_entry("flags")
