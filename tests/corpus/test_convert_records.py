@@ -512,3 +512,11 @@ def test_json_and_media_are_decoded_at_any_depth(tmp_path):
     media = {"pages": [picture(0), picture(1)], "pages.path": [None, "b.jpg"]}
     assert records(tmp_path / "out") == [row | media | {"book": {"cover": picture(1), "cover.path": "b.jpg"}}]
     assert gl.open_storage(tmp_path / "out").column("score").tolist() == [2]
+
+
+def test_classes_that_are_too_many_to_store_still_differ(tmp_path, monkeypatch):
+    monkeypatch.setattr("guideloom.corpus._convert._MAX_CLASS_BYTES", 1)
+    for name in ("cat", "dog"):
+        source = class_folders(tmp_path / f"{name}s", {f"{name}/a.jpg": 0})
+        gl.convert(source, tmp_path / name, layout="folders", keep=[])
+    assert attributes(tmp_path / "cat")["classes"]["label"] != attributes(tmp_path / "dog")["classes"]["label"]
