@@ -1,5 +1,6 @@
 """Keeps every test, and every process that one starts, away from real clouds, telemetry and the caller's ranks."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -49,6 +50,10 @@ def pytest_configure(config):
     settings.load_profile("quick" if config.option.quick else "seeded")
     if config.option.quick:
         config.option.markexpr = "not slow and not server"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collecting has imported every large library. Each later collection would walk all their objects.
 
 
 def _skip_for_absent_library(report):
