@@ -74,6 +74,7 @@ def test_changing_the_first_document_leaves_the_second_alone(tmp_path, model, ma
 
 def test_batches_equal_those_of_the_flattening_collator(tmp_path):
     batch = whole(CausalLMDataset(token_storage(tmp_path, [DOCUMENTS]), 30, shift_labels=False, document_masking=True))
+    assert not batch.pop("use_cache")
     ours = {**batch, **flash_attention_arguments(batch)}
     theirs = DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": ids} for ids in DOCUMENTS])
     torch.testing.assert_close(ours, dict(theirs))

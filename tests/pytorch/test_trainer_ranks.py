@@ -35,7 +35,7 @@ def test_gradients_are_shared_after_an_evaluation(tmp_path):
     assert torch.equal(first, second) and torch.allclose(first, train(4), atol=1e-6)
 
 
-@pytest.mark.parametrize("head", ["classifier", "masked", "mamba"])
+@pytest.mark.parametrize("head", ["classifier", "masked", "causal"])
 def test_a_loss_that_is_a_mean_does_not_grow_with_processes_or_accumulation(tmp_path, head):
     storage = built(tmp_path / "data", REVIEWS, keep="label")
     view = gl.PaddedDataset(
@@ -44,7 +44,7 @@ def test_a_loss_that_is_a_mean_does_not_grow_with_processes_or_accumulation(tmp_
     make = {
         "classifier": lambda: tiny("bert", transformers.AutoModelForSequenceClassification, **NO_DROPOUT),
         "masked": lambda: tiny("bert", transformers.AutoModelForMaskedLM, **NO_DROPOUT),
-        "mamba": lambda: tiny("mamba"),
+        "causal": tiny,  # This one does divide by the count.
     }[head]
 
     def train(per_device, accumulated):
