@@ -17,6 +17,7 @@ nav:
       - packing.md
       - mixing.md
       - runs.md
+      - recipes.md
   - Fine-tuning:
       - fine-tuning.md
       - chat.md
