@@ -64,7 +64,12 @@ def find(location: Location, probe: Probe, layout: str | None, *, thorough: bool
 def records_at(location: Location, probe: Probe) -> str | None:
     """Name the layout of tars or Arrow files, by their names. Whatever might be a dataset of tokens comes first."""
     names = _names(location, probe)
-    names = [location.split()[1]] if names is None else _visible(names)
+    if names is None:
+        name = location.split()[1]
+        is_open_ended = name.endswith("*") and not location.is_web
+        names = list(map(os.path.basename, _matches(location, probe))) if is_open_ended else [name]
+    else:
+        names = _visible(names)
     if any(name.endswith(_DATA) or name in (INCOMPLETE, _MDS_INDEX) or SHARD_FILE.fullmatch(name) for name in names):
         return None
     return next((layout for layout, shows in _OF_RECORDS.items() if any(map(shows.fullmatch, names))), None)
@@ -161,14 +166,17 @@ def _named(location: Location, probe: Probe, suffixes: str | tuple[str, ...], *,
     tried = [path + suffix for suffix in (".idx", *_DATA)]
     if paths := _data_files(list(compress(tried, probe.exist(tried))), suffixes):
         return paths
+    matches = _matches(location, probe) or _matches(parent.child(f"{name}.idx"), probe)
+    return _data_files(matches, suffixes) or _data_files(matches, "")
+
+
+def _matches(location: Location, probe: Probe) -> list[str]:
+    """Return the paths that a glob names, or none if the location is no glob."""
     pattern: list[str] = []
     while _GLOB.search(location.path) and _names(location, probe) is None and (step := location.split())[1]:
         location = step[0]
         pattern.insert(0, step[1])
-    if not pattern:
-        return []
-    matches = list(_glob(location, probe, pattern)) or list(_glob(location, probe, [*pattern[:-1], f"{name}.idx"]))
-    return _data_files(matches, suffixes) or _data_files(matches, "")
+    return list(_glob(location, probe, pattern)) if pattern else []
 
 
 def _glob(folder: Location, probe: Probe, pattern: Sequence[str], depth: int = 0) -> Iterator[str]:

@@ -520,3 +520,11 @@ def test_classes_that_are_too_many_to_store_still_differ(tmp_path, monkeypatch):
         source = class_folders(tmp_path / f"{name}s", {f"{name}/a.jpg": 0})
         gl.convert(source, tmp_path / name, layout="folders", keep=[])
     assert attributes(tmp_path / "cat")["classes"]["label"] != attributes(tmp_path / "dog")["classes"]["label"]
+
+
+def test_the_glob_that_leaves_out_held_out_tars_can_be_converted(tmp_path):
+    for name in ("a-train-0", "a-train-1", "a-val-0"):
+        (tmp_path / f"{name}.tar").write_bytes(tar_of([(f"{name}.txt", b"text")]))
+    with pytest.raises(ValueError, match="Give the input as") as refusal:
+        gl.convert(tmp_path, tmp_path / "out")
+    assert gl.convert(str(refusal.value).split("'")[1], tmp_path / "out", workers=1).documents == 2
