@@ -4,6 +4,7 @@ import operator
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -88,6 +89,18 @@ class Storage(Choosing[Out], Generic[In, Out]):
     def storage_dir(self) -> str:
         """Where the data lies."""
         return self._location.path
+
+    @property
+    def num_records(self) -> int:
+        """The number of records."""
+        with closing(self._open_records()) as records:
+            return records.num_records
+
+    @property
+    def num_rows(self) -> int:
+        """The number of their tokens, or other rows. For documents, that of their bytes."""
+        with closing(self._open_records()) as records:
+            return records.num_rows
 
     def sync_writer(self, overwrite: bool = False, *, attributes: Mapping[str, Any] | None = None) -> Writer[In]:
         """Make a writer. A committed shard is replaced only with `overwrite=True`, and then atomically.

@@ -312,3 +312,9 @@ def test_a_saved_selection_opens_without_the_extra_and_in_worker_processes(stora
             print([int(batch["tokens"][0, 0]) for batch in loader])
     """
     assert python(code, tmp_path / "some").stdout == "[6, 13, 27]\n"
+
+
+def test_a_dataset_counts_its_records_and_rows_as_a_selection_does(tmp_path):
+    data = token_storage(tmp_path, numbered([[3, 4], [5]]))
+    assert (data.num_records, data.num_rows) == (3, 12)
+    assert data.take(range(0, data.num_records, 2)).num_rows == 8
