@@ -102,8 +102,8 @@ def _recipe(config: DataConfig, path: str | os.PathLike[str]) -> View[Any]:
     length = shared_view(view).info.samples.rows
     if config.block_size is not None and length not in (None, config.block_size):
         raise ConfigError(
-            f"block_size is {config.block_size:,}, but the samples of {_shown(path)} have {length:,} tokens. Set "
-            "sequence_length in the recipe, and leave block_size out."
+            f"block_size is {config.block_size:,}, but the samples of {_shown(path)} have {length:,} tokens. Make it "
+            "equal to the recipe's sequence_length. Where the config has no block_size, model.max_seq_len stands in."
         )
     return view
 
