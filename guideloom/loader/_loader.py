@@ -236,6 +236,8 @@ class BatchLoader(Loader):
             del settings["shuffle_seed"]
         if self._given_drop_last is None:
             del settings["drop_last"]
+        if self._data().endless and {saved["order"], settings["order"]} <= {repr(InOrder()), repr(FullShuffle())}:
+            del settings["shuffle"], settings["order"]  # A mix is its own order under both.
         return settings
 
     def _takes_saved_seed(self) -> bool:
