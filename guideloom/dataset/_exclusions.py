@@ -77,6 +77,11 @@ def _numbered(name: str, storage: Storage[Any, Any], given: Any) -> Exclusion:
             f"exclude[{name!r}] must be record numbers, or a selection of the source's own data that is no copy, "
             "such as storage.where(...)."
         )
-    if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (count,):
+    if isinstance(given, np.ndarray) and given.dtype == bool:
+        if given.shape != (count,):
+            raise ValueError(
+                f"exclude[{name!r}] has {given.size:,} booleans, but {storage.storage_dir} has {count:,} records. For "
+                "a mask over a selection, give selection.take(mask)."
+            )
         return Exclusion(dataset, given.nonzero()[0], is_mask=True)
     return Exclusion(dataset, distinct(checked_indices(sorted(given) if isinstance(given, Set) else given, count)))

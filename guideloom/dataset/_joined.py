@@ -27,7 +27,7 @@ _MAX_MAPPED_BYTES = 256 * 2**20  # Rows that stay in mapped files take no memory
 def checked_view(name: str, view: View[T]) -> View[T]:
     if not isinstance(view, View):
         raise TypeError(
-            f"{name} must be a view, such as CausalLMDataset(storage, 2048), DocumentDataset(storage) or "
+            f"{name} must be a view, such as CausalLMDataset(storage, ...), DocumentDataset(storage) or "
             f"SequenceDataset(sequence), not {type(view).__name__}."
         )
     return view

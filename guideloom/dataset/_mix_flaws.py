@@ -10,7 +10,8 @@ from guideloom.dataset._join_flaws import join_flaws, shared_by_mixes
 from guideloom.dataset._mix_children import MixChildren
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._overlap import _resolved
-from guideloom.dataset._portions import Portion, overlapping_portions
+from guideloom.dataset._portions import Portion, overlapping_portions, portions_of
+from guideloom.dataset._rebuilt import rebuilt_pairs
 from guideloom.dataset._weights import counts_of
 
 _CHUNK = 2**16
@@ -31,7 +32,9 @@ class MixFlaws:
                 yield max(eras), flaw
         yield from self._idle_sources()
         yield from self._lost_maps()
-        yield from self._repeats()
+        if any(self._is_checked(part.era) for part in self._parts):
+            yield from self._repeats()
+            yield from self._rebuilt()
         yield from self._doubtful_numbers()
 
     def _doubtful_numbers(self) -> Iterator[tuple[int, str]]:
@@ -95,8 +98,6 @@ class MixFlaws:
 
     def _repeats(self) -> Iterator[tuple[int, str]]:
         """Look at what each amendment brings, for data that the mix has given or will give from elsewhere."""
-        if not any(self._is_checked(part.era) for part in self._parts):
-            return
         portions = overlapping_portions([part.view for part in self._parts])
         for number, new in enumerate(portions):
             part = self._parts[new.owner]
@@ -112,6 +113,18 @@ class MixFlaws:
                 yield era, flaw
                 if era == part.era:
                     break
+
+    def _rebuilt(self) -> Iterator[tuple[int, str]]:
+        for old, new in rebuilt_pairs(portions_of([part.view for part in self._parts])):
+            part = self._parts[new.owner]
+            if self._is_checked(part.era):
+                flaw = (
+                    f"The amendment at position {self._eras[part.era].start:,} gives source {part.name!r} documents of "
+                    f"{new.label} that the mix had already from {old.label}, so they would come twice. Build only the "
+                    "new files, or select them with a condition on the column `file`. If you mean to repeat "
+                    "documents, give the amendment allow_repeats=True."
+                )
+                yield part.era, flaw
 
     def _is_checked(self, era: int) -> bool:
         return era > 0 and not self._eras[era].change.get("allow_repeats")

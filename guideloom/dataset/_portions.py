@@ -115,6 +115,15 @@ class Portion:
     def label(self) -> str:
         return self.leaf.path if isinstance(self.leaf, StoredView) else f"a {self.leaf.info.description.text}"
 
+    @property
+    def shards(self) -> Ints:
+        """Its dataset's shards, as numbers that equal shards have in common."""
+        return self.numbering.firsts(self.leaf)
+
+    def has_record(self, record: int) -> bool:
+        """Say whether its storage holds this record of the dataset."""
+        return self.records.meet(self.numbering.runs(self.leaf, np.array([record])))
+
     @cached_property
     def base_identity(self) -> Hashable:
         return _identity(self.base)
@@ -195,10 +204,14 @@ def _leaves(view: OpenView, is_mixed: bool) -> Iterator[tuple[OpenView, bool]]:
         yield from _leaves(child, is_mixed or view.info.endless)
 
 
+def portions_of(views: Sequence[OpenView]) -> list[Portion]:
+    numbering = _Numbering()
+    return [portion for owner, view in enumerate(views) for portion in _portions(owner, view, False, numbering)]
+
+
 def overlapping_portions(views: Sequence[OpenView]) -> list[Portion]:
     """Return, in order, the portions of some views that may meet another one. `meets` tells which pairs do."""
-    numbering = _Numbering()
-    portions = [portion for owner, view in enumerate(views) for portion in _portions(owner, view, False, numbering)]
+    portions = portions_of(views)
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for number, portion in enumerate(portions):
         groups[portion.base_identity, _identity(portion.leaf)].append(number)
@@ -206,17 +219,17 @@ def overlapping_portions(views: Sequence[OpenView]) -> list[Portion]:
     for group in groups.values():
         if len(group) > 1:
             found |= {group[place] for place in _overlapping([portions[number].samples for number in group])}
-    suspects = _sharing_a_shard(list(groups.values()), portions, numbering)
+    suspects = _sharing_a_shard(list(groups.values()), portions)
     for place in _overlapping([portions[group[0]].records for group in suspects]):
         found.update(suspects[place])
     return [portions[number] for number in sorted(found)]
 
 
-def _sharing_a_shard(groups: list[list[int]], portions: list[Portion], numbering: _Numbering) -> list[list[int]]:
+def _sharing_a_shard(groups: list[list[int]], portions: list[Portion]) -> list[list[int]]:
     """Leave out the groups that have their shards to themselves, so that their selections need not be read."""
     leaves = [portions[group[0]].leaf for group in groups]
     uses = Counter(map(_dataset, leaves))
-    shards = {dataset: numbering.firsts(leaf) for dataset, leaf in zip(map(_dataset, leaves), leaves, strict=True)}
+    shards = {_dataset(portions[first].leaf): portions[first].shards for first, *_ in groups}
     datasets = list(shards)
     shared = {datasets[place] for place in _overlapping([_Runs.of(firsts) for firsts in shards.values()])}
     shared |= {dataset for dataset, count in uses.items() if count > 1}

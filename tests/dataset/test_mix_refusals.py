@@ -303,3 +303,35 @@ def test_a_url_in_the_place_of_a_storage_shows_no_password():
 
 def test_a_subset_of_one_sample_takes_any_step(data):
     assert numbers(gl.Subset(windows(data["a"]), slice(2, 5, 10**25))) == [3]
+
+
+@pytest.mark.parametrize("first", [1, -9], ids=["grown at its end", "grown at its start"])
+def test_a_corpus_that_has_grown_and_was_built_again_is_not_new(tmp_path, first):
+    old = token_storage(tmp_path / "old", [records(101, 200)])
+    grown = token_storage(tmp_path / "grown", [records(100 + first, 210)])
+    mix = mix_of(web=gl.train_validation_split(windows(old), 0.1)[0])
+    with pytest.raises(ValueError, match=r"documents of .*grown that the mix had already from .*old"):
+        first_batch(mix.amend(2, append={"web": windows(grown)}), state_at(mix, 2))
+    assert_only_a_stored_run_goes_on(mix.amend(2, append={"web": windows(grown)}), "had already")
+    new_ones = grown.take(range(200, 210) if first == 1 else range(10))
+    assert first_batch(mix.amend(2, append={"web": windows(new_ones)}), state_at(mix, 2))
+    assert first_batch(mix.amend(2, append={"web": windows(grown)}, allow_repeats=True), state_at(mix, 2))
+
+
+def test_a_few_documents_in_common_do_not_make_data_old(data, tmp_path):
+    crawl = token_storage(tmp_path / "crawl", [records(1, 3) + records(500, 40)])
+    assert first_batch(mix_of(a=windows(data["a"])).amend(2, append={"a": windows(crawl)}))
+
+
+def test_a_mask_over_a_selection_is_no_exclusion(data):
+    with pytest.raises(ValueError, match=r"10 booleans.* 40 records.*selection\.take\(mask\)"):
+        mix_of(a=windows(data["a"].take(range(10)))).amend(2, exclude={"a": np.ones(10, bool)})
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_mix_is_restored_whether_or_not_its_loader_shuffles(data, shuffle):
+    mix = mix_of(a=windows(data["a"]), b=windows(data["b"]))
+    before, after = (gl.BatchLoader(mix, local_batch_size=2, shuffle=each) for each in (shuffle, not shuffle))
+    next(batches := iter(before))
+    after.load_state_dict(before.state_dict())
+    assert [batch["input_ids"].tolist() for batch in after] == [batch["input_ids"].tolist() for batch in batches]
