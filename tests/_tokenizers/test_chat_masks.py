@@ -144,6 +144,24 @@ def test_what_cannot_be_shown_or_learned_is_a_bad_record(tmp_path, record, templ
         built(tmp_path, record, template)
 
 
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [
+        ([user("Q"), answer("A", reasoning_content="R")], "reasoning"),
+        ({"messages": [user("Q"), answer("A")], "tools": [tool("dye", "vat")]}, "tools"),
+    ],
+)
+def test_reasoning_and_tools_that_a_template_never_shows_can_be_ignored(tmp_path, record, key):
+    with pytest.raises(RecordError, match=f"--ignore {key}"):
+        built(tmp_path, record, CHATML)
+    assert built(tmp_path, record, CHATML, ignore=key) == built(tmp_path, [user("Q"), answer("A")], CHATML)
+
+
+def test_an_answer_under_another_key_is_not_taken_for_a_missing_one(tmp_path):
+    with pytest.raises(RecordError, match="no 'output' .*another key, rename"):
+        built(tmp_path, {"instruction": "Q", "context": "", "response": "A"}, schema="alpaca")
+
+
 @pytest.mark.parametrize("content", [None, ""])
 def test_a_template_that_wants_null_content_and_arguments_as_text(tmp_path, content):
     calls = "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}"

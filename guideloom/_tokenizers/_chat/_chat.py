@@ -211,7 +211,7 @@ class Chat:
         variables = self._tokens | self._kwargs | kwargs
         turns = self._turns(template, variables, bool(tools))
         located = locate(template, variables | {"tools": tools, "add_generation_prompt": False}, messages, turns.form)
-        dropped = turns.dropped_reasoning(located, messages)
+        dropped = turns.dropped_reasoning(located, messages, self._choices.ignore)
         if len(messages) - 1 in dropped & learned and "reasoning" not in self._choices.ignore:
             raise RecordError(
                 "the chat template leaves out the reasoning of its last answer (give another template with "

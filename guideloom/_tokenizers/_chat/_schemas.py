@@ -104,7 +104,7 @@ def _needed(record: dict[str, Any], key: str, schema: SchemaName) -> Any:
     if record.get(key) is None:
         hint = schema_hint(record, schema)
         if not hint and not any(record.get(name) for name in _ANSWER_KEYS):
-            raise prompt_alone(f"it has no {key!r}")
+            raise prompt_alone(f"it has no {key!r} (if its answer is under another key, rename that)")
         raise RecordError(f"it has no {key!r}, which the schema {schema!r} needs" + (hint and f" (give {hint})"))
     return record[key]
 

@@ -57,13 +57,15 @@ class Turns:
 
     # Real conversations
 
-    def dropped_reasoning(self, located: Located, messages: list[Message]) -> set[int]:
+    def dropped_reasoning(self, located: Located, messages: list[Message], ignored: frozenset[str]) -> set[int]:
         """Refuse a conversation of which something did not come out. Return the answers that lost only reasoning."""
         answers = set()
         for source in sorted(located.missing, key=lambda source: messages[source.message]["role"] != "assistant"):
-            if not self._is_dropped_on_purpose(source, messages):
+            is_ignored = source.kind in ("reasoning", "tools") and source.kind in ignored
+            if not is_ignored and not self._is_dropped_on_purpose(source, messages):
                 raise _left_out(source, messages)
-            answers.add(source.message)
+            if source.kind != "tools":
+                answers.add(source.message)
         previous = 0
         for start, end, source in located.places:
             if start == end and source.kind == "content" and messages[source.message]["role"] == "assistant":
@@ -235,7 +237,9 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 def _left_out(source: MarkedText, messages: list[Message]) -> RecordError:
     remedy = "Give another template with --chat-template"
     if source.kind == "tools":
-        return RecordError(f"the chat template has no place for its 'tools'. {remedy}")
+        return RecordError(
+            f"the chat template has no place for its 'tools'. {remedy} or, if its messages list them, --ignore tools"
+        )
     message = f"message {source.message + 1}, of the role {messages[source.message]['role']!r:.40}"
     if source.kind == "content":
         beside = " beside tool calls" if "tool_calls" in messages[source.message] else ""
@@ -243,8 +247,9 @@ def _left_out(source: MarkedText, messages: list[Message]) -> RecordError:
             f"the chat template does not show where {message}, has its content{beside}: it leaves that out. "
             f"Check the role. Or else: {remedy.lower()}"
         )
-    switch = ", or turn its reasoning on with --template-kwargs" if source.kind == "reasoning" else ""
-    return RecordError(f"the chat template has no place for the {source.kind} of {message}. {remedy}{switch}")
+    if source.kind == "reasoning":
+        remedy += ", turn its reasoning on with --template-kwargs, or give --ignore reasoning"
+    return RecordError(f"the chat template has no place for the {source.kind} of {message}. {remedy}")
 
 
 def _with_empty_answers(places: list[Place], messages: list[Message]) -> list[Place]:
