@@ -20,7 +20,7 @@ from guideloom.pytorch._fit import SHIFTED_TWICE, check_classifier, has_packs, h
 from guideloom.pytorch._loader import StatefulDataLoader
 from guideloom.pytorch._losses import WeighingTrainer
 from guideloom.pytorch._resuming import ResumingTrainer
-from guideloom.pytorch._tokenizer_fit import template_flaw, tokenizer_of, vocabulary_flaw
+from guideloom.pytorch._tokenizer_fit import classifier_flaw, template_flaw, tokenizer_of, vocabulary_flaw
 
 
 class CheckingTrainer(WeighingTrainer, ResumingTrainer):
@@ -53,7 +53,8 @@ class CheckingTrainer(WeighingTrainer, ResumingTrainer):
         self._is_first_step = True
         if (view := self._train_view()) is not None:
             self._check_view(view, is_collated)
-            if self.check_tokenizer and (flaw := template_flaw(view, tokenizer_of(self))):
+            tokenizer = tokenizer_of(self) if self.check_tokenizer else None
+            if flaw := template_flaw(view, tokenizer) or classifier_flaw(view, tokenizer, self.model):
                 self._refuse(flaw)
         if self.args.eval_strategy != "no":
             held_out = self.eval_dataset

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from transformers import DataCollatorForLanguageModeling
 
 from guideloom._kernels import IGNORED
 from guideloom._util import Ints
@@ -38,6 +39,8 @@ def checked(collator: Collator, refuse: Callable[[str], None], samples: list[Any
     """Apply a user's collator, and refuse a batch that has lost the samples' loss mask or their documents' starts."""
     tokens, labels, positions = (_joined(samples, key) for key in ("input_ids", "labels", "position_ids"))
     firsts = _joined(samples, "input_ids", stop=1)  # Taken now, since a collator may change the samples.
+    if isinstance(collator, DataCollatorForLanguageModeling):  # It makes its own labels, and fails to pad others.
+        samples = [_without_labels(sample) for sample in samples]
     batch = collator(samples)
     if not isinstance(batch, Mapping):
         return batch
@@ -54,6 +57,10 @@ def checked(collator: Collator, refuse: Callable[[str], None], samples: list[Any
             "other. Views need no collator: leave it out, or use PaddedDataset, which has one record a row."
         )
     return batch
+
+
+def _without_labels(sample: Any) -> Any:
+    return {key: value for key, value in sample.items() if key != "labels"} if isinstance(sample, Mapping) else sample
 
 
 def _joined(samples: list[Any], key: str, stop: int | None = None) -> Ints:

@@ -33,15 +33,20 @@ def stored_views(view: View[Any]) -> list[StoredView]:
     return [each for each in shared_view(view).walk() if isinstance(each, StoredView)]
 
 
-def first_samples(view: View[Any]) -> list[Mapping[str, Any]]:
-    """Read the first sample of each source that gives dicts, as it is before any map."""
-    batches = [run(read_pass(each, np.zeros(1, np.int64))) for each in stored_views(view) if each.info.length]
-    return [sample for batch in batches for sample in batch.items(0, 1) if isinstance(sample, Mapping)]
+def some_samples(view: View[Any], count: int = 1) -> list[Mapping[str, Any]]:
+    """Read about so many samples that are dicts, as they are before any map. Each source gives at least its first."""
+    sources = [each for each in stored_views(view) if each.info.length]
+    samples: list[Any] = []
+    for source in sources:
+        length = source.info.length
+        indices = np.linspace(0, length - 1, min(length, -(-count // len(sources))), dtype=np.int64)
+        samples += run(read_pass(source, indices)).items(0, len(indices))
+    return [sample for sample in samples if isinstance(sample, Mapping)]
 
 
 def has_packs(view: View[Any]) -> bool:
     """Say whether the samples mark the documents within them."""
-    if not any("position_ids" in sample for sample in first_samples(view)):
+    if not any("position_ids" in sample for sample in some_samples(view)):
         return False
     sample = Samples(view)[0]
     return isinstance(sample, Mapping) and "position_ids" in sample
@@ -63,12 +68,14 @@ def has_shifted_labels(data: Any) -> bool:
     )
 
 
+def is_classifier(model: Any) -> bool:
+    return any(type(each).__name__.endswith("SequenceClassification") for each in model.modules())
+
+
 def check_classifier(view: View[Any], model: Any, has_own_loss: bool) -> None:
     """Refuse padded rows without a class, or whose ends the model would not find."""
     info = shared_view(view).info
-    if not info.samples.pad or not any(
-        type(each).__name__.endswith("SequenceClassification") for each in model.modules()
-    ):
+    if not info.samples.pad or not is_classifier(model):
         return
     if not has_own_loss and has_pairs(view):
         raise ValueError(

@@ -16,7 +16,7 @@ from guideloom.pytorch._fit import Samples, has_pairs, has_shifted_labels, warn_
 from guideloom.pytorch._loader import StatefulDataLoader
 from guideloom.pytorch._probing import replaced
 from guideloom.pytorch._resuming import GuideLoomPosition
-from guideloom.pytorch._tokenizer_fit import save_template, tokenizer_of
+from guideloom.pytorch._tokenizer_fit import end_of_turn, save_template, stop_at, tokenizer_of
 from guideloom.shuffle import LengthGrouped, Order
 
 if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
@@ -63,6 +63,8 @@ class Trainer(CheckingTrainer):
         loader._adds_model_arguments = False  # The trainer knows the model, and adds those that it needs.
         self._check_run(is_collated=self._has_own_collator() if isinstance(data, View) else bool(data._collate_fn))
         self._give_chat_template()
+        if (view := self._train_view()) is not None:
+            stop_at(self.model, end_of_turn(view, tokenizer_of(self)))
         return loader
 
     def _loader_for(self, view: View[Any]) -> StatefulDataLoader:
@@ -239,7 +241,10 @@ def resumable(trainer_class: type[Any]) -> type[Any]:
         from guideloom.pytorch._trl import ADAPTERS
 
         if not (found := [adapter for base, adapter in ADAPTERS.items() if issubclass(trainer_class, base)]):
-            raise TypeError(f"Of TRL's trainers, SFTTrainer and DPOTrainer take views. {trainer_class!r} is neither.")
+            raise TypeError(
+                f"Of TRL's trainers, SFTTrainer and DPOTrainer take views. {trainer_class.__name__} is neither. For a "
+                "reward model, give a subclass of transformers.Trainer whose compute_loss scores both sides of a pair."
+            )
         ours = found[0]
     # Ours comes behind the user's class, so it is called with the library's arguments, whatever that one takes.
     return ours if issubclass(ours, trainer_class) else type(trainer_class.__name__, (trainer_class, ours), {})

@@ -12,15 +12,13 @@ import torch
 import trl
 from accelerate.utils import gather, pad_across_processes, recursively_apply  # type: ignore[import-untyped]
 from torch.nn.functional import pad
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from guideloom._kernels import IGNORED
 from guideloom.dataset import View, shared_view
 from guideloom.pytorch._collators import FILLER, chained, widened
-from guideloom.pytorch._fit import first_samples
 from guideloom.pytorch._loader import StatefulDataLoader
 from guideloom.pytorch._probing import replaced
-from guideloom.pytorch._tokenizer_fit import default_template
+from guideloom.pytorch._tokenizer_fit import end_of_turn, stop_at
 from guideloom.pytorch._trainer import Trainer
 
 _SIDES = ("chosen", "rejected")
@@ -92,27 +90,15 @@ class SFTTrainer(_OnViews, trl.SFTTrainer, Trainer):
         super().__init__(*arguments, **options)
         if (view := self._train_view()) is None:
             return
-        if (end_of_turn := self._end_of_turn(view)) is not None:
-            _stop_at(self.model.generation_config, end_of_turn)
+        ending = end_of_turn(view, self._tokenizer)
+        stop_at(self.model, ending)  # TRL does so when it is made, too.
         stored = shared_view(view).info.samples.tokenizer or {}
         eos_id = self._tokenizer.eos_token_id
-        if self.args.eos_token is not None and eos_id not in (stored.get("eos_id", eos_id), end_of_turn):
+        if self.args.eos_token is not None and eos_id not in (stored.get("eos_id", eos_id), ending):
             raise ValueError(
                 f"eos_token={self.args.eos_token!r} does not go with this view, whose texts do not end with it. Leave "
                 "it out, or build the data with --eos-token."
             )
-
-    def _end_of_turn(self, view: View[Any]) -> int | None:
-        """Return the token that ends an answer, if the view has conversations."""
-        stored = default_template(shared_view(view).info.samples.chat_template)
-        if not stored and not self.processing_class.chat_template:
-            return None
-        renderer = self._tokenizer if stored else self.processing_class
-        token = get_chat_template_end_of_turn_token_id(renderer, chat_template=stored)
-        if stored or token is None:
-            return token
-        # Data need not say which template it was built with.
-        return token if any(token in sample.get("input_ids", ()) for sample in first_samples(view)) else None
 
     def _reject_skip_prepare_without_labels(self, named: Mapping[str, Any], collator: Any) -> None:
         own = {name: data for name, data in named.items() if not isinstance(data, View)}
@@ -125,14 +111,6 @@ class SFTTrainer(_OnViews, trl.SFTTrainer, Trainer):
         if "attention_mask" in batch or "position_ids" in batch:
             return batch
         return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}  # TRL counts tokens by either.
-
-
-def _stop_at(generation_config: Any, token: int) -> None:
-    """Add a stop token, as TRL does for conversations in a dataset of its own."""
-    stops = generation_config.eos_token_id
-    stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
-    if token not in stops:
-        generation_config.eos_token_id = [*stops, token]
 
 
 class DPOTrainer(_OnViews, trl.DPOTrainer, Trainer):

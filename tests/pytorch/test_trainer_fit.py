@@ -165,6 +165,19 @@ def test_a_collator_may_make_labels_that_the_view_allows(tmp_path, answers, text
         assert Trainer(tiny(), arguments(tmp_path), collator, view).train().training_loss > 0
 
 
+def test_the_collator_for_language_modelling_takes_rows_of_any_length(tmp_path, texts):
+    rows = gl.PaddedDataset(texts, 16, shift_labels=False)
+    losses = [
+        Trainer(tiny(), arguments(tmp_path), collator, rows).train().training_loss
+        for collator in (language_modelling(), None)
+    ]
+    assert losses[0] == pytest.approx(losses[1])
+    records = [{"prompt": "Q" * length, "completion": "A"} for length in (2, 3)]
+    rows = gl.PaddedDataset(built(tmp_path / "data", records, schema="prompt-completion"), 16, shift_labels=False)
+    with pytest.raises(ValueError, match="collator makes labels of its own"):
+        Trainer(tiny(), arguments(tmp_path), language_modelling(), rows).train()
+
+
 def test_a_collator_that_counts_positions_anew_is_refused(tmp_path, packs):
     def recounting(samples):
         batch = transformers.default_data_collator(samples)
@@ -211,6 +224,48 @@ def test_a_token_that_is_added_after_the_build_is_no_other_tokenizer(tmp_path):
     assert trainer.train().global_step == 1
 
 
+def test_a_token_that_is_added_after_the_build_is_refused_if_the_data_spells_it(tmp_path):
+    tokenizer = letter_tokenizer()
+
+    def train(name, built_with):
+        storage = built(tmp_path / name, [*TEXTS, "<think>wool"], tokenizer=built_with)
+        view = gl.PaddedDataset(storage, 16, shift_labels=False)
+        return Trainer(tiny(vocab_size=260), arguments(tmp_path), None, view, processing_class=tokenizer).train()
+
+    tokenizer.add_tokens(["<tool>", "<think>"])
+    with pytest.raises(ValueError, match=r"spells '<think>'.*tokenizer=tokenizer"):
+        train("before", letter_tokenizer())
+    assert train("after", tokenizer).global_step == 1
+
+
+def test_a_classifier_reads_its_class_where_its_tokenizer_ends_a_text(tmp_path):
+    records = [{"text": text, "label": len(text) % 2} for text in TEXTS]
+    storage = built(tmp_path / "data", records, keep="label", tokenizer=letter_tokenizer())
+
+    def train(pad_token):
+        tokenizer = letter_tokenizer(pad_token=pad_token)
+        model = tiny(head=transformers.AutoModelForSequenceClassification)
+        view = gl.PaddedDataset(
+            storage, 16, shift_labels=False, columns={"labels": "label"}, pad_id=tokenizer.pad_token_id
+        )
+        trainer = Trainer(model, arguments(tmp_path), None, view, processing_class=tokenizer)
+        trainer.train()
+        return trainer.predict(view).predictions[0], model(**tokenizer(TEXTS[0], return_tensors="pt")).logits[0]
+
+    with pytest.raises(ValueError, match=r"tokenizer.pad_token = '<\|endoftext\|>', and pad_id=256"):
+        train("<|done|>")
+    learned, served = train("<|endoftext|>")
+    assert learned == pytest.approx(served.tolist(), abs=1e-6)
+
+
+def test_a_model_stops_at_the_end_of_the_turns_that_it_has_learned(tmp_path, packs):
+    storage = built(tmp_path / "data", CHATS, chat=True, tokenizer=letter_tokenizer(chat_template=TEMPLATE))
+    for view, stops in (gl.PaddedDataset(storage, 200, shift_labels=False), [256, 257]), (packs, 256):
+        tokenizer = letter_tokenizer(chat_template=TEMPLATE)
+        Trainer(model := tiny(), arguments(tmp_path), None, view, processing_class=tokenizer).train()
+        assert model.generation_config.eos_token_id == stops
+
+
 def test_data_without_a_copy_of_its_tokenizer_is_known_by_the_fingerprint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     view = gl.CausalLMDataset(built(tmp_path / "data", TEXTS, tokenizer=letter_tokenizer()), 8, shift_labels=False)
@@ -224,6 +279,8 @@ def test_without_a_tokenizer_the_models_vocabulary_is_compared(tmp_path, packs):
     for size in 200, 32_000:
         with pytest.raises(ValueError, match=f"257 tokens of 'bytes', and the model has {size:,}"):
             Trainer(tiny(vocab_size=size, eos_token_id=1), arguments(tmp_path), train_dataset=packs).train()
+    with pytest.raises(ValueError, match="ends texts with id 383"):
+        Trainer(tiny(vocab_size=384, eos_token_id=383), arguments(tmp_path), train_dataset=packs).train()
     assert Trainer(tiny(vocab_size=384), arguments(tmp_path), train_dataset=packs).train().global_step == 1
 
 
