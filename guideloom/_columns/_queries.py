@@ -14,6 +14,7 @@ from guideloom._columns._arrow import TEXT, pa, pc
 from guideloom._columns._database import Database, QueryError, duckdb
 from guideloom._columns._documents import Documents
 from guideloom._columns._names import POSITION
+from guideloom._columns._text_order import refuse_text_order
 from guideloom._columns._types import carrier
 from guideloom._util import Ints
 from guideloom.errors import ColumnError
@@ -52,7 +53,8 @@ def where(documents: Documents, condition: str) -> tuple[Ints, int]:
         )
     query, shown = f"SELECT {POSITION}, (\n{condition}\n) FROM documents", repr(condition[:300])
     with Database() as database:
-        mentioned = _mentioned(database, condition, query)
+        nodes = _parsed(database, condition, query)
+        mentioned = _mentioned(nodes, condition)
         fields = [documents.field(name) for name in documents.names if {name.lower(), "*"} & mentioned.keys()]
         for name in _NO_COLUMNS & mentioned.keys() - {field.name.lower() for field in fields}:
             raise documents.unknown(name)
@@ -65,6 +67,7 @@ def where(documents: Documents, condition: str) -> tuple[Ints, int]:
                     f"The condition {shown} gives {' and '.join(kinds)}, but it must be true or false. Compare it with "
                     "something, as in score > 0.7."
                 )
+            refuse_text_order(documents, fields, nodes)
             is_kept, unknown = np.zeros(documents.source.num_records, bool), 0
             for positions, answers in (batch.columns for batch in database.batches(query)):
                 is_kept[positions.to_numpy()] = answers.fill_null(False).to_numpy(zero_copy_only=False)
@@ -94,8 +97,8 @@ def _hint(name: str, condition: str) -> str:
     )
 
 
-def _mentioned(database: Database, condition: str, query: str) -> dict[str, str]:
-    """Check a condition's syntax. Return the names in it, by their lower case, with "*" if it may use any column."""
+def _parsed(database: Database, condition: str, query: str) -> list[dict[str, Any]]:
+    """Check a condition's syntax, and return all the nodes of its tree."""
     shown = repr(condition[:300])
     try:
         duckdb.SQLExpression(condition)  # One expression, and so it cannot close the brackets that the query has.
@@ -107,8 +110,14 @@ def _mentioned(database: Database, condition: str, query: str) -> dict[str, str]
         raise ColumnError(
             f"{shown} is not one SQL condition, such as score > 0.7 AND language = 'en'. {reason}"
         ) from None
+    return list(_nodes(tree))
+
+
+def _mentioned(nodes: list[dict[str, Any]], condition: str) -> dict[str, str]:
+    """Check what a condition calls. Return the names in it, by their lower case, with "*" if it may use any column."""
+    shown = repr(condition[:300])
     names: dict[str, str] = {}
-    for node in _nodes(tree):
+    for node in nodes:
         function = str(node.get("function_name")).lower()
         names |= {name.lower(): name for name in node.get("column_names", ())}
         if node.get("class") == "STAR" or node.get("using_columns") or node.get("ref_type") == "NATURAL":

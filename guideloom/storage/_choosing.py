@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Out = TypeVar("Out")
 
+_FEW = 4  # With more records than this, only zeros and ones are a mask and no list of their numbers.
+
 
 class Choosing(ABC, Generic[Out]):
     """A part of `Storage`. All but `column_names`, `drop_column` and `take` need the extra `select`."""
@@ -180,6 +182,11 @@ def _positions(records: Any, count: int) -> Ints:
         raise TypeError(f"records must be a flat list of numbers or booleans, not an array of shape {array.shape}.")
     if array.dtype == bool and len(array) != count:
         raise ValueError(f"A mask needs a boolean for each of the {count:,} records, but this has {len(array):,}.")
+    if array.dtype.kind in "iu" and len(array) == count > _FEW and 0 <= array.min() <= array.max() <= 1:
+        raise ValueError(
+            f"records has a 0 or a 1 for each of the {count:,} records, so it would choose only the first two. For a "
+            "mask, give booleans, as with records == 1. To repeat those two, call take([0, 1]).take(records)."
+        )
     positions = array.nonzero()[0] if array.dtype == bool else checked_indices(array, count, negative=True)
     if not len(positions):
         raise SelectionError("records chooses none, and a selection cannot be empty.")

@@ -208,3 +208,47 @@ def test_a_join_that_is_larger_than_duckdbs_memory(tmp_path):
         assert (storage.column("x5") == np.arange(count) + 5).all()
     """
     python(code, tmp_path, env={"GUIDELOOM_SQL_MEMORY": "256MB"})
+
+
+@pytest.mark.parametrize(
+    ("values", "condition", "meant"),
+    [
+        ("9 10 100", "{} > (SELECT median({}) FROM documents)", "TRY_CAST(value AS DOUBLE)"),
+        ("9 ? 10", "row_number() OVER (ORDER BY {} DESC, record) = 1", "TRY_CAST(value AS DOUBLE)"),
+        ("9,5 2 10,5", "record = (SELECT arg_max(record, {}) FROM documents)", "replace(value, ',', '.')::DOUBLE"),
+        ("9 8 10", "coalesce({}, '0') > '9'", "value::INTEGER"),
+        ("28/12/2023 15/01/2024 02/03/2024", "{} >= '2024-02-01'", "strptime(value, '%d/%m/%Y')"),
+        ("2023/12/28 2024/01/15 2024/03/02", "{} BETWEEN '2024-02-01' AND '2025-01-01'", "value::DATE"),
+        ("28-Dec-2023 15-Jan-2024 2-Mar-2024", "{} >= '2024-02-01'", "strptime(value, '%d-%b-%Y')"),
+    ],
+)
+def test_numbers_and_dates_are_not_ordered_by_their_spelling(tmp_path, values, condition, meant):
+    storage = built(tmp_path, range(3))
+    storage.add_column("value", values.split())
+    with pytest.raises(gl.ColumnError, match=r"'value' holds text such as .* by its spelling"):
+        storage.where(condition.replace("{}", "value"))
+    assert storage.where(condition.replace("{}", meant)).column("record").tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("values", "condition"),
+    [
+        (["", "2024-01-15", "2024-03-02T10:00:00Z"], "value >= '2024-02'"),
+        (["2023/12/28", "2024/01/15", "2024/03/02"], "value >= '2024/02/01'"),
+        (["007", "010", "100"], "value > '099'"),
+        (["1f", "77", "a0"], "value > '8'"),
+        (["10", "100", "9"], "value::TEXT > '8'"),
+        (["10", "100", "9"], "value = '9' AND row_number() OVER (ORDER BY record, value) = 3"),
+    ],
+)
+def test_text_that_sorts_as_it_is_meant_is_compared(tmp_path, values, condition):
+    storage = built(tmp_path, range(3))
+    storage.add_column("value", values)
+    assert storage.where(condition).column("record").tolist() == [2]
+
+
+def test_a_mask_of_zeros_and_ones_is_not_taken_for_record_numbers(storage):
+    mask = [0, 1, 1, 0, 0, 1]
+    with pytest.raises(ValueError, match="give booleans"):
+        storage.take(mask)
+    assert storage.take([0, 1]).take(mask).column("record").tolist() == mask
