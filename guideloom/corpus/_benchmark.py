@@ -20,7 +20,7 @@ from guideloom.errors import RecordError
 Short: TypeAlias = Literal["error", "skip", "match"]
 
 MIN_WORDS = 5  # Fewer words in a row are shared by chance.
-_MIN_FIELD_WORDS = 9  # One field of a long text may be a stock answer, so it needs more to count by itself.
+_MIN_FIELD_WORDS = 9  # A later part of a long text may be a stock answer, so it needs more to count by itself.
 _MAX_WORDS = 10**8  # Every worker holds their index, of about 20 bytes a word.
 
 
@@ -57,20 +57,24 @@ def read_texts(
             if is_plain_text:  # Each line may be a question.
                 lines = enumerate(text.splitlines(), line)
                 parts = [Text(Place(file=source.name, line=number), words_of(each)) for number, each in lines]
-                least = 1
+                first_least = least = 1
             else:  # A question may appear without its answer.
-                parts = [Text(place, words_of(value)) for value in values if isinstance(value, str) and len(values) > 1]
-                least = MIN_WORDS if len(whole.words) < run_length else _MIN_FIELD_WORDS
-            yield from (part for part in parts if least <= len(part.words) < min(run_length, len(whole.words)))
+                strings = list(_strings(values, with_system=False))
+                parts = [Text(place, words_of(each)) for each in strings] if strings != [text] else []
+                first_least, least = MIN_WORDS, MIN_WORDS if len(whole.words) < run_length else _MIN_FIELD_WORDS
+            for number, part in enumerate(parts):
+                if (least if number else first_least) <= len(part.words) < min(run_length, len(whole.words)):
+                    yield part
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _strings(value: Any, with_system: bool = True) -> Iterator[str]:
     """Yield all the text in a value. Of a message, that is its content."""
     if isinstance(value, dict):
-        yield from _strings(value.get("content", list(value.values())))
+        if with_system or value.get("role") != "system":
+            yield from _strings(value.get("content", list(value.values())), with_system)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _strings(item)
+            yield from _strings(item, with_system)
     elif value is not None:
         yield value.decode() if isinstance(value, bytes) else str(value)
 

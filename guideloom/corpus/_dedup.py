@@ -138,7 +138,21 @@ def _fields_of(fields: list[str] | None, data: Any) -> bytes:
     record = unpacked(data)
     if fields is not None and record.keys().isdisjoint(fields):
         raise SchemaError(f"A record has the fields {list(record)[:20]}, and none of {fields}. Name one that all have.")
+    if fields is not None and (lacking := [name for name in fields if record.get(name) is None]):
+        _refuse_lost_content(record, fields, lacking)
     return packed(record, fields or content_fields(record))
+
+
+def _refuse_lost_content(record: dict[str, Any], fields: list[str], lacking: list[str]) -> None:
+    """Refuse a record whose content has another name, such as png for jpg. Its label alone would make it a copy."""
+    if any(isinstance(record.get(name), memoryview | np.ndarray) for name in fields):
+        return
+    sizes = {name: len(packed(record, [name])) for name in content_fields(record) if record[name] is not None}
+    if sizes and (largest := max(sizes, key=sizes.__getitem__)) not in fields:
+        raise SchemaError(
+            f"A record has no {listed(lacking)} but has {largest!r}, which is not compared, so different records would "
+            f"be marked as copies. Add {largest} to --fields, or name only fields that all records have."
+        )
 
 
 def _hash(marking: Marking, content: Content, part: Part, advance: Callable[[int], None], threads: int | None) -> None:

@@ -143,6 +143,20 @@ def test_every_field_to_compare_must_be_in_some_record(tmp_path):
     assert gl.corpus.dedup(storage, fields="jpg,png,label", workers=1)[0].marked_documents == 0
 
 
+@pytest.mark.parametrize(("usual", "other", "kind"), [("jpg", "png", str.encode), ("question", "prompt", str)])
+@pytest.mark.parametrize("padded", [False, True])
+def test_content_under_another_name_is_not_compared_by_its_label(tmp_path, usual, other, kind, padded):
+    blank = {usual: None, other: None} if padded else {}
+    contents = [(usual, "a" * 20), (other, "b" * 20), (other, "c" * 20), (other, "c" * 20)]
+    storage = gl.DocumentStorage(tmp_path, gl.DocumentFieldsFormat())
+    with storage.sync_writer() as writer:
+        writer.extend(0, [blank | {name: kind(text), "label": 0, "url": "u"} for name, text in contents])
+    with pytest.raises(gl.SchemaError, match=f"Add {other} to --fields"):
+        gl.corpus.dedup(storage, fields=[usual, "label"], workers=1)
+    gl.corpus.dedup(storage, fields=[usual, other, "label"], workers=1)
+    assert storage.column("duplicate").tolist() == [False, False, False, True]
+
+
 class Counting(Executor):
     """Runs calls on a thread, and fails from number `limit` on."""
 
@@ -217,7 +231,7 @@ def test_case_spacing_and_punctuation_make_no_difference(tmp_path, tokenizer):
         f"题目{chinese.replace('，', ', ')}": True,
         " ".join(words[3:15]): False,
         " ".join(words[15:]): False,
-        QUESTION.replace("April", "June"): False,
+        QUESTION.replace("friends", "cousins"): False,
     }
     storage = built(tmp_path / "data", documents, tokenizer=tokenizer)
     records = [{"q": "Too short.", "a": 1}, {"q": " ".join(words[:8]), "a": words[8:]}, {"q": chinese, "a": None}]
@@ -244,6 +258,17 @@ def test_a_short_question_is_matched_whole(tmp_path, form):
     assert storage.column("leak").tolist() == [True, True, False, False]
     assert [example.match.line for example in report.examples] == [1, 2]
     assert report.examples[0].words == "how many threads make up one skein"
+
+
+@pytest.mark.parametrize("form", ["fields", "list", "messages"])
+def test_a_short_question_is_found_without_its_long_answer(tmp_path, form):
+    texts = {"system": "You are a helpful weaver.", "user": SHORT[0], "assistant": QUESTION}
+    storage = built(tmp_path / "data", [f"Quiz: {SHORT[0]} Go!", texts["system"]])
+    messages = [{"role": role, "content": text} for role, text in texts.items()]
+    file = saved(tmp_path / "quiz.jsonl", [texts | {"list": [SHORT[0], QUESTION], "messages": messages}])
+    fields = ["user", "assistant"] if form == "fields" else form
+    gl.corpus.overlap(storage, file, column="leak", text_field=fields, workers=1)
+    assert storage.column("leak").tolist() == [True, False]
 
 
 def test_overlap_refuses_what_could_not_match(tmp_path):
