@@ -15,10 +15,13 @@ from guideloom._inputs._files import InputFile
 from guideloom._inputs._guess import ARROW_CACHE, RECORDS, RECORDS_SUFFIX, TEXT, first_few, is_named_like
 from guideloom.io import COMPRESSED
 
-TRAINING = re.compile(r"(?<![a-z])train(ing)?(?=(set|data)?(?![a-z]))", re.IGNORECASE)
-_HELD_OUT_WORD = r"val|valid|validation|test|testing|dev|devel|eval|evaluation|held[-_]?out|hold[-_]?out"
-HELD_OUT = re.compile(rf"(?<![a-z])({_HELD_OUT_WORD})(?=(set|data)?(?![a-z]))", re.IGNORECASE)
-_ONLY_HELD_OUT = re.compile(rf"({_HELD_OUT_WORD})([-_.]|[0-9]|of)*(\.\w+){{1,2}}", re.IGNORECASE)
+_HUMP = "(?-i:(?<=[a-z])(?=[A-Z]))"  # Where words meet in a name such as myTestSplit.
+_WORD = f"(?:(?<![a-z])|{_HUMP})(%s)(?=(set|data)?(?:(?![a-z])|{_HUMP}))"
+TRAINING = re.compile(_WORD % "train|training", re.IGNORECASE)
+_HELD_OUT_WORD = r"val|valid|validation|test|testing|tst|dev|devel|evals?|evaluation|held[-_]?out|hold[-_]?out"
+HELD_OUT = re.compile(_WORD % _HELD_OUT_WORD, re.IGNORECASE)
+_ONLY_HELD_OUT = re.compile(rf"(split=)?({_HELD_OUT_WORD})([-_.0-9]|of|set|data|split)*(\.\w+){{0,2}}", re.IGNORECASE)
+_FEW_TEXTS = 20  # So few .txt files are the parts of a corpus. More may be documents, which are named by their titles.
 _TAR = re.compile(r".*\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
 _CODE = re.compile(
     r".*\.(py|pyi|ipynb|sh|c|h|cc|cpp|hpp|cu|cs|java|kt|scala|go|rs|js|jsx|mjs|ts|tsx|vue|rb|php|pl|lua|r|jl|swift|m|hs"
@@ -27,10 +30,13 @@ _CODE = re.compile(
 )
 _SCRIPT = re.compile(r".*\.(sh|bash|bat|ps1)|(download|fetch|get|prepare|preprocess).*\.(py|ipynb)", re.IGNORECASE)
 _LEFTOVER = re.compile(  # The folder is Spark's.
-    r"(\.(part|partial|crdownload|download|incomplete|aria2|tmp|bak|backup|old|orig)|~)$|(^|[/\\])_temporary[/\\]",
+    r"(\.(part|partial|crdownload|download|incomplete|aria2|tmp|bak|backup|old|orig|swp)|~)$"
+    r"|(^|[/\\])(_temporary[/\\]|(wget-log(\.[0-9]+)?|nohup\.out)$)",
     re.IGNORECASE,
 )
-_COPY_MARK = re.compile(r"( ?\([0-9]+\)|( - | |_)copy( [0-9]+)?)(?=(\.\w+)*$)|\.[0-9]$", re.IGNORECASE)
+_COPY_MARK = re.compile(
+    r"( ?\([0-9]+\)|( - |[-_. ])(copy( [0-9]+)?|backup|bak|old|orig))(?=(\.\w+)*$)|\.[0-9]$", re.IGNORECASE
+)
 
 _NAME_EACH = "name each file or folder as an input of its own"
 
@@ -68,7 +74,7 @@ def _objection(files: list[InputFile], format_by_name: bool) -> str | None:
             return f"The inputs include {pairs}, so records would come twice. {_leave_out(copies, paths)}"
         leftovers = [path for path in paths if _LEFTOVER.search(path) or is_named_like(ARROW_CACHE, path)]
         if 0 < len(leftovers) < len(paths):
-            what = "an unfinished download, a backup or a cache"
+            what = "an unfinished download, a backup, a log or a cache"
             return f"The inputs include {first_few(leftovers)}, named like {what}. {_leave_out(leftovers, paths)}"
         if scripts := _scripts(paths):
             return f"The inputs include the script {first_few(scripts)} among the data. {_leave_out(scripts, paths)}"
@@ -111,24 +117,41 @@ def _held_out(paths: list[str], is_code: bool) -> str | None:
     packed = [path for path in paths if _is_packed(path)] if not is_code else []
     # The name of a file of many records tells what it is for. Any other may be a title, such as "Turing test.txt".
     training, held_out = _splits(_entries(packed, root))
-    if not training:
-        held_out = [path for path in packed if is_named_like(_ONLY_HELD_OUT, path)]
-        if held_out and not all(HELD_OUT.search(path, len(root)) for path in packed):
-            return f"The inputs include {first_few(held_out)}, named like held-out data. {_leave_out(held_out, paths)}"
     if not (training and held_out):
         training, held_out = _splits(_top_folders(paths, root) if is_code else _entries(paths, root))
         twins = {_without_split(path) for path in training} & {_without_split(path) for path in held_out}
         training = [path for path in training if _without_split(path) in twins]
         held_out = [path for path in held_out if _without_split(path) in twins and not is_named_like(_CODE, path)]
     if not held_out:
+        texts = [path for path in paths if is_named_like(TEXT, path)] if len(paths) <= _FEW_TEXTS else []
+        if not is_code and (held_out := _held_out_alone(sorted({*packed, *texts}), root)):
+            return f"The inputs include {first_few(held_out)}, named like held-out data. {_leave_out(held_out, paths)}"
         return None
     names = {os.path.basename(path) for path in training}
     word = next(TRAINING.finditer(min(names)))[0]
     pattern = names.pop() if len(names) == 1 else f"*{word}*"
+    splits = {*training, *held_out}
+    others = [path for path in paths if splits.isdisjoint(_entries([path], root))]
+    rest = f" That leaves out {first_few(others)}: name what you want of it as further inputs." if others else ""
     return (
         f"The inputs include {first_few(held_out)} beside {first_few(training)}, so held-out data would be trained on. "
         f"Give the input as {_glob(root, training, pattern)!r}, and make each split a dataset of its own."
+        f"{rest}"
     )
+
+
+def _held_out_alone(paths: list[str], root: str) -> list[str]:
+    """Find held-out files beside data that is not named for training: "val.txt", "test/0.tar", or "x_dev" by "x"."""
+    others = {path for path in paths if not HELD_OUT.search(path, len(root))}
+    twins = set(map(_without_split, others))
+
+    def is_held_out(path: str) -> bool:
+        names = re.split(r"[/\\]", path[len(root) :])
+        if any(map(TRAINING.search, names)):
+            return False
+        return _without_split(path) in twins or any(map(_ONLY_HELD_OUT.fullmatch, names))
+
+    return [path for path in paths if others and path not in others and is_held_out(path)]
 
 
 def _is_packed(path: str) -> bool:
@@ -167,7 +190,8 @@ def _splits(entries: list[str]) -> tuple[list[str], list[str]]:
 def _without_split(path: str) -> tuple[str, str]:
     """Return what "wiki.train-01.txt" and "wiki.test.txt" share: a folder, and the other letters before the suffix."""
     folder, name = os.path.split(path)
-    before, *_, after = (TRAINING if TRAINING.search(name) else HELD_OUT).split(name, maxsplit=1)
+    word = TRAINING.search(name) or HELD_OUT.search(name)
+    before, after = (name[: word.start()], name[word.end() :]) if word else ("", name)
     return folder, re.sub(r"-of-|[\W\d_]", "", before + after.partition(".")[0]).lower()
 
 
