@@ -12,7 +12,8 @@ from guideloom._tokenizers import Ids, Tokenizer
 from guideloom.errors import RecordError
 
 _ATTENTION = "attention_mask"
-_KEYS = (_ATTENTION, *MASK_KEYS, "assistant_mask", "assistant_tokens_mask", "label_mask", "loss_masks")
+_OTHER_NAMES = {"attention_masks": _ATTENTION, "label_ids": "labels"}
+_KEYS = (_ATTENTION, *MASK_KEYS, *_OTHER_NAMES, "assistant_mask", "assistant_tokens_mask", "label_mask", "loss_masks")
 _PADDING = "padding"  # The name by which a user says that repeated ids are meant.
 _REPEATS = 3  # This many padding ids in a row, at either end, are no accident.
 
@@ -98,7 +99,8 @@ def _is_all_ones(values: Any) -> bool:
 
 
 def _name(path: str) -> str:
-    return path.rpartition(".")[2]
+    name = path.rpartition(".")[2]
+    return _OTHER_NAMES.get(name, name)
 
 
 def _repeats(ids: list[int], end: int) -> bool:

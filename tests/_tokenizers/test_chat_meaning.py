@@ -53,6 +53,8 @@ def saved(folder, records, kind):
         ("alpaca", "label", True, False),
         ("sharegpt", "kto_tag", True, False),
         ("messages", "label", 1, -1),
+        ("alpaca", "label", "good", "bad"),
+        ("messages", "weight", 1, 0),
     ],
 )
 def test_an_answer_that_is_marked_as_bad_is_not_learned(tmp_path, schema, key, good, bad, kind):
@@ -81,6 +83,8 @@ def test_a_label_that_is_a_class_can_be_ignored_and_kept(tmp_path):
         ("alpaca", "context", "The mill opened in May.", ""),
         ("alpaca", "system_prompt", "Be brief.", None),
         ("prompt-completion", "input", "2, 3", "Q"),
+        ("prompt-completion", "instruction", "Translate.", "Q"),
+        ("messages", "system_message", "Be brief.", None),
     ],
 )
 def test_what_would_be_left_out_is_refused_by_its_key(tmp_path, schema, key, value, none, kind):
@@ -239,3 +243,12 @@ def test_transformers_renders_our_plain_template_to_the_same_ids(tmp_path):
     (ids,), (mask,) = column(tmp_path / "out"), column(tmp_path / "out", "loss_mask")
     assert tokenizer.apply_chat_template(messages)["input_ids"] == ids
     assert tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"] == ids[: mask.index(1)]
+
+
+def test_masks_are_read_under_their_other_names(tmp_path):
+    record = {"text": [5, 6, 7, 0], "attention_masks": [1, 1, 1, 0], "label_ids": [-100, 6, 7, 0]}
+    build([record], tmp_path / "ids")
+    assert column(tmp_path / "ids", "loss_mask") == [[0, 1, 1, 1]]
+    messages = [user("Q"), answer("A") | {"training": False}]
+    with pytest.raises(RecordError, match="learn"):
+        build([{"messages": messages}], tmp_path / "chat", chat=True)

@@ -13,7 +13,7 @@ Message: TypeAlias = dict[str, Any]
 
 MAX_MESSAGES = 4096  # Some templates look through all messages for each message.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_SWITCHES = ("weight", "train", "loss")  # The keys by which a message can be left unlearned.
+_SWITCHES = ("weight", "train", "training", "loss")  # The keys by which a message can be left unlearned.
 _MEDIA_PART = re.compile(r"(input_|output_)?(image|video|audio|file|document)(_url)?")
 
 

@@ -17,16 +17,16 @@ _MEDIA = tuple(
 )
 _PLACEHOLDER = "<image>"
 
-_LABELS = ("label", "kto_tag")
-_NEGATIVE = ("false", "no", "0", "0.0", "-1", "-1.0")  # In a table, a label is text.
+_LABELS = ("label", "kto_tag", "weight")
+_NEGATIVE = ("false", "no", "0", "0.0", "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect")
 
-_SETTING = ("system_prompt", "functions")
+_SETTING = ("system_prompt", "system_message", "functions")
 _BACKGROUND = ("context", "contexts", "passage", *_SETTING)
 _PROMPT_PARTS: dict[SchemaName, tuple[str, ...]] = {
     "messages": _SETTING,
     "sharegpt": _SETTING,
     "alpaca": _BACKGROUND,
-    "prompt-completion": ("input", "history", *_BACKGROUND),
+    "prompt-completion": ("instruction", "input", "history", *_BACKGROUND),
     "preference": ("input", "query", *_BACKGROUND),
 }
 
