@@ -27,6 +27,7 @@ class ValueSplit(NamedTuple):
     size: int
     first: int
     key: str
+    paths: list[str]  # The files that the key covers.
     file: None = None
 
 
@@ -46,26 +47,35 @@ def shards_of_values(
     values: Iterable[Any], shard_bytes: int, shard_inputs: Callable[[int], int]
 ) -> Iterator[ShardInput]:
     """Cut values into shards. `shard_inputs(n)` is the most in the shard that begins with input number n."""
-    pickles: list[bytes] = []
+    pickles, paths = list[bytes](), list[str]()
     number, first, size, key = 0, 1, 0, xxhash.xxh3_128()
 
     def shard() -> ShardInput:
-        return ShardInput(number, [ValueSplit(pickles, size, first, f"{first}:{key.hexdigest()}")])
+        return ShardInput(number, [ValueSplit(pickles, size, first, f"{first}:{key.hexdigest()}", paths)])
 
     for place, value in enumerate(values, 1):
         if size >= shard_bytes or len(pickles) >= shard_inputs(first):
             yield shard()
-            pickles, number, first, size, key = [], number + 1, place, 0, xxhash.xxh3_128()
+            pickles, paths, number, first, size, key = [], [], number + 1, place, 0, xxhash.xxh3_128()
         try:
             pickles.append(pickled(value))
-            key.update(input_digest(value))
+            digest, named = input_digest(value)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise TypeError(
                 f"Input {place:,} cannot be sent to a worker ({error}). Pass what names it, such as a path or a "
                 "number, and open it in the function."
             ) from None
+        key.update(digest)
+        paths += named
         size += len(pickles[-1])
     yield shard()
+
+
+def input_paths(shard: ShardInput) -> Iterator[str]:
+    """Yield the files whose versions are part of a shard's key."""
+    splits: Iterable[Any] = shard.splits
+    for split in splits:
+        yield from [split.source.address] if isinstance(split, FileSplit) else split.paths
 
 
 def records_of_calls(

@@ -12,7 +12,7 @@ from guideloom._inputs import NO_SEPARATOR
 from guideloom._shards import MAX_SHARD
 from guideloom.corpus._job import Encoder
 from guideloom.corpus._line_numbers import with_line_numbers
-from guideloom.corpus._output import Output
+from guideloom.corpus._output import Output, changed_side_files
 from guideloom.corpus._runners import Runner
 from guideloom.corpus._splits import FileSplit, ShardInput
 from guideloom.corpus._summary import BuildSummary, WarningCount, merge_warnings, total
@@ -111,12 +111,21 @@ class Build:
         self._refuse_conflict()  # Before the lock, which makes a folder.
         self._locks.enter_context(output.occupied())
         self._refuse_conflict()
-        for number in output.report_numbers() if self._anew else ():
-            # The first array task forgets all shards, so that none is left to be blended if another task never runs.
-            if self._is_own(number) or not output.is_claimed():
-                output.forget_shards([number])
+        if self._anew:
+            self._forget_earlier_work()
         output.claim(self._encoder.tokenizer_json, self._encoder.command)
         self._claimed = True
+
+    def _forget_earlier_work(self) -> None:
+        """The first array task forgets all shards, so that none is left to be blended if another task never runs.
+
+        After an overwrite that was left unfinished, only a changed file tells its shards from those of this one.
+        """
+        output = self._output
+        is_outdated = bool(changed_side_files(output.stored_reports().values()))
+        for number in output.report_numbers():
+            if self._is_own(number) or is_outdated or not output.is_claimed():
+                output.forget_shards([number])
 
     def _refuse_conflict(self) -> None:
         if not self._overwrite and (conflict := self._output.conflict()):

@@ -54,9 +54,10 @@ def fingerprint_of(function: Any, storage_format: Any) -> Fingerprint:
     return Fingerprint(hasher.of([digest, hasher.surroundings()]).hex(), hasher.unseen)
 
 
-def input_digest(value: Any) -> bytes:
-    """Hash an input. A `Path` within it counts with the size and the time of its file."""
-    return _Hasher(with_files=True).of(value)
+def input_digest(value: Any) -> tuple[bytes, list[str]]:
+    """Hash an input, and list each `Path` within it. Those count with the size and the time of their files."""
+    hasher = _Hasher(with_files=True)
+    return hasher.of(value), hasher.paths
 
 
 class _Hasher:
@@ -67,6 +68,7 @@ class _Hasher:
         self._variables: set[str] = set()  # The names in the environment that were met as text.
         self._names: set[str] = set()  # Those that the user's code uses, of globals and of attributes.
         self.unseen: str | None = None
+        self.paths: list[str] = []
 
     def surroundings(self) -> list[Any]:
         """Return the environment variables and the command line, as far as the code that was hashed reads them."""
@@ -95,6 +97,7 @@ class _Hasher:
         if isinstance(value, set | frozenset):
             return sorted(map(self.of, value))
         if isinstance(value, PurePath):
+            self.paths.append(str(value))
             return str(value), _version(value) if self._with_files else None
         if isinstance(value, np.ndarray) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
             return str(value.dtype), value.shape, xxh3_128_digest(value.ravel().view(np.uint8).data)

@@ -6,7 +6,7 @@ them, and the size of a batch never shows in the output.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
@@ -16,9 +16,11 @@ import xxhash
 
 from guideloom._inputs import MISSING, NOTHING, InputWarning, Records, field, kept_value, not_unicode
 from guideloom._shards import Location
+from guideloom.corpus._calls import input_paths
 from guideloom.corpus._cpus import usable_cpus
 from guideloom.corpus._kept import write_note
 from guideloom.corpus._output import Output
+from guideloom.corpus._side_files import files_read
 from guideloom.corpus._splits import ShardInput
 from guideloom.corpus._summary import Tally
 from guideloom.errors import RecordError
@@ -36,6 +38,7 @@ class Encoder(ABC):
     tokenizer_json: bytes | None = None
     masked = False  # Whether the rows have a loss mask.
     masks_version = 0
+    runs_users_code = False  # Whether files besides the inputs may decide the records.
     function = ""  # Stands for the code that makes the records, where the settings do not. Each shard's report has it.
 
     @abstractmethod
@@ -99,12 +102,14 @@ class Job:
             writers = [stack.enter_context(self.encoder.writer(location)) for location in self.output.locations]
             for writer in writers:
                 writer._begin(shard.number)
-            for batch in self._batches(shard, tally, advance, threads or usable_cpus()):
-                self._write(writers, kept, shard.number, batch, tally)
+            watch = files_read(input_paths(shard)) if self.encoder.runs_users_code else nullcontext(dict[str, str]())
+            with watch as side_files:
+                for batch in self._batches(shard, tally, advance, threads or usable_cpus()):
+                    self._write(writers, kept, shard.number, batch, tally)
             self.output.check_claim()  # Leaving the block commits.
         for part, rows in enumerate(kept if self.output.keep else ()):
             write_note(self.output.kept_values, shard.number, part, list(self.output.keep), rows)
-        self.output.report(shard.number, shard.key, tally)
+        self.output.report(shard.number, shard.key, tally, side_files)
 
     def _batches(
         self, shard: ShardInput, tally: Tally, advance: Callable[[int], None], threads: int

@@ -34,6 +34,7 @@ from guideloom._shards import (
 from guideloom._tokenizers import digest
 from guideloom.corpus._kept import write_columns
 from guideloom.corpus._notes import Notes
+from guideloom.corpus._side_files import has_changed
 from guideloom.corpus._summary import BuildSummary, Tally, WarningCount
 from guideloom.errors import ManifestError, ShardCorruptError, ShardExistsError
 from guideloom.filesystem import VALIDATION
@@ -60,6 +61,13 @@ class Report(msgspec.Struct, omit_defaults=True):
     concerns: list[WarningCount] = []  # Whichever run ends the build warns of these. The name is stored.
     masks: int = 0  # The version of the method that found the answers in conversations.
     function: str = ""  # As the encoder names it.
+    side_files: dict[str, str] = {}  # The version of each file that the function read besides its input.
+
+
+def changed_side_files(reports: Iterable[Report]) -> set[tuple[str, str]]:
+    """Return the files that were read for these shards and have changed since, each with its version then."""
+    versions = {each for report in reports for each in report.side_files.items()}
+    return {(path, version) for path, version in versions if has_changed(path, version)}
 
 
 def _report_name(number: int) -> str:
@@ -87,7 +95,8 @@ class Output:
 
     `settings` are all that decides a shard besides its input. `limits` are None unless bad records are skipped. Shards
     whose masks are of another version than `masks` do not count as finished, so a rerun makes them anew. Nor do those
-    of another `function`, unless `any_function` is set. Array tasks have `shared` set.
+    of another `function`, unless `any_function` is set. Array tasks have `shared` set. Those that
+    write `anew` are another run than the ones whose work they replace.
     """
 
     def __init__(
@@ -100,10 +109,11 @@ class Output:
         *,
         any_function: bool = False,
         shared: bool = False,
+        anew: bool = False,
     ) -> None:
         self.function, self._any_function = function, any_function
         self._shared = shared
-        self._run = digest(settings) if shared else os.urandom(16).hex()
+        self._run = digest([settings, anew]) if shared else os.urandom(16).hex()
         self.keep, self.kept_values = named_paths("keep", settings.get("keep", ())), Notes(location.child(BUILD_FOLDER))
         self.location, self._settings, self._masks = location, settings, masks
         self._limits = None if limits is None else list(limits)
@@ -141,12 +151,11 @@ class Output:
             reason = "holds a finished dataset, and the inputs, the limits or its shards have changed since"
         return ShardExistsError(f"{self.location.path} {reason}. {remedy}") if reason else None
 
-    def functions(self) -> set[str]:
-        """Return the functions that made the shards which are there."""
-        if not self.location.directory().is_used():
-            return set()
-        texts = self._notes.directory().read_many(list(map(_report_name, self.report_numbers())))
-        return {report.function for text in texts if (report := _parsed(text, Report))}
+    def stored_reports(self) -> dict[int, Report]:
+        """Return the reports that are there, whatever work they are of."""
+        numbers = self.report_numbers() if self.location.directory().is_used() else []
+        texts = self._notes.directory().read_many(list(map(_report_name, numbers)))
+        return {number: each for number, text in zip(numbers, texts, strict=True) if (each := _parsed(text, Report))}
 
     def is_unfinished(self) -> bool:
         return self.location.directory().read(INCOMPLETE) is not None
@@ -199,11 +208,12 @@ class Output:
         for claim in map(Claim, self.locations):
             claim.take(f"Run the same {command} again to finish it, or wait for its other tasks.", self._run)
 
-    def report(self, number: int, key: str, tally: Tally) -> None:
+    def report(self, number: int, key: str, tally: Tally, side_files: dict[str, str]) -> None:
         commits = _commits_digest(number, [directory.read(record_name(number)) for directory in self._datasets()])
         limits = self._limits if tally.summary.skipped else None
         concerns = list(tally.warnings.values())
         report = Report(self._input(key), commits, limits, tally.summary, concerns, self._masks, self.function)
+        report.side_files = side_files
         self.write_note(_report_name(number), report)
 
     def reports(self, wanted: Callable[[int], bool] = lambda _: True) -> dict[int, Report]:

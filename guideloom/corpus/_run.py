@@ -72,14 +72,13 @@ class Run:
         self._paths, self._files = paths, find_files(paths, self.location.path, self._storage_options)
         return self._files
 
-    def output(self, encoder: Encoder, *, any_function: bool = False) -> Output:
+    def output(self, encoder: Encoder, *, any_function: bool = False, anew: bool = False) -> Output:
         """Describe the directory as a run with this encoder sees it."""
         settings = {**encoder.settings(), "validation": self._validation}
         settings |= {"keep": [f"{name}={path}" for name, path in self.kept.items()]} if self.kept else {}
         limits, masks = encoder.limits if self._skip else None, encoder.masks_version
-        return Output(
-            self.location, settings, limits, masks, encoder.function, any_function=any_function, shared=self.tasks > 1
-        )
+        how = {"any_function": any_function, "shared": self.tasks > 1, "anew": anew}
+        return Output(self.location, settings, limits, masks, encoder.function, **how)
 
     def make(
         self, shards: Iterable[ShardInput], encoder: Encoder, *, any_function: bool = False, anew: bool = False
@@ -88,7 +87,7 @@ class Run:
 
         With `any_function`, shards count as there whichever function made them. With `anew`, none does.
         """
-        output = self.output(encoder, any_function=any_function)
+        output = self.output(encoder, any_function=any_function, anew=anew)
         workers, executor, scheduler = self._where
         with closing(Build(output, encoder, self._task, self.tasks, self._overwrite, anew)) as build:
             with runner_for(workers, executor, scheduler, [self._output], light=isinstance(shards, Sequence)) as runner:

@@ -13,7 +13,7 @@ from guideloom._shards import PathLike
 from guideloom._util import flag, whole_number
 from guideloom.corpus._calls import default_shard_inputs, records_of_calls, shards_of_values
 from guideloom.corpus._fingerprint import Fingerprint, fingerprint_of
-from guideloom.corpus._output import Output, stored_settings
+from guideloom.corpus._output import Output, changed_side_files, stored_settings
 from guideloom.corpus._packing import FormatEncoder
 from guideloom.corpus._run import OnError, Run, key, paths_or_items
 from guideloom.corpus._runners import Progress
@@ -52,8 +52,8 @@ def write(
     """Store the records that `function` yields for each input, in order, as a sealed dataset.
 
     If the function always gives the same records for an input, the bytes never depend on workers, executor or restarts.
-    Run again, it keeps the shards that are finished, and refuses if the function or a value that it names has changed.
-    The arguments that are not listed here are those of `build`.
+    Run again, it keeps the shards that are finished, and refuses if the function, a value that it names or a file that
+    it reads has changed. The arguments that are not listed here are those of `build`.
 
     Args:
         inputs: A file, folder, glob or URL, or a list of them: the function then gets each file, as a `Path` or, in a
@@ -62,7 +62,7 @@ def write(
         output: The dataset's directory or URL.
         function: Takes one input, and yields any number of records or returns a list of them.
         storage_format: A format for documents or for a stream. By default, `DocumentFieldsFormat()`.
-        name: Stands for what a hash of the function cannot see, such as a library, a database or a file that it opens.
+        name: Stands for what a hash of the function cannot see, such as a library, a model or a database.
             A rerun keeps shards only under the same name, so change it when those change.
         attributes: JSON values that describe the whole dataset, as for `sync_writer`.
         id_field: The key of a record's id, which is kept with its origin.
@@ -91,6 +91,7 @@ def write(
     fingerprint = fingerprint_of(function, storage_format)
     read, id_field = partial(records_of_calls, function), key("id_field", id_field)
     encoder = FormatEncoder(read, settings, storage_format, attributes, id_field, run.kept.values(), fingerprint.digest)
+    encoder.runs_users_code = True
     expected = operator.length_hint(inputs)
     paths, values = paths_or_items(inputs)
     shards: Iterable[ShardInput]
@@ -123,13 +124,16 @@ def _settings(name: str | None, to_keep: dict[str, Any] | None) -> dict[str, Any
 def _refuse_other_work(output: Output, fingerprint: Fingerprint, name: str | None) -> None:
     """Raise unless this function is known to have made all the shards that are there."""
     earlier = stored_settings(output.location) or {}
-    functions = output.functions() if "name" in earlier else set()
+    reports = list(output.stored_reports().values()) if "name" in earlier else []
+    functions = {report.function for report in reports}
     if "" in functions:
         reason = "has shards of GuideLoom 0.2.0, whose function cannot be compared with this one"
     elif functions - {fingerprint.digest}:
         reason = "has shards of another function: its code, a value that it names or the format differs"
     elif functions and fingerprint.unseen and name is None:
         reason = f"has shards of a function that cannot be compared with this one: {fingerprint.unseen}"
+    elif changed := changed_side_files(reports):
+        reason = f"has shards for which the function read {min(changed)[0]}, and that has changed since"
     else:
         return
     raise ShardExistsError(

@@ -66,6 +66,41 @@ def test_overwrite_keeps_nothing_that_a_changed_file_gave(tmp_path, how):
     assert values(tmp_path / "out") == ["new"] * 4
 
 
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_rerun_notices_that_a_file_which_the_function_read_has_changed(tmp_path, finished):
+    def function(number):
+        with open(tmp_path / "log", "a") as log:
+            print(number, file=log)
+        return [{"value": (tmp_path / "side").read_text()}]
+
+    (tmp_path / "side").write_text("old")
+    again = partial(write, range(4), tmp_path / "out", function)
+    share = {} if finished else {"task": 0, "tasks": 2}
+    shards = again(**share).shards
+    (tmp_path / "side").write_text("old")
+    assert again(**share).shards_kept == shards
+    (tmp_path / "side").write_text("new")
+    with pytest.raises(ShardExistsError, match=r"read .*side, and that has changed.*keep_finished"):
+        again()
+    assert again(keep_finished=True).shards_kept == shards
+
+
+@pytest.mark.parametrize("through", ["a file", "a database"])
+def test_array_tasks_that_overwrite_count_no_shard_of_an_unfinished_run(tmp_path, through):
+    side = tmp_path / "side"
+
+    def function(_):  # Nothing notices a look at a file's size, as nothing would a database.
+        return [{"value": len(side.read_text()) if through == "a file" else side.stat().st_size}]
+
+    again = partial(write, range(4), tmp_path / "out", function, tasks=2)
+    side.write_text("1")
+    again(task=0, overwrite=through == "a file")
+    side.write_text("22")
+    assert not again(task=1, overwrite=True).complete
+    assert again(task=0, overwrite=True).complete
+    assert values(tmp_path / "out") == [2] * 4
+
+
 WAYS_TO_A_VALUE = {
     "an assigned global": "size = VALUE\ndef get():\n global size\n size = int(size)\n return size",
     "a closure": "def make(n):\n def get():\n  nonlocal n\n  n += 0\n  return n\n return get\nget = make(VALUE)",
