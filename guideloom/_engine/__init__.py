@@ -22,6 +22,6 @@ from guideloom._engine._frameworks import (
 from guideloom._engine._loader import Loader, StreamLoader
 from guideloom._engine._meshes import is_model_parallel
 from guideloom._engine._positions import indices_at, order_for, read_records
-from guideloom._engine._ranks import check_ranks, jax_ranks, resolve_ranks, undivided_flaws
+from guideloom._engine._ranks import check_ranks, jax_ranks, ranks_wait_for_each_other, resolve_ranks, undivided_flaws
 from guideloom._engine._seeds import NotGiven, ignored_seed_flaws
 from guideloom._engine._streams import marking_last, replayed, shuffled, shuffled_indices

@@ -46,6 +46,7 @@ class Loader(ABC):
     def __init__(self, state_keys: tuple[str, ...]) -> None:
         self._state_keys, self._cursor = state_keys, Cursor(len(state_keys))
         self._is_restored = False
+        self._epoch_was_set_at: tuple[int, State] | None = None  # The position after the latest `set_epoch`.
         self._lightnings_position: tuple[int, State] | None = None  # If Lightning has read a batch beyond it.
 
     @abstractmethod
@@ -87,18 +88,20 @@ class Loader(ABC):
         """The epoch of the next batch. It turns as soon as an epoch's last batch is delivered."""
         return self._cursor.epoch
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, *, restart: bool = False) -> None:
         """Go to the start of another epoch. For the current one, do nothing, so that a restored position stays.
 
         If a state from an epoch's last step was just restored, nothing is left of that epoch, so its pass is empty.
+        With `restart`, go to the epoch's start in any case.
         """
         epoch, cursor = whole_number("epoch", epoch), self._cursor
-        is_finished = epoch == self._epoch_finished_before_restore()
+        is_finished = not flag("restart", restart) and epoch == self._epoch_finished_before_restore()
         if is_finished:
             cursor.rewind()
-        elif epoch != self.epoch:
+        elif restart or epoch != self.epoch:
             cursor.jump_to(epoch)
         cursor.next_pass_is_empty = is_finished
+        self._epoch_was_set_at = cursor.epoch, cursor.state
 
     def _epoch_finished_before_restore(self) -> int | None:
         cursor = self._cursor
@@ -115,6 +118,13 @@ class Loader(ABC):
         """
         if not self._is_restored and not self._cursor.delivered:
             catch_up_with_lightning(self, self.set_epoch)
+        set_at, self._epoch_was_set_at = self._epoch_was_set_at, None
+        if set_at == (self._cursor.epoch, self._cursor.state) and self._goes_on() and not lightning_is_calling():
+            raise ValueError(
+                f"set_epoch({self.epoch}) was called when that epoch was partly read, so this loop could go on or "
+                f"begin again. To go on, leave out that call. To begin again, call loader.set_epoch({self.epoch}, "
+                "restart=True)."
+            )
         iterator = self._epoch_iterator()
         self._lightnings_position = None
         if lightning_is_calling():

@@ -63,6 +63,11 @@ def undivided_flaws(way_out: str) -> tuple[str, ...]:
     )
 
 
+def ranks_wait_for_each_other() -> bool:
+    """Say whether this job has collectives, at which a rank with a step too many would wait for ever."""
+    return bool(_torch_ranks() or jax_ranks())
+
+
 def _count_processes() -> int:
     if found := _torch_ranks():
         return found[1]

@@ -51,8 +51,8 @@ class DataConfig:
         prefetch_factor: Batches that each worker keeps ready. It falls back on 2.
         pin_memory: Whether batches come in page-locked memory. None leaves it to `build_dataloader`'s caller.
         shuffle: Whether each epoch has a new order. Text files and other streams keep theirs.
-        drop_last: Whether to drop the samples that do not fill the last step. By default they are dropped,
-            unless the data has random access and is read in order, as for validation.
+        drop_last: Whether to drop the samples that do not fill the last step. By default, only a shuffled order,
+            a mix and synthetic data drop them, and a restored state brings its own value.
         seed: For the shuffle, the mix and synthetic data. It falls back on 0.
         max_steps: For the training loop. The loader does not stop at it.
         shards: The path or URL of a token dataset, or a dict from several to their weights in a mix.

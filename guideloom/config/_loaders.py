@@ -11,6 +11,7 @@ from guideloom._engine import (
     Batches,
     State,
     StreamLoader,
+    check_state,
     ignored_seed_flaws,
     marking_last,
     replayed,
@@ -30,6 +31,8 @@ _IF_DIVIDED = (
     "If the stream gives each process its own share, or each should load all of it, pass world_size=1 to "
     "build_dataloader."
 )
+_KEEPING_BIT = 2**48  # The one above those of a checksum.
+_KEEPING_NOTE = " [drop_last=False]"
 
 
 class Delivery(NamedTuple):
@@ -141,9 +144,34 @@ class StreamingLoader(StreamLoader):
                 "stream of its own share, and pass world_size=1."
             )
         keys = ("text_offset", "token_offset") if self._text is not None else ("observation_offset", "checksum")
-        super().__init__(keys, dataset, config.micro_batch_size, config.drop_last is not False)
+        super().__init__(keys, dataset, config.micro_batch_size, bool(config.drop_last))
+        self._drop_last_is_given, self._asks_for_shuffle = config.drop_last is not None, config.shuffle
         self.dataset, self.num_workers = dataset, config.num_workers
         self.pin_memory, self._delivery = delivery.pin_memory, delivery
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position. A state can gain no key, so one of its hashes says if the last samples are kept."""
+        state = super().state_dict()
+        if not self._drop_last and self._text is None:
+            state["checksum"] |= _KEEPING_BIT
+        elif not self._drop_last:
+            state["text_fingerprint"] += _KEEPING_NOTE
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Go to a saved position. Unless the config has a `drop_last`, the state brings its own."""
+        saved = check_state(state, self.state_dict())
+        if self._text is None:
+            plain = saved | {"checksum": saved["checksum"] & ~_KEEPING_BIT}
+        else:
+            plain = saved | {"text_fingerprint": saved["text_fingerprint"].removesuffix(_KEEPING_NOTE)}
+        super().load_state_dict(plain, strict)
+        if not self._drop_last_is_given:
+            self._drop_last = plain == saved
+
+    def _is_shuffled(self) -> bool:
+        """A stream keeps its order. But a config that asks for a shuffle is one for training, whose loops go on."""
+        return self._asks_for_shuffle
 
     def _flaws(self) -> tuple[str, ...]:
         return () if self._text is None else self._text._flaws

@@ -33,6 +33,10 @@ class Operation(ABC):
         """How many inputs it handles together, apart from all others. None means no fixed number."""
         return 1
 
+    def _results(self, count: int) -> int:
+        """Say how many records a regular operation gives for so many."""
+        return count
+
     @abstractmethod
     def _run(self, items: Items, context: Context) -> Items: ...
 

@@ -37,6 +37,9 @@ class Batch(_Grouping):
         collate = stack_leaves if self.collate_fn is None else self.collate_fn
         return batched(items, self.batch_size, self.drop_remainder, collate)
 
+    def _results(self, count: int) -> int:
+        return count // self.batch_size if self.drop_remainder else -(-count // self.batch_size)
+
     def _describe(self) -> str:
         return f"Batch({self.batch_size})"
 
@@ -55,6 +58,9 @@ class BatchMap(_Grouping):
 
     def _run(self, items: Items, context: Context) -> Items:
         return mapped_in_groups(items, context.start, self.batch_size, self.drop_remainder, self._apply)
+
+    def _results(self, count: int) -> int:
+        return count - count % self.batch_size if self.drop_remainder else count
 
     def _apply(self, records: list[Any]) -> list[Any]:
         count = len(records)

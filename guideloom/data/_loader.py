@@ -16,6 +16,7 @@ from guideloom._engine import (
     jax_ranks,
     lightning_is_calling,
     order_for,
+    ranks_wait_for_each_other,
     resolve_ranks,
     undivided_flaws,
 )
@@ -34,6 +35,11 @@ _DEFAULT_SEED, _DEFAULT_SHARD_COUNT = NotGiven(0), NotGiven(1)
 _HOW_TO_DIVIDE = (
     "Divide the sampler with Grain's shard_options, or a list of indices with shard_index and shard_count. If it is "
     "divided already, or each should load all of it, pass shard_count=1."
+)
+_UNEQUAL_STEPS = (
+    "The processes of this job could take unequal numbers of steps, and one would then wait for ever for the others. "
+    "Pass num_epochs=None and count the steps, or use StatefulDataLoader, whose ranks end together. If your loop "
+    "allows for unequal steps, pass shard_index and shard_count."
 )
 _ADVICE = (
     "Load a path or a name first, turn a dict of columns into rows, and make a list of a stream or give it to "
@@ -175,6 +181,8 @@ class DataLoader:
             refuse_flaws(undivided_flaws(_HOW_TO_DIVIDE))
         shard = resolve_ranks(None, None, ("shard_index", "shard_count")) if finds_shards else self._shard
         pipeline = Pipeline(source, length, self._operations, order, self._seed, end, *shard)
+        if finds_shards and ranks_wait_for_each_other() and not pipeline.shards_end_together():
+            raise ValueError(_UNEQUAL_STEPS)
         position = Position(pipeline, self._settings(), data, finds_shards)
         position.start_pass(pass_number)
         if start is not None:

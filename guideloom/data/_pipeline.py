@@ -4,6 +4,7 @@ All epochs form one sequence of positions. A state's first number is the offset 
 which shard k takes position `offset + k`. So shards that move in step have equal states.
 """
 
+import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -51,6 +52,17 @@ class Pipeline:
         job = partial(leading._seeded_task, unit) if workers.are_processes else leading._task
         with closing(workers.run(job, tasks)) as items:
             yield from self._apply(items, start, count)
+
+    def shards_end_together(self) -> bool:
+        """Say whether all shards are sure to give the same number of results."""
+        if self.shard_count == 1 or self.end == sys.maxsize:
+            return True
+        counts = {self.end // self.shard_count, -(-self.end // self.shard_count)}
+        for operation in self.operations:
+            if not operation._regular:
+                return False
+            counts = {operation._results(count) for count in counts}
+        return len(counts) == 1
 
     def _divisible(self) -> tuple[int, int]:
         """Count the leading operations that give the same results on separate runs of records, and say of how many."""

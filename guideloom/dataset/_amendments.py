@@ -1,6 +1,7 @@
 """From the arguments of `amend` to the next era."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,19 +20,21 @@ from guideloom.storage import Selection
 def position_of(name: str, at: Any, *, in_any_order: bool = False) -> int:
     """Read a position, or a loader's or a trainer's state as the number of samples before its next one.
 
-    Those must be the mix's first samples, unless `in_any_order`.
+    Those must be the mix's first samples, unless `in_any_order`. What a shuffle buffer holds counts among them.
     """
     if not isinstance(at, Mapping | bytes):
         return whole_number(name, at, 0, MAX_SAMPLES)
     try:
-        if isinstance(at, bytes):  # The record loader's.
-            return int(json.loads(at)["offset"])
+        if isinstance(at, bytes) or "ended" in at:  # Of the record loader's iterator, or of that loader itself.
+            return _record_loaders_position(json.loads(at if isinstance(at, bytes) else at["position"]))
         at = (
             at["stateful_callbacks"]["GuideLoomPosition"]["attributes"]["position"]
             if "stateful_callbacks" in at
             else at
         )
         position = int(at["epoch"]) * int(at["num_samples"]) + int(at["observation_offset"])
+        if at["observation_offset"]:
+            position += min(int(at.get("shuffle_buffer", 0)), int(at["num_samples"]) - int(at["observation_offset"]))
     except (KeyError, TypeError, ValueError):
         raise CheckpointError(f"{name} must be a position, or the dict that a loader's state_dict() gave.") from None
     if str(at.get("order")).startswith("LengthGrouped") and not in_any_order:
@@ -40,6 +43,13 @@ def position_of(name: str, at: Any, *, in_any_order: bool = False) -> int:
             "Such a run cannot be amended or traced. For one that can, mix PackedDatasets, which need no grouping."
         )
     return position
+
+
+def _record_loaders_position(state: dict[str, Any]) -> int:
+    """Its offset counts from the start of a pass. The order names any pass but the first."""
+    later = re.search(r"after set_epoch\(([0-9]+)\)", state["order"])
+    earlier_epochs = int(later[1]) * int(state["num_epochs"]) if later else 0
+    return earlier_epochs * int(state["num_samples"]) + int(state["offset"])
 
 
 def amended(last: Era, at: int, change: dict[str, Any], seed: int, longest: int | None) -> Era:

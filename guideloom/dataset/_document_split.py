@@ -78,7 +78,7 @@ def _remade(view: View[Any], records: Iterator[Ints]) -> View[Any] | None:
     chosen = next(records)
     if not len(chosen):
         return None
-    remade.storage = remade.storage.take(chosen)
+    remade.storage = _marked(remade.storage.take(chosen))
     return remade  # type: ignore[no-any-return]
 
 
@@ -88,7 +88,14 @@ def _split_samples(view: View[Any], size: float, shuffle: bool, seed: int) -> tu
     held_out = _held_out(_Items(hashes, np.ones(len(hashes))), size, shuffle)
     if held_out.all():
         raise _empty_part(size)
-    return Subset(view, _numbers(~held_out, shuffle, seed)), Subset(view, _numbers(held_out, shuffle, seed))
+    train, validation = (_marked(Subset(view, _numbers(chosen, shuffle, seed))) for chosen in (~held_out, held_out))
+    return train, validation
+
+
+def _marked(part: Any) -> Any:
+    """Let a checkpoint tell a selection or a subset from a part of a split by sample, also within a user's class."""
+    part._is_split_by_document = True
+    return part
 
 
 def _sample_hashes(view: OpenView, seed: int) -> NDArray[np.uint64]:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from guideloom.dataset._descriptions import Mapped
+from guideloom.dataset._mapped import OpenMap
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._portions import Portion, overlapping_portions
 from guideloom.dataset._stored import StoredView
@@ -38,15 +38,15 @@ class _Classes(NamedTuple):
 
     field: str
     names: tuple[str, ...] | str  # Very many are stored as one hash.
-    is_mapped: bool
+    maps: tuple[int, ...]  # The `id` of each function that the samples go through.
 
 
-def _classes_under(view: OpenView, is_mapped: bool = False) -> Iterator[tuple[_Classes, str]]:
+def _classes_under(view: OpenView, maps: tuple[int, ...] = ()) -> Iterator[tuple[_Classes, str]]:
     if isinstance(view, StoredView) and isinstance(classes := view.table.schema.attributes.get("classes"), dict):
         for field, names in classes.items():
-            yield _Classes(field, names if isinstance(names, str) else tuple(names), is_mapped), view.path
+            yield _Classes(field, names if isinstance(names, str) else tuple(names), maps), view.path
     for child in view.children.values():
-        yield from _classes_under(child, is_mapped or isinstance(view.info.description, Mapped))
+        yield from _classes_under(child, (*maps, id(view.function)) if isinstance(view, OpenMap) else maps)
 
 
 def _difference(one: _Classes, other: _Classes) -> str | None:
@@ -62,7 +62,7 @@ def _difference(one: _Classes, other: _Classes) -> str | None:
 
 
 def _other_classes(views: list[OpenView]) -> Iterator[tuple[int, str]]:
-    """A user's map may renumber the classes. If both views have one, those may as well only decode."""
+    """A map that only one view has may renumber its classes. If each has its own, those may as well only decode."""
     earlier: dict[_Classes, str] = {}
     for number, view in enumerate(views):
         own = dict(_classes_under(view))
@@ -71,9 +71,9 @@ def _other_classes(views: list[OpenView]) -> Iterator[tuple[int, str]]:
                 if not (difference := _difference(other, classes)):
                     continue
                 fact = f"{other_path} and {path} have other classes: one {classes.field!r} means {difference}."
-                if not (other.is_mapped or classes.is_mapped):
-                    yield number, f"{fact} Renumber one of them with view.map(...), before you join them."
-                elif other.is_mapped and classes.is_mapped:
+                if other.maps == classes.maps:
+                    yield number, f"{fact} Renumber one of them with a view.map(...) of its own, before you join them."
+                elif set(other.maps) - set(classes.maps) and set(classes.maps) - set(other.maps):
                     warnings.warn(f"{fact} Their maps must renumber them.", stacklevel=1)
         earlier = own | earlier
 

@@ -33,7 +33,7 @@ class OpenMap(OpenView):
     """With a `seed`, the function also takes a random generator."""
 
     def __init__(self, source: OpenView, function: Callable[..., Any], name: str | None, seed: int | None) -> None:
-        self._source, self._function, self._seed = source, function, seed
+        self._source, self.function, self._seed = source, function, seed
         self.children, info = {"": source}, source.info
         # Neither random maps that follow each other, nor those of different views, may draw the same numbers.
         depth = sum(isinstance(view, OpenMap) and view._seed is not None for view in source.walk())
@@ -53,11 +53,11 @@ class OpenMap(OpenView):
         for sample, index, draw in own:
             try:
                 if self._seed is None:
-                    result = self._function(sample)
+                    result = self.function(sample)
                 else:
-                    result = self._function(sample, generator_for(self._key, index, draw))
+                    result = self.function(sample, generator_for(self._key, index, draw))
                 if result is None:
-                    raise TypeError(f"{self._function!r} returned None. It must return the sample: a map drops none.")
+                    raise TypeError(f"{self.function!r} returned None. It must return the sample: a map drops none.")
             except Exception as error:
                 error.add_note(f"While mapping sample {index} of {self._source.info.description.text}.")
                 raise

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from guideloom._kernels import Objects, layout_of, objects
@@ -82,7 +83,7 @@ class _OpenPairs(RecordView):
         elif view.overflow == "drop":
             self.leave_out(self._has_long_side(), "drop")
         elif view.overflow == "truncate":
-            self.leave_out(self._spoiled_by_cutting(), "truncate")
+            self.leave_out(self._spoiled(), "truncate")
         description = Pairs(
             path=self.path,
             data=self.source.fingerprint,
@@ -102,12 +103,17 @@ class _OpenPairs(RecordView):
             stored_size=usual * self.dtype.itemsize,
         )
         self.describe_samples(description, samples)
+        if view.overflow == "drop" and (spoiled := self.kept[self._spoiled()]).size:
+            flaw = (
+                f"{len(spoiled):,} pairs of {self.path}, such as record {spoiled[0]:,}, have equal sides or a side "
+                "without a target. Build it again with --overwrite and --on-error skip, or pass overflow='truncate'. "
+                "Either leaves them out."
+            )
+            self.info = replace(self.info, flaws=(flaw,))
 
-    def _spoiled_by_cutting(self) -> NDArray[np.bool_]:
-        long = self._has_long_side()
-        spoiled = np.zeros_like(long)
-        spoiled[long] = [self._is_spoiled(pair) for pair in rows_of_records(self.source, long.nonzero()[0])]
-        return spoiled
+    def _spoiled(self) -> NDArray[np.bool_]:
+        """Mark such pairs among those that are kept. Short ones count too: release 0.2.0 built any pair."""
+        return np.fromiter(map(self._is_spoiled, rows_of_records(self.source, self.kept)), bool, len(self.kept))
 
     def _is_spoiled(self, pair: NDArray[Any]) -> bool:
         """Say whether a pair, once cut, has a side without a target, or prefers a text to itself."""

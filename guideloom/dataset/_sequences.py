@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from guideloom._util import Ints, stack
-from guideloom.dataset._descriptions import hash_of
+from guideloom.dataset._descriptions import hash_of, joint_fingerprint
 from guideloom.dataset._mapped import UserBatch, has_random_map
 from guideloom.dataset._open_view import Info, OpenView, SampleType
 from guideloom.dataset._plain import DocumentDataset
@@ -39,12 +39,13 @@ class SequenceDataset(View[T]):
 class OpenSequence(OpenView):
     def __init__(self, sequence: Any, name: str | None = None) -> None:
         self.sequence = sequence
-        wrapped = [shared_view(view) for view in _views_held_by(sequence)]
-        rows = hash_of([view.info.description.fingerprint for view in wrapped]) if wrapped else probe_rows(sequence)
+        wrapped = [shared_view(view) for view in views_held_by(sequence)]
+        rows = joint_fingerprint(view.info.description for view in wrapped) if wrapped else probe_rows(sequence)
+        data = fingerprint_of(sequence)
+        if _holds_a_split_by_document(sequence):  # States of release 0.2.0 lack `rows`, and have split by sample.
+            data = hash_of(data, "split by document")
         self.info = Info(
-            description=ProbedSequence(
-                length=len(sequence), data=fingerprint_of(sequence), name=name, probed_rows=rows
-            ),
+            description=ProbedSequence(length=len(sequence), data=data, name=name, probed_rows=rows),
             samples=SampleType(form=None, collate=stack),
             group_size=256,
             lazy_group_size=2048,
@@ -79,15 +80,20 @@ class OpenSequence(OpenView):
         return samples
 
 
-def _views_held_by(sequence: Any) -> list[View[Any]]:
-    """Find the views that a user's class, or one such as torch's `Subset`, keeps as attributes or in lists."""
+def views_held_by(holder: Any) -> list[View[Any]]:
+    """Find the views that a user's class, or one such as torch's `Subset`, keeps in attributes, lists or dicts."""
     views = []
-    for value in getattr(sequence, "__dict__", {}).values():
-        if isinstance(value, View):
-            views.append(value)
-        elif type(value) in (list, tuple) and value and isinstance(value[0], View):
-            views += [each for each in value if isinstance(each, View)]
+    for value in getattr(holder, "__dict__", {}).values():
+        values = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        if isinstance(next(iter(values), None), View):
+            views += [each for each in values if isinstance(each, View)]
     return views
+
+
+def _holds_a_split_by_document(holder: Any) -> bool:
+    views = views_held_by(holder)
+    parts = [*views, *(getattr(view, "storage", None) for view in views)]
+    return any(hasattr(part, "_is_split_by_document") for part in parts) or any(map(_holds_a_split_by_document, views))
 
 
 def _wrapper_flaws(sequence: Any, wrapped: list[OpenView]) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from guideloom.dataset._descriptions import Amended, Mix, Shuffled, hash_of
 from guideloom.dataset._document_split import split_by_document
 from guideloom.dataset._open_view import OpenView
 from guideloom.dataset._overlap import differently_cut_sources, repeated_source, repeating_selection, used_children
-from guideloom.dataset._sequences import checked_source, fingerprint_of
+from guideloom.dataset._sequences import checked_source, fingerprint_of, shared_view, views_held_by
 from guideloom.dataset._stored import StoredView
 from guideloom.dataset._subset import OpenSubset, Subset
 from guideloom.dataset._view import View, ViewReader
@@ -51,15 +51,20 @@ def train_validation_split(
         seed: Decides the choice.
         by: "document" keeps a stored document, its exact copies and all pairs with one prompt on one side. It reads
             the data once, and a hash of each document's content picks the side. "sample" divides the samples
-            whatever they hold, in constant time and memory. A sequence of your own is always split by sample.
+            whatever they hold, in constant time and memory. Other sequences are always split by sample.
     """
     source = checked_source("source", source)
     if by not in ("document", "sample"):
         raise ValueError(f"by must be 'document' or 'sample', not {by!r}.")
     shuffle, seed, length = flag("shuffle", shuffle), whole_number("seed", seed), len(source)
     held_out = _count(validation_size, length)
-    if isinstance(source, ViewReader) and by == "document" and _is_stored(source._opened):
-        raise TypeError("A reader cannot be split by document. Split its view instead, or pass by='sample'.")
+    if by == "document" and not isinstance(source, View):
+        inner = [source] if isinstance(source, ViewReader) else views_held_by(source)
+        if any(_is_stored(shared_view(each)) for each in inner):
+            raise TypeError(
+                "A reader, or a class around a view, cannot be split by document. Split its view instead, or pass "
+                "by='sample'."
+            )
     if isinstance(source, View):
         opened = source._reader()._opened
         _check_can_be_split(opened, shuffle)

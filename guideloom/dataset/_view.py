@@ -20,6 +20,11 @@ from guideloom.storage import AsyncResource, Resource, Storage, SyncResource
 T = TypeVar("T")
 U = TypeVar("U")
 
+_IF_UNDER_WAY = (
+    "To go on with a run that is under way in another library's loader, or in a class of your own, give that "
+    "view.sync_reader().open() in the place of the view."
+)
+
 
 class _Indexed(Resource[OpenView]):
     def __len__(self) -> int:
@@ -161,7 +166,8 @@ class View(ABC, Generic[T]):
     def _reader_for_a_run(self) -> ViewReader[T]:
         """Return the reader for indexing the view itself, which is how other libraries' loaders start a run on it."""
         reader = self._reader()
-        refuse_flaws(reader._opened.info.flaws)
+        if flaws := reader._opened.info.flaws:
+            refuse_flaws([*flaws, _IF_UNDER_WAY])
         if reader._has_random_map and _torchs_loader_is_calling():
             raise ValueError(
                 "torch's DataLoader does not tell a dataset the epoch, so random_map would draw the same numbers in "

@@ -22,7 +22,7 @@ from guideloom._engine import (
 )
 from guideloom._tokenizers import Encoder
 from guideloom._util import cut, flag, groups, whole_number
-from guideloom.dataset import OpenView, checked_source, is_indexable, kept_open, refuse_flaws, shared_view
+from guideloom.dataset import OpenView, StoredView, checked_source, is_indexable, kept_open, refuse_flaws, shared_view
 from guideloom.shuffle import Steps, derive_key
 from guideloom.text._rows import RowCollator
 
@@ -31,6 +31,11 @@ _DEFAULT_SEED = NotGiven(0)
 _HOW_TO_DIVIDE = (
     "To divide the source between them, pass their number as world_size. If it is divided already, or each should load "
     "all of it, pass world_size=1."
+)
+_MASK_IS_LOST = (
+    "The source has a loss_mask, as conversations do, and DataPipeline would give its ids without that, so prompts "
+    "would be learned. Give it a PaddedDataset and label_column='labels', or use BatchLoader. For the ids alone, give "
+    "it DocumentDataset(storage).map(lambda record: record['tokens'])."
 )
 
 
@@ -170,9 +175,16 @@ class DataPipeline(StreamLoader):
         return self._buffer > 0
 
     def _flaws(self) -> tuple[str, ...]:
-        flaws, data = super()._flaws(), self._data()
-        if data and self._seed_is_given and not self._buffer:
-            flaws += ignored_seed_flaws(data, self._seed, "DataPipeline's seed")
+        flaws, view = super()._flaws(), self._view()
+        if view is None:
+            return flaws
+        if self._seed_is_given and not self._buffer:
+            flaws += ignored_seed_flaws(view.info, self._seed, "DataPipeline's seed")
+        if self._buffer and view.info.staged:
+            flaws += ("shuffle_buffer would move samples across the stages or amendments of this mix. Leave it out.",)
+        has_mask = any(isinstance(each, StoredView) and "loss_mask" in (each.dtype.names or ()) for each in view.walk())
+        if has_mask and not view.info.runs_user_code and self._collate.label_column is None:
+            flaws += (_MASK_IS_LOST,)
         return flaws
 
     def _settings(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import pytest
 
 import guideloom
 from guideloom import BatchLoader, CheckpointError, DataPipeline
-from guideloom.data import DataLoader
+from guideloom.data import DataLoader, Filter
 
 LAUNCHES = {
     "srun": {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_NTASKS": 8},
@@ -131,6 +131,20 @@ def test_a_pipeline_is_divided_once_it_is_told(launch, kind, buffer):
     resumed.load_state_dict(begun.state_dict())
     assert flat(resumed) == order[6:][1::2]
     assert kind is Stream or len(resumed) == 4
+
+
+def test_shards_that_were_found_may_not_take_unequal_steps_in_a_process_group(monkeypatch):
+    monkeypatch.setattr("guideloom._engine._ranks._torch_ranks", lambda *_: (1, 2))
+    assert flat(DataLoader(range(7), batch_size=2)) == [1, 3, 5]
+    assert next(iter(DataLoader(range(5), operations=[Filter(bool)], num_epochs=None))) == 1
+    assert flat(DataLoader(range(5), batch_size=2, shard_index=1, shard_count=2)) == [1, 3]
+    for loader in (
+        DataLoader(range(5), batch_size=2),
+        DataLoader(range(7), batch_size=2, drop_remainder=True),
+        DataLoader(range(8), operations=[Filter(bool)]),
+    ):
+        with pytest.raises(ValueError, match="unequal numbers of steps.*num_epochs=None.*shard_index"):
+            iter(loader)
 
 
 def test_the_hosts_of_a_jax_job_get_their_shares(monkeypatch):

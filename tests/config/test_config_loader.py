@@ -229,6 +229,24 @@ def test_data_that_is_read_in_order_loses_no_sample():
     assert len(inputs(restored)) == 8
 
 
+@pytest.mark.parametrize("source", ["text", "stream"], indirect=True)
+def test_a_stream_keeps_its_last_samples_unless_a_restored_run_dropped_them(source):
+    settings = {**source, "micro_batch_size": 4}
+    assert len(inputs(loader_of(**settings))) == 11
+    for drop_last, left in (None, 7), (True, 4):
+        loader = loader_of(**settings, drop_last=drop_last)
+        next(iter(loader))
+        for _ in range(2):
+            state, loader = loader.state_dict(), loader_of(**settings)
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        assert len(inputs(loader)) == left
+
+
+def test_stretches_of_training_go_on_if_the_config_asks_for_a_shuffle(source):
+    loader = loader_of(**source)
+    assert inputs(islice(loader, 4)) + inputs(islice(loader, 3)) + inputs(loader) == inputs(loader_of(**source))
+
+
 def test_a_seed_that_a_recipes_mix_would_ignore_is_refused(tmp_path):
     counting_storage(tmp_path / "web", [40])
     recipe = {"version": 2, "sequence_length": 2, "shift_labels": True, "num_samples": 8, "seed": 3}

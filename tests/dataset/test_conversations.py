@@ -65,6 +65,28 @@ def test_long_pairs_are_refused_and_truncating_leaves_a_preference(pairs):
         len(gl.PreferenceDataset(pairs.take([2, 3]), 8, overflow="truncate"))
 
 
+def test_a_pair_that_was_stored_with_equal_sides_is_not_trained_on(tmp_path):
+    sides = {"loss_mask": [0, 1, 0, 0], "rejected": [0, 0, 1, 1], "rejected_mask": [0, 0, 0, 1]}
+    storage = gl.StreamStorage(tmp_path, gl.StreamNumpyFormat([(name, "u2") for name in ("tokens", *sides)]))
+    with storage.sync_writer() as writer:
+        writer.extend(0, [{"tokens": list(text), **sides} for text in (b"qyqn", b"ryry")])
+    assert first_letters(gl.PreferenceDataset(storage, 8, overflow="truncate"), "chosen_input_ids") == "q"
+    dropping = gl.PreferenceDataset(storage, 8, overflow="drop")
+    with pytest.raises(ValueError, match="1 pairs .* record 1, have equal sides.*overflow='truncate'"):
+        next(iter(gl.BatchLoader(dropping)))
+    assert len(restored(dropping, gl.BatchLoader(dropping).state_dict())) == 2
+
+
+def test_a_pipeline_does_not_lose_a_loss_mask(answers, pairs):
+    for source in answers, pairs, PADDED(answers, 16), gl.Subset(PACKED(answers, 16), [0]):
+        with pytest.raises(ValueError, match="has a loss_mask.*label_column='labels'"):
+            next(iter(gl.DataPipeline(source)))
+    (batch,) = gl.DataPipeline(PADDED(answers.take([0]), 16), max_length=4, label_column="labels")
+    assert batch["labels"].tolist() == [[-100, -100, ord("!"), ord("!")]]
+    (batch,) = gl.DataPipeline(gl.DocumentDataset(answers).map(lambda record: record["tokens"]), max_length=1)
+    assert bytes(batch.ravel().tolist()) == b"abc"
+
+
 def test_a_record_whose_label_is_a_column_loses_no_target(tmp_path):
     (storage := answer_storage(tmp_path)).add_column("stars", [1, 2, 3])
     assert [row["labels"] for row in PADDED(storage, 8, overflow="truncate", columns={"labels": "stars"})] == [1, 2, 3]

@@ -52,6 +52,20 @@ def test_stretches_of_training_go_on_and_only_the_first_can_be_a_peek(make):
     assert seen + flat(loader) == order
 
 
+@every_training_loader
+def test_setting_an_epoch_that_is_partly_read_must_say_whether_it_begins_again(make):
+    order, loader = flat(make()), make()
+    list(islice(loader, 2))
+    loader.set_epoch(0)
+    with pytest.raises(ValueError, match=r"partly read.*set_epoch\(0, restart=True\)"):
+        iter(loader)
+    loader.set_epoch(0, restart=True)
+    batches = iter(loader)
+    seen = flat(islice(batches, 2))
+    loader.set_epoch(0)  # Within a loop, it changes nothing.
+    assert seen + flat(islice(batches, 2)) + flat(loader) == order
+
+
 def test_a_stream_is_read_once_however_many_stretches_there_are():
     pipeline = gl.DataPipeline(stream := Stream(), batch_size=3, max_length=1, shuffle_buffer=9)
     assert len({value for _ in range(7) for value in flat(islice(pipeline, 2))}) == 42
@@ -180,3 +194,25 @@ def test_the_record_loader_has_a_state_of_its_own_and_passes_with_new_orders():
     resumed = restored(make(), loader.state_dict())
     resumed.sampler.set_epoch(1)
     assert (flat(resumed), flat(resumed)) == (both[16:], both[12:])
+
+
+def test_an_amendment_at_a_state_begins_after_what_a_shuffle_buffer_holds():
+    def make(view):
+        return gl.DataPipeline(view, batch_size=3, max_length=1, shuffle_buffer=9)
+
+    seen = flat(islice(begun := make(mix()), 4))
+    state = begun.state_dict()
+    rest = flat(restored(make(mix().amend(state, skip=5)), state))
+    assert sorted(seen + rest) == sorted(flat(mix().amend(21, skip=5)))
+    with pytest.raises(gl.CheckpointError, match="amended at position 12"):
+        restored(make(mix().amend(12, skip=5)), state)
+    with pytest.raises(ValueError, match="shuffle_buffer would move samples across the stages"):
+        next(iter(make(mix().amend(21, skip=5))))
+
+
+def test_an_amendment_takes_the_record_loaders_state_of_any_pass():
+    loader = DataLoader(mix(), num_epochs=2)
+    loader.sampler.set_epoch(1)
+    list(islice(batches := iter(loader), 5))
+    for state in loader.state_dict(), batches.get_state():
+        assert mix().amend(state, skip=3).stages[-1][0] == 2 * 42 + 5
