@@ -9,6 +9,7 @@ from guideloom._engine._checkpoint import (
     check_state,
     differences,
     identity,
+    split_advice,
 )
 from guideloom._engine._cursor import Batches, Cursor, RunLoop, State
 from guideloom._engine._frameworks import (

@@ -197,12 +197,19 @@ def check_same_run(saved: Mapping[str, Any], data: Info) -> None:
         raise CheckpointError(f"The state belongs to another run: {changes}.")
 
 
+def split_advice(changes: str) -> str:
+    """Name the step that a run of release 0.2.0 needs, if its split could be what differs."""
+    if not any(sign in changes for sign in ("Subset(", "data_fingerprint")):
+        return ""
+    return " A run that was begun under release 0.2.0 with train_validation_split goes on with by='sample'."
+
+
 def report_differences(changes: str, strict: bool) -> None:
     """Refuse a state of other data or settings or, if not `strict`, warn of it."""
     if changes and strict:
         raise CheckpointError(
             f"The state belongs to other data or settings: {changes}. Change them back to resume exactly, or pass "
-            "strict=False to go on from the same position with other samples."
+            f"strict=False to go on from the same position with other samples.{split_advice(changes)}"
         )
     if changes:
         warnings.warn(

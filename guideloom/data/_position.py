@@ -5,7 +5,15 @@ import math
 import sys
 from typing import Any
 
-from guideloom._engine import STATE_VERSION, Cursor, check_planned_amendments, check_state, differences, identity
+from guideloom._engine import (
+    STATE_VERSION,
+    Cursor,
+    check_planned_amendments,
+    check_state,
+    differences,
+    identity,
+    split_advice,
+)
 from guideloom.data._grain import GrainSampler
 from guideloom.data._pipeline import Pipeline
 from guideloom.dataset import Info, refuse_flaws
@@ -50,6 +58,7 @@ class Position:
         if changes := differences(saved, self._pass_settings(), self.data.description, position):
             raise CheckpointError(
                 f"The state belongs to other data or settings: {changes}. Change them back to resume."
+                + split_advice(changes)
             )
         self._check_shards(saved)
         skips = saved["skips"]

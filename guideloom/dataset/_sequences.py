@@ -42,8 +42,8 @@ class OpenSequence(OpenView):
         wrapped = [shared_view(view) for view in views_held_by(sequence)]
         rows = joint_fingerprint(view.info.description for view in wrapped) if wrapped else probe_rows(sequence)
         data = fingerprint_of(sequence)
-        if _holds_a_split_by_document(sequence):  # States of release 0.2.0 lack `rows`, and have split by sample.
-            data = hash_of(data, "split by document")
+        if _holds_a_split_by_document(sequence) or any(map(_truncation_leaves_out, wrapped)):
+            data = hash_of(data, "new default")  # A state of release 0.2.0 lacks `rows`, and had other samples.
         self.info = Info(
             description=ProbedSequence(length=len(sequence), data=data, name=name, probed_rows=rows),
             samples=SampleType(form=None, collate=stack),
@@ -94,6 +94,10 @@ def _holds_a_split_by_document(holder: Any) -> bool:
     views = views_held_by(holder)
     parts = [*views, *(getattr(view, "storage", None) for view in views)]
     return any(hasattr(part, "_is_split_by_document") for part in parts) or any(map(_holds_a_split_by_document, views))
+
+
+def _truncation_leaves_out(view: OpenView) -> bool:
+    return any(getattr(each.info.description, "overflow", "").startswith("truncate, less") for each in view.walk())
 
 
 def _wrapper_flaws(sequence: Any, wrapped: list[OpenView]) -> tuple[str, ...]:

@@ -33,6 +33,12 @@ def state_of(view):
     return gl.BatchLoader(Wrapper(view)).state_dict()
 
 
+def old_state_of(view):
+    """As release 0.2.0 stored it."""
+    state = state_of(view)
+    return state | {"data_fingerprint": re.sub(r" \[rows=\w+\]", "", state["data_fingerprint"])}
+
+
 def test_a_checkpoint_knows_the_settings_of_a_wrapped_view(storage):
     one, other = (gl.train_validation_split(windows(storage), 4, seed=seed, by="sample")[0] for seed in (1, 2))
     assert len(restored(Wrapper(one), state_of(one))) == 16
@@ -51,11 +57,22 @@ PARTS = {
 
 @pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
 def test_a_state_that_knows_only_a_wrappers_length_notices_a_split_by_document(storage, part):
-    state = state_of(part(storage, "sample"))
-    state["data_fingerprint"] = re.sub(r" \[rows=\w+\]", "", state["data_fingerprint"])  # As release 0.2.0 stored it.
+    state = old_state_of(part(storage, "sample"))
     assert len(restored(Wrapper(part(storage, "sample")), state)) == len(part(storage, "document")) == 16
-    with pytest.raises(gl.CheckpointError, match="data_fingerprint"):
+    with pytest.raises(gl.CheckpointError, match="goes on with by='sample'"):
         restored(Wrapper(part(storage, "document")), state)
+
+
+@pytest.mark.filterwarnings("ignore:.*are dropped")
+def test_such_a_state_notices_that_truncation_leaves_records_out(tmp_path):
+    answers = answer_storage(tmp_path).take([2, 1, 0])
+    kept, less = (
+        gl.Subset(gl.PaddedDataset(answers, 8, shift_labels=False, overflow=overflow), range(2))
+        for overflow in ("truncate_all", "truncate")
+    )
+    assert len(restored(Wrapper(kept), old_state_of(kept))) == 2
+    with pytest.raises(gl.CheckpointError):
+        restored(Wrapper(less), old_state_of(kept))
 
 
 def test_a_wrapped_view_is_not_split_by_sample_unasked(storage):
