@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from guideloom._inputs._arrow import holds_json, open_arrow, with_json_decoded
 from guideloom._inputs._content import open_bytes, open_content, why_not_text
 from guideloom._inputs._files import InputFile, find_files, printable
-from guideloom._inputs._guess import first_few, is_clutter
+from guideloom._inputs._guess import RECORDS, first_few, is_clutter, is_named_like
 from guideloom._inputs._lines import NO_SEPARATOR
 from guideloom._inputs._parquet import open_parquet
 from guideloom._inputs._read import read_records, sound_records

@@ -20,9 +20,20 @@ from fsspec.utils import infer_compression
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from guideloom._engine import State
-from guideloom._inputs import checked_encoding, find_files, first_few, is_clutter, open_bytes, why_not_text
+from guideloom._inputs import (
+    RECORDS,
+    InputFile,
+    checked_encoding,
+    find_files,
+    first_few,
+    is_clutter,
+    is_named_like,
+    open_bytes,
+    why_not_text,
+)
 from guideloom._tokenizers import Encoder
 from guideloom._util import whole_number
+from guideloom.config._text_file import TextFile
 from guideloom.config._tokens import CharTokenizer, blocks_of, encoded_pieces, pieces_of
 from guideloom.dataset import refuse_flaws
 from guideloom.errors import CheckpointError, RecordError
@@ -64,6 +75,13 @@ class SyntheticTokenDataset(Dataset[Sample]):
         return f"synthetic, block_size {self.block_size}, vocab_size {self.vocab_size}, seed {self.seed}"
 
 
+def _one_file(path: str | os.PathLike[str]) -> InputFile:
+    files = find_files([path], None, {})
+    if len(files) != 1:
+        raise FileNotFoundError(f"{Url(os.fspath(path)).path} is not one text file. For many, use `guideloom build`.")
+    return files[0]
+
+
 class TextFileTokenDataset(IterableDataset[Sample]):
     """A text file's tokens in blocks: `block_size` `input_ids`, and as `labels` the token after each.
 
@@ -81,16 +99,17 @@ class TextFileTokenDataset(IterableDataset[Sample]):
         *,
         encoding: str | None = None,
     ) -> None:
-        files = find_files([path], None, {})
-        if len(files) != 1:
-            raise FileNotFoundError(
-                f"{Url(os.fspath(path)).path} is not one text file. For many files, use `guideloom build`."
-            )
-        self.path, self._file = path, files[0]
+        self.path, self._file = path, _one_file(path)
         self.encoding = checked_encoding(encoding)
         self.block_size = whole_number("block_size", block_size, 1)
         self.tokenizer = CharTokenizer(vocab_size) if tokenizer is None else tokenizer
         self._encoder = Encoder(self.tokenizer, prefer_encode=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_file"], TextFile):
+            self._file = _one_file(state["_file"].local_path() or self.path)
+            self.encoding = None
 
     def __iter__(self) -> Iterator[Sample]:
         refuse_flaws(self._flaws)
@@ -131,6 +150,8 @@ class TextFileTokenDataset(IterableDataset[Sample]):
             mistake = why_not_text(name, open_text(file, name, self.encoding)[0].peek())
         if len(members) > 1:
             return (f"text_path reads one file, but {name} holds {first_few(members)}. Unpack it, and {_BUILD}.",)
+        if not mistake and is_named_like(RECORDS, name):
+            return (f"{name} holds records, whose keys and quotes would be learned. Name it .txt, or {_BUILD}.",)
         return (f"{mistake} To read it just as it is, {_BUILD} and --format text.",) if mistake else ()
 
     @contextmanager

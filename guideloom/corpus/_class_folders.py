@@ -24,6 +24,7 @@ _SUFFIXES = {
 }
 _KINDS = {f".{suffix}": kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _OTHER = "other files"
+_NO_CLASS = {"images", "imgs", "audio", "videos", "files", "data"}  # Folders for files whose labels are in a list.
 
 
 def class_files(path: str, found: Sequence[InputFile], output: str) -> tuple[str, list[InputFile], list[str]]:
@@ -154,6 +155,11 @@ def _as_in_training(root: str, names: set[str], file: InputFile, output: str) ->
     for training in _training_folders(root, file):
         classes = _remote_classes(training, file) if file.url else _local_classes(training, output)
         if names.isdisjoint(classes):  # As in few-shot learning, where no label is shared.
+            if classes and names <= _NO_CLASS:
+                raise SchemaError(
+                    f"{os.path.basename(root)} has none of the classes of {os.path.basename(training)} beside it, only "
+                    f"{first_few(sorted(names))}. Sort its files into folders by class, or use corpus.write."
+                )
             continue
         if unknown := names - classes:
             raise SchemaError(

@@ -32,7 +32,7 @@ class IdsReader:
         self.keys = tuple(path for path in paths if path != text_field and ignored.isdisjoint((path, _name(path))))
         self._tokenizer = tokenizer
         pad_id = tokenizer.token_id(tokenizer.named_tokens().get("pad_token", ""))
-        self._padding_ids = () if _PADDING in ignored else (pad_id, tokenizer.eos_id)
+        self._padding_ids = () if _PADDING in ignored else (pad_id, tokenizer.eos_id, 0)  # pad_sequence uses 0.
 
     def telling(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Return those of `keys` that a record has, apart from an attention mask that marks no padding."""

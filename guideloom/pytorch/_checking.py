@@ -87,13 +87,13 @@ class CheckingTrainer(WeighingTrainer, ResumingTrainer):
         with self._counting(has_shifted_labels(self._train_view())):
             return super().get_batch_samples(*arguments, **options)
 
-    def training_step(self, *arguments: Any, **options: Any) -> Any:
+    def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
         """In the first step, find out what the user's loss does with shifted labels."""
         with ExitStack() as changes:
             if self._is_first_step:
                 self._is_first_step = False
                 changes.enter_context(self._watching_labels(self._train_view()))
-            return super().training_step(*arguments, **options)
+            return super().training_step(model, inputs, *more, **options)
 
     @contextmanager
     def _watching_labels(self, view: View[Any] | None) -> Iterator[None]:

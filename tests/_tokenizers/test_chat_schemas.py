@@ -229,8 +229,9 @@ def test_a_mask_loses_its_padding_too(tmp_path):
 
 
 def test_padding_that_nothing_marks_is_refused(tmp_path):
-    with pytest.raises(RecordError, match="looks like padding"):
-        build([{"input_ids": [7, 2, 2, 2]}], tmp_path, **IDS)
+    for ids in [7, 2, 2, 2], [7, 0, 0, 0], [0, 0, 0, 7]:
+        with pytest.raises(RecordError, match="looks like padding"):
+            build([{"input_ids": ids}], tmp_path, **IDS)
     build([{"input_ids": [7, 2, 2, 2]}], tmp_path, ignore="padding", **IDS)
     assert column(tmp_path) == [[7, 2, 2, 2]]
 

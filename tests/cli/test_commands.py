@@ -155,7 +155,7 @@ def test_a_step_is_what_the_loader_delivered(dataset, view, order, flags):
 def test_show_explains_wrong_arguments(dataset):
     assert "out of range for a length of 80" in failure("show", dataset, 80)
     assert "need --sequence-length" in failure("show", dataset, "--step", 0, "--view", "packed")
-    assert "too few for one step" in failure("show", dataset, "--step", 0, "--batch-size", 81)
+    assert "too few for one step" in failure("show", dataset, "--step", 0, "--batch-size", 81, "--drop-last")
     assert "without --shuffle" in failure("show", dataset, "--step", 0, "--seed", 1)
     assert "more. See --limit" in cli("show", dataset, "--limit", 2).stdout
 
@@ -169,7 +169,8 @@ def test_show_marks_what_is_learned(tmp_path):
 
 def test_show_finds_the_tokenizer_beside_the_data_or_shows_ids(tmp_path):
     tokenizer = word_tokenizer(tmp_path / "t.json", ["warp", "weft"])
-    build(iter(["warp weft"]), tmp_path / "out", tokenizer=tokenizer, validation=0.999)
+    spellings = (f"warp{' ' * spaces}weft" for spaces in range(1, 20))  # Some go to each side, with the same ids.
+    build(spellings, tmp_path / "out", tokenizer=tokenizer, validation=0.5)
     moved = tokenizer.rename(tmp_path / "moved.json")
     assert "| warp weft </s>" in cli("show", tmp_path / "out/validation").stdout
     shutil.rmtree(tmp_path / "out/build")

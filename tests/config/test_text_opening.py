@@ -108,8 +108,9 @@ def test_a_zip_of_one_file_may_have_folders_and_clutter(read):
         ("a.wet", b"WARC/1.0\nWARC-Type: conversion\n", "WARC/1.0\nWARC-Type: conversion\n", "WARC or WET"),
         ("a.txt", b"<html><p>Sign in", "<html><p>Sign in", "web page"),
         ("a.zip", zipped(first="warp and", second="weft"), "warp and", "one file, but .* holds first, second"),
+        ("a.jsonl", b'{"text": "warp"}', '{"text": "warp"}', "holds records"),
     ],
-    ids=["warc", "html", "zip"],
+    ids=["warc", "html", "zip", "records"],
 )
 def test_a_file_that_would_be_misread_starts_no_run_but_an_old_run_goes_on(tmp_path, name, data, text, message):
     (tmp_path / name).write_bytes(data)

@@ -394,6 +394,12 @@ def test_held_out_classes_that_training_lacks(tmp_path):
     assert attributes(tmp_path / "b") == {"classes": {"label": ["elk"]}}
 
 
+def test_held_out_files_that_are_not_sorted_by_class_get_no_label(tmp_path):
+    class_folders(tmp_path, {"train/cat/a.jpg": 0, "train/dog/a.jpg": 1, "val/images/a.jpg": 2})
+    with pytest.raises(SchemaError, match="val has none of the classes of train beside it, only images"):
+        gl.convert(tmp_path / "val", tmp_path / "out", layout="folders")
+
+
 @pytest.mark.parametrize(
     ("data", "stray"), [("flac", "1.trans.txt"), ("webp", "boxes.jsonl"), ("npy", "1.json"), ("mp3", "cover.jpg")]
 )

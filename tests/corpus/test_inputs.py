@@ -291,7 +291,7 @@ def test_skipped_records_are_counted_and_listed(built, shard_bytes):
 
 
 def test_the_list_of_bad_records_is_bounded(built):
-    summary = built("a.jsonl", "{}\n" * 1500, on_error="skip")
+    summary = built("a.jsonl", "{}\n" * 1500 + '{"text": "a"}', on_error="skip")
     assert (summary.skipped, len(summary.bad_records)) == (1500, 1000)
 
 

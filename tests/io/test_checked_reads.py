@@ -53,7 +53,7 @@ def url(root):
 
 
 def masked(storage):
-    return gl.CausalLMDataset(storage, 50, shift_labels=True, document_masking=True)
+    return gl.CausalLMDataset(storage, 50, shift_labels=True, document_masking=True, overflow="split")
 
 
 def mix(open_):

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -127,7 +128,9 @@ def test_other_settings_do_not_resume():
             BatchLoader(range(100), shuffle=shuffle).load_state_dict(state)
 
 
-@pytest.mark.parametrize("view", [StreamDataset, CausalLMDataset])
+@pytest.mark.parametrize(
+    "view", [StreamDataset, partial(CausalLMDataset, shift_labels=True)], ids=["plain", "next tokens"]
+)
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "parallel_method": "process", "collate_fn": len}], ids=str)
 def test_each_rank_downloads_only_its_own_blocks(web, tmp_path, view, workers):
     numbered_windows(tmp_path / "data", 12_000)

@@ -59,7 +59,7 @@ class Scheduled(lightning.LightningModule):
 
 quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
 model, trainer = Scheduled(), lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet)
-trainer.fit(model, StatefulDataLoader(numbered(), local_batch_size=3))
+trainer.fit(model, StatefulDataLoader(numbered(), local_batch_size=3, drop_last=True))
 assert model.expected_steps == trainer.global_step == 6
 
 ran = example("accumulate.py")
