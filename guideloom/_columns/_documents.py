@@ -155,11 +155,6 @@ class Documents:
         self.check_writable([name])
         if isinstance(values, str | bytes | dict | set) or not isinstance(values, Iterable):
             raise TypeError(f"values must be an array or a list, with a value for each record, not {type(values)}.")
-        if _is_a_reordered_series(values):
-            raise ColumnError(
-                f"The Series for {name!r} was sorted or shuffled, so its values could go to the wrong records. Pass "
-                "values.sort_index(), or values.to_numpy() if its rows are in the records' order."
-            )
         table = table_of({name: values if hasattr(values, "__array__") else list(values)})
         if len(table) != self.source.num_records:
             raise ColumnError(
@@ -169,7 +164,3 @@ class Documents:
         parts = list(self.parts())
         how = Write(overwrite, rows=[part.within for part in parts])
         write_columns(self.store, common_schema([table]), lambda: (table.take(part.positions) for part in parts), how)
-
-
-def _is_a_reordered_series(values: Any) -> bool:
-    return hasattr(values, "iloc") and values.index.dtype.kind in "iu" and not values.index.is_monotonic_increasing

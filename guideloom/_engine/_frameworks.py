@@ -35,6 +35,13 @@ def lightning_is_evaluating() -> bool:
     return lightning_is_calling() and any(_lightning_callers("loops.evaluation_loop"))
 
 
+def lightnings_ranks() -> tuple[int, int] | None:
+    """Return the data-parallel rank and size that Lightning's `Trainer` would give a sampler, if it is at work."""
+    trainer = next((frame.f_locals["self"] for frame in _lightning_callers("trainer.trainer")), None)
+    ranks = trainer and trainer.distributed_sampler_kwargs
+    return (ranks["rank"], ranks["num_replicas"]) if ranks else None
+
+
 def lightning_resumes_within_an_epoch() -> bool:
     """Say whether Lightning is restoring the loader, and will go on with its own count of the epoch's batches."""
     loop = _loop_setting_up()

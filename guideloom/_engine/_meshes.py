@@ -5,8 +5,11 @@ import re
 import sys
 from typing import Any
 
+from guideloom._engine._frameworks import lightnings_ranks
+
 # Words in the names of mesh dimensions along which processes share one copy of the model, and so need one batch.
 _MODEL_PARALLEL = frozenset({"tp", "cp", "sp", "pp", "mp", "etp", "tensor", "context", "sequence", "pipeline", "model"})
+_DATA_PARALLEL = frozenset({"dp", "data_parallel"})
 
 
 def is_model_parallel(dimension: str) -> bool:
@@ -21,17 +24,23 @@ def data_parallel_ranks(distributed: Any, names: tuple[str, str]) -> tuple[int, 
         sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True))
         peers = math.prod(sizes.get(name, 1) for name in ("tp", "cp"))
         return rank // peers, size // peers
+    if not _has_a_model_parallel_mesh(distributed):
+        return rank, size
+    if ranks := lightnings_ranks():
+        return ranks
+    raise ValueError(
+        "This job has a device mesh in which several processes share one copy of the model, and so need the same "
+        f"batch. Pass the data-parallel {names[0]} and {names[1]}, or give StatefulDataLoader group=mesh['dp']."
+    )
+
+
+def _has_a_model_parallel_mesh(distributed: Any) -> bool:
     groups = _mesh_groups(distributed)
-    if "data_parallel" in groups and groups.keys() <= {"data_parallel", "tensor_parallel"}:  # Lightning's names.
-        return groups["data_parallel"].rank(), groups["data_parallel"].size()
-    # A dimension that spans the whole job has no group of its own. It shows by leaving the others a size of 1.
-    has_no_data_ranks = size > 1 and "dp" in groups and all(group.size() == 1 for group in groups.values())
-    if has_no_data_ranks or any(is_model_parallel(name) and group.size() > 1 for name, group in groups.items()):
-        raise ValueError(
-            "This job has a device mesh in which several processes share one copy of the model, and so need the same "
-            f"batch. Pass the data-parallel {names[0]} and {names[1]}, or give StatefulDataLoader group=mesh['dp']."
-        )
-    return rank, size
+    if any(is_model_parallel(name) and group.size() > 1 for name, group in groups.items()):
+        return True
+    # A dimension that spans the whole job has no group of its own. It shows by leaving the data a size of 1.
+    has_data_dimension = not _DATA_PARALLEL.isdisjoint(groups)
+    return has_data_dimension and distributed.get_world_size() > 1 and all(each.size() == 1 for each in groups.values())
 
 
 def _accelerates_mesh() -> Any:

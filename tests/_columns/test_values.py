@@ -180,11 +180,3 @@ def test_a_column_that_is_declared_as_json_is_decoded(storage, tmp_path):
     pq.write_table(table, tmp_path / "x.parquet")
     storage.join_columns(tmp_path / "x.parquet", keep="meta.score")
     assert storage.where("coalesce(score, 0) > 1").column("id").tolist() == [7]
-
-
-def test_a_series_that_was_reordered_is_not_taken_by_position(tmp_path):
-    storage, by_score = with_ids(tmp_path, "abc"), pd.Series([0.5, 0.9, 0.1]).sort_values()
-    with pytest.raises(gl.ColumnError, match="sort_index"):
-        storage.add_column("score", by_score)
-    storage.add_column("score", by_score.sort_index())
-    assert storage.column("score").tolist() == [0.5, 0.9, 0.1]

@@ -23,16 +23,13 @@ def found():
     return next(iter(BatchLoader(range(8), local_batch_size=2))).tolist()
 
 
-# Meshes that a loader is not given. These are the dimensions that Lightning's ModelParallelStrategy and Fabric make.
-for shape, share in ((2, 2), [dist.get_rank() // 2, dist.get_rank() // 2 + 2]), ((1, 4), [0, 1]):
-    lightnings = init_device_mesh("cpu", shape, mesh_dim_names=("data_parallel", "tensor_parallel"))
-    assert found() == share
-    forget(lightnings)
-for shape in (2, 2), (1, 4):
-    own = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
-    with pytest.raises(ValueError, match="share one copy of the model.*group="):
-        found()
-    forget(own)
+# Meshes that a loader is not given. Nothing says that the model which it feeds is the one on that mesh.
+for names in ("dp", "tp"), ("data_parallel", "tensor_parallel"):
+    for shape in (2, 2), (1, 4):
+        own = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        with pytest.raises(ValueError, match="share one copy of the model.*group="):
+            found()
+        forget(own)
 sharded = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
 assert found() == [dist.get_rank(), dist.get_rank() + 4]
 forget(sharded)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate import ParallelismConfig
 from common import example, numbered
 from lightning.fabric.strategies.model_parallel import _setup_device_mesh
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 
 from guideloom import StatefulDataLoader
@@ -25,6 +26,13 @@ def assert_refused(group, dimension):
     with pytest.raises(ValueError, match=f"'{dimension}'.*need the same batch"):
         share(group)
 
+
+ran = example("accumulate.py")
+whole, rest = divmod(len(ran["loader"]), 4)
+assert rest > 0 and ran["updates"] == 2 * (whole + 1)
+weights = [None, None]
+dist.all_gather_object(weights, ran["model"].module.weight.tolist())
+assert weights[0] == weights[1] and ran["model"].module.weight.grad is None
 
 mesh = _setup_device_mesh(1, 2, 2, torch.device("cpu"))
 assert_refused(mesh, "tensor_parallel")
@@ -49,6 +57,9 @@ class Scheduled(lightning.LightningModule):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
 
+    def configure_model(self):
+        pass
+
     def training_step(self, batch):
         return self.weight.sum()
 
@@ -58,13 +69,15 @@ class Scheduled(lightning.LightningModule):
 
 
 quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-model, trainer = Scheduled(), lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet)
-trainer.fit(model, StatefulDataLoader(numbered(), local_batch_size=3, drop_last=True))
-assert model.expected_steps == trainer.global_step == 6
 
-ran = example("accumulate.py")
-whole, rest = divmod(len(ran["loader"]), 4)
-assert rest > 0 and ran["updates"] == 2 * (whole + 1)
-weights = [None, None]
-dist.all_gather_object(weights, ran["model"].module.weight.tolist())
-assert weights[0] == weights[1] and ran["model"].module.weight.grad is None
+
+def steps_under(strategy):
+    model = Scheduled()
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=2, **quiet)
+    trainer.fit(model, StatefulDataLoader(numbered(), local_batch_size=3, drop_last=True))
+    assert model.expected_steps == trainer.global_step
+    return trainer.global_step
+
+
+assert steps_under("auto") == 6  # The meshes above are not this trainer's, so each rank has half of the data.
+assert steps_under(ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)) == 12
