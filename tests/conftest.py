@@ -52,6 +52,11 @@ def pytest_configure(config):
         config.option.markexpr = "not slow and not server"
 
 
+def pytest_itemcollected(item):
+    if item.path.parent.name == "remote" or {"site", "bucket", "web"}.intersection(item.fixturenames):
+        item.add_marker("server")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Collecting has imported every large library. Each later collection would walk all their objects.
 

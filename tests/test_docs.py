@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 BLOCK = re.compile(
     r'(?:^<!-- tested by (?P<other>\S+) -->\n)?^```(?P<language>\w*)(?: title="(?P<name>[^"]+)")?\n(?P<code>.*?)^```$',
     re.MULTILINE | re.DOTALL,

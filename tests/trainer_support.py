@@ -1,6 +1,5 @@
 """Tiny models, a tokenizer and a pair of processes, for the tests of the trainers."""
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -13,9 +12,6 @@ import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import guideloom as gl
-
-# Each run begins with a full collection, which would spend longer on these libraries' objects than the run on training.
-gc.freeze()
 
 EOS, END_OF_TURN = 256, 257
 SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}

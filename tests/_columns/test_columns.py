@@ -156,6 +156,7 @@ def test_an_interrupted_write_leaves_the_old_column(storage, monkeypatch):
     assert gl.verify(storage.storage_dir) == []
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_a_flipped_bit_is_found(data):
     with tempfile.TemporaryDirectory() as folder:

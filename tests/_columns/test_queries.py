@@ -192,6 +192,7 @@ def test_an_id_that_the_dataset_repeats_is_refused(tmp_path):
         built(tmp_path / "data", "aba").join_columns({"id": ["a"], "x": [1]})
 
 
+@pytest.mark.slow
 def test_a_join_that_is_larger_than_duckdbs_memory(tmp_path):
     code = """
         import sys

@@ -103,6 +103,7 @@ def test_durations_make_groups_and_huge_decimals_are_refused(storage):
         storage.add_column("x", pa.array([1, 2, 3], pa.decimal256(60, 0)))
 
 
+@pytest.mark.slow
 def test_times_are_compared_in_utc_on_any_machine(storage):
     storage.add_column("seen", [dt.datetime(2021, 3, 4, hour, tzinfo=dt.UTC) for hour in (1, 12, 23)])
     code = "import sys, guideloom as gl; print(gl.open_storage(sys.argv[1]).where(sys.argv[2]).num_records)"

@@ -101,6 +101,7 @@ def test_ranks_that_each_score_a_part_all_succeed(tmp_path):
     assert len(list(tmp_path.rglob("*.parquet"))) == 16
 
 
+@pytest.mark.slow
 def test_without_locks_a_writer_may_come_between_any_two_requests_of_another():
     def rival(storage):
         storage.take([1, 2]).add_column("score", [2, 2], overwrite=True)
@@ -112,6 +113,7 @@ def test_without_locks_a_writer_may_come_between_any_two_requests_of_another():
         assert len(fsspec.filesystem("memory").ls(f"{storage.storage_dir}/columns/score")) == 2
 
 
+@pytest.mark.slow
 def test_without_locks_a_column_may_be_dropped_during_a_write():
     for storage, meanwhile in at_every_request(lambda storage: storage.drop_column("score")):
         with meanwhile:
@@ -121,6 +123,7 @@ def test_without_locks_a_column_may_be_dropped_during_a_write():
         assert gl.verify(storage.storage_dir) == []
 
 
+@pytest.mark.slow
 def test_a_writer_that_dies_at_any_request_blocks_nobody():
     class Killed(BaseException):
         pass

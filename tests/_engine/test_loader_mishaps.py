@@ -29,6 +29,7 @@ def on_processes(source, collate_fn=None, workers=2, **options):
     return gl.BatchLoader(source, collate_fn, num_workers=workers, parallel_method="process", **options)
 
 
+@pytest.mark.slow
 def test_worker_processes_draw_by_the_seed_and_the_position():
     loader = on_processes(range(12), noisy, local_batch_size=2)
     first, second = list(loader), list(loader)
@@ -72,6 +73,7 @@ def test_the_record_loaders_workers_are_seeded_for_each_batch():
     assert list(resumed) == whole[5:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [lambda: on_processes(range(999), workers=3), lambda: data.DataLoader(range(999), worker_count=3)]
 )
@@ -104,6 +106,7 @@ class Gate(list):
         return np.array([index])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["inline", "threads", "records"])
 def test_another_thread_can_close_a_loader_that_is_reading(kind):
     gate = Gate()
@@ -204,6 +207,7 @@ def test_a_record_that_cannot_be_decoded_is_named(tmp_path):
     assert "from row 7 of" in report(gl.BatchLoader.from_storage(rows, list, sequence_length=1, shuffle=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_text_is_cut_as_its_tokenizer_cuts_it(side):
     transformers = pytest.importorskip("transformers")

@@ -87,6 +87,7 @@ def test_an_error_reaches_the_caller_in_its_turn(tmp_path, mode, kind, expected)
     assert "the cause" in report and "in failing_collate" in report
 
 
+@pytest.mark.slow
 def test_an_error_that_cannot_be_pickled_still_arrives(tmp_path):
     loader = failing_loader(tmp_path, partial(throw, Unpicklable, "the", "cause"), MODES["processes"])
     assert "Unpicklable: the cause" in until_it_fails(loader, WorkerError)
@@ -96,6 +97,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_an_error(tmp_path):
     assert "exit code -9" in until_it_fails(failing_loader(tmp_path, die, MODES["processes"]), WorkerError)
 
@@ -154,6 +156,7 @@ def stuck(*arguments):
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "delay"), [("thread", "1"), ("process", "1000")])
 def test_ctrl_c(method, delay):
     program = stuck(method, delay)
@@ -161,6 +164,7 @@ def test_ctrl_c(method, delay):
     assert program.communicate(timeout=120) == ("1 1 []\n", "")
 
 
+@pytest.mark.slow
 def test_workers_do_not_outlive_a_killed_parent():
     program = stuck("process", "1000")
     assert len(psutil.Process(program.pid).children()) >= 2
@@ -197,6 +201,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_reading_in_the_parent_and_then_in_children(tmp_path, method):
     counting_storage(tmp_path / "data", [70, 130])

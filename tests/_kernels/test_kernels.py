@@ -15,6 +15,7 @@ SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"]
 needs_gcc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs GCC on Linux")
 
 
+@pytest.mark.slow
 @needs_gcc
 @pytest.mark.parametrize("options", [[], ["-DPORTABLE"]], ids=["this processor", "portable"])
 @pytest.mark.parametrize("sanitized", [True, False], ids=["sanitized", "optimized"])
@@ -42,6 +43,7 @@ def test_the_checksums_are_crc32c(turned_off):
     assert found == ["e3069283", "8a9136aa", "62a8ab43", "46dd794e"]
 
 
+@pytest.mark.slow
 @needs_gcc
 def test_the_version_says_which_kernels_are_in_use():
     assert "\nKernels: C (" in cli("--version", env={"GUIDELOOM_NO_KERNELS": ""}).stdout

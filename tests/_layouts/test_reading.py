@@ -78,6 +78,7 @@ def test_views_give_what_our_format_gives(tmp_path, layout, backend):
     assert_alike(theirs, ours, WINDOW_VIEWS + DOCUMENT_VIEWS * (layout in WITH_BOUNDARIES))
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.lists(st.integers(1, 999), max_size=9), max_size=6), min_size=1, max_size=3))
 @settings(max_examples=25)
 def test_any_documents_read_back(tmp_path_factory, shards):
@@ -213,6 +214,7 @@ def test_the_record_loader_takes_the_storage_itself(tmp_path):
     assert [record["tokens"].tolist() for record in loader] == DOCUMENTS
 
 
+@pytest.mark.slow
 def test_worker_processes_get_a_small_description(tmp_path):
     view = PackedDataset(written(tmp_path, "megatron", [DOCUMENTS] * 200), 8, shift_labels=True)
     assert len(view) and len(pickle.dumps(view)) < 1500
@@ -271,6 +273,7 @@ def test_our_own_format_loads_no_layout(tmp_path):
     assert python(code, tmp_path).stdout == "[]\n"
 
 
+@pytest.mark.slow
 def test_large_dolma_sidecars_are_read_only_on_request(tmp_path):
     files.dolma(tmp_path, "part-0", DOCUMENTS)
     lines = gzip.decompress((tmp_path / "part-0.csv.gz").read_bytes()) + f"12,12,{'x' * 100_000}\n".encode() * 340

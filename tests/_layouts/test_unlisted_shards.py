@@ -7,6 +7,7 @@ from guideloom import open_storage
 from guideloom.errors import ShardCorruptError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [2, 32, 63])
 def test_missing_shards_before_a_later_one_are_reported(tmp_path, later):
     (tmp_path / "old").mkdir()

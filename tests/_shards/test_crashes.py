@@ -87,6 +87,7 @@ def killed(path, overwrite, step):
     return status != 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("interrupt", [with_a_full_disk, killed])
@@ -155,6 +156,7 @@ def test_a_writer_killed_from_outside_keeps_what_it_committed(tmp_path):
     assert [record.tolist() for record in DocumentDataset(open_storage(tmp_path))] == [[1, 2]]
 
 
+@pytest.mark.slow
 def test_a_shard_cannot_be_committed_after_a_write_to_it_failed(tmp_path):
     code = """
         import resource, signal, sys, numpy, guideloom

@@ -65,6 +65,7 @@ def read_in_little_memory(folder):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(data=st.data())
 def test_changed_bytes_of_any_file_are_refused(original, data):
@@ -90,6 +91,7 @@ def leaves(value, path=()):
         yield from leaves(value[key], (*path, key))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(data=st.data())
 def test_a_forged_manifest_with_a_good_checksum_does_no_harm(original, data):
@@ -110,6 +112,7 @@ def test_a_forged_manifest_with_a_good_checksum_does_no_harm(original, data):
             read_in_little_memory(folder)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.sampled_from(["offsets", "spans", "payload_offsets"]), st.integers(0, 99), ODD_NUMBERS)
 def test_forged_offsets_with_a_good_checksum_do_no_harm(original, part, place, value):

@@ -108,6 +108,7 @@ def killed(path, step):
     return status != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seal", [False, True])
 @pytest.mark.parametrize("interrupt", [with_a_full_disk, killed])
 def test_after_a_failure_at_any_step_everything_works(tmp_path, interrupt, seal):
@@ -158,6 +159,7 @@ def at_each_step(tmp_path, intrude, seal=True):
         yield path, error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seal", [False, True])
 @pytest.mark.parametrize("other", ["seal", "upgrade"])
 def test_a_seal_or_another_upgrade_at_any_step_does_no_harm(tmp_path, other, seal):
@@ -180,11 +182,13 @@ def test_an_upgrade_at_any_step_of_a_seal_does_no_harm(tmp_path):
             break
 
 
+@pytest.mark.slow
 def test_a_shard_that_is_added_at_any_step_is_never_hidden(tmp_path):
     for path, _ in at_each_step(tmp_path, lambda path: write(path, 2, [9])):
         assert (records(path), verify(path)) == ([*RECORDS, [9]], [])
 
 
+@pytest.mark.slow
 def test_a_shard_that_is_replaced_at_any_step_is_never_lost_in_silence(tmp_path):
     for path, error in at_each_step(tmp_path, lambda path: write(path, 0, [8], overwrite=True)):
         assert verify(path) == []

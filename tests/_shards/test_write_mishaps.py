@@ -52,6 +52,7 @@ def in_child(work):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
+@pytest.mark.slow
 def test_pool_workers_cannot_use_their_parents_writer(tmp_path):
     code = """
         import multiprocessing, sys, guideloom
@@ -189,6 +190,7 @@ def test_a_dataset_opens_only_once_its_writer_has_closed(tmp_path):
     assert (firsts(tmp_path), leftovers(tmp_path)) == ([1], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tidy", ["seal", "rerun"])
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_kill_at_any_step_after_the_commit_needs_no_help_by_hand(tmp_path, overwrite, tidy):
@@ -333,6 +335,7 @@ def test_a_rivals_record_still_wins_the_link(tmp_path, monkeypatch):
     assert firsts(tmp_path / "ours") == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [errno.EEXIST, errno.EIO])
 def test_merge_never_copies_into_a_link_to_its_input(tmp_path, monkeypatch, failure):
     def link(source, target, real=os.link):

@@ -44,6 +44,7 @@ def test_the_plain_template(tmp_path):
     assert labels[labels != -100].tolist() == [*b"Yo", 256]
 
 
+@pytest.mark.slow
 def test_ids_are_those_of_transformers(tmp_path):
     from transformers import AutoTokenizer
 
@@ -93,6 +94,7 @@ def test_templates(tmp_path, template, messages, expected):
     assert marked(tmp_path) == [expected]
 
 
+@pytest.mark.slow
 def test_a_token_across_the_edge_keeps_the_ids_of_the_whole_text(tmp_path):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     build(iter([turns("Hi", "Hello there")]), tmp_path, tokenizer=GPT2, chat=True, chat_template=template)

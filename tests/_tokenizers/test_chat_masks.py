@@ -79,6 +79,7 @@ def test_an_ending_of_two_tokens(tmp_path):
     assert found == "<b>user:Q1<r><e><b>assistant:«A1<r><e>»<b>user:Q2<r><e><b>assistant:«A2<r><e>»"
 
 
+@pytest.mark.slow
 def test_an_ending_that_is_no_special_token(tmp_path):
     messages = [user("Hi"), answer("Hello."), user("Well?"), answer("Yes.")]
     found = built(tmp_path, messages, CHATML, tokenizer=GPT2)
@@ -298,6 +299,7 @@ def test_an_end_of_text_that_is_marked_normalized_is_its_id(tmp_path, template):
     assert list(rows).count((tokenizer.token_to_id("</s>"), 1)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.x", "1.x"])
 @pytest.mark.parametrize("kind", ["bytes", "bytes with markers", "metaspace", "metaspace with markers", "stripping"])
 def test_masks_are_those_that_offsets_give(tmp_path, kind, release):
@@ -333,6 +335,7 @@ def test_masks_are_those_that_offsets_give(tmp_path, kind, release):
         assert mask[:-1] == [any(a < end and b > start for start, end in spans) for a, b in encoding.offsets]
 
 
+@pytest.mark.slow
 def test_a_unigram_tokenizer_has_its_special_tokens_among_its_pieces(tmp_path):
     build(iter([[user("a </s> b"), answer("Yes")]]), tmp_path, tokenizer="google-t5/t5-small", chat=True)
     assert column(tmp_path)[0].count(1) == 1

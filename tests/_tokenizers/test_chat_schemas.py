@@ -68,6 +68,7 @@ def test_answers_in_a_prompt_are_not_learned(tmp_path):
     assert built(tmp_path, record, schema="prompt-completion") == "<b>user:Q0<e><b>assistant:A0<e>" + EXCHANGE
 
 
+@pytest.mark.slow
 def test_two_texts_are_joined_unless_a_template_is_asked_for(tmp_path):
     record = {"prompt": f"The {END} warp is ", "completion": "taut."}
     found = built(tmp_path, record, None, schema="prompt-completion", tokenizer=GPT2, as_text="all")

@@ -15,6 +15,7 @@ ROLES_END_TURNS = (
 ANSWERS = {"a": "woad.", "b": "madder", "c": "weld!"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "specials", "stops", "ending"),
     [

@@ -14,6 +14,8 @@ from support import ROOT
 
 from guideloom.corpus import build
 
+pytestmark = pytest.mark.slow
+
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 if (TRL := find_spec("trl")) is None:

@@ -77,6 +77,7 @@ def test_a_404_is_a_missing_file(tmp_path, hub, is_mirror):
     assert chat(tmp_path / "out") == PLAIN
 
 
+@pytest.mark.slow
 def test_offline_a_file_is_missing_only_if_the_cache_says_so(tmp_path, hub, monkeypatch):
     build(iter(["Text asks for no template."]), tmp_path / "text", tokenizer="mill/loom")
     with monkeypatch.context() as offline:

@@ -39,6 +39,7 @@ def dtype(path):
     return open_storage(path).storage_format.stream_dtype["tokens"]
 
 
+@pytest.mark.slow
 def test_gpt2_document_by_document(tmp_path, build_on):
     documents = [*prose(200), Path(json.decoder.__file__).read_text() * 120, "a <|endoftext|> b", " " * 5000 + "x"]
     assert len(documents[200]) > 2**20  # More than a whole batch.
@@ -58,6 +59,7 @@ def test_gpt2_document_by_document(tmp_path, build_on):
     }
 
 
+@pytest.mark.slow
 def test_the_fingerprint_is_the_same_by_file_and_by_object(tmp_path):
     given = Tokenizer.from_pretrained(GPT2)
     given.enable_truncation(2)
@@ -87,6 +89,7 @@ def test_the_fingerprint_follows_what_decides_the_ids(tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("added", "expected"), [(6, "<u2"), (10, "<u4")])
 def test_added_tokens_count_towards_the_width(tmp_path, build_on, added, expected):
     extra = [f"<extra{number}>" for number in range(added)]
@@ -95,6 +98,7 @@ def test_added_tokens_count_towards_the_width(tmp_path, build_on, added, expecte
     assert (dtype(tmp_path / "out"), column(tmp_path / "out")) == (expected, [[65_529, 65_529 + added]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [["<s>", "A"], ["<s>", "A", "</s>"]])
 def test_one_bos_one_eos_nothing_cut_or_padded(tmp_path, build_on, template):
     single = [{"Sequence" if name == "A" else "SpecialToken": {"id": name, "type_id": 0}} for name in template]
@@ -111,6 +115,7 @@ def test_one_bos_one_eos_nothing_cut_or_padded(tmp_path, build_on, template):
     assert column(tmp_path / "out") == [[1, 3, 4, 3, 4, 3, 4, 2], [1, 4, 2]]
 
 
+@pytest.mark.slow
 def test_special_tokens_stay_text_in_a_unigram_model(tmp_path, build_on):
     documents = [*prose(30), "one</s>two"]
     build_on(jsonl(tmp_path / "a.jsonl", documents), tmp_path / "out", tokenizer="google-t5/t5-small")
@@ -157,6 +162,7 @@ ENCODING = """dict(
 )"""
 
 
+@pytest.mark.slow
 def test_tiktoken_by_object_and_by_name(tmp_path):
     encoding, documents = tiktoken.Encoding(**eval(ENCODING)), [*prose(40), "<|endoftext|>"]
     build(jsonl(tmp_path / "a.jsonl", documents), tmp_path / "object", tokenizer=encoding, shard_bytes=2000)
@@ -170,6 +176,7 @@ def test_tiktoken_by_object_and_by_name(tmp_path):
     assert "| <|endoftext|><|endoftext|>" in cli("show", tmp_path / "name", 40, env=plugin).stdout
 
 
+@pytest.mark.slow
 def test_chat_on_both_releases(tmp_path, build_on):
     messages = [{"role": "user", "content": "Say <|im_end|>"}, {"role": "assistant", "content": "\nNo."}]
     records = [{"messages": messages}, {"messages": [{"role": "user", "content": "Hi"}, messages[1]]}]

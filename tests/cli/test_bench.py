@@ -1,10 +1,12 @@
 import json
 
+import pytest
 from support import cli, counting_storage
 
 from guideloom import DocumentPickleFormat, DocumentStorage
 
 
+@pytest.mark.slow
 def test_it_ranks_every_backend_and_setting(tmp_path):
     counting_storage(tmp_path, [4000, 4000])
     trials = json.loads(cli("bench", tmp_path, "--sequence-length=8", "--seconds=0.01", "--cold", "--json").stdout)
@@ -14,6 +16,7 @@ def test_it_ranks_every_backend_and_setting(tmp_path):
     assert len({(trial["backend"], trial["options"]) for trial in trials}) == 15
 
 
+@pytest.mark.slow
 def test_documents_need_no_length_and_pickles_need_the_opt_in(tmp_path):
     with DocumentStorage(tmp_path, DocumentPickleFormat()).sync_writer() as writer:
         writer.extend(0, range(100))

@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_select_inspect_show_and_verify(folder):
     def result(*arguments):
         return json.loads(cli(*arguments, "--json", cwd=folder).stdout)
@@ -58,6 +59,7 @@ def test_inspect_summarises_columns_as_plain_text(folder):
     assert "false (5), true (1)" in text and "0 to 0.4, 0.2 on average" in text and "en\\x1b[2J (6)" in text
 
 
+@pytest.mark.slow
 def test_annotate_and_errors(folder, tmp_path):
     (tmp_path / "more.csv").write_text("doc,stars\nd1,5\nd9,1\n")
     cli("select", "data", "--where", "true", "--copy", "-o", tmp_path / "own", cwd=folder)

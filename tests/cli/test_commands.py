@@ -39,6 +39,7 @@ def dataset(tmp_path_factory):
     return folder / "out"
 
 
+@pytest.mark.slow
 def test_the_summary(tmp_path):
     file = jsonl(tmp_path / "a.jsonl", ["abc", "", {NASTY: 1}])
     assert "a.jsonl, line 3: it has no 'text'" in failure("build", file, "-o", tmp_path / "out", "--shard-bytes", 9)
@@ -49,6 +50,7 @@ def test_the_summary(tmp_path):
     assert (summary["tokens"], summary["shards_kept"], summary["bad_records"][0]["line"]) == (4, 1, 3)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     arguments = [
@@ -70,6 +72,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert b"Building" in shown and b"kB" in shown and b"0:00:00" in shown
 
 
+@pytest.mark.slow
 def test_a_build_with_bytes_loads_no_extra(tmp_path):
     code = """
         import sys
@@ -109,12 +112,14 @@ def test_users_text_stays_text(tmp_path):
     assert as_json("show", tmp_path / "out")["samples"][0]["documents"][0]["text"].startswith(NASTY)
 
 
+@pytest.mark.slow
 def test_a_terminal_without_unicode(tmp_path):
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     cli("build", jsonl(tmp_path / "é.jsonl", ["Café"]), "-o", tmp_path / "out", env=plain)
     assert r"| Caf\xe9" in cli("show", tmp_path / "out", env=plain).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("view", "order", "flags"),
     [
@@ -224,6 +229,7 @@ def test_another_tools_files(tmp_path):
     assert "where its documents end" in failure("show", file, *flags)
 
 
+@pytest.mark.slow
 def test_commands_take_the_same_dtype(tmp_path):
     np.ones(64, [("tokens", "u2"), ("loss_mask", "u1")]).tofile(file := tmp_path / "train.bin")
     settings = ["--sequence-length", 4, "--batch-size", 2, "--seconds", 0]

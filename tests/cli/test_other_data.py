@@ -29,6 +29,7 @@ def test_show_describes_bytes_and_arrays(images):
     assert "'boxes': [<int64 array of shape (4,): [0, 1, 2, 3]>]" in shown and "'label': 7" in shown
 
 
+@pytest.mark.slow
 def test_inspect_verify_and_bench(images):
     facts = json.loads(cli("inspect", images, "--json").stdout)
     assert (facts["format"], facts["documents"]) == ("fields", 40)

@@ -42,6 +42,7 @@ def ask(folder, *arguments):
     return json.loads(cli(*arguments, "--json", cwd=folder).stdout)
 
 
+@pytest.mark.slow
 def test_find_and_show_agree_with_what_a_loader_gives(folder):
     mix, seen = gl.load_recipe(folder / "plain.yaml", trust=True), []
     for rank in range(2):
@@ -65,6 +66,7 @@ def test_find_and_show_agree_with_what_a_loader_gives(folder):
     assert "cut by the sample's edge" in cli("find", "run.yaml", "The web page number 3.", cwd=folder).stdout
 
 
+@pytest.mark.slow
 def test_inspect_verify_and_bench(folder):
     facts = ask(folder, "inspect", "run.yaml")
     assert facts["sources"]["web"] == {"samples": 50, "tokens": 800, "passes": 50 / 14}
@@ -91,6 +93,7 @@ def test_find_says_what_the_loss_left_out(tmp_path):
     assert "leaves out 4 of its 6 tokens" in text and "sample 0" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bytes", "openai-community/gpt2", "google-bert/bert-base-uncased"])
 def test_any_piece_of_a_text_is_found_whatever_its_tokens(tmp_path, name):
     rng, words = (
@@ -158,6 +161,7 @@ def test_find_decodes_and_traces_only_what_lies_near_the_text(tmp_path, monkeypa
 LATE = {"weights": [[0, {"code": 1}], [6 * 10**6, {"web": 1, "code": 1}]]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [{}, LATE, {"shuffle": {"block_size": 4, "lanes": 2}}, {"then": [{"subset": {"start": 10**6}}]}]
 )

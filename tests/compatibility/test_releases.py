@@ -66,6 +66,7 @@ def test_a_checkpoint_of_a_mix_resumes_into_an_amendment(release):
     assert next(iter(loader))["input_ids"].tolist() == [mix[at]["input_ids"].tolist() for at in (9, 10, 11)]
 
 
+@pytest.mark.slow
 @for_each_release
 def test_a_trainers_checkpoint_resumes(release, tmp_path):
     pytest.importorskip("transformers")

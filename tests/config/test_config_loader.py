@@ -281,6 +281,7 @@ def test_other_synthetic_data_is_noticed():
         loader_of(block_size=8).load_state_dict(loader_of().state_dict())
 
 
+@pytest.mark.slow
 def test_workers_last_across_epochs_and_draw_their_own_random_numbers():
     loader = loader_of(Whereabouts(), num_workers=2)
     batches = [*loader, *loader, *loader]

@@ -83,6 +83,7 @@ def hard_text():
     return prose + " " * 70_001 + digits + prose + "<|endoftext|>" + "ab" * 35_001 + "\n" * 3001 + chinese + prose
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"])
 def test_pieces_give_the_ids_of_the_whole_file(saved, hard_text, name):
     from transformers import AutoTokenizer
@@ -121,6 +122,7 @@ def test_a_custom_tokenizer_never_sees_the_whole_file(words):
     assert tokenizer.longest < 70_000
 
 
+@pytest.mark.slow
 def test_resuming_at_every_step_on_another_world_size(words):
     def loader(batch_size, **ranks):
         config = DataConfig(text_path=words, block_size=997, micro_batch_size=batch_size, drop_last=False)

@@ -76,6 +76,7 @@ def test_tars_give_what_webdataset_reads(tmp_path, tars):
         gl.open_storage(tars)
 
 
+@pytest.mark.slow
 def test_tars_by_command_as_array_jobs_and_again(tmp_path, tars):
     options = {"keep": ["json.size.width"], "shard_bytes": 1, "validation": 0.3}
     gl.convert(tars / "*.tar", tmp_path / "clean", layout="webdataset", workers=1, **options)
@@ -268,6 +269,7 @@ def saved(tmp_path):
     return tmp_path / "saved"
 
 
+@pytest.mark.slow
 def test_what_datasets_saves(tmp_path, saved):
     gl.convert(saved, tmp_path / "out")
     rows = records(tmp_path / "out")

@@ -415,6 +415,7 @@ def test_iterables(tmp_path):
     assert summary.shards > 3
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     documents=st.lists(st.text(st.characters(codec="utf-8"), min_size=1), min_size=1, max_size=6),

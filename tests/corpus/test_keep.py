@@ -43,6 +43,7 @@ def test_values_stay_with_their_documents(tmp_path, kind):
     assert gl.verify(tmp_path / "out") == []
 
 
+@pytest.mark.slow
 def test_array_tasks_skipped_records_and_reruns(tmp_path):
     source, out = save(tmp_path / "in.jsonl", [*ROWS[:9], {"text": 5, "score": "bad"}, *ROWS[9:]]), tmp_path / "out"
     options = {"keep": ["score", "meta.lang"], "shard_bytes": 900, "workers": 1, "on_error": "skip"}
@@ -78,6 +79,7 @@ def test_a_field_that_no_record_has_is_refused_before_any_work(tmp_path, kind):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "items"])
 def test_a_field_that_only_the_last_record_has_is_kept(tmp_path, kind):
     rows = [*[{"text": "a"}] * 1100, {"text": "b", "note": 5}]
@@ -92,6 +94,7 @@ def test_an_endless_iterable_without_the_field_is_refused(tmp_path):
         gl.corpus.build(repeat("a" * 2**20), tmp_path / "out", keep="note")
 
 
+@pytest.mark.slow
 def test_float32_scores_meet_their_threshold_and_hashes_stay_numbers(tmp_path):
     scores, hashes = np.array([0.6, 0.7, 0.8], "f4"), np.array([1, 2**64 - 1, 5], "u8")
     table = pa.table({"text": list("abc"), "meta": pa.StructArray.from_arrays([scores], ["score"]), "hash": hashes})

@@ -28,6 +28,7 @@ def saved(path, records):
     return path
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(SHARDS, min_size=1, max_size=3))
 def test_every_copy_but_the_first_is_marked(datasets):
@@ -49,6 +50,7 @@ def test_an_equal_hash_marks_nothing(tmp_path, monkeypatch):
     assert storage.column("duplicate").tolist() == [False, False, True, False]
 
 
+@pytest.mark.slow
 def test_dedup_reports_examples_and_refuses_what_it_cannot_compare(tmp_path):
     first, second = built(tmp_path / "a", ["x" * 400, "y", "z"]), built(tmp_path / "b", ["w" * 400, "z"])
     seen = []
@@ -72,6 +74,7 @@ def unique_ids(path):
     return gl.open_storage(path).where("NOT duplicate").column("id").tolist()
 
 
+@pytest.mark.slow
 def test_marks_are_stale_once_an_earlier_dataset_has_changed(tmp_path):
     built(tmp_path / "old" / "exam", ["first paper"])
     built(tmp_path / "old" / "train", ["first paper", "second paper", "lesson"])
@@ -103,6 +106,7 @@ def test_marks_follow_another_tools_files_too(tmp_path):
         unique_ids(tmp_path / "ours")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("runs", "inputs", "is_whole"),
     [
@@ -190,6 +194,7 @@ def test_a_rerun_does_only_what_is_left(tmp_path, job, stop):
     assert not list(tmp_path.rglob("*.work"))
 
 
+@pytest.mark.slow
 def test_both_run_on_dask(tmp_path):
     from distributed import LocalCluster
 
@@ -205,6 +210,7 @@ def test_both_run_on_dask(tmp_path):
 WORDS = st.lists(st.sampled_from(["a", "b", "c", "ab"]), min_size=1, max_size=9)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(WORDS, min_size=1, max_size=8), st.lists(WORDS, max_size=3), st.integers(1, 4))
 def test_overlap_agrees_with_sets_of_runs(documents, texts, length):

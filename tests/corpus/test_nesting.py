@@ -14,6 +14,7 @@ def build_from(tmp_path, suffix, record):
     build(path, tmp_path / "out", workers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "json"])
 @pytest.mark.parametrize("depth", [101, 5000, 500_000])
 @pytest.mark.parametrize("shape", ["cut off", "mistaken", "whole", "no object"])

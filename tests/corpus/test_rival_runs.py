@@ -156,6 +156,7 @@ def test_a_function_that_cannot_be_hashed_keeps_shards_only_by_the_users_word(tm
     assert write(range(4), tmp_path / "b", function, name="same").shards_kept == 2
 
 
+@pytest.mark.slow
 def test_many_tiny_inputs_make_few_shards(tmp_path):
     summary = write((number for number in range(20_000)), tmp_path, lambda number: [{"value": number}])
     assert (summary.documents, summary.shards) == (20_000, 9)
@@ -235,6 +236,7 @@ def test_a_shard_that_outlives_its_run_changes_nothing(tmp_path):
     assert values(tmp_path) == ["new", "new"] and (tmp_path / "manifest.json").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_run_on_dask_waits_for_what_has_begun(tmp_path):
     distributed = pytest.importorskip("distributed")
 

@@ -39,6 +39,7 @@ def command(tmp_path, options):
     return ["build", str(tmp_path / "in"), "-o", str(tmp_path / "out"), "--json", *flags]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["2 workers", "5 workers", "threads", "spawned"])
 def test_any_workers_give_the_same_bytes(tmp_path, corpus, how):
     if how.endswith("workers"):
@@ -52,6 +53,7 @@ def test_any_workers_give_the_same_bytes(tmp_path, corpus, how):
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_workers_that_are_spawned_get_the_tokenizer_and_the_template(tmp_path):
     chats = [{"messages": [{"role": "assistant", "content": text}]} for text in TEXTS[:20]]
     options = {"tokenizer": str(word_tokenizer(tmp_path / "t.json", WORDS)), "chat": True, "shard_bytes": 1000}
@@ -65,6 +67,7 @@ def test_workers_that_are_spawned_get_the_tokenizer_and_the_template(tmp_path):
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_array_tasks_one_after_another(tmp_path, corpus):
     for task in (2, 0):
         assert not build(tmp_path / "in", tmp_path / "out", task=task, tasks=3, **corpus).complete
@@ -77,6 +80,7 @@ def test_array_tasks_one_after_another(tmp_path, corpus):
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_array_tasks_at_once(tmp_path, corpus):
     with ThreadPoolExecutor(4) as pool:
         run = partial(build, tmp_path / "in", tmp_path / "out", tasks=4, workers=1, **corpus)
@@ -84,6 +88,7 @@ def test_array_tasks_at_once(tmp_path, corpus):
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [1, 12])
 def test_killed_and_run_again(tmp_path, corpus, after):
     arguments = [sys.executable, "-m", "guideloom", *command(tmp_path, corpus | {"workers": 2})]
@@ -101,6 +106,7 @@ def test_killed_and_run_again(tmp_path, corpus, after):
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_dask_with_a_worker_killed_midway(tmp_path, corpus):
     from distributed import Client, LocalCluster
 
@@ -123,6 +129,7 @@ def test_dask_with_a_worker_killed_midway(tmp_path, corpus):
         assert tree(tmp_path / "client") == tree(tmp_path / "clean")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cure", ["correct", "skip"])
 @pytest.mark.parametrize("threads", [False, True])
 def test_work_before_a_bad_record_is_kept(tmp_path, corpus, cure, threads):
@@ -142,6 +149,7 @@ def test_work_before_a_bad_record_is_kept(tmp_path, corpus, cure, threads):
             build(tmp_path / "in", tmp_path / "out", overwrite=True, **corpus)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["edit", "remove", "tokenizer", "no validation", "shard size", "lost file"])
 def test_changes_are_noticed(tmp_path, corpus, change):
     again = build(tmp_path / "in", tmp_path / "clean", **corpus)
@@ -168,6 +176,7 @@ def test_changes_are_noticed(tmp_path, corpus, change):
     assert tree(tmp_path / "clean") | {"validation": False} == tree(tmp_path / "fresh") | {"validation": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["0000003.*.rows", "validation/0000005.*.offsets"])
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: bytes([data[0] ^ 1]) + data[1:]])
 def test_overwrite_mends_a_damaged_shard(tmp_path, corpus, name, damage):
@@ -178,6 +187,7 @@ def test_overwrite_mends_a_damaged_shard(tmp_path, corpus, name, damage):
     assert tree(tmp_path / "clean") == before
 
 
+@pytest.mark.slow
 def test_an_unfinished_build_notices_another_tokenizer(tmp_path, corpus):
     build(tmp_path / "in", tmp_path / "out", task=0, tasks=2, **corpus)
     with pytest.raises(ShardExistsError, match="tokenizer was 't.json' and is now 'bytes'"):
@@ -213,6 +223,7 @@ def test_a_directory_of_version_1_is_never_written_to(tmp_path, folder, name):
     assert tree(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_an_iterable_that_failed_goes_on(tmp_path):
     def failing():
         yield from TEXTS[:200]

@@ -34,6 +34,7 @@ def version_1(quota):
     return {"cpu,cpuacct/cpu.cfs_quota_us": f"{quota}\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("groups", "mounts", "limits", "workers"),
     [

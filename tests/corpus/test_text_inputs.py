@@ -52,6 +52,7 @@ def test_split_on(built, encoding, newline):
     assert lines(built.out) == [2, 6, 6, 10]
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True)
 @given(
     documents=st.lists(st.text("aé\n<|", max_size=8).map("[{}]".format), min_size=1, max_size=4),

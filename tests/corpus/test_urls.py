@@ -32,6 +32,7 @@ def folder(tmp_path):
     return tmp_path / "in"
 
 
+@pytest.mark.slow
 def test_from_s3_to_s3(tmp_path, folder):
     from moto.server import ThreadedMotoServer
 
@@ -80,6 +81,7 @@ def root(folder):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_web_server_without_ranges_and_a_signed_link(tmp_path, root):
     links = [f"{root}/{name}?signature=hush-hush" for name in ("a.jsonl", "c.txt.gz")]
     build(links, tmp_path / "out", shard_bytes=3000, workers=2)
@@ -115,6 +117,7 @@ def test_a_web_folders_page_is_no_document(tmp_path, folder, root, path):
         build(root + path, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_download_may_outlast_aiohttps_limit(tmp_path, folder, root, monkeypatch):
     monkeypatch.setattr(aiohttp.client, "DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=0.2))  # For its five minutes.
     fsspec.get_filesystem_class("http").clear_instance_cache()
@@ -147,6 +150,7 @@ def test_a_passing_fault_at_any_request_changes_nothing(tmp_path, front, no_paus
     assert tree(tmp_path / "out") == tree(tmp_path / "calm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["cut", "short"])
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_a_broken_download_goes_on_where_it_stopped(tmp_path, folder, front, fault, has_ranges):

@@ -64,6 +64,7 @@ def program(tmp_path, **options):
     return f"{LOADING}\nfrom guideloom.corpus import write\nprint({call}.complete)"
 
 
+@pytest.mark.slow
 def test_files_come_back_with_their_origins(tmp_path, files):
     summary = write(tmp_path / "in", tmp_path / "out", load, workers=2)
     used = [path for path in files if path.read_bytes()[0] not in (1, 2, 3)]
@@ -77,6 +78,7 @@ def test_files_come_back_with_their_origins(tmp_path, files):
     assert gl.verify(tmp_path / "clean") == []
 
 
+@pytest.mark.slow
 def test_the_same_bytes_from_processes_and_from_array_jobs(tmp_path, files):
     write(tmp_path / "in", tmp_path / "local", load, workers=3, **OPTIONS)
     assert tree(tmp_path / "local") == tree(tmp_path / "clean")
@@ -86,6 +88,7 @@ def test_the_same_bytes_from_processes_and_from_array_jobs(tmp_path, files):
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_the_same_bytes_on_dask_with_a_worker_killed(tmp_path, files):
     distributed = pytest.importorskip("distributed")
     loopback = {"host": "127.0.0.1", "protocol": "tcp://", "scheduler_port": 0, "dashboard_address": "127.0.0.1:0"}
@@ -108,6 +111,7 @@ def test_the_same_bytes_on_dask_with_a_worker_killed(tmp_path, files):
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_killed_and_run_again(tmp_path, files):
     with subprocess.Popen([sys.executable, "-c", program(tmp_path, workers=1)]) as process:
         try:
@@ -121,6 +125,7 @@ def test_killed_and_run_again(tmp_path, files):
     assert tree(tmp_path / "out") == tree(tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_a_rerun_notices_other_files_formats_and_attributes(tmp_path, files):
     again = partial(write, tmp_path / "in", tmp_path / "clean", load, **OPTIONS)
     before = tree(tmp_path / "clean")
@@ -203,6 +208,7 @@ def test_what_changes_no_record_is_no_other_function(tmp_path):
     assert write(range(4), tmp_path, defined(SCRIPT)).shards_kept == 4
 
 
+@pytest.mark.slow
 def test_inputs_that_are_not_paths(tmp_path):
     summary = write(range(100), tmp_path / "a", squares, workers=2)
     assert [record["square"] for record in records(tmp_path / "a")] == [n**2 for n in range(100)]
@@ -216,6 +222,7 @@ def test_inputs_that_are_not_paths(tmp_path):
     assert write(range(10), tmp_path / "c", squares, shard_inputs=4).shards == 3
 
 
+@pytest.mark.slow
 def test_equal_inputs_count_as_equal_in_another_process(tmp_path):
     code = """
         import sys, fractions, numpy as np, guideloom
@@ -300,6 +307,7 @@ def test_other_formats(tmp_path):
         assert reader.attributes["tokenizer"]["eos_id"] == 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [None, gl.StreamNumpyFormat([("sound", "i2")])])
 def test_columns_and_selections(tmp_path, format):
     pytest.importorskip("duckdb")
@@ -366,6 +374,7 @@ def test_mistakes(tmp_path, change, words):
         write(**{"inputs": [1], "output": tmp_path, "function": squares, "on_error": "skip"} | change)
 
 
+@pytest.mark.slow
 def test_a_function_may_compute_with_jax_after_the_caller_has(tmp_path):
     pytest.importorskip("jax")
     code = """

@@ -43,6 +43,7 @@ def theirs(source, sampler, operations):
     return list(grain.DataLoader(data_source=source, sampler=sampler, operations=operations, read_options=options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("shard", [grain.NoSharding(), grain.ShardOptions(1, 3), grain.ShardOptions(2, 3, True)])
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -60,6 +61,7 @@ def test_the_same_batches_as_in_grain(shuffle, shard, workers):
     np.testing.assert_equal(list(second), expected[1:])
 
 
+@pytest.mark.slow
 def test_a_state_belongs_to_its_sampler():
     first, second = (iter(DataLoader(range(4), sampler=grain.IndexSampler(4, shuffle=True, seed=n))) for n in (1, 2))
     assert len(list(islice(first, 9))) == 9

@@ -152,6 +152,7 @@ def test_a_list_of_indices_is_a_sampler():
     assert list(DataLoader(list("abc"), sampler=[2, 2, 0], shuffle=True, num_epochs=5)) == ["c", "c", "a"]
 
 
+@pytest.mark.slow
 def test_workers_run_the_leading_operations_and_the_collate_fn():
     def pids(*operations):
         return set(DataLoader(range(40), operations=operations, worker_count=2, worker_buffer_size=3))
@@ -228,6 +229,7 @@ def test_splitting_a_source():
             train_validation_split(source, size)
 
 
+@pytest.mark.slow
 def test_spawned_workers_and_no_extras(tmp_path):
     (tmp_path / "data.yaml").write_text("data: {block_size: 4}")
     code = """
@@ -249,6 +251,7 @@ def test_spawned_workers_and_no_extras(tmp_path):
     assert "pip install '.[torch]'" in lines[3]
 
 
+@pytest.mark.slow
 def test_batches_go_to_the_active_jax_mesh():
     code = """
         import jax

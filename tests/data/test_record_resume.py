@@ -47,6 +47,7 @@ def resumed(loader, state):
     return iterator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_random_pipelines_resume_at_every_step_under_other_workers(seed):
     rng = random.Random(seed)

@@ -50,6 +50,7 @@ def inputs(mix, start, stop):
     return [row for batch in batches for row in batch["input_ids"].tolist()]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:With BlockShuffle")
 @pytest.mark.parametrize("shuffle", [None, gl.BlockShuffle(3, 2), gl.BlockShuffle(8, 6)], ids=str)
 def test_a_run_against_a_plain_model(data, shuffle):

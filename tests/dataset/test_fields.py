@@ -54,6 +54,7 @@ VIEWS = [
 SHARDS = st.lists(st.lists(st.integers(1, 12), min_size=1, max_size=5), min_size=1, max_size=3)
 
 
+@pytest.mark.slow
 @given(SHARDS, st.sampled_from(VIEWS), st.integers(1, 9), st.booleans(), st.booleans(), st.data())
 def test_fields_stay_with_their_tokens(shards, make, length, shifted, selected, data):
     shards = [*shards, [10]]

@@ -96,6 +96,7 @@ def trained_on(view, count, setup, state=None):
 ALONE = {"world_size": 1, "local_batch_size": 1}
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @pytest.mark.parametrize("job", JOBS)
 @given(before=SETUPS, after=SETUPS, stop=st.integers(0, 5))
@@ -370,6 +371,7 @@ def test_tensors_and_configs_take_mapped_views(folder):
         assert next(iter(loader))["input_ids"].tolist() == expected["input_ids"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_trainer_resumes_a_mapped_mix_exactly(folder, tmp_path, workers):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

@@ -80,6 +80,7 @@ def test_a_file_that_relies_on_no_changed_default_starts_runs(folder, keys):
     assert old == new != []
 
 
+@pytest.mark.slow
 def test_the_commands_work_on_an_old_file(folder):
     loaded(folder, "{sequence_length: 4, num_samples: 8, sources: {a: web}, weights: {a: 1}}")
     assert json.loads(cli("show", folder / "run.yaml", "--step", 1, "--json").stdout)["steps_per_epoch"] == 8

@@ -97,6 +97,7 @@ def test_a_sequence_splits_by_numpys_permutation():
         validation[2]
 
 
+@pytest.mark.slow
 def test_a_split_sequence_resumes_in_a_new_process():
     loader = BatchLoader(train_validation_split(list(range(30)), 5)[0], local_batch_size=5, shuffle=True)
     batches = iter(loader)

@@ -47,6 +47,7 @@ def test_converting_does_not_invent_boundaries(tmp_path, layout):
         len(PackedDataset(storage, 4, shift_labels=True))
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.integers(0, 3), max_size=8), max_size=4), st.sampled_from(["eos_id", "bos_id"]))
 @settings(max_examples=40)
 def test_a_delimiter_finds_documents_across_files(tmp_path_factory, shards, kind):
@@ -57,6 +58,7 @@ def test_a_delimiter_finds_documents_across_files(tmp_path_factory, shards, kind
     assert documents_in(converted(folder, folder / "out", **{kind: 0})) == [[*map(int, word)] for word in text.split()]
 
 
+@pytest.mark.slow
 def test_files_larger_than_a_chunk(tmp_path):
     tokens = (np.arange(9_000_000) % 60).astype("<u2")
     tokens.tofile(tmp_path / "train.bin")

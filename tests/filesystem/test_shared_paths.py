@@ -49,6 +49,7 @@ def test_progress_reaches_the_total_past_a_damaged_foreign_file(tmp_path):
     assert calls == sorted(calls) and calls[-1] == (total, total)
 
 
+@pytest.mark.slow
 def test_our_own_format_loads_neither_the_layouts_nor_the_conversion(tmp_path):
     token_storage(tmp_path, [[[1, 2, 3]]])
     code = """

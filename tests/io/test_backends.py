@@ -244,6 +244,7 @@ def test_async_reads_leave_the_event_loop_free(tmp_path):
     assert (one["tokens"].tolist(), other["tokens"].tolist()) == ([6, 7], [0, 1])
 
 
+@pytest.mark.slow
 def test_thousands_of_shards_under_a_low_descriptor_limit(tmp_path):
     code = f"""
         import resource, sys
@@ -260,6 +261,7 @@ def test_thousands_of_shards_under_a_low_descriptor_limit(tmp_path):
     assert python(code, tmp_path).stdout.split() == ["True"] * len(BUILT_IN)
 
 
+@pytest.mark.slow
 def test_many_readers_under_a_low_descriptor_limit(tmp_path):
     counting_storage(tmp_path, [1] * 10)
     code = """
@@ -272,6 +274,7 @@ def test_many_readers_under_a_low_descriptor_limit(tmp_path):
     assert python(code, tmp_path).stdout == "9000\n"
 
 
+@pytest.mark.slow
 def test_many_threads_under_a_low_descriptor_limit(tmp_path):
     counting_storage(tmp_path, [1500] * 40)
     code = """
@@ -286,6 +289,7 @@ def test_many_threads_under_a_low_descriptor_limit(tmp_path):
     assert python(code, tmp_path, timeout=300).stdout == "True\n"
 
 
+@pytest.mark.slow
 def test_a_refused_mapping_falls_back_to_positional_reads(tmp_path):
     storage = counting_storage(tmp_path, [10])
     with storage.sync_writer() as writer:
@@ -302,6 +306,7 @@ def test_a_refused_mapping_falls_back_to_positional_reads(tmp_path):
     assert python(code, tmp_path).stdout == "[[0, 1, 2, 3], [8, 9, 7, 7], [7, 7, 7, 7]]\n[]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "readers", "mapped"), [(-1, 1, 2**33), (-1, 12, 2**36), (2**37, 12, 2**34)])
 def test_a_process_maps_no_more_than_64_gib_or_an_eighth_of_its_address_space(tmp_path, limit, readers, mapped):
     sparse_dataset(tmp_path, 2**33, tail=[1, 2, 3])
@@ -319,6 +324,7 @@ def test_a_process_maps_no_more_than_64_gib_or_an_eighth_of_its_address_space(tm
     assert python(code, tmp_path, limit, readers).stdout.split() == [str(mapped)] * 2
 
 
+@pytest.mark.slow
 def test_kept_descriptors_leave_the_numbers_that_select_can_take(tmp_path):
     code = """
         import os, resource, sys

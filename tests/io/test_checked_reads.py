@@ -117,6 +117,7 @@ def flipped(path, offset, bit=0):
         path.write_bytes(sound)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [*BACKENDS, "cached"])
 @pytest.mark.parametrize("name", VIEWS)
 @pytest.mark.filterwarnings("ignore:.*MixedDataset", "ignore:.*BlockShuffle")

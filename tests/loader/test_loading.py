@@ -49,6 +49,7 @@ def global_batches(loaders, steps=None):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["thread", "process"])
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_saving_after_every_step_with_workers_and_deep_prefetch(make, method, drop_last):
@@ -259,6 +260,7 @@ def test_a_long_epoch_matches_its_sample_ids_across_planning_chunks(make):
     assert sum(ids(loader), []) == whole[1::2]
 
 
+@pytest.mark.slow
 def test_ten_billion_samples_start_and_resume_in_constant_memory(tmp_path):
     view = StreamDataset(open_storage(sparse_dataset(tmp_path, 10**10, tail=[7])), 1)
     tracemalloc.start()

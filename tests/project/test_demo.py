@@ -1,7 +1,10 @@
 import re
 import sys
 
+import pytest
 from support import ROOT, run
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_trains_and_resumes():

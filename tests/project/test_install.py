@@ -61,6 +61,7 @@ def test_build_and_load_work_without_torch(tmp_path, source):
     assert "pip install '.[torch]'" in advice
 
 
+@pytest.mark.slow
 def test_loading_imports_no_extra_and_nothing_slow(tmp_path):
     counting_storage(tmp_path, [4])
     code = """

@@ -8,6 +8,8 @@ from support import cli, torchrun
 
 import guideloom as gl
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("torch")
 
 PROGRAM = Path(__file__).parent / "programs" / "with_recipe.py"

@@ -1,6 +1,8 @@
 import pytest
 from support import python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("method", ["thread", "process"])
 def test_a_program_that_ends_in_mid_epoch_ends_quietly(method):

@@ -7,6 +7,8 @@ from support import ROOT, python, token_storage, torchrun
 from test_docs import BLOCK
 from training_support import numbered_view
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).parent / "programs"
 
 

@@ -15,6 +15,8 @@ from guideloom import (
     segment_ids,
 )
 
+pytestmark = pytest.mark.slow
+
 DOCUMENTS = [np.random.default_rng(length).integers(1, 50, length).tolist() for length in (9, 5, 7, 2, 4, 3)]
 
 

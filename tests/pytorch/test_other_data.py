@@ -12,6 +12,8 @@ from support import ROOT, torchrun
 
 import guideloom as gl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, {"num_workers": 1, "parallel_method": "process"}])
 @pytest.mark.parametrize("row", [[("sound", "i2")], [("sound", "i2"), ("clock", "u4")]])

@@ -7,6 +7,8 @@ from support import ROOT, token_storage, torchrun
 from test_docs import BLOCK
 from training_support import numbered_view
 
+pytestmark = pytest.mark.slow
+
 
 def test_meshes_schedules_and_accumulation_under_lightning_and_accelerate(tmp_path):
     for block in BLOCK.finditer("".join((ROOT / f"docs/{page}.md").read_text() for page in ("frameworks", "trainer"))):

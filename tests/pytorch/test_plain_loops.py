@@ -14,6 +14,8 @@ from training_support import numbered_documents
 import guideloom as gl
 from guideloom.data import DataLoader, Filter
 
+pytestmark = pytest.mark.slow
+
 
 class Recorder(lightning.LightningModule):
     def __init__(self):

@@ -53,6 +53,7 @@ def test_the_state_passes_through_torch_save_and_into_either_loader():
     assert [batch.item() for batch in resumed] == [batch.item() for batch in batches]
 
 
+@pytest.mark.slow
 def test_tensors_from_worker_processes_hold_no_descriptors():
     before = psutil.Process().num_fds()
     kept = list(StatefulDataLoader(range(300), torch.tensor, num_workers=2, parallel_method="process", device="cpu"))
@@ -84,6 +85,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun_ranks_are_disjoint_and_in_step(tmp_path):
     storage = counting_storage(tmp_path / "data", [50, 30, 20, 1])
     (tmp_path / "script.py").write_text(UNDER_TORCHRUN)

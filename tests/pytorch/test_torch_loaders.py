@@ -57,6 +57,7 @@ def view(tmp_path):
     return MixedDataset(sources, {"windows": 1, "packs": 1}, num_samples=24)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The given NumPy array is not writable")
 @pytest.mark.parametrize("start", [None, "fork", "spawn"])
 def test_views_are_map_style_datasets(view, start):

@@ -20,6 +20,8 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E
 from guideloom import CausalLMDataset, MixedDataset, PackedDataset, PaddedDataset, StreamDataset  # noqa: E402
 from guideloom.pytorch import Trainer, resumable  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"vocab_size": 50, **SHAPE}
 DOCUMENTS = [np.random.default_rng(length).integers(5, 50, length).tolist() for length in (9, 5, 7, 2, 4, 3, 6)]
 

@@ -15,6 +15,8 @@ from trainer_support import TEMPLATE, arguments, built, flat_weights, letter_tok
 import guideloom as gl  # noqa: E402
 from guideloom.pytorch import Trainer, resumable  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["warp", "weft", "a reed", "a shed", "flax", "wool"]
 ANSWERS = [{"prompt": "QQQQ", "completion": text} for text in ("warp", "weft", "flax", "wool")]
 CHATS = [{"messages": [{"role": "user", "content": "Linen?"}, {"role": "assistant", "content": "Flax."}]}] * 2

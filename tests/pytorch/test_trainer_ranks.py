@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The processes are forked.")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="The processes are forked.")]
 
 from trainer_support import arguments, built, flat_weights, letter_tokenizer, on_two_ranks, tiny  # noqa: E402
 

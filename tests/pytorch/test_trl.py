@@ -17,6 +17,8 @@ from trainer_support import TEMPLATE as TURNS  # noqa: E402
 import guideloom as gl  # noqa: E402
 from guideloom.pytorch import resumable  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS = [
     {"prompt": "A loom holds", "chosen": " the warp under tension.", "rejected": " water."},

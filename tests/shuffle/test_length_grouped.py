@@ -21,6 +21,7 @@ def steps_of(loader):
     return [loader.last_sample_ids for _ in loader]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 4, 7, 64, 2000])
 def test_every_sample_comes_once_in_a_new_order_each_epoch(storage, size):
     loader = loader_of(gl.PaddedDataset(storage, 100, shift_labels=True), size)

@@ -160,6 +160,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_origins_come_back_however_they_were_given(tmp_path, kind):
     rng, (make, one) = random.Random(0), KINDS[kind]

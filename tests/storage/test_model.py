@@ -127,5 +127,5 @@ class Storages(RuleBasedStateMachine):
                 assert [list(sample["tokens"]) for sample in reader] == expected
 
 
-TestStorages = Storages.TestCase
+TestStorages = pytest.mark.slow(Storages.TestCase)
 TestStorages.settings = settings(max_examples=25, stateful_step_count=12)

@@ -56,6 +56,7 @@ def variants(folder, shards, chosen, backend=None):
     return token_storage(folder / "plain", [[records[at] for at in chosen]]), selection, saved, copied
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @given(choices(), st.integers(2, 25), st.sampled_from(BACKENDS))
 def test_every_view_of_a_selection_equals_that_of_a_copy(choice, length, backend):
@@ -71,6 +72,7 @@ def test_every_view_of_a_selection_equals_that_of_a_copy(choice, length, backend
                             assert plain(reader.read_batch(order)) == plain(wanted.read_batch(order)), name
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @given(choices(), st.sampled_from(["causal", "masked", "packed"]), st.integers(0, 3), st.sampled_from([1, 4]))
 def test_a_mix_of_selections_restores_on_another_world_size(choice, name, stop, later_ranks):
@@ -95,6 +97,7 @@ def test_a_mix_of_selections_restores_on_another_world_size(choice, name, stop, 
         assert first + steps(saved, later_ranks, state, 10)[0] == steps(expected, 1, None, 10)[0]
 
 
+@pytest.mark.slow
 @given(choices(), st.data())
 def test_readers_and_traces(choice, data):
     shards, chosen = choice
@@ -285,6 +288,7 @@ def test_saving_replaces_only_a_selection_and_only_when_asked(storage, tmp_path)
         gl.merge([tmp_path / "some"], tmp_path / "merged")
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_a_flipped_bit_in_a_saved_selection_never_gives_other_records(data):
     with tempfile.TemporaryDirectory() as folder:
@@ -301,6 +305,7 @@ def test_a_flipped_bit_in_a_saved_selection_never_gives_other_records(data):
             assert plain(found) == plain(list(gl.StreamDataset(expected, 4)))
 
 
+@pytest.mark.slow
 def test_a_saved_selection_opens_without_the_extra_and_in_worker_processes(storage, tmp_path):
     storage.where("length > 7").save(tmp_path / "some")
     code = """

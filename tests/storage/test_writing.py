@@ -125,6 +125,7 @@ def write_every_shard(path, value, overwrite, barrier):
     return won
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_racing_processes_never_blend_or_lose_files(tmp_path, overwrite):
     code = """
@@ -266,6 +267,7 @@ def test_no_data_is_not_an_empty_dataset(tmp_path, name):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_read_only_directory_is_read(tmp_path):
     token_storage(tmp_path / "data", [[[1, 2]]], seal=False)
     for path in [*(tmp_path / "data").iterdir(), tmp_path / "data"]:

@@ -67,6 +67,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.dictionaries(st.text(), VALUES, max_size=4))
 def test_any_record_comes_back(record):

@@ -77,6 +77,7 @@ GOOD = st.integers(0, 3).map(lambda n: {"tokens": np.arange(n), "mask": np.ones(
 DOUBTFUL = st.fixed_dictionaries({"tokens": ARRAYS, "mask": ARRAYS, "spans": SPANS}, optional={"more": ARRAYS})
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(GOOD, max_size=2), st.lists(DOUBTFUL, max_size=2), st.booleans())
 def test_extend_with_a_list_does_what_append_does(tmp_path_factory, good, doubtful, with_spans):

@@ -64,6 +64,7 @@ def test_tensors_go_in_and_come_out(tmp_path, name):
         assert batch["x"][1].view(torch.uint8).numpy().tobytes() == values.tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_the_record_loader_and_the_pipeline_keep_every_bit(tmp_path, name):
     values = every_value(name)
@@ -127,6 +128,7 @@ def test_tensors_on_a_gpu(tmp_path):
         assert torch.equal(batch["x"][0], tensor)
 
 
+@pytest.mark.slow
 def test_jax_arrays_go_in_and_a_jitted_function_takes_the_batches(tmp_path):
     pytest.importorskip("jax")
     program = """
@@ -225,6 +227,7 @@ def test_a_loss_mask_of_small_floats_is_refused(tmp_path):
         gl.CausalLMDataset(written(storage, [{"tokens": [1, 2], "loss_mask": [1.0, 1.0]}]), 1, shift_labels=True)[0]
 
 
+@pytest.mark.slow
 def test_ml_dtypes_is_imported_only_for_such_data(tmp_path):
     for name in ("float16", "bfloat16"):
         list(in_every_format(tmp_path / name, name, np.ones((1, 16), name)))

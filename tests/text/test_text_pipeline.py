@@ -151,6 +151,7 @@ def test_a_tokenizer_of_single_texts_is_not_misread(wrap):
     assert only(DataPipeline(["ab", "cd"], lengths, max_length=3)) == [[1, 1, 0], [1, 1, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
 def test_real_tokenizers_and_datasets(name):
     from transformers import AutoTokenizer
