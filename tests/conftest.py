@@ -61,6 +61,10 @@ def pytest_collection_finish():
     gc.freeze()  # Collecting has imported every large library. Each later collection would walk all their objects.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or DuckDB would report its classes as leaked on exit.
+
+
 def _skip_for_absent_library(report):
     """Turn a failure into a skip if it is for want of a library that this run leaves out on purpose.
 

@@ -5,6 +5,7 @@ is read, so whatever a job reported as written can be read back.
 """
 
 import multiprocessing
+import random
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -17,18 +18,12 @@ import pytest
 from corpus_support import texts
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import guideloom as gl
 
-some_texts = st.lists(st.sampled_from(["warp", "weft", "loom", "yarn", "knot", "dyes"]), min_size=1, max_size=4)
+# Who wins a race is up to chance, and Hypothesis needs draws that do not depend on that. So it draws only a seed.
+generators = st.builds(random.Random, st.integers(0, 2**32))
 LETTERS = 4  # In each text. With its end token, it fills one pack.
 
 
@@ -64,11 +59,14 @@ class Jobs(RuleBasedStateMachine):
         self.marks_are_fresh = None
         self.selections, self.mixes = [], []
 
+    def new_documents(self, rng):
+        return self.named(rng.choices(["warp", "weft", "loom", "yarn", "knot", "dyes"], k=rng.randint(1, 4)))
+
     def named(self, texts):
         return {next(self.numbers): text for text in texts}
 
-    def some_ids(self, draw):
-        return draw.draw(st.sets(st.sampled_from(sorted(self.documents)), min_size=1))
+    def some_ids(self, rng):
+        return set(rng.sample(list(self.documents), rng.randint(1, len(self.documents))))
 
     def changed(self):
         self.marks_are_fresh = self.marks_are_fresh and False
@@ -77,8 +75,8 @@ class Jobs(RuleBasedStateMachine):
 
     # A job is a call, and what its success means for the model.
 
-    def growing(self, texts):
-        new = self.named(texts)
+    def growing(self, rng):
+        new = self.new_documents(rng)
 
         def succeeded():
             self.documents |= new
@@ -129,22 +127,22 @@ class Jobs(RuleBasedStateMachine):
         self.outcomes["races"] += 1
         return len(winners)
 
-    @initialize(first=some_texts, second=some_texts)
-    def build(self, first, second):
-        self.documents = self.named(first + second)
+    @initialize(rng=generators)
+    def build(self, rng):
+        self.documents = self.new_documents(rng) | self.new_documents(rng)
         self.shards = jobs.rebuild(self.data, self.documents)
 
-    @rule(texts=some_texts)
-    def grow(self, texts):
-        self.alone(self.growing(texts))
+    @rule(rng=generators)
+    def grow(self, rng):
+        self.alone(self.growing(rng))
 
-    @rule(draw=st.data(), how=st.sampled_from(["the same", "more", "fewer", "reversed", "other ids"]))
-    def rebuild(self, draw, how):
+    @rule(rng=generators, how=st.sampled_from(["the same", "more", "fewer", "reversed", "other ids"]))
+    def rebuild(self, rng, how):
         documents = self.documents
         if how == "more":
-            documents = documents | self.named(draw.draw(some_texts))
+            documents = documents | self.new_documents(rng)
         elif how == "fewer":
-            kept = self.some_ids(draw)
+            kept = self.some_ids(rng)
             documents = {id: text for id, text in documents.items() if id in kept}
         elif how == "reversed":
             documents = dict(reversed(documents.items()))
@@ -160,31 +158,32 @@ class Jobs(RuleBasedStateMachine):
         for kept in self.selections + self.mixes:
             kept.may_refuse = not kept.is_copy
 
-    @rule(draw=st.data())
-    def annotate_some(self, draw):
-        self.alone(self.annotating(self.some_ids(draw)), may_refuse=self.scores_are_stale)
+    @rule(rng=generators)
+    def annotate_some(self, rng):
+        self.alone(self.annotating(self.some_ids(rng)), may_refuse=self.scores_are_stale)
 
     @rule()
     def annotate_all(self):
         self.alone(self.annotating(set(self.documents)))
 
-    @precondition(lambda self: self.unscored & self.documents.keys())
-    @rule()
-    def annotate_the_new(self):
-        self.alone(self.annotating(self.unscored & self.documents.keys()), may_refuse=self.scores_are_stale)
+    @rule(rng=generators)
+    def grow_and_annotate_the_new(self, rng):
+        old = set(self.documents)
+        self.grow(rng)
+        self.alone(self.annotating(self.documents.keys() - old), may_refuse=self.scores_are_stale)
 
     @rule()
     def dedup(self):
         self.alone(self.deduplicating())
 
-    @rule(draw=st.data(), copy=st.booleans())
-    def select(self, draw, copy):
-        job = self.selecting(self.some_ids(draw), f"chosen-{next(self.numbers)}", copy)
+    @rule(rng=generators, copy=st.booleans())
+    def select(self, rng, copy):
+        job = self.selecting(self.some_ids(rng), f"chosen-{next(self.numbers)}", copy)
         self.alone(job, may_refuse=copy and self.has_stale_columns())
 
-    @rule(draw=st.data(), form=st.sampled_from(["selection", "numbers", "recipe"]))
-    def exclude(self, draw, form):
-        ids = self.some_ids(draw)
+    @rule(rng=generators, form=st.sampled_from(["selection", "numbers", "recipe"]))
+    def exclude(self, rng, form):
+        ids = self.some_ids(rng)
         numbers = [number for number, id in enumerate(self.documents) if id in ids]
         packs = gl.PackedDataset(gl.open_storage(self.data), LETTERS + 1, shift_labels=False)
         mix = gl.MixedDataset({"all": packs}, {"all": 1}, num_samples=1000)
@@ -195,33 +194,33 @@ class Jobs(RuleBasedStateMachine):
             mix = recipe
         self.mixes.append(Kept(mix, [self.documents[id] for id in ids]))
 
-    @precondition(lambda self: len(self.documents) > 1)
     @rule()
     def annotate_halves_at_once(self):
         ids = list(self.documents)
-        winners = self.at_once(self.annotating(set(ids[::2])), self.annotating(set(ids[1::2])))
-        assert winners == 2 or self.scores_are_stale
+        if len(ids) > 1:
+            winners = self.at_once(self.annotating(set(ids[::2])), self.annotating(set(ids[1::2])))
+            assert winners == 2 or self.scores_are_stale
 
-    @rule(draw=st.data(), other=st.sampled_from(["dedup", "annotate", "select"]))
-    def dedup_beside_another_job(self, draw, other):
-        assert self.at_once(self.deduplicating(), self.some_job(draw, other)) >= 1
+    @rule(rng=generators, other=st.sampled_from(["dedup", "annotate", "select"]))
+    def dedup_beside_another_job(self, rng, other):
+        assert self.at_once(self.deduplicating(), self.some_job(rng, other)) >= 1
 
-    @rule(draw=st.data(), texts=some_texts, other=st.sampled_from(["dedup", "annotate", "select", "grow"]))
-    def grow_beside_another_job(self, draw, texts, other):
-        assert self.at_once(self.some_job(draw, other), self.growing(texts)) >= 1
+    @rule(rng=generators, other=st.sampled_from(["dedup", "annotate", "select", "grow"]))
+    def grow_beside_another_job(self, rng, other):
+        assert self.at_once(self.some_job(rng, other), self.growing(rng)) >= 1
 
-    @rule(draw=st.data(), copy=st.booleans())
-    def select_into_one_folder_at_once(self, draw, copy):
+    @rule(rng=generators, copy=st.booleans())
+    def select_into_one_folder_at_once(self, rng, copy):
         name = f"chosen-{next(self.numbers)}"
-        winners = self.at_once(*(self.selecting(self.some_ids(draw), name, copy) for _ in range(2)))
+        winners = self.at_once(*(self.selecting(self.some_ids(rng), name, copy) for _ in range(2)))
         assert winners >= 1 or (copy and self.has_stale_columns())
 
-    def some_job(self, draw, kind):
+    def some_job(self, rng, kind):
         if kind == "annotate":
-            return self.annotating(self.some_ids(draw))
+            return self.annotating(self.some_ids(rng))
         if kind == "select":
-            return self.selecting(self.some_ids(draw), f"chosen-{next(self.numbers)}", copy=False)
-        return self.deduplicating() if kind == "dedup" else self.growing(draw.draw(some_texts))
+            return self.selecting(self.some_ids(rng), f"chosen-{next(self.numbers)}", copy=False)
+        return self.deduplicating() if kind == "dedup" else self.growing(rng)
 
     def has_stale_columns(self):
         return self.scores_are_stale or bool(self.unscored) or self.marks_are_fresh is False
