@@ -5,16 +5,20 @@ there, by which a rerun knows its own work. Whether what it finds may be kept or
 """
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from guideloom._shards._directory import INCOMPLETE, MANIFEST
+from guideloom._shards._disk import writing
 from guideloom._shards._location import Location
 from guideloom._shards._manifest import IncompleteMarker, read_incomplete_marker, seal
 from guideloom.errors import ShardExistsError
+
+_LOCK = ".lock"
 
 
 class Claim:
@@ -62,6 +66,24 @@ class Claim:
     def release(self) -> None:
         """Seal the dataset and let readers in. None of the job's writers may still be at work."""
         seal(self.directory, release=True)
+
+
+@contextmanager
+def in_turn(output: Location) -> Iterator[None]:
+    """Wait for other jobs that write this directory, as when every rank makes the same call, where there are locks.
+
+    The lock is on a folder within it, since readers hold that of the directory itself.
+    """
+    lock = output.child(_LOCK)
+    with ExitStack() as held:
+        while not output.is_url:
+            with suppress(FileNotFoundError, FileExistsError):  # The job before this one removes the folder.
+                with writing(output.path):
+                    os.makedirs(lock.path, exist_ok=True)
+                held.enter_context(output.directory().committing(_LOCK))
+                held.callback(lock.directory().remove_if_empty)
+                break
+        yield
 
 
 def _marker(advice: str, job: Any) -> bytes:

@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from guideloom._shards._catalog import Catalog, Schema
-from guideloom._shards._claim import Claim
+from guideloom._shards._claim import Claim, in_turn
 from guideloom._shards._directory import Directory, record_name
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location
@@ -60,6 +60,11 @@ class ChunkSource(NamedTuple):
 
 def write_guideloom(source: ChunkSource, target: Location, progress: Progress) -> None:
     claim = Claim(target)
+    with in_turn(target):
+        _write_or_keep(source, claim, progress)
+
+
+def _write_or_keep(source: ChunkSource, claim: Claim, progress: Progress) -> None:
     directory, job = claim.directory, _job(source)
     names, marker = directory.names_if_any(), read_incomplete_marker(directory)
     remedy = f"{source.verb.capitalize()} into a new or empty directory."

@@ -11,7 +11,7 @@ import xxhash
 
 from guideloom._shards import _disk
 from guideloom._shards._catalog import MAX_SHARD, Catalog, File, Schema, Shard, checksum_mismatch, encode
-from guideloom._shards._claim import Claim
+from guideloom._shards._claim import Claim, in_turn
 from guideloom._shards._directory import VALIDATION, marker_name, record_name
 from guideloom._shards._listing import Listing
 from guideloom._shards._location import Location
@@ -36,6 +36,11 @@ def merge_datasets(sources: Sequence[Location], output: Location, carry: Carry, 
     children = [source.child(VALIDATION) for source in sources]
     if held_out := [child for child in children if child.holds_dataset()]:
         jobs.insert(0, _Merge(held_out, output.child(VALIDATION)))  # First, so that a readable output is complete.
+    with in_turn(output):
+        _run(jobs, carry, progress)
+
+
+def _run(jobs: list["_Merge"], carry: Carry, progress: Progress) -> None:
     unfinished = [job for job in reversed(jobs) if not job.is_finished()]
     carriers = {job: carry(job.sources, job.output, job.table) for job in unfinished}
     for job in unfinished:

@@ -4,17 +4,15 @@ Its rows are int64, in two records: the list's entries, and then an index which 
 `stride`th row of the selection. Its attributes are a `Header`. docs/format.md specifies all three.
 """
 
-import os
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
 import numpy as np
 
 from guideloom._shards._catalog import Field, Schema
-from guideloom._shards._claim import refuse_file, refuse_guideloom1
+from guideloom._shards._claim import in_turn, refuse_file, refuse_guideloom1
 from guideloom._shards._directory import Directory
-from guideloom._shards._disk import writing
 from guideloom._shards._links import Link
 from guideloom._shards._location import Location
 from guideloom._shards._manifest import read_record, seal
@@ -29,7 +27,6 @@ from guideloom.io import Plan, run
 SELECTION = "selection"  # The format that its schema names.
 _WIDTH = len(Entries._fields)
 _AT_ONCE = 2**18
-_LOCK = ".lock"
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -108,7 +105,7 @@ def save_list(records: RecordList, header: Header, target: Location, overwrite: 
         if there is None or overwrite:
             _write(run(records.all_entries()), header, directory, overwrite)
         elif not _is_same(there, header):
-            with _turn(target):  # Otherwise a late rank would rewrite what an early one is about to open.
+            with in_turn(target):  # Otherwise a late rank would rewrite what an early one is about to open.
                 if _saved_header(directory) == there:
                     _write(run(records.all_entries()), header, directory, overwrite=True)
             _refuse_other(directory, header)
@@ -116,14 +113,6 @@ def save_list(records: RecordList, header: Header, target: Location, overwrite: 
         _refuse_other(directory, header)
     with suppress(UnfinishedError):  # One of those is still at work, and seals it after us.
         seal(directory)
-
-
-def _turn(target: Location) -> AbstractContextManager[object]:
-    """Lock a folder within the selection, where there are locks. Readers hold the lock of the selection's own."""
-    if not target.is_url:
-        with writing(target.path):
-            os.makedirs(target.child(_LOCK).path, exist_ok=True)
-    return target.directory().committing(_LOCK)
 
 
 def _refuse_other(directory: Directory, header: Header) -> None:

@@ -228,8 +228,9 @@ def test_a_join_that_stopped_between_two_columns_is_run_again_as_it_was(storage,
     assert (storage.column("a").tolist(), storage.column("b").tolist()) == (table["a"], table["b"])
 
 
-def test_of_two_copies_into_one_folder_one_is_refused(storage, tmp_path):
+def test_without_locks_one_of_two_copies_into_a_folder_is_refused(storage, tmp_path):
     with (
+        mock.patch("guideloom._shards._disk.lock", return_value=None),
         before_call(LocalDirectory, ["publish"], 0, lambda: storage.take([0]).save(tmp_path / "copy", copy=True)),
         pytest.raises(gl.ShardExistsError),
     ):
@@ -248,6 +249,23 @@ def test_all_ranks_may_save_a_selection_again_after_a_move(storage, tmp_path):
     storage.take([3, 0]).save(tmp_path / "some")
     moved = Path(storage.storage_dir).rename(tmp_path / "moved")
     assert all_succeed(save_and_open, [(moved, tmp_path / "some")] * 4)
+
+
+def make_and_open(job, dataset, path, barrier):
+    for attempt in range(5):
+        output = path / str(attempt)
+        barrier.wait(10)
+        if job == "merge":
+            gl.merge([dataset], output)
+        else:
+            gl.open_storage(dataset).take(range(4)).save(output, copy=True)
+        assert [record["tokens"].tolist() for record in gl.DocumentDataset(gl.open_storage(output))] == sum(SHARDS, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["merge", "copy"])
+def test_all_ranks_may_make_the_same_dataset(storage, tmp_path, job):
+    assert all_succeed(make_and_open, [(job, storage.storage_dir, tmp_path / "made")] * 4)
 
 
 def test_inspect_opens_one_database_for_any_number_of_columns(storage):

@@ -271,7 +271,7 @@ def test_an_interrupted_overwrite_is_not_sealed_under_the_other_settings(tmp_pat
 
 
 @pytest.mark.parametrize("job", ["merge", "convert"])
-def test_of_two_jobs_that_find_a_directory_empty_one_is_refused(tmp_path, monkeypatch, job):
+def test_without_locks_one_of_two_jobs_that_find_a_directory_empty_is_refused(tmp_path, monkeypatch, job):
     def run(token):
         if job == "merge":
             gl.merge([token_storage(tmp_path / str(token), [[[token]]]).storage_dir], tmp_path / "out")
@@ -285,6 +285,7 @@ def test_of_two_jobs_that_find_a_directory_empty_one_is_refused(tmp_path, monkey
         real(directory, name, *arguments, **options)
 
     rival = threading.Lock()
+    monkeypatch.setattr("guideloom._shards._disk.lock", lambda *_, **__: None)
     monkeypatch.setattr("guideloom._shards._directory.LocalDirectory.publish", publish)
     with pytest.raises(ShardExistsError, match="Another job"):
         run(1)
