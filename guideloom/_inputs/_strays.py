@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 
 from guideloom._inputs._files import InputFile
 from guideloom._inputs._guess import ARROW_CACHE, RECORDS, RECORDS_SUFFIX, TEXT, first_few, is_named_like
+from guideloom._util import common_folder
 from guideloom.io import COMPRESSED
 
 _HUMP = "(?-i:(?<=[a-z])(?=[A-Z]))"  # Where words meet in a name such as myTestSplit.
@@ -89,19 +90,13 @@ def _objection(files: list[InputFile], format_by_name: bool) -> str | None:
 
 def _leave_out(unwanted: Iterable[str], paths: list[str]) -> str:
     """Advise the user, with a glob where the files' suffixes tell them apart."""
-    unwanted, root = set(unwanted), _root(paths)
+    unwanted, root = set(unwanted), common_folder(paths)
     wanted = [path for path in paths if path not in unwanted]
     suffix = re.search(r"(\.[^./\\]+)?(\.(gz|zst|bz2|xz))?$", wanted[0])
     pattern = f"*{suffix[0] if suffix else ''}"
     if all(fnmatchcase(path, pattern) != (path in unwanted) for path in paths):
         return f"Give the input as {_glob(root, wanted, pattern)!r}."
     return "Move that out of the inputs, or name the rest with a glob."
-
-
-def _root(paths: list[str]) -> str:
-    """Return the deepest folder that holds all these files, with its final slash."""
-    prefix = os.path.commonprefix(paths)  # noqa: RUF071  # Paths may be URLs.
-    return prefix.removesuffix(os.path.basename(prefix))
 
 
 def _glob(root: str, paths: list[str], name: str) -> str:
@@ -113,7 +108,7 @@ def _glob(root: str, paths: list[str], name: str) -> str:
 
 
 def _held_out(paths: list[str], is_code: bool) -> str | None:
-    root = _root(paths)
+    root = common_folder(paths)
     packed = [path for path in paths if _is_packed(path)] if not is_code else []
     # The name of a file of many records tells what it is for. Any other may be a title, such as "Turing test.txt".
     training, held_out = _splits(_entries(packed, root))

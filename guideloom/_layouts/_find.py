@@ -13,6 +13,7 @@ from typing import NamedTuple
 from guideloom._layouts import _guideloom1, _headers, _litdata, _npy, _raw
 from guideloom._layouts._probe import Probe
 from guideloom._shards import INCOMPLETE, SHARD_FILE, Location
+from guideloom._util import common_folder
 from guideloom.errors import DatasetNotFoundError, SchemaError
 from guideloom.io import DeniedError
 
@@ -146,7 +147,7 @@ def _refuse_mixed_purposes(folder: str, paths: Sequence[str]) -> None:
 
 def _refuse_held_out(pattern: str, paths: Sequence[str]) -> None:
     """A glob such as '*.bin' takes val.bin along with train.bin. One that ends in '*' asks for all files."""
-    shared = len(os.path.dirname(os.path.commonprefix(list(paths))))  # noqa: RUF071  # Paths may be URLs.
+    shared = len(common_folder(paths))
     words = {path: set(re.split("[^a-z]", path[shared:].lower())) for path in paths}
     training = [path for path in paths if "train" in words[path]]
     others = [path for path in paths if "train" not in words[path] and _PURPOSES & words[path]]

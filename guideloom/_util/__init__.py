@@ -15,5 +15,6 @@ from guideloom._util._dtypes import (
 )
 from guideloom._util._imports import lazy_names, require
 from guideloom._util._indices import Ints, cut_evenly, distinct, groups, pick_groups, ranges, running_total
+from guideloom._util._paths import common_folder
 from guideloom._util._pickling import pickled
 from guideloom._util._process import PerProcess
