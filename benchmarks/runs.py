@@ -2,7 +2,6 @@
 
 import io
 import json
-import warnings
 from contextlib import redirect_stdout
 from functools import partial
 from itertools import islice
@@ -100,7 +99,6 @@ def finding(root: Path, copies: int) -> None:
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "An amendment gives")  # All appends are of one dataset.
     for part in (amendments, partial(finding, copies=120), partial(finding, copies=1200)):
         with scratch() as root:
             part(root)

@@ -71,6 +71,8 @@ class _ColumnWriter:
         self.must_compare = old is not None and not (how.overwrite or (how.job and old.job == how.job))
         if old and self.must_compare and (old.name != given.name or store.has_outlived_shards(old)):
             raise store.name_is_taken(old)
+        if old and store.has_outlived_shards(old):
+            self._refuse_gaps(old)
         self._keeps_values = old is not None and (self.must_compare or not self._is_whole)
         self._type = with_text_for_null(self._type_with(old, given.type) if old and self._keeps_values else given.type)
         self._pieces: list[Piece] = []
@@ -80,6 +82,18 @@ class _ColumnWriter:
     def _covers(self, shard: int) -> bool:
         rows = self._rows[shard]
         return rows is None or len(rows) == self._records[shard]
+
+    def _refuse_gaps(self, old: Column) -> None:
+        """The records of a replaced shard may lie in any new one, and would lose their values without a trace."""
+        for shard, count in enumerate(self._records):
+            if not self._store.describes(old, shard) and not self._covers(shard):
+                first = int(self._first_record[shard])
+                raise ColumnError(
+                    f"Shards of {self._store.path} were replaced since the column {old.name!r} was written, so the "
+                    f"records that this write leaves out would lose their values, first among {first:,} to "
+                    f"{first + count - 1:,}. Write all records of the new shards at once, or first remove the column "
+                    "with `annotate --drop`."
+                )
 
     def _column_elsewhere(self) -> Column | None:
         """Find a column of the dataset's own that the user's folder is to hide. Raises if values would be lost."""

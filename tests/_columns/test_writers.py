@@ -238,6 +238,16 @@ def test_without_locks_one_of_two_copies_into_a_folder_is_refused(storage, tmp_p
     assert gl.open_storage(tmp_path / "copy").column("length").tolist() == [1]
 
 
+def test_a_part_of_a_replaced_shard_cannot_be_written_alone(storage):
+    storage.add_column("score", [1, 2, 3, 4])
+    rewrite(storage, 1, [[3], [4], [5]])
+    for records in [4], [0]:
+        with pytest.raises(gl.ColumnError, match="would lose their values, first among 2 to 4"):
+            storage.take(records).add_column("score", [5], overwrite=True)
+    storage.take([2, 3, 4]).add_column("score", [3, 4, 5], overwrite=True)
+    assert storage.column("score").tolist() == [1, 2, 3, 4, 5]
+
+
 def save_and_open(dataset, path, barrier):
     selection = gl.open_storage(dataset).take([3, 0])
     barrier.wait(60)
