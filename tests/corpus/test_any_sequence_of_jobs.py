@@ -24,6 +24,7 @@ import guideloom as gl
 
 # Who wins a race is up to chance, and Hypothesis needs draws that do not depend on that. So it draws only a seed.
 generators = st.builds(random.Random, st.integers(0, 2**32))
+FORMS = ["selection", "numbers", "recipe"]  # In which an exclusion is given.
 LETTERS = 4  # In each text. With its end token, it fills one pack.
 
 
@@ -131,6 +132,7 @@ class Jobs(RuleBasedStateMachine):
     def build(self, rng):
         self.documents = self.new_documents(rng) | self.new_documents(rng)
         self.shards = jobs.rebuild(self.data, self.documents)
+        self.exclude(rng, rng.choice(FORMS))  # Only one rule makes a mix, and Hypothesis leaves rules out at random.
 
     @rule(rng=generators)
     def grow(self, rng):
@@ -181,7 +183,7 @@ class Jobs(RuleBasedStateMachine):
         job = self.selecting(self.some_ids(rng), f"chosen-{next(self.numbers)}", copy)
         self.alone(job, may_refuse=copy and self.has_stale_columns())
 
-    @rule(rng=generators, form=st.sampled_from(["selection", "numbers", "recipe"]))
+    @rule(rng=generators, form=st.sampled_from(FORMS))
     def exclude(self, rng, form):
         ids = self.some_ids(rng)
         numbers = [number for number, id in enumerate(self.documents) if id in ids]
