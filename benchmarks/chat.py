@@ -63,7 +63,9 @@ def ours(path: Path, template: str, processes: int) -> float:
     options = {"chat_template": TEMPLATES / f"{template}.jinja", "shard_bytes": path.stat().st_size // processes + 1}
     with scratch() as out:
         saved = path.parent / "tokenizer"
-        return seconds(lambda: build(path, out, tokenizer=saved, chat=True, workers=processes, **options))
+        return seconds(
+            lambda: build(path, out, tokenizer=saved, chat=True, as_text="all", workers=processes, **options)
+        )
 
 
 def peer_share(path: Path, template: str, processes: int, number: int) -> None:

@@ -87,7 +87,7 @@ JOBS = {
     "open": first_batch,
     "load": lambda path: masked_rate(gl.open_storage(path), 100),
     "dedup": lambda path: gl.corpus.dedup(path, workers=1),
-    "overlap": lambda path, texts: gl.corpus.overlap(path, texts, column="leak", workers=1),
+    "overlap": lambda path, texts: gl.corpus.overlap(path, texts, column="leak", short="skip", workers=1),
 }
 
 
