@@ -6,9 +6,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 kernels = Extension(
-    "guideloom._kernels._native",
-    sources=sorted(glob("guideloom/_kernels/c/*.c")),
-    depends=sorted(glob("guideloom/_kernels/c/*.h")),
+    "guideloom._core.kernels._native",
+    sources=sorted(glob("guideloom/_core/kernels/c/*.c")),
+    depends=sorted(glob("guideloom/_core/kernels/c/*.h")),
     extra_compile_args=["-O3", "-fvisibility=hidden"],
     py_limited_api=True,
     optional=True,

@@ -19,13 +19,13 @@ from _release.data import write_tokens
 from _release.sides import as_released, catalog_of, check_out
 
 import guideloom as gl
-from guideloom._shards._catalog import Catalog, encode
+from guideloom.storage.shards._catalog import Catalog, encode
 
 # Answers each name of a view with its samples a second.
 SPEEDS = """
 import json, os, sys, time, guideloom as gl
 if "MAPPED_BYTES" in os.environ:
-    gl.io._memory._MAX_MAPPED_BYTES = int(os.environ["MAPPED_BYTES"])
+    gl._io.local._memory._MAX_MAPPED_BYTES = int(os.environ["MAPPED_BYTES"])
 storage = gl.open_storage(sys.argv[1], **json.loads(sys.argv[2]))
 views = {
     "windows": (gl.StreamDataset(storage, 2048), 32),

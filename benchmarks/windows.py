@@ -19,6 +19,7 @@ from _harness import bytes_from_disk, evict, in_memory, interleaved, scratch, se
 from guideloom import (
     BatchLoader,
     CausalLMDataset,
+    PosixPreadIO,
     StatefulDataLoader,
     StreamDataset,
     StreamNumpyFormat,
@@ -26,7 +27,6 @@ from guideloom import (
     merge,
     open_storage,
 )
-from guideloom.io import PosixPreadIO
 
 SHARDS, SHARD_TOKENS, BATCH, LENGTH = 64, 2**24, 32, 2048
 WINDOWS = SHARDS * SHARD_TOKENS // LENGTH

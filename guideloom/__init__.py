@@ -1,21 +1,69 @@
-"""GuideLoom: preprocess a corpus once into shards, read shuffled batches, and resume exactly."""
+"""GuideLoom: preprocess a corpus once into shards, read shuffled batches, and resume exactly.
+
+Every public name is here, beside the file that defines it, or in `corpus`, `data`, `text`, `config` or `pytorch`.
+"""
 
 from typing import TYPE_CHECKING
 
-from guideloom import dataset, errors, filesystem, io, loader, shuffle, storage, storage_format
-from guideloom._util import lazy_names
-from guideloom.dataset import *
-from guideloom.errors import *
-from guideloom.filesystem import Problem as Problem
-from guideloom.filesystem import merge as merge
-from guideloom.filesystem import upgrade as upgrade
-from guideloom.filesystem import verify as verify
-from guideloom.io import *
-from guideloom.loader import *
-from guideloom.shuffle import *
-from guideloom.storage import *
-from guideloom.storage_format import *
-from guideloom.types import Backend, DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
+from guideloom._core import lazy_names
+from guideloom._io._backend import Backend
+from guideloom._io.local._mmap import MmapIO
+from guideloom._io.local._positional import PosixPreadIO, SeekIO
+from guideloom._io.remote._fsspec import FsspecIO
+from guideloom.errors import (
+    CheckpointError,
+    ClosedError,
+    ColumnError,
+    DatasetNotFoundError,
+    FormatVersionError,
+    GuideLoomError,
+    ManifestError,
+    MissingExtraError,
+    ReadError,
+    RecipeError,
+    RecordError,
+    SchemaError,
+    SelectionError,
+    ShardCorruptError,
+    ShardExistsError,
+    UnfinishedError,
+    UnsafeDataError,
+    WorkerError,
+)
+from guideloom.loader._loader import BatchLoader
+from guideloom.loader._stats import LoaderStats
+from guideloom.storage._open import open_storage
+from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
+from guideloom.storage._relink import relink
+from guideloom.storage._selection import Selection
+from guideloom.storage._storages import DocumentStorage, Storage, StreamStorage, StreamWithMetaStorage
+from guideloom.storage._writer import Writer
+from guideloom.storage.columns._reports import JoinReport
+from guideloom.storage.formats._arrays import DocumentNumpyFormat
+from guideloom.storage.formats._base import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
+from guideloom.storage.formats._fields import DocumentFieldsFormat
+from guideloom.storage.formats._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
+from guideloom.storage.formats._streams import StreamNumpyFormat, StreamSpanFormat
+from guideloom.storage.maintain._commands import merge, upgrade
+from guideloom.storage.maintain._verify import verify
+from guideloom.storage.shards._verify import Problem
+from guideloom.views._open_view import Trace
+from guideloom.views._plain import DocumentDataset, StreamDataset
+from guideloom.views._sequences import SequenceDataset
+from guideloom.views._view import AsyncViewReader, View, ViewReader
+from guideloom.views.compose._split import train_validation_split
+from guideloom.views.compose._subset import ConcatDataset, Subset
+from guideloom.views.mix._mixed import MixedDataset, SourceReport
+from guideloom.views.order._blocks import BlockShuffle
+from guideloom.views.order._feistel import FeistelShuffler
+from guideloom.views.order._lengths import LengthGrouped
+from guideloom.views.recipes._reading import load_recipe
+from guideloom.views.recipes._writing import save_recipe
+from guideloom.views.tokens._attention import block_causal_mask, flash_attention_arguments, segment_ids
+from guideloom.views.tokens._causal import CausalLMDataset
+from guideloom.views.tokens._packed import PackedDataset, PackingReport
+from guideloom.views.tokens._padded import PaddedDataset
+from guideloom.views.tokens._preference import PreferenceDataset
 
 if TYPE_CHECKING:
     from guideloom.config import DataConfig as DataConfig
@@ -28,10 +76,86 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-# Each of these packages lists its public names in its own `__all__`.
-__all__ = ["Backend", "DocumentStorageFormat", "StreamStorageFormat", "StreamWithMetaStorageFormat"]
-__all__ += dataset.__all__ + filesystem.__all__ + io.__all__ + loader.__all__ + shuffle.__all__
-__all__ += storage.__all__ + storage_format.__all__ + [name for name in vars(errors) if name.endswith("Error")]
+__all__ = [
+    "AsyncDocumentReader",
+    "AsyncStreamReader",
+    "AsyncViewReader",
+    "Backend",
+    "BatchLoader",
+    "BlockShuffle",
+    "CausalLMDataset",
+    "CheckpointError",
+    "ClosedError",
+    "ColumnError",
+    "ConcatDataset",
+    "DatasetNotFoundError",
+    "DocumentDataset",
+    "DocumentFieldsFormat",
+    "DocumentJsonFormat",
+    "DocumentMsgpackFormat",
+    "DocumentNumpyFormat",
+    "DocumentPickleFormat",
+    "DocumentReader",
+    "DocumentStorage",
+    "DocumentStorageFormat",
+    "FeistelShuffler",
+    "FormatVersionError",
+    "FsspecIO",
+    "GuideLoomError",
+    "JoinReport",
+    "LengthGrouped",
+    "LoaderStats",
+    "ManifestError",
+    "MissingExtraError",
+    "MixedDataset",
+    "MmapIO",
+    "PackedDataset",
+    "PackingReport",
+    "PaddedDataset",
+    "PosixPreadIO",
+    "PreferenceDataset",
+    "Problem",
+    "ReadError",
+    "RecipeError",
+    "RecordError",
+    "SchemaError",
+    "SeekIO",
+    "Selection",
+    "SelectionError",
+    "SequenceDataset",
+    "ShardCorruptError",
+    "ShardExistsError",
+    "SourceReport",
+    "Storage",
+    "StreamDataset",
+    "StreamNumpyFormat",
+    "StreamReader",
+    "StreamSpanFormat",
+    "StreamStorage",
+    "StreamStorageFormat",
+    "StreamWithMetaStorage",
+    "StreamWithMetaStorageFormat",
+    "Subset",
+    "Trace",
+    "UnfinishedError",
+    "UnsafeDataError",
+    "View",
+    "ViewReader",
+    "WorkerError",
+    "Writer",
+    "block_causal_mask",
+    "convert",
+    "flash_attention_arguments",
+    "load_recipe",
+    "merge",
+    "open_storage",
+    "relink",
+    "save_recipe",
+    "segment_ids",
+    "train_validation_split",
+    "upgrade",
+    "verify",
+]
 
 # These load at first use: they need an extra, or would slow down every other program's start.
 _LAZY = {

@@ -1,5 +1,26 @@
 """Every error of our own. Each also derives from the built-in one that a caller would reach for."""
 
+__all__ = [
+    "CheckpointError",
+    "ClosedError",
+    "ColumnError",
+    "DatasetNotFoundError",
+    "FormatVersionError",
+    "GuideLoomError",
+    "ManifestError",
+    "MissingExtraError",
+    "ReadError",
+    "RecipeError",
+    "RecordError",
+    "SchemaError",
+    "SelectionError",
+    "ShardCorruptError",
+    "ShardExistsError",
+    "UnfinishedError",
+    "UnsafeDataError",
+    "WorkerError",
+]
+
 
 class GuideLoomError(Exception):
     """The base of all errors about data, storage and loading."""

@@ -16,7 +16,7 @@ find_python() {
 
 environment() {
   local folder=$1 requirements=$2 stamp interpreter
-  stamp="$PWD $(cat pyproject.toml setup.py guideloom/_kernels/c/* tools/requirements/*.txt | cksum)"
+  stamp="$PWD $(cat pyproject.toml setup.py guideloom/_core/kernels/c/* tools/requirements/*.txt | cksum)"
   if [ "$(cat "$folder/$requirements.stamp" 2>/dev/null)" != "$stamp" ]; then
     echo "Installing into $folder. The first time takes a few minutes." >&2
     interpreter=$(find_python)

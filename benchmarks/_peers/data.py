@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from _peers.workloads import PAD, Workload
-from guideloom.dataset._best_fit import best_fit
+from guideloom.views.tokens._best_fit import best_fit
 
 SHARD_BYTES = 24 * 2**20
 

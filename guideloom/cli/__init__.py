@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from guideloom import __version__
-from guideloom._kernels import KERNELS
+from guideloom._core.kernels import KERNELS
+from guideloom._io import without_secrets
 from guideloom.cli import _bench, _build, _find, _inspect, _show
 from guideloom.cli._choosing import annotate, dedup, overlap, relink, select
 from guideloom.cli._display import note
 from guideloom.cli._filesystem import convert, merge, upgrade, verify
 from guideloom.errors import GuideLoomError
-from guideloom.io import without_secrets
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -12,8 +12,11 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from guideloom._kernels import KERNELS
-from guideloom.cli._display import progress_bar, say, say_json
+from guideloom._core import progress_bar
+from guideloom._core.kernels import KERNELS
+from guideloom._io.local import MmapIO, PosixPreadIO, SeekIO
+from guideloom._io.remote import FsspecIO
+from guideloom.cli._display import say, say_json
 from guideloom.cli._options import (
     AllowPickle,
     Dataset,
@@ -25,11 +28,11 @@ from guideloom.cli._options import (
     storage_options_from,
 )
 from guideloom.cli._recipe import is_recipe
-from guideloom.dataset import load_recipe, shared_view
-from guideloom.io import FsspecIO, MmapIO, PosixPreadIO, SeekIO
 from guideloom.loader import BatchLoader
-from guideloom.shuffle import BlockShuffle
 from guideloom.storage import Storage
+from guideloom.views import shared_view
+from guideloom.views.order import BlockShuffle
+from guideloom.views.recipes import load_recipe
 
 _ROUNDS = 3
 _WORKERS: list[dict[str, Any]] = [

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from guideloom.cli._display import progress_bar, say, say_json
+from guideloom._core import progress_bar
+from guideloom.cli._display import say, say_json
 from guideloom.cli._options import (
     Json,
     OnError,

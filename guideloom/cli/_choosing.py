@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeAlias, cast
 
 import typer
 
-from guideloom._shards import Location
-from guideloom.cli._display import counted, progress_bar, say, say_json
+from guideloom._core import progress_bar
+from guideloom.cli._display import counted, say, say_json
 from guideloom.cli._options import (
     ColumnsDir,
     Dataset,
@@ -24,6 +24,7 @@ from guideloom.cli._options import (
 )
 from guideloom.storage import Selection
 from guideloom.storage import relink as relink_selection
+from guideloom.storage.shards import Location
 
 Overwrite: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace a column of the same name.")]
 Encoding: TypeAlias = Annotated[str | None, typer.Option(help="For files not in UTF-8, -16 or -32, such as cp1252.")]

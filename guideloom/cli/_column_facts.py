@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from guideloom import _columns
-from guideloom._columns import ColumnStore
-from guideloom._shards import RecordSource
 from guideloom.errors import ColumnError, MissingExtraError, ShardCorruptError
+from guideloom.storage import columns as _columns
+from guideloom.storage.columns import ColumnStore
+from guideloom.storage.shards import RecordSource
 
 
 def column_facts(source: RecordSource, store: ColumnStore) -> list[dict[str, Any]]:

@@ -3,8 +3,6 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 # Control characters other than newline and tab, marks that reorder text, and lone surrogates.
@@ -31,22 +29,3 @@ def counted(count: int, noun: str) -> str:
 
 def say_json(result: Any) -> None:
     print(json.dumps(result, indent=2, default=str))
-
-
-@contextmanager
-def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int | None], None]]:
-    """Give a function that takes the amount done and the total. The bar shows only on a terminal."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    if not console.is_terminal:  # In older versions of rich, even a disabled bar prints an empty line.
-        yield lambda done, total: None
-        return
-    amounts = (
-        [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.MofNCompleteColumn()]
-    )
-    columns = [progress.TextColumn(label), progress.BarColumn(), *amounts, progress.TimeRemainingColumn()]
-    with progress.Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

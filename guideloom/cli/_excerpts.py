@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._shards import AllRecords, Location
-from guideloom._util import is_float
+from guideloom._core import is_float
+from guideloom._io import run
 from guideloom.cli._display import note
 from guideloom.cli._values import FEW, described
-from guideloom.dataset import Trace
 from guideloom.errors import SchemaError
-from guideloom.io import run
 from guideloom.storage import Decoder, Reads, stored_tokenizer
-from guideloom.storage_format import token_field
+from guideloom.storage.formats import token_field
+from guideloom.storage.shards import AllRecords, Location
+from guideloom.views import Trace
 
 
 class Excerpts:

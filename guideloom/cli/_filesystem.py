@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from guideloom import filesystem
-from guideloom._shards import Location
+import guideloom
+from guideloom._core import progress_bar
 from guideloom.cli._build import say_summary
-from guideloom.cli._display import counted, progress_bar, say, say_json
+from guideloom.cli._display import counted, say, say_json
 from guideloom.cli._options import (
     ColumnsDir,
     Dataset,
@@ -35,7 +35,8 @@ from guideloom.cli._options import (
     valued,
 )
 from guideloom.cli._recipe import Recipe, is_recipe
-from guideloom.filesystem import open_at
+from guideloom.storage import open_at
+from guideloom.storage.shards import Location
 
 
 def verify(
@@ -45,7 +46,7 @@ def verify(
     options = storage_options_from(storage_options)
     with progress_bar("Verifying") as progress:
         paths = list(Recipe(dataset, storage_options).datasets()) if is_recipe(dataset) else [dataset]
-        check = partial(filesystem.verify, columns_dir=columns_dir, storage_options=options, progress=progress)
+        check = partial(guideloom.verify, columns_dir=columns_dir, storage_options=options, progress=progress)
         problems = [problem for path in paths for problem in check(path)]
     if as_json:
         say_json({"ok": not problems, "problems": [asdict(problem) for problem in problems]})
@@ -66,7 +67,7 @@ def upgrade(
     """Add block checksums to a dataset in place, or repair them. Readers and checkpoints are not disturbed."""
     options = storage_options_from(storage_options)
     with progress_bar("Upgrading") as progress:
-        changed = filesystem.upgrade(dataset, storage_options=options, progress=progress)
+        changed = guideloom.upgrade(dataset, storage_options=options, progress=progress)
     path = Location(dataset, options).path
     if as_json:
         say_json({"path": path, "shards_changed": changed})
@@ -85,7 +86,7 @@ def merge(
     """Join datasets without decoding them, by hard link where possible. Their held-out data comes along."""
     options = storage_options_from(storage_options)
     with progress_bar("Merging shards", in_bytes=False) as progress:
-        filesystem.merge(inputs, output, storage_options=options, progress=progress)
+        guideloom.merge(inputs, output, storage_options=options, progress=progress)
     location = Location(output, options)
     table = location.table()
     shards, records = len(table.rows), int(table.records.sum())

@@ -6,15 +6,15 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import typer
 
-from guideloom._shards import AllRecords, Location
-from guideloom._util import Ints
-from guideloom.cli._display import counted, progress_bar, say, say_json
+from guideloom._core import Ints, progress_bar
+from guideloom._io import run
+from guideloom.cli._display import counted, say, say_json
 from guideloom.cli._options import Json, StorageOptions, Until, not_empty
 from guideloom.cli._recipe import Recipe, is_recipe
-from guideloom.dataset import Sought, StoredView
 from guideloom.errors import SchemaError
-from guideloom.io import run
 from guideloom.storage import stored_tokenizer
+from guideloom.storage.shards import AllRecords, Location
+from guideloom.views import Sought, StoredView
 
 
 def find(
@@ -105,8 +105,8 @@ def _document(recipe: Recipe, hit: _Hit, stop: int, times: int) -> dict[str, Any
 
 
 def _matches(recipe: Recipe, stored: StoredView, text: str, given: str | None) -> list[Any]:
-    from guideloom._tokenizers import IdsOnly
-    from guideloom.corpus import search
+    from guideloom._ingest.tokenizers import IdsOnly
+    from guideloom.storage import search
 
     tokenizer = stored_tokenizer(Location(stored.path, recipe.storage_options), stored.table.schema.attributes, given)
     if tokenizer is None or isinstance(tokenizer, IdsOnly) or stored.table.schema.kind == "documents":

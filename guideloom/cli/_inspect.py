@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._shards import MANIFEST, AllRecords, Location, RecordSource
-from guideloom._util import Ints
+from guideloom._core import Ints
+from guideloom._io import run
 from guideloom.cli._column_facts import column_facts, column_lines
 from guideloom.cli._display import counted, say, say_json
 from guideloom.cli._options import (
@@ -26,9 +26,8 @@ from guideloom.cli._options import (
 from guideloom.cli._recipe import Recipe, is_recipe
 from guideloom.cli._timeline import run_facts, run_lines
 from guideloom.errors import GuideLoomError, ShardCorruptError
-from guideloom.filesystem import VALIDATION, open_at
-from guideloom.io import run
-from guideloom.storage import Selection
+from guideloom.storage import Selection, open_at
+from guideloom.storage.shards import MANIFEST, VALIDATION, AllRecords, Location, RecordSource
 
 _MEASURED = 2**24  # Past this many records, the histogram is of evenly spaced runs of them.
 _RUN = 2**16

@@ -7,10 +7,10 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 import typer
 
-from guideloom._shards import Location
-from guideloom._util import as_dtype
+from guideloom._core import as_dtype
 from guideloom.errors import UnsafeDataError
 from guideloom.storage import open_storage, open_undecoded
+from guideloom.storage.shards import Location
 
 
 def not_empty(paths: Any) -> Any:

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._engine import check_same_run
 from guideloom.cli._options import storage_options_from
-from guideloom.dataset import MixedDataset, StoredView, position_of, read_recipe, shared_view, source_ids
 from guideloom.errors import CheckpointError
+from guideloom.loader.engine import check_same_run
+from guideloom.views import StoredView, shared_view
+from guideloom.views.mix import MixedDataset, position_of, source_ids
+from guideloom.views.recipes import read_recipe
 
 
 def is_recipe(path: str) -> bool:

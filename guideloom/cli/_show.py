@@ -7,10 +7,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from guideloom import dataset as views
-from guideloom._columns import records_with_id
-from guideloom._shards import Location
-from guideloom._util import whole_number
+import guideloom as views
+from guideloom._core import whole_number
+from guideloom._io import run
 from guideloom.cli._display import note, say, say_json
 from guideloom.cli._excerpts import Excerpts, lines_of
 from guideloom.cli._options import (
@@ -24,10 +23,12 @@ from guideloom.cli._options import (
     storage_options_from,
 )
 from guideloom.cli._recipe import Recipe, is_recipe
-from guideloom.io import run
 from guideloom.loader import BatchLoader
-from guideloom.shuffle import BlockShuffle
 from guideloom.storage import Decoder
+from guideloom.storage.columns import records_with_id
+from guideloom.storage.shards import Location
+from guideloom.views import StoredView
+from guideloom.views.order import BlockShuffle
 
 _MOST_SHOWN = 100
 
@@ -92,7 +93,7 @@ def show(
             raise ValueError("A mix is its own order, which the recipe's `seed` decides. Leave out --seed.")
     result: dict[str, Any] = {"samples": [{"index": position or index or 0}]}
     with samples.sync_reader() as reader:
-        stored = {each.path: each for each in reader._opened.walk() if isinstance(each, views.StoredView)}
+        stored = {each.path: each for each in reader._opened.walk() if isinstance(each, StoredView)}
         if id is not None:
             result = {"samples": [{"index": index} for index in _with_id(stored[storage.storage_dir].decoder, id)]}
         if step is not None:

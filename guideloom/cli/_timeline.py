@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from guideloom.cli._recipe import Recipe
-from guideloom.dataset import MixedDataset
+from guideloom.views.mix import MixedDataset
 
 _WIDTH = 24
 _SHADES = " .:-=+*#"

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._util import is_float
+from guideloom._core import is_float
 from guideloom.cli._display import counted
 
 FEW = 16  # The most values, or bytes, that are shown as they are.

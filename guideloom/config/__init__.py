@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from guideloom._util import lazy_names
+from guideloom._core import lazy_names
 from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._infinite import infinite_batches
 from guideloom.config._tokens import CharTokenizer

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from guideloom._engine import check_ranks
-from guideloom._util import flag, whole_number
+from guideloom._core import flag, whole_number
+from guideloom._io import Url
 from guideloom.config._config import ConfigError, DataConfig
 from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
 from guideloom.config._loaders import Delivery, IndexedLoader, StreamingLoader
-from guideloom.dataset import CausalLMDataset, MixedDataset, View, as_records, is_indexable, load_recipe, shared_view
 from guideloom.errors import UnsafeDataError
-from guideloom.io import Url
+from guideloom.loader.engine import check_ranks
 from guideloom.storage import Storage, open_storage
+from guideloom.views import View, as_records, is_indexable, shared_view
+from guideloom.views.mix import MixedDataset
+from guideloom.views.recipes import load_recipe
+from guideloom.views.tokens import CausalLMDataset
 
 BLOCK_SIZE, VOCAB_SIZE, PREFETCH_FACTOR = 128, 512, 2
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from guideloom._kernels import IGNORED
-from guideloom._util import is_numeric, is_small_float, pad, rebuild
+from guideloom._core import is_numeric, is_small_float, pad, rebuild
+from guideloom._core.kernels import IGNORED
 from guideloom.pytorch import to_tensors
 
 

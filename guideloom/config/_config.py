@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeAlias
 
-from guideloom._util import flag, whole_number
+from guideloom._core import flag, whole_number
+from guideloom._io import Url, is_url, without_secrets
 from guideloom.errors import GuideLoomError
-from guideloom.io import Url, is_url, without_secrets
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -157,7 +157,7 @@ class DataConfig:
         What it leaves out of `block_size`, `vocab_size` and `seed` is taken from `model.max_seq_len`,
         `model.vocab_size` and `run.seed`, if the file has them. The rest of the file is the trainer's.
         """
-        from guideloom._inputs import read_yaml
+        from guideloom._ingest.files import read_yaml
 
         if is_url(os.fspath(path)):
             raise ConfigError(f"A config is a local file, and {_public(path)} is a URL. Copy it to a disk.")

@@ -19,25 +19,29 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from guideloom._engine import State
-from guideloom._inputs import (
+from guideloom._core import whole_number
+from guideloom._ingest.files import (
+    COMPRESSED,
     RECORDS,
     InputFile,
     checked_encoding,
+    chunks_of,
     find_files,
     first_few,
     is_clutter,
     is_named_like,
     open_bytes,
+    open_text,
+    stream_of,
     why_not_text,
 )
-from guideloom._tokenizers import Encoder
-from guideloom._util import whole_number
+from guideloom._ingest.tokenizers import Encoder
+from guideloom._io import Url
 from guideloom.config._text_file import TextFile
 from guideloom.config._tokens import CharTokenizer, blocks_of, encoded_pieces, pieces_of
-from guideloom.dataset import refuse_flaws
 from guideloom.errors import CheckpointError, RecordError
-from guideloom.io import COMPRESSED, Url, chunks_of, open_text, stream_of
+from guideloom.loader.engine import State
+from guideloom.views import refuse_flaws
 
 Sample: TypeAlias = dict[str, torch.Tensor]
 

@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guideloom._engine import (
+from guideloom._core import LastingProcesses, cut, groups, in_background
+from guideloom.config._collate import collate_batch
+from guideloom.config._config import ConfigError, DataConfig
+from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
+from guideloom.errors import RecordError
+from guideloom.loader.engine import (
     Batches,
     State,
     StreamLoader,
@@ -18,14 +23,8 @@ from guideloom._engine import (
     resolve_ranks,
     undivided_flaws,
 )
-from guideloom._util import cut, groups
-from guideloom._workers import LastingProcesses, in_background
-from guideloom.config._collate import collate_batch
-from guideloom.config._config import ConfigError, DataConfig
-from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
-from guideloom.dataset import View, ViewReader, refuse_flaws, shared_view
-from guideloom.errors import RecordError
 from guideloom.pytorch import StatefulDataLoader, choose_device, pinned, to_tensors
+from guideloom.views import View, ViewReader, refuse_flaws, shared_view
 
 _IF_DIVIDED = (
     "If the stream gives each process its own share, or each should load all of it, pass world_size=1 to "

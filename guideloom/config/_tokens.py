@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from guideloom._util import Ints, whole_number
+from guideloom._core import Ints, whole_number
 from guideloom.errors import RecordError
 
 PIECE = 2**15  # Characters. Tokenizers slow down on longer texts.

@@ -7,7 +7,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from guideloom._engine import (
+from guideloom._core import Workers, flag, require, whole_number
+from guideloom.loader._stats import LoaderStats, Meter
+from guideloom.loader.engine import (
     Batches,
     BatchReader,
     Finish,
@@ -19,12 +21,9 @@ from guideloom._engine import (
     ignored_seed_flaws,
     resolve_ranks,
 )
-from guideloom._util import flag, require, whole_number
-from guideloom._workers import Workers
-from guideloom.dataset import DocumentDataset, Info, OpenView, StreamDataset, checked_source
-from guideloom.loader._stats import LoaderStats, Meter
-from guideloom.shuffle import FullShuffle, InOrder, LengthGrouped, Order, Steps
 from guideloom.storage import Storage
+from guideloom.views import DocumentDataset, Info, OpenView, StreamDataset, checked_source
+from guideloom.views.order import FullShuffle, InOrder, LengthGrouped, Order, Steps
 
 DEFAULT_SEED = NotGiven(0)
 

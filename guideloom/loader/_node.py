@@ -1,12 +1,11 @@
 """A loader as a source for `torchdata.nodes`."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchdata.nodes import BaseNode
 
-if TYPE_CHECKING:
-    from guideloom.loader._loader import BatchLoader
+from guideloom.loader.engine import Loader
 
 
 class LoaderNode(BaseNode):  # type: ignore[misc]
@@ -16,7 +15,7 @@ class LoaderNode(BaseNode):  # type: ignore[misc]
     restore too. So the state also says whether the end is due.
     """
 
-    def __init__(self, loader: "BatchLoader") -> None:
+    def __init__(self, loader: Loader) -> None:
         super().__init__()
         self._loader = loader
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from guideloom._util import lazy_names, require
+from guideloom._core import lazy_names, require
 
 require("torch", "torch")
 
@@ -10,9 +10,9 @@ from guideloom.pytorch._loader import StatefulDataLoader  # noqa: E402
 from guideloom.pytorch._tensors import choose_device, pinned, to_tensors  # noqa: E402
 
 if TYPE_CHECKING:
+    from guideloom.pytorch._resumable import resumable as resumable
     from guideloom.pytorch._trainer import Trainer as Trainer
-    from guideloom.pytorch._trainer import resumable as resumable
 else:
-    __getattr__ = lazy_names(__name__, {"Trainer": "_trainer", "resumable": "_trainer"})
+    __getattr__ = lazy_names(__name__, {"Trainer": "_trainer", "resumable": "_resumable"})
 
 __all__ = ["StatefulDataLoader"]  # Without the trainers, so that `import *` does not need transformers.

@@ -9,8 +9,8 @@ import transformers
 from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils.generic import is_flash_attention_requested
 
-from guideloom.dataset import block_causal_mask, flash_attention_arguments, segment_ids
 from guideloom.pytorch._probing import probe
+from guideloom.views.tokens import block_causal_mask, flash_attention_arguments, segment_ids
 
 _STATEFUL_LAYERS = frozenset({"linear_attention", "conv", "hybrid", "hybrid_sliding"})
 _WAY_OUT = "Use PaddedDataset, which has one record a row, or CausalLMDataset without document_masking."

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from guideloom.dataset import flash_attention_arguments
+from guideloom.views.tokens import flash_attention_arguments
 
 
 def with_model_arguments(batches: Generator[Any, None, None]) -> Generator[Any, None, None]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import transformers
 
-from guideloom.dataset import View, shared_view
 from guideloom.pytorch._attention import (
     UNDER_CONTEXT_PARALLELISM,
     has_several_documents,
@@ -21,6 +20,7 @@ from guideloom.pytorch._loader import StatefulDataLoader
 from guideloom.pytorch._losses import WeighingTrainer
 from guideloom.pytorch._resuming import ResumingTrainer
 from guideloom.pytorch._tokenizer_fit import classifier_flaw, template_flaw, tokenizer_of, vocabulary_flaw
+from guideloom.views import View, shared_view
 
 
 class CheckingTrainer(WeighingTrainer, ResumingTrainer):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import DataCollatorForLanguageModeling
 
-from guideloom._kernels import IGNORED
-from guideloom._util import Ints
+from guideloom._core import Ints
+from guideloom._core.kernels import IGNORED
 from guideloom.pytorch._fit import Samples
 from guideloom.pytorch._tensors import to_tensors
 

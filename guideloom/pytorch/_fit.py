@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from guideloom.dataset import StoredView, View, read_pass, shared_view
-from guideloom.io import run
+from guideloom._io import run
+from guideloom.views import StoredView, View, read_pass, shared_view
 
 SHIFTED_TWICE = "The view's labels are shifted, and the model would shift them again. Make it with shift_labels=False."
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 
-from guideloom._engine import is_model_parallel
+from guideloom.loader.engine import is_model_parallel
 
 
 def ranks_in(group: Any) -> tuple[int, int]:

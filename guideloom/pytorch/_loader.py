@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import torch
 
-from guideloom._engine import EpochSetter
-from guideloom._util import flag
+from guideloom._core import flag
 from guideloom.loader import DEFAULT_SEED, BatchLoader
+from guideloom.loader.engine import EpochSetter
 from guideloom.pytorch._boundaries import with_model_arguments
 from guideloom.pytorch._groups import ranks_in
 from guideloom.pytorch._tensors import choose_device, pinned, place, to_tensors
-from guideloom.shuffle import Order, Steps
+from guideloom.views.order import Order, Steps
 
 
 class StatefulDataLoader(BatchLoader):

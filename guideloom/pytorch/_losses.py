@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.trainer_utils import unwrap_peft_model
 
-from guideloom._kernels import IGNORED
+from guideloom._core.kernels import IGNORED
 from guideloom.pytorch._collators import FILLER
 from guideloom.pytorch._probing import probe, replaced
 

@@ -9,9 +9,9 @@ import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from guideloom.dataset import View, shared_view
 from guideloom.errors import CheckpointError
 from guideloom.pytorch._loader import StatefulDataLoader
+from guideloom.views import View, shared_view
 
 
 class GuideLoomPosition(transformers.TrainerCallback, ExportableState):  # type: ignore[misc]

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from guideloom._engine import marking_last
-from guideloom._util import is_small_float, map_leaves, rebuild
-from guideloom._workers import on_worker_thread
+from guideloom._core import is_small_float, map_leaves, on_worker_thread, rebuild
+from guideloom.loader.engine import marking_last
 from guideloom.storage import WIDENED
 
 _INT64 = np.dtype(np.int64)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import transformers
 
-from guideloom._tokenizers import IdsOnly, Tokenizer, load_tokenizer
-from guideloom.dataset import StoredView, View, shared_view
+from guideloom._ingest.tokenizers import IdsOnly, Tokenizer, load_tokenizer
 from guideloom.errors import GuideLoomError
 from guideloom.pytorch._fit import has_pairs, is_classifier, some_samples, stored_views
 from guideloom.storage import stored_tokenizer
+from guideloom.views import StoredView, View, shared_view
 
 _TEXT = "The loom holds 12,345 threads under tension, and the weaver's shuttle crosses them."
 _CHAT = [{"role": "user", "content": "What is linen made of?"}, {"role": "assistant", "content": "Flax."}]

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import transformers
 from torch.nn.parallel import DistributedDataParallel
 
-from guideloom._util import stack
-from guideloom.dataset import View, shared_view
+from guideloom._core import stack
 from guideloom.pytorch._checking import CheckingTrainer
 from guideloom.pytorch._collators import Collator, as_tensors, chained, checked, filled, or_filler, with_label_column
 from guideloom.pytorch._fit import Samples, has_pairs, has_shifted_labels, warn_of_unused_keys
@@ -17,7 +16,8 @@ from guideloom.pytorch._loader import StatefulDataLoader
 from guideloom.pytorch._probing import replaced
 from guideloom.pytorch._resuming import GuideLoomPosition
 from guideloom.pytorch._tokenizer_fit import end_of_turn, save_template, stop_at, tokenizer_of
-from guideloom.shuffle import LengthGrouped, Order
+from guideloom.views import View, shared_view
+from guideloom.views.order import LengthGrouped, Order
 
 if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
     raise ImportError(
@@ -223,28 +223,3 @@ def _worker_options(args: Any, collator: Collator | None) -> dict[str, Any]:
     if getattr(collator, "seed", None) is not None:  # It has one generator, which must serve the batches in order.
         return {**options, "num_workers": min(workers, 1)}
     return {**options, "parallel_method": "process"}  # Threads would share torch's generator with the model's dropout.
-
-
-@cache
-def resumable(trainer_class: type[Any]) -> type[Any]:
-    """Return a subclass of a trainer that is to it what `Trainer` is to that of transformers.
-
-    The class may be any subclass of `transformers.Trainer` that leaves loading to it, or TRL's `SFTTrainer` or
-    `DPOTrainer`, or a subclass of those: `resumable(trl.SFTTrainer)(model, args, train_dataset=view)`.
-    """
-    if not isinstance(trainer_class, type) or not issubclass(trainer_class, transformers.Trainer):
-        raise TypeError(f"trainer_class must be a subclass of transformers.Trainer, not {trainer_class!r}.")
-    if issubclass(trainer_class, Trainer):
-        return trainer_class
-    ours: type[Any] = Trainer
-    if any(base.__module__.startswith("trl.") for base in trainer_class.__mro__):
-        from guideloom.pytorch._trl import ADAPTERS
-
-        if not (found := [adapter for base, adapter in ADAPTERS.items() if issubclass(trainer_class, base)]):
-            raise TypeError(
-                f"Of TRL's trainers, SFTTrainer and DPOTrainer take views. {trainer_class.__name__} is neither. For a "
-                "reward model, give a subclass of transformers.Trainer whose compute_loss scores both sides of a pair."
-            )
-        ours = found[0]
-    # Ours comes behind the user's class, so it is called with the library's arguments, whatever that one takes.
-    return ours if issubclass(ours, trainer_class) else type(trainer_class.__name__, (trainer_class, ours), {})

@@ -13,13 +13,13 @@ import trl
 from accelerate.utils import gather, pad_across_processes, recursively_apply  # type: ignore[import-untyped]
 from torch.nn.functional import pad
 
-from guideloom._kernels import IGNORED
-from guideloom.dataset import View, shared_view
+from guideloom._core.kernels import IGNORED
 from guideloom.pytorch._collators import FILLER, chained, widened
 from guideloom.pytorch._loader import StatefulDataLoader
 from guideloom.pytorch._probing import replaced
 from guideloom.pytorch._tokenizer_fit import end_of_turn, stop_at
 from guideloom.pytorch._trainer import Trainer
+from guideloom.views import View, shared_view
 
 _SIDES = ("chosen", "rejected")
 

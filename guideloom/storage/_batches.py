@@ -14,10 +14,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from guideloom._kernels import gather_widened
-from guideloom._util import Ints, cut
-from guideloom.io import Buffers
-from guideloom.storage_format import only_field
+from guideloom._core import Ints, cut
+from guideloom._core.kernels import gather_widened
+from guideloom._io import Buffers
+from guideloom.storage.formats import only_field
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._util import Ints, running_total
-from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat, join_fields
+from guideloom._core import Ints, running_total
+from guideloom.storage.formats import StreamNumpyFormat, StreamSpanFormat, join_fields
 
 # Checked records, as shards take them: all their rows, each one's length, and their spans' lengths and payloads.
 Encoded: TypeAlias = tuple[Any, Sequence[int], Sequence[int], Sequence[Any]]

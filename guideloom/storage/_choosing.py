@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom import _columns
-from guideloom._columns import BUILT_IN, ColumnStore, JoinReport
-from guideloom._shards import Location, RecordSource, Shards, ShardTable, list_records
-from guideloom._util import Ints, checked_indices, flag
+from guideloom._core import Ints, checked_indices, flag
+from guideloom._io import run
 from guideloom.errors import ColumnError, SchemaError, SelectionError
-from guideloom.io import run
+from guideloom.storage import columns as _columns
+from guideloom.storage.columns import BUILT_IN, ColumnStore, JoinReport
+from guideloom.storage.shards import Location, RecordSource, Shards, ShardTable, list_records
 
 if TYPE_CHECKING:
     from guideloom.storage._selection import Selection

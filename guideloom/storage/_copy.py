@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from guideloom import _columns
-from guideloom._columns import ColumnStore
-from guideloom._shards import Chunk, ChunkSource, Location, Progress, RecordSource, write_guideloom
-from guideloom._util import Ints, cut_evenly
-from guideloom.io import run
+from guideloom._core import Ints, Progress, cut_evenly
+from guideloom._io import run
+from guideloom.storage import columns as _columns
 from guideloom.storage._metadata import BUILD_FOLDER, TOKENIZER_FILE, tokenizer_copy
+from guideloom.storage.columns import ColumnStore
+from guideloom.storage.shards import Chunk, ChunkSource, Location, RecordSource, write_guideloom
 
 _JOB = "copy"
 _SHARD_BYTES, _CHUNK_BYTES = 2**28, 2**24
@@ -20,7 +20,7 @@ _PER_RECORD = 64  # What a record counts for beyond its rows, so that a chunk of
 
 
 def copy_records(
-    source: RecordSource, store: ColumnStore, target: Location, overwrite: bool, progress: Progress
+    source: RecordSource, store: ColumnStore, target: Location, overwrite: bool, progress: Progress | None
 ) -> None:
     shards, dataset, columns = source.shards, store.location, store.columns()
     for column in columns:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from guideloom._shards import Extents, RecordSource, Segments
-from guideloom._util import Ints, running_total
-from guideloom.io import Buffers, Plan, both, coalesced
+from guideloom._core import Ints, running_total
+from guideloom._io import Buffers, Plan, both, coalesced
 from guideloom.storage._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, read_only, unstacked
-from guideloom.storage_format import StreamNumpyFormat, StreamSpanFormat, only_field, split_fields
+from guideloom.storage.formats import StreamNumpyFormat, StreamSpanFormat, only_field, split_fields
+from guideloom.storage.shards import Extents, RecordSource, Segments
 
 
 class Reads(NamedTuple):

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import numpy as np
 
-from guideloom._shards import VALIDATION, Directory, Listing, Location, read_record
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError
-from guideloom.storage_format import DocumentJsonFormat
+from guideloom.storage.formats import DocumentJsonFormat
+from guideloom.storage.shards import VALIDATION, Directory, Listing, Location, read_record
 
 if TYPE_CHECKING:
-    from guideloom._tokenizers import Tokenizer
+    from guideloom._ingest.tokenizers import Tokenizer
 
 BUILD_FOLDER, TOKENIZER_FILE = "build", "tokenizer.json"  # Where a dataset keeps a copy of its tokenizer, for `show`.
 
@@ -31,7 +31,7 @@ def checked_attributes(given: Mapping[str, Any] | None) -> tuple[dict[str, Any],
         raise TypeError(f"attributes must be a dict with string keys, not {reprlib.repr(given)}.")
     attributes, definition = dict(given or {}), None
     if not isinstance(attributes.get("tokenizer", {}), Mapping):
-        from guideloom._tokenizers import load_tokenizer
+        from guideloom._ingest.tokenizers import load_tokenizer
 
         tokenizer = load_tokenizer(attributes["tokenizer"])
         attributes["tokenizer"], definition = tokenizer.identity(), tokenizer.definition
@@ -55,7 +55,7 @@ def stored_tokenizer(dataset: Location, attributes: Mapping[str, Any], given: An
 
     Return None if the data names no tokenizer, and raise if the one that it names is not to be had.
     """
-    from guideloom._tokenizers import HuggingFace, load_tokenizer
+    from guideloom._ingest.tokenizers import HuggingFace, load_tokenizer
 
     stored = attributes["tokenizer"] if isinstance(attributes.get("tokenizer"), dict) else {}
     name, fingerprint = str(stored.get("name")), stored.get("fingerprint")

@@ -5,11 +5,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from guideloom import storage_format as formats
-from guideloom._shards import SELECTION, Location, PathLike, Schema, header_of
-from guideloom._util import as_dtype, flag
+from guideloom._core import as_dtype, flag
+from guideloom._io import Backend
 from guideloom.errors import SchemaError, UnsafeDataError
-from guideloom.filesystem import find_parent, open_at
+from guideloom.storage._open_shards import find_parent, open_at
 from guideloom.storage._selection import Selection
 from guideloom.storage._storages import (
     FORMAT_NAMES,
@@ -18,7 +17,8 @@ from guideloom.storage._storages import (
     StreamWithMetaStorage,
     checked_backend,
 )
-from guideloom.types import Backend, DocumentStorageFormat
+from guideloom.storage.formats import DocumentJsonFormat, DocumentStorageFormat, StreamNumpyFormat, StreamSpanFormat
+from guideloom.storage.shards import SELECTION, Location, PathLike, Schema, header_of
 
 _CLASSES: dict[str, Any] = {
     "stream": StreamStorage,
@@ -76,8 +76,8 @@ def open_undecoded(
 
     def stand_in(location: Location, schema: Schema) -> Any:
         if schema.kind == "documents":
-            return formats.DocumentJsonFormat()
-        return (formats.StreamNumpyFormat if schema.kind == "stream" else formats.StreamSpanFormat)(schema.dtype)
+            return DocumentJsonFormat()
+        return (StreamNumpyFormat if schema.kind == "stream" else StreamSpanFormat)(schema.dtype)
 
     return _open(path, stand_in, dtype, layout, None, storage_options, True, columns_dir)
 
@@ -115,9 +115,9 @@ def _open(
 
 def _built_in(location: Location, schema: Schema) -> Any:
     if schema.kind == "stream":  # Rows describe themselves, whichever format made them.
-        return formats.StreamNumpyFormat(schema.dtype)
+        return StreamNumpyFormat(schema.dtype)
     if schema.kind == "stream_with_meta" and schema.format == "spans":
-        return formats.StreamSpanFormat(schema.dtype)
+        return StreamSpanFormat(schema.dtype)
     for kind, name in FORMAT_NAMES.items():
         if (schema.kind, schema.format) == ("documents", name) and issubclass(kind, DocumentStorageFormat):
             return kind()

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any, Generic, TypeVar
 
-from guideloom._util import Ints, checked_indices, whole_number
-from guideloom.io import Plan, run, run_async
+from guideloom._core import Ints, checked_indices, whole_number
+from guideloom._io import Plan, run, run_async
 from guideloom.storage._decoders import Decoder, Reads
 from guideloom.storage._resource import AsyncResource, Resource, SyncResource
 

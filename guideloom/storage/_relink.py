@@ -6,9 +6,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from guideloom._shards import SELECTION, Location, PathLike, SavedList, header_of, link_to, parse_dtype, save_list
 from guideloom.errors import SchemaError, SelectionError
-from guideloom.filesystem import open_at
+from guideloom.storage._open_shards import open_at
+from guideloom.storage.shards import (
+    SELECTION,
+    Location,
+    PathLike,
+    SavedList,
+    header_of,
+    link_to,
+    parse_dtype,
+    save_list,
+)
 
 
 def relink(

@@ -6,13 +6,16 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from guideloom._shards import (
+from guideloom._core import Progress, flag
+from guideloom.errors import SelectionError, ShardExistsError
+from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
+from guideloom.storage._storages import Storage
+from guideloom.storage.shards import (
     Header,
     ListFacts,
     ListInMemory,
     Location,
     PathLike,
-    Progress,
     RecordList,
     SavedList,
     SelectedRecords,
@@ -21,10 +24,6 @@ from guideloom._shards import (
     save_list,
     stride_for,
 )
-from guideloom._util import flag
-from guideloom.errors import SelectionError, ShardExistsError
-from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
-from guideloom.storage._storages import Storage
 
 Out = TypeVar("Out")
 
@@ -71,7 +70,7 @@ class Selection(Storage[Any, Out]):
         copy: bool = False,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
-        progress: Progress = None,
+        progress: Progress | None = None,
     ) -> None:
         """Write a small dataset that refers to this one's, and that `open_storage` opens. Saving it again is harmless.
 

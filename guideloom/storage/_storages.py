@@ -10,9 +10,33 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from guideloom import storage_format as formats
-from guideloom._kernels import WERE_NOT_BUILT
-from guideloom._shards import (
+from guideloom._core import flag
+from guideloom._core.kernels import WERE_NOT_BUILT
+from guideloom._io import Backend
+from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
+from guideloom.storage._bulk import Encoded
+from guideloom.storage._choosing import Choosing
+from guideloom.storage._decoders import Decoder, DocumentDecoder, SpanDecoder, StreamDecoder
+from guideloom.storage._metadata import checked_attributes
+from guideloom.storage._open_shards import open_at
+from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
+from guideloom.storage._writer import Writer
+from guideloom.storage.formats import (
+    DocumentFieldsFormat,
+    DocumentJsonFormat,
+    DocumentMsgpackFormat,
+    DocumentNumpyFormat,
+    DocumentPickleFormat,
+    DocumentStorageFormat,
+    StreamNumpyFormat,
+    StreamSpanFormat,
+    StreamStorageFormat,
+    StreamWithMetaStorageFormat,
+    as_bytes,
+    as_rows,
+    stored_dtype,
+)
+from guideloom.storage.shards import (
     AllRecords,
     Kind,
     Location,
@@ -21,33 +45,23 @@ from guideloom._shards import (
     Schema,
     Shards,
     describe_dtype,
+    refuse_guideloom1,
     refuse_selection,
     seal,
 )
-from guideloom._util import flag
-from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardExistsError
-from guideloom.filesystem import open_at, refuse_guideloom1
-from guideloom.storage._bulk import Encoded
-from guideloom.storage._choosing import Choosing
-from guideloom.storage._decoders import Decoder, DocumentDecoder, SpanDecoder, StreamDecoder
-from guideloom.storage._metadata import checked_attributes
-from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
-from guideloom.storage._writer import Writer
-from guideloom.storage_format import as_bytes, as_rows, stored_dtype
-from guideloom.types import Backend, DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
 # The names under which formats are stored. Any other class, a subclass too, is stored as "custom".
 FORMAT_NAMES: dict[type, str] = {
-    formats.StreamNumpyFormat: "numpy",
-    formats.StreamSpanFormat: "spans",
-    formats.DocumentPickleFormat: "pickle",
-    formats.DocumentJsonFormat: "json",
-    formats.DocumentMsgpackFormat: "msgpack",
-    formats.DocumentNumpyFormat: "arrays",
-    formats.DocumentFieldsFormat: "fields",
+    StreamNumpyFormat: "numpy",
+    StreamSpanFormat: "spans",
+    DocumentPickleFormat: "pickle",
+    DocumentJsonFormat: "json",
+    DocumentMsgpackFormat: "msgpack",
+    DocumentNumpyFormat: "arrays",
+    DocumentFieldsFormat: "fields",
 }
 
 
@@ -145,7 +159,7 @@ class Storage(Choosing[Out], Generic[In, Out]):
             return self._location.open(self.read_interface, given, check=self._check)
         except DatasetNotFoundError as error:
             absent = error
-        from guideloom._layouts import open_guideloom1
+        from guideloom.storage.foreign import open_guideloom1
 
         dtype = "u1" if self._kind == "documents" else self.storage_format.stream_dtype
         if shards := open_guideloom1(self._location, dtype, self.read_interface):

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import zip_longest
 from typing import Any, Generic, Self, TypeVar
 
-from guideloom._shards import MAX_SHARD, Location, Schema, ShardWriter, refuse_file
-from guideloom._util import whole_number
+from guideloom._core import whole_number
 from guideloom.errors import ClosedError
 from guideloom.storage._bulk import Encoded, JoinedRecords, encode_together
 from guideloom.storage._metadata import (
@@ -16,7 +15,8 @@ from guideloom.storage._metadata import (
     encode_origins,
     refuse_other_attributes,
 )
-from guideloom.storage_format import as_rows
+from guideloom.storage.formats import as_rows
+from guideloom.storage.shards import MAX_SHARD, Location, Schema, ShardWriter, refuse_file
 
 In = TypeVar("In")
 

@@ -9,10 +9,10 @@ import pytest
 from support import cli
 
 import guideloom as gl
-from guideloom._shards import AllRecords
-from guideloom._tokenizers import load_tokenizer
+from guideloom._ingest.tokenizers._load import load_tokenizer
 from guideloom.corpus import search
-from guideloom.dataset import StoredView
+from guideloom.storage.shards._records import AllRecords
+from guideloom.views._stored import StoredView
 
 RECIPE = """
 version: 2

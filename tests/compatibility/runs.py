@@ -8,7 +8,7 @@ import numpy as np
 from compatibility import runs_0_2
 
 import guideloom as gl
-from guideloom import data as ops
+from guideloom.loader import records as ops
 
 NAMES = ("web", "code", "chat")
 

@@ -1,0 +1,1 @@
+"""Users' files as records (`files`), and text as tokens (`tokenizers`)."""

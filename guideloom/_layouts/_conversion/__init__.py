@@ -1,1 +1,0 @@
-"""What `convert` reads, each source as a `ChunkSource`, and the export to Megatron."""

@@ -1,0 +1,121 @@
+"""`convert`. Records of any kind are a case of `write`, and token files are left to `filesystem`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any, Literal
+
+from numpy.typing import DTypeLike
+
+from guideloom._ingest.files import Records, check_inputs
+from guideloom._ingest.tokenizers import digest
+from guideloom.corpus.make._packing import FormatEncoder
+from guideloom.corpus.make._run import OnError, Run
+from guideloom.corpus.make._sources import LAYOUTS, spelled_out
+from guideloom.corpus.make._splits import FileSplit, shards_of_whole_files
+from guideloom.corpus.make._summary import BuildSummary
+from guideloom.errors import DatasetNotFoundError
+from guideloom.storage import maintain
+from guideloom.storage.columns import BUILT_IN
+from guideloom.storage.foreign import layout_of_records
+from guideloom.storage.formats import DocumentFieldsFormat
+from guideloom.storage.shards import Location, PathLike
+
+_MAX_CLASS_BYTES = 2**19  # Of the names in the attributes, which every shard's commit record repeats.
+
+
+def convert(
+    source: PathLike,
+    output: PathLike,
+    *,
+    to: Literal["guideloom", "megatron"] = "guideloom",
+    layout: str | None = None,
+    dtype: DTypeLike | None = None,
+    column: str | None = None,
+    eos_id: int | None = None,
+    bos_id: int | None = None,
+    keep: str | Iterable[str] | None = None,
+    validation: float = 0.0,
+    on_error: OnError = "stop",
+    shard_bytes: int | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    task: int | None = None,
+    tasks: int | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int, Any], None] | None = None,
+) -> BuildSummary | None:
+    """Copy data into a sealed dataset of ours or, with `to="megatron"`, into `output.bin` and `output.idx`.
+
+    Nothing is unpickled, and nothing is overwritten unasked. The same call can be run again, after an interruption or
+    after it has finished. `progress` is called with the bytes done and the total.
+
+    For token files, `source`, `layout` and `dtype` are as for `open_storage`. MosaicML MDS and GuideLoom 1.x streams
+    with metadata can be sources too. `column` picks the MDS column, or the field to export, that holds the tokens. For
+    files without document boundaries, `eos_id` (the token that ends each document) or `bos_id` (that begins it) finds
+    them.
+
+    The layouts "webdataset" (tars), "folders" (a folder for each class) and "arrow" (what `datasets` saves) become
+    documents in `DocumentFieldsFormat`, with media as their encoded bytes. Only these take the arguments from `keep` to
+    `overwrite`, which are those of `corpus.write`, and return its summary. By default, `keep` is the class.
+    Their `source` may have braces, as in "{a,b}/part-{000..127}.tar".
+    """
+    for_tokens: dict[str, Any] = {"to": to, "dtype": dtype, "column": column, "eos_id": eos_id, "bos_id": bos_id}
+    for_records: dict[str, Any] = {
+        "keep": keep,
+        "validation": validation,
+        "on_error": on_error,
+        "shard_bytes": shard_bytes,
+    }
+    for_records |= {"workers": workers, "executor": executor, "scheduler": scheduler, "task": task, "tasks": tasks}
+    for_records |= {"overwrite": overwrite}
+    found = layout or _layout_of(source, storage_options)
+    if found not in list(LAYOUTS):
+        _refuse(for_records, f"is for the layouts {', '.join(LAYOUTS)}. Give one of those as layout, or leave it out")
+        try:
+            maintain.convert(
+                source, output, layout=layout, storage_options=storage_options, progress=progress, **for_tokens
+            )
+        except DatasetNotFoundError as error:
+            if layout is None and to == "guideloom":
+                error.add_note("A folder for each class needs --layout folders; nested tars, --layout webdataset.")
+            raise
+        return None
+    _refuse(for_tokens, f"is for token files, not for the layout {found}. Leave it out")
+    where = workers, executor, scheduler, task, tasks
+    run = Run(output, keep or (), validation, on_error, shard_bytes, *where, overwrite, storage_options, progress)
+    data = LAYOUTS[str(found)](os.fspath(source), run.find, run.location.path)
+    check_inputs(data.files, to_take_all="name them in braces, as in '{train,test}-*.tar'")
+    if keep is None:
+        run.keep(f"{name}={name}" for name in data.columns if name.lower() not in BUILT_IN)
+    settings = {"layout": found, "the classes' hash": digest(data.classes)}
+    read, attributes = partial(_read, data.read), _attributes(data.classes)
+    kept = run.kept.values()
+    encoder = FormatEncoder(read, settings, DocumentFieldsFormat(), attributes, data.id_field, kept, data.function)
+    return run.make(shards_of_whole_files(data.files, run.shard_bytes, None), encoder)
+
+
+def _layout_of(source: PathLike, storage_options: Mapping[str, Any] | None) -> str | None:
+    first = spelled_out(os.fspath(source))[0] if isinstance(source, str | os.PathLike) else source
+    return layout_of_records(Location(first, storage_options))
+
+
+def _read(read: Callable[..., Records], split: FileSplit, advance: Callable[[int], None]) -> Records:
+    return read(split.source, advance)
+
+
+def _refuse(arguments: Mapping[str, Any], reason: str) -> None:
+    defaults = convert.__kwdefaults__ or {}
+    for name, value in arguments.items():
+        if value is not defaults[name] and (defaults[name] is None or value != defaults[name]):
+            raise ValueError(f"{name} {reason}.")
+
+
+def _attributes(classes: dict[str, list[str]]) -> dict[str, Any]:
+    """Names that are too many to store give way to their hash, by which a mix still tells other classes apart."""
+    if len(str(classes).encode()) > _MAX_CLASS_BYTES:
+        return {"classes": {field: digest(names) for field, names in classes.items()}}
+    return {"classes": classes} if classes else {}

@@ -1,0 +1,1 @@
+"""The jobs that mark documents in a column: `dedup` and `overlap`."""

@@ -1,1 +1,0 @@
-"""Talking to stores through fsspec. Importing this is slow, so it waits until a URL is used."""

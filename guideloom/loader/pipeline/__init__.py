@@ -1,0 +1,3 @@
+"""Batches straight from text."""
+
+from guideloom.loader.pipeline._pipeline import DataPipeline

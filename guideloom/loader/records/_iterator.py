@@ -1,0 +1,100 @@
+"""One pass of a `DataLoader`."""
+
+import math
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from guideloom._core import Workers
+from guideloom.loader.engine import Batches, RunLoop, State, accelerate_is_accumulating, marking_last, tell_accelerate
+from guideloom.loader.records._grain import GrainSampler
+from guideloom.loader.records._pipeline import Pipeline
+from guideloom.loader.records._position import Position
+from guideloom.loader.records._stages import Items
+from guideloom.views import refuse_flaws, shared_view
+
+
+class DataLoaderIterator(RunLoop):
+    """What `iter(loader)` gives. Nothing is read or started before the first `next()`.
+
+    Its position moves only when a result is delivered. After an error or `close()`, `next()` goes on from there.
+    """
+
+    def __init__(
+        self, position: Position, workers: Workers, place: Callable[[Any], Any] | None, flaws: tuple[str, ...]
+    ) -> None:
+        super().__init__(position.cursor, partial(_results, position, workers, place, flaws))
+        self._position = position
+
+    def close(self) -> None:
+        """Stop the workers."""
+        self._stop()
+
+    def get_state(self) -> bytes:
+        """Return the position after the last delivered result, as JSON. It holds no records."""
+        return self._position.saved().encode()
+
+    def set_state(self, state: bytes | str) -> None:
+        """Go to a position from `get_state`, under any number of workers.
+
+        The source, the order's settings and the operations must be the same. The shards may differ only if they all
+        move in step, which they do without Filter, FlatMap, BatchMap and Pack.
+        """
+        self._position.restore(state)
+        self.close()
+
+    def _at_end(self) -> Any:
+        self._position.has_ended = True
+        raise StopIteration
+
+
+def _results(
+    position: Position,
+    workers: Workers,
+    place: Callable[[Any], Any] | None,
+    flaws: tuple[str, ...],
+    epoch: int,
+    start: State,
+) -> Batches:
+    """Run all the epochs of a pass as one."""
+    if not position.is_restored:
+        refuse_flaws(flaws)
+    pipeline = replace(position.pipeline, first=position.first)
+    with closing(pipeline.run(start, workers)) as made:
+        items = _within_max_passes(made, pipeline)
+        for value, _, state in _accumulated(items) if accelerate_is_accumulating() else items:
+            yield value if place is None else place(value), state
+
+
+def _within_max_passes(items: Items, pipeline: Pipeline) -> Items:
+    """Check a mix's cap for the whole pass at once or, if that has no end, as each epoch begins."""
+    view = shared_view(pipeline.source)
+    if isinstance(pipeline.order, GrainSampler):  # It may read any samples, any number of times.
+        return items
+    if pipeline.end < sys.maxsize:
+        view.check_passes(pipeline.first + pipeline.end)
+        return items
+
+    def checked() -> Items:
+        checked_until = 0
+        for item in items:
+            position = item[1][0]
+            if position >= checked_until:
+                checked_until = (position // pipeline.length + 1) * pipeline.length
+                view.check_passes(checked_until)
+            yield item
+
+    return checked() if any(each.max_passes < math.inf for each in view.walk()) else items
+
+
+def _accumulated(items: Items) -> Items:
+    """Tell Accelerate of the last result, which takes reading one ahead."""
+    try:
+        for item, is_last in marking_last(items):
+            tell_accelerate(is_last)
+            yield item
+    finally:
+        tell_accelerate(is_last_batch=False)

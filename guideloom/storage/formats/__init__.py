@@ -1,0 +1,19 @@
+"""Formats, which turn objects into bytes and back."""
+
+from guideloom.storage.formats._arrays import DocumentNumpyFormat
+from guideloom.storage.formats._base import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
+from guideloom.storage.formats._content import content_fields, packed, split_by, unpacked
+from guideloom.storage.formats._fields import DocumentFieldsFormat
+from guideloom.storage.formats._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
+from guideloom.storage.formats._rows import (
+    as_bytes,
+    as_rows,
+    cast,
+    join_fields,
+    only_field,
+    read_as,
+    split_fields,
+    stored_dtype,
+    token_field,
+)
+from guideloom.storage.formats._streams import StreamNumpyFormat, StreamSpanFormat

@@ -1,0 +1,5 @@
+"""Batches straight from text."""
+
+from guideloom.loader.pipeline import DataPipeline
+
+__all__ = ["DataPipeline"]

@@ -1,0 +1,187 @@
+"""An open view: one description, and one way to read. Implement it, and both readers and every loader work."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from guideloom._core import Ints, distinct
+from guideloom._io import Plan, ready
+from guideloom.storage import Collate, LazyBatch
+from guideloom.views._descriptions import AMENDMENT, Description
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The part of one stored record that a sample holds.
+
+    Rows `start` to `start + length` of record number `record` (as `DocumentDataset` counts), which lies in `shard` of
+    the dataset at `path`. `file`, `line` and `id` say where the record came from, if that was stored.
+    """
+
+    path: str
+    shard: int
+    record: int
+    start: int
+    length: int
+    file: str | None = None
+    line: int | None = None
+    id: Any = None
+
+
+class Sought(NamedTuple):
+    """A record of the dataset at `path`, or any of some `spans` of its rows, each a start and a stop."""
+
+    path: str
+    record: int
+    spans: Ints | None = None
+
+    def rows_in(self, traces: Sequence[Trace]) -> Ints:
+        """Count the most rows of each span that one part of a sample holds."""
+        assert self.spans is not None
+        rows = np.zeros(len(self.spans), np.int64)
+        for part in traces:
+            if (part.path, part.record) == (self.path, self.record):
+                inside = self.spans.clip(part.start, part.start + part.length)
+                rows = np.maximum(rows, inside[:, 1] - inside[:, 0])
+        return rows
+
+
+class SampleType(Struct, frozen=True, kw_only=True):
+    """What a view's samples are like."""
+
+    form: str | None  # In words. Only views of one form can be joined. None if a user's code makes the samples.
+    collate: Collate | None  # Makes a batch of them. None if the view makes whole batches of arrays.
+    pad: Collate | None = None  # Makes a batch of samples that need padding, also after a map or among others.
+    rows: int | None = None  # The length of every sample, if that is known to be the same.
+    tokenizer: dict[str, Any] | None = None  # As the data describes it, if it does.
+    chat_template: str | dict[str, str] | None = None  # As transformers holds it, if the data was built with one.
+    shifted: bool | None = None  # Whether their labels are already shifted, if the view makes labels.
+    size: int = 1  # About how many bytes one takes,
+    stored_size: int = 1  # and how many are read for it.
+
+
+class Info(Struct, frozen=True, kw_only=True):
+    """All that a loader needs to know of a view."""
+
+    description: Description
+    samples: SampleType
+    group_size: int  # Samples to read with one plan: enough to hide its cost, few enough to stay in cache.
+    lazy_group_size: int  # The same where only one step's samples are made at a time.
+    is_remote: bool = False
+    reads_in_place: bool = False  # Whether reading only finds the rows, and making a batch does the rest.
+    endless: bool = False  # Whether the view is its own order: epoch e is then the indices from e * length on.
+    staged: bool = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
+    resized_at: tuple[int, ...] = ()  # The positions at which samples change their length. No step may cross one.
+    flaws: tuple[str, ...] = ()  # Why no new run may start on it, each with the way out. A restored run may go on.
+    amendment_flaws: tuple[tuple[int, str], ...] = ()  # The flaws that amendments brought, by the amendment's number.
+
+    @property
+    def length(self) -> int:
+        return self.description.length
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.samples.form is None
+
+    def flaws_since(self, saved_view: str) -> tuple[str, ...]:
+        """Return the flaws of the amendments that a state's `view` lacks. They are new, even to a restored run."""
+        saved, current = set(AMENDMENT.findall(saved_view)), AMENDMENT.findall(self.description.text)
+        return tuple(flaw for number, flaw in self.amendment_flaws if current[number] not in saved)
+
+
+class OpenView(ABC):
+    """Indices are int64 arrays that the caller has checked. A view that is made of others has `children`."""
+
+    info: Info
+    children: Mapping[str, OpenView] = MappingProxyType({})
+    max_passes: float = math.inf  # A mix's own cap on the passes over each source.
+
+    @abstractmethod
+    def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
+        """Read what the samples at `indices` are made of. No user's function runs until they are asked for.
+
+        `draws` says which pass over the view each index belongs to, so that a random transform is new in each.
+        """
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Return the number of the child that each sample comes from, and its index there."""
+        return np.zeros_like(indices), indices
+
+    def lengths(self, indices: Ints) -> Ints:
+        """Return numbers that rise with the samples' lengths as they are stored, without reading the samples."""
+        if not self.children:
+            if self.info.samples.rows is None:
+                raise TypeError(
+                    f"The lengths of the samples of a {self.info.description.text} are not stored, so they cannot be "
+                    "grouped. Pass shuffle=True."
+                )
+            return np.full_like(indices, self.info.samples.rows)
+        (numbers, inner), lengths = self.locate(indices), np.empty_like(indices)
+        children = list(self.children.values())
+        for number in distinct(numbers).tolist():
+            lengths[numbers == number] = children[number].lengths(inner[numbers == number])
+        return lengths
+
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        """Find the stored records in one sample."""
+        if not self.children:
+            return ready([])
+        numbers, inner = self.locate(np.array([index]))
+        return list(self.children.values())[int(numbers[0])].trace(int(inner[0]))
+
+    def find(self, sought: Sought, within: range, most: int) -> Ints:
+        """Return, in order, the first `most` of some consecutive samples that hold what is sought.
+
+        `trace` has the last word: a mix also returns a window that it has blanked after a change of length. This
+        default is for a view that keeps its only child's indices.
+        """
+        return self.children[""].find(sought, within, most) if self.children else np.empty(0, np.int64)
+
+    def check_passes(self, stop: int) -> None:
+        """Refuse a run that would exceed any mix's `max_passes` before `stop`, in samples over all ranks and epochs."""
+        if not stop or not self.info.length or all(view.max_passes == math.inf for view in self.walk()):
+            return
+        if self.info.endless:
+            self.check_reading(range(stop), 1, math.inf)
+        else:
+            self.check_reading(range(self.info.length), stop / self.info.length, math.inf)
+
+    def check_reading(self, indices: range, times: float, cap: float) -> None:
+        """Do the same for reading consecutive samples some number of `times`, under the `cap` of the mixes above.
+
+        This default is for a view that keeps its only child's indices.
+        """
+        if self.children:
+            self.children[""].check_reading(indices, times, cap)
+
+    def close(self) -> None:
+        for child in self.children.values():
+            child.close()
+
+    def walk(self) -> Iterator[OpenView]:
+        """Yield this view and all below it."""
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+
+def refuse_flaws(flaws: Sequence[str]) -> None:
+    """Refuse to start a run whose design is flawed. A run that is restored from a state is not checked."""
+    if flaws:
+        raise ValueError("\n".join(dict.fromkeys(flaws)))
+
+
+def read_pass(view: OpenView, indices: Ints, epoch: Ints | int = 0) -> Plan[LazyBatch]:
+    """Read samples as they are in an epoch. There may be none, and the empty batch then still has its shape."""
+    info = view.info
+    if not len(indices) and info.length and info.samples.collate is not None:
+        indices = np.zeros(1, np.int64)
+    return view.read(indices, np.full_like(indices, 0 if info.endless else epoch))

@@ -1,0 +1,27 @@
+"""Reading many records once, in bounded memory, to decide something about each before a run starts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guideloom._core import Ints, running_total
+from guideloom._io import run
+from guideloom.storage.shards import Extents, RecordSource
+
+_RECORDS_AT_ONCE = 2**16
+_BYTES_AT_ONCE = 2**24
+
+
+def rows_of_records(source: RecordSource, records: Ints, most_rows: int | None = None) -> Iterator[NDArray[Any]]:
+    """Yield the rows of each of these records, or only its first `most_rows`."""
+    dtype = source.shards.dtype
+    for first in range(0, len(records), _RECORDS_AT_ONCE):
+        found = run(source.records(records[first : first + _RECORDS_AT_ONCE]))
+        lengths = found.lengths if most_rows is None else np.minimum(found.lengths, most_rows)
+        portions = running_total(lengths)[:-1] * dtype.itemsize // _BYTES_AT_ONCE
+        for own in np.split(np.arange(len(lengths)), np.diff(portions).nonzero()[0] + 1):
+            extents = Extents(np.arange(len(own)), found.shards[own], found.starts[own], lengths[own])
+            rows = run(source.shards.rows.read(extents)).joined(dtype)
+            yield from np.split(rows, lengths[own].cumsum()[:-1])

@@ -1,0 +1,110 @@
+"""Next-token samples in which some rows have become padding without loss."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from guideloom._core import Ints, distinct, ranges, running_total
+from guideloom._io import Plan, both
+from guideloom.storage import LazyBatch
+from guideloom.storage.shards import AllRecords
+from guideloom.views._open_view import OpenView, Sought, Trace
+from guideloom.views._view import View
+from guideloom.views.tokens._tokens import Blank, TokenBatch, TokenView
+
+NEVER = np.iinfo(np.int64).max
+
+
+class Exclusion(NamedTuple):
+    """Some records of the dataset with a fingerprint, in rising order."""
+
+    dataset: str
+    records: Ints
+    is_mask: bool = False  # Whether they were given as a truth value for each record, and not by their numbers.
+
+
+class ExcludedRecords:
+    """The records of one dataset that a source ever excludes. All its eras share this one table."""
+
+    def __init__(self, by_era: Mapping[int, Ints]) -> None:
+        eras = np.repeat([NEVER, *by_era], [1, *map(len, by_era.values())])
+        self._records, firsts = np.unique(np.concatenate([[-1], *by_era.values()]), return_index=True)
+        self._eras = eras[firsts]
+        self.records: Ints = self._records[1:]
+        self.rows: tuple[Ints, Ints] | None = None  # Where they start and end among the dataset's rows, once read.
+
+    def eras_of(self, records: Ints) -> Ints:
+        """Return the era from which each record is excluded, or `NEVER`."""
+        places = self._records.searchsorted(records, "right") - 1
+        return np.where(self._records[places] == records, self._eras[places], NEVER)
+
+
+class Blanked(View[dict[str, Ints]]):
+    """Windows or packs without the records that are excluded by an `era`, and without each sample's first `head` rows.
+
+    It has the description of its source, so that a random map above it draws the same numbers.
+    """
+
+    def __init__(self, view: View[Any], excluded: ExcludedRecords, era: int, head: int) -> None:
+        self.view, self._excluded, self._era, self._head = view, excluded, era, head
+
+    def _open(self) -> OpenView:
+        source = self.view._open()
+        assert isinstance(source, TokenView)
+        return _OpenBlanked(source, self._excluded, self._era, self._head)
+
+
+class _OpenBlanked(OpenView):
+    def __init__(self, source: TokenView, excluded: ExcludedRecords, era: int, head: int) -> None:
+        self._source, self._excluded, self._era, self._head = source, excluded, era, head
+        self.info, self.children = source.info, {"": source}
+
+    def _is_excluded(self, records: Ints) -> Any:
+        return self._excluded.eras_of(records) <= self._era
+
+    def find(self, sought: Sought, within: range, most: int) -> Ints:
+        if self._is_excluded(np.array(sought.record)):
+            return np.empty(0, np.int64)
+        return self._source.find(sought, within, most)
+
+    def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
+        samples, blanks = yield from both(self._source.read(indices, draws), self._blanks(indices))
+        assert isinstance(samples, TokenBatch)
+        samples.blanks = blanks
+        return samples
+
+    def _blanks(self, indices: Ints) -> Plan[dict[int, Blank]]:
+        """Find the blank rows of the samples that have any."""
+        view, source = self._source, self._source.source
+        chosen = np.arange(len(indices)) if self._head else (yield from self._touching(indices))
+        if not len(chosen):
+            return {}
+        found = yield from source.boundaries((yield from view.rows_of(indices[chosen])))
+        excluded = self._is_excluded(source.shards.first_record[found.shards] + found.numbers)
+        edges = running_total(found.lengths)
+        starts = edges[:-1] - edges[found.reads.searchsorted(found.reads)] + found.reads * view.width
+        rows = np.zeros((len(chosen), view.width), bool)
+        rows.flat[ranges(starts[excluded], found.lengths[excluded])] = True
+        rows[:, : self._head] = True
+        return {sample: Blank(own, view.pad_id) for sample, own in zip(chosen.tolist(), rows, strict=True) if own.any()}
+
+    def _touching(self, indices: Ints) -> Plan[Ints]:
+        """Pick the samples that reach into a record that any era excludes. That takes only those records' offsets."""
+        shards, excluded = self._source.source.shards, self._excluded
+        if excluded.rows is None:
+            found = yield from AllRecords(shards).records(excluded.records)
+            starts = shards.first_row[found.shards] + found.starts
+            excluded.rows = np.append(starts, shards.num_rows), starts + found.lengths
+        extents, (starts, ends) = (yield from self._source.rows_of(indices)), excluded.rows
+        firsts = shards.first_row[extents.shards] + extents.starts
+        return distinct(extents.reads[starts[ends.searchsorted(firsts, "right")] < firsts + extents.lengths])
+
+    def trace(self, index: int) -> Plan[list[Trace]]:
+        kept, head = [], self._head
+        for part in (yield from self._source.trace(index)):
+            cut, head = min(head, part.length), max(0, head - part.length)
+            if cut < part.length and not self._is_excluded(np.array(part.record)):
+                kept.append(replace(part, start=part.start + cut, length=part.length - cut))
+        return kept

@@ -1,0 +1,1 @@
+from remote.fixtures import azurite, bucket, moto, seaweedfs, site, web  # noqa: F401
