@@ -3,18 +3,31 @@
 from typing import TYPE_CHECKING
 
 from guideloom._core import lazy_names
-from guideloom.storage._batches import WIDENED, Collate, LazyBatch, SampleBatch, unstacked
-from guideloom.storage._bulk import JoinedRecords
-from guideloom.storage._decoders import Decoder, Reads
-from guideloom.storage._metadata import BUILD_FOLDER, TOKENIZER_FILE, Origin, stored_tokenizer
+from guideloom.storage._kinds import DocumentStorage, StreamStorage, StreamWithMetaStorage, storage_for, storage_from
 from guideloom.storage._open import open_storage, open_undecoded
 from guideloom.storage._open_shards import open_at
-from guideloom.storage._parts import Part, parts_of, read_part
-from guideloom.storage._relink import relink
-from guideloom.storage._resource import AsyncResource, Resource, SyncResource
-from guideloom.storage._selection import Selection
-from guideloom.storage._storages import DocumentStorage, Storage, StreamStorage, StreamWithMetaStorage
-from guideloom.storage._writer import Writer
+from guideloom.storage._spec import StorageSpec
+from guideloom.storage._storage import Selection, Storage, spec_of
+from guideloom.storage._tokenizer import BUILD_FOLDER, TOKENIZER_FILE, stored_tokenizer
+from guideloom.storage.reading import (
+    WIDENED,
+    AsyncResource,
+    Collate,
+    Decoder,
+    LazyBatch,
+    Part,
+    Reads,
+    Resource,
+    SampleBatch,
+    SyncResource,
+    held_by,
+    opener_of,
+    parts_of,
+    read_part,
+    unstacked,
+)
+from guideloom.storage.selecting import relink
+from guideloom.storage.writing import EncodedRecords, JoinedRecords, Origin, Writer, begin_shard, checked_attributes
 
 if TYPE_CHECKING:
     from guideloom.storage._search import Match, search

@@ -1,30 +1,27 @@
 """`open_storage`, which chooses a storage by what the data says of itself."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from guideloom._core import as_dtype, flag
 from guideloom._io import Backend
 from guideloom.errors import SchemaError, UnsafeDataError
+from guideloom.storage._kinds import CLASSES, storage_from
 from guideloom.storage._open_shards import find_parent, open_at
-from guideloom.storage._selection import Selection
-from guideloom.storage._storages import (
+from guideloom.storage._spec import CLASS_NAMES, Chosen
+from guideloom.storage._storage import checked_backend, spec_of
+from guideloom.storage.formats import (
     FORMAT_NAMES,
-    DocumentStorage,
-    StreamStorage,
-    StreamWithMetaStorage,
-    checked_backend,
+    DocumentJsonFormat,
+    DocumentStorageFormat,
+    StreamNumpyFormat,
+    StreamSpanFormat,
 )
-from guideloom.storage.formats import DocumentJsonFormat, DocumentStorageFormat, StreamNumpyFormat, StreamSpanFormat
 from guideloom.storage.shards import SELECTION, Location, PathLike, Schema, header_of
-
-_CLASSES: dict[str, Any] = {
-    "stream": StreamStorage,
-    "stream_with_meta": StreamWithMetaStorage,
-    "documents": DocumentStorage,
-}
 
 
 def open_storage(
@@ -38,6 +35,7 @@ def open_storage(
     check: bool = True,
     columns_dir: PathLike | None = None,
     storage_format: Any = None,
+    decode: bool = True,
 ) -> Any:
     """Return the storage that fits the data at `path`, with its built-in format or your own `storage_format`.
 
@@ -51,6 +49,11 @@ def open_storage(
     With `check`, every read is compared with its blocks' checksums, and damage is a `ShardCorruptError`. Other tools'
     files have none, and neither has data of format version 1 until `upgrade` adds them.
     """
+
+    if not flag("decode", decode):
+        return open_undecoded(
+            path, dtype=dtype, layout=layout, storage_options=storage_options, columns_dir=columns_dir
+        )
 
     def choose_format(location: Location, schema: Schema) -> Any:
         if storage_format is None and schema.format == "pickle" and not flag("allow_pickle", allow_pickle):
@@ -92,25 +95,26 @@ def _open(
     check: bool,
     columns_dir: PathLike | None,
 ) -> Any:
-    location, selection = Location(path, storage_options), None
+    location = Location(path, storage_options)
     columns = None if columns_dir is None else Location(columns_dir, storage_options)
     dtype = None if dtype is None else as_dtype(dtype)
+    chosen = None
     shards = open_at(location, layout, dtype, backend)
     shards.close()
     if shards.table.schema.format == SELECTION:
-        selection, header = location, header_of(shards.table.schema, location.path)
-        location, layout, dtype, saved_columns = find_parent(selection, header, storage_options, backend)
-        columns, shards = columns or saved_columns, open_at(location, layout, dtype, backend)
+        header = header_of(shards.table.schema, location.path)
+        chosen = Chosen(header.facts, location, header.made_by)
+        location, layout, dtype, saved_columns = find_parent(location, header, storage_options, backend)
+        columns = columns or saved_columns
+        shards = open_at(location, layout, dtype, backend)
         shards.close()
     schema = shards.table.schema
-    storage = _CLASSES[schema.kind](location, choose_format(location, schema), backend, check=check)
+    spec = spec_of(CLASSES[schema.kind](location, choose_format(location, schema), backend, check=check))
     if shards.table.layout != "guideloom":
-        storage._foreign = layout, dtype
+        spec = replace(spec, is_foreign=True, layout=layout, dtype=None if dtype is None else np.dtype(dtype))
     elif dtype is not None and location.table(backend).schema != schema:
-        storage._foreign = "guideloom", dtype
-    storage._columns_dir = columns
-    storage._storage_options = storage_options
-    return storage if selection is None else Selection(storage, (selection, header.facts), header.made_by)
+        spec = replace(spec, layout="guideloom", dtype=np.dtype(dtype))
+    return storage_from(replace(spec, columns_dir=columns, storage_options=storage_options, chosen=chosen))
 
 
 def _built_in(location: Location, schema: Schema) -> Any:
@@ -123,5 +127,5 @@ def _built_in(location: Location, schema: Schema) -> Any:
             return kind()
     raise SchemaError(
         f"{location.path} holds {schema}, which is not built in. Open it as "
-        f"{_CLASSES[schema.kind].__name__}(path, your_format), or give open_storage your storage_format."
+        f"{CLASS_NAMES[schema.kind]}(path, your_format), or give open_storage your storage_format."
     )

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from guideloom.storage.columns._carry import carry_columns
     from guideloom.storage.columns._cells import checked_spelling
     from guideloom.storage.columns._database import Database
-    from guideloom.storage.columns._documents import Documents
     from guideloom.storage.columns._join import join
     from guideloom.storage.columns._queries import group, summarize, where
+    from guideloom.storage.columns._record_columns import RecordColumns
     from guideloom.storage.columns._values import (
         boolean_schema,
         common_schema,
@@ -36,8 +36,9 @@ else:
             "carry_columns": "_carry",
             "checked_spelling": "_cells",
             "Database": "_database",
-            "Documents": "_documents",
+            "RecordColumns": "_record_columns",
             "join": "_join",
+            "Documents": "_record_columns",  # OLD
             **dict.fromkeys(["group", "summarize", "where"], "_queries"),
             **dict.fromkeys(["common_schema", "from_parquet", "table_of"], "_values"),
             **dict.fromkeys(["boolean_schema", "to_numpy", "to_parquet"], "_values"),

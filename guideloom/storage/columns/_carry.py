@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 
 from guideloom.storage.columns._arrow import pa
-from guideloom.storage.columns._documents import Documents
 from guideloom.storage.columns._record import DedupRun
+from guideloom.storage.columns._record_columns import RecordColumns
 from guideloom.storage.columns._store import ColumnStore
 from guideloom.storage.columns._values import common_schema
 from guideloom.storage.columns._writing import Write, write_columns
@@ -23,7 +23,7 @@ def carry_columns(sources: Sequence[Location], output: Location, merged: ShardTa
     for source in sources:
         with closing(source.open()) as shards:
             store = ColumnStore.of(source, shards.table)
-            documents = Documents(AllRecords(shards), store)
+            documents = RecordColumns(AllRecords(shards), store)
             columns = {names.setdefault(column.name.lower(), column.name): column for column in store.columns()}
             typed = {name for name, column in columns.items() if column.missing < shards.num_records}
             kinds = {name: documents.field(column.name).type for name, column in columns.items()}
@@ -39,7 +39,7 @@ def carry_columns(sources: Sequence[Location], output: Location, merged: ShardTa
     def tables() -> Iterator[Any]:
         for source, own in zip(sources, schemas, strict=True):
             with closing(source.open()) as shards:
-                documents = Documents(AllRecords(shards), ColumnStore.of(source, shards.table))
+                documents = RecordColumns(AllRecords(shards), ColumnStore.of(source, shards.table))
                 fields = list(map(documents.field, ["record", *own.names]))
                 for shard in range(len(shards.table.rows)):
                     yield documents.shard_table(fields, shard).rename_columns(["record", *own.names])

@@ -8,10 +8,10 @@ from guideloom.errors import ColumnError
 from guideloom.storage.columns._arrow import pa
 from guideloom.storage.columns._cells import Spelling
 from guideloom.storage.columns._database import Database
-from guideloom.storage.columns._documents import Documents
 from guideloom.storage.columns._given import GivenTable
 from guideloom.storage.columns._keys import Side, comparable
 from guideloom.storage.columns._names import POSITION, named_paths
+from guideloom.storage.columns._record_columns import RecordColumns
 from guideloom.storage.columns._reports import JoinReport
 from guideloom.storage.columns._types import carrier, with_text_for_null
 from guideloom.storage.columns._values import common_schema, conformed, from_parquet, to_parquet
@@ -21,7 +21,7 @@ _EXAMPLES = 3
 
 
 def join(
-    documents: Documents,
+    documents: RecordColumns,
     table: Any,
     on: str | Iterable[str],
     keep: str | Iterable[str] | None,
@@ -93,7 +93,7 @@ class _Match:
     def __init__(
         self,
         database: Database,
-        documents: Documents,
+        documents: RecordColumns,
         given: GivenTable,
         spool: _Spool,
         their_keys: list[Any],

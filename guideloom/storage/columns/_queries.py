@@ -14,8 +14,8 @@ from guideloom._core import Ints
 from guideloom.errors import ColumnError
 from guideloom.storage.columns._arrow import TEXT, pa, pc
 from guideloom.storage.columns._database import Database, QueryError, duckdb
-from guideloom.storage.columns._documents import Documents
 from guideloom.storage.columns._names import POSITION
+from guideloom.storage.columns._record_columns import RecordColumns
 from guideloom.storage.columns._text_order import refuse_text_order
 from guideloom.storage.columns._types import carrier
 
@@ -42,7 +42,7 @@ _UNREPEATABLE = {
 _TABLE_FUNCTIONS = {"range", "generate_series", "repeat", "json_each", "json_tree", "unnest"}
 
 
-def where(documents: Documents, condition: str) -> tuple[Ints, int]:
+def where(documents: RecordColumns, condition: str) -> tuple[Ints, int]:
     """Return the positions of the records that meet a condition, and for how many others it is unknown."""
     if not isinstance(condition, str):
         raise TypeError(f"condition must be SQL text, not {type(condition).__name__}. For numbers or a mask, use take.")
@@ -151,7 +151,7 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
             waiting += node
 
 
-def _register(database: Database, documents: Documents, field: Any, kind: Any) -> None:
+def _register(database: Database, documents: RecordColumns, field: Any, kind: Any) -> None:
     """Let queries read one column, as `value` of this type."""
     schema = pa.schema([("value", kind), _POSITION])
     database.register(
@@ -161,7 +161,7 @@ def _register(database: Database, documents: Documents, field: Any, kind: Any) -
     )
 
 
-def group(documents: Documents, name: str) -> list[tuple[Any, Ints]]:
+def group(documents: RecordColumns, name: str) -> list[tuple[Any, Ints]]:
     """List each value of a column, with None last, and the positions of the records that have it."""
     field = documents.field(name)
     if pa.types.is_nested(field.type):
@@ -177,7 +177,7 @@ def group(documents: Documents, name: str) -> list[tuple[Any, Ints]]:
         return [(value, table.column(0).to_numpy()) for value, table in zip(values, tables, strict=True)]
 
 
-def summarize(database: Database, documents: Documents, name: str) -> dict[str, Any]:
+def summarize(database: Database, documents: RecordColumns, name: str) -> dict[str, Any]:
     """Count a column's missing values. Give the range and mean of numbers, and the commonest of other values."""
     field = documents.field(name)
     if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_decimal(field.type):

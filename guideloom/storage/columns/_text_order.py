@@ -6,8 +6,8 @@ from typing import Any
 
 from guideloom.errors import ColumnError
 from guideloom.storage.columns._arrow import TEXT, pa, pc
-from guideloom.storage.columns._documents import Documents
 from guideloom.storage.columns._names import BUILT_IN
+from guideloom.storage.columns._record_columns import RecordColumns
 
 _COMPARISON = re.compile("COMPARE_((LESS|GREATER)THAN.*|.*BETWEEN)")
 _ORDERS_ITS_ARGUMENTS = re.compile("min|max|median|quantile.*|least|greatest")
@@ -21,7 +21,7 @@ _ISO = r"\d{4}(-\d\d(-\d\d([T ].*)?)?)?"
 _SORTED_SHAPE = re.compile(r"0+(\.0+)?|0000[/.]00[/.]00.*")
 
 
-def refuse_text_order(documents: Documents, fields: Iterable[Any], nodes: Iterable[dict[str, Any]]) -> None:
+def refuse_text_order(documents: RecordColumns, fields: Iterable[Any], nodes: Iterable[dict[str, Any]]) -> None:
     """`fields` are the columns that a condition uses, and `nodes` all of its syntax tree."""
     texts = {field.name.lower(): field for field in fields if field.type == TEXT and field.name not in BUILT_IN}
     bounds: dict[str, list[str]] = {}  # For each column that is ordered, the literals that it is compared with.
@@ -56,7 +56,7 @@ def _bare_columns(expressions: list[dict[str, Any]]) -> Iterator[str]:
             yield expression["column_names"][-1].lower()
 
 
-def _refuse_figures(documents: Documents, field: Any, literals: list[str]) -> None:
+def _refuse_figures(documents: RecordColumns, field: Any, literals: list[str]) -> None:
     count, figures, example = 0, 0, None
     shapes, are_iso = set[str](), True
 

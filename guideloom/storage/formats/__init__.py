@@ -4,6 +4,7 @@ from guideloom.storage.formats._arrays import DocumentNumpyFormat
 from guideloom.storage.formats._base import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 from guideloom.storage.formats._content import content_fields, packed, split_by, unpacked
 from guideloom.storage.formats._fields import DocumentFieldsFormat
+from guideloom.storage.formats._names import FORMAT_NAMES
 from guideloom.storage.formats._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
 from guideloom.storage.formats._rows import (
     as_bytes,

@@ -5,18 +5,16 @@ This only ever takes a short cut. Whatever is unusual or wrong is left to `appen
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._core import Ints, running_total
 from guideloom.storage.formats import StreamNumpyFormat, StreamSpanFormat, join_fields
-
-# Checked records, as shards take them: all their rows, each one's length, and their spans' lengths and payloads.
-Encoded: TypeAlias = tuple[Any, Sequence[int], Sequence[int], Sequence[Any]]
+from guideloom.storage.writing._encoding import Encoded
 
 _MEAN_ROWS = 8192  # Records longer than this gain nothing from being joined.
 
@@ -33,6 +31,20 @@ class JoinedRecords:
 
     def where(self, chosen: NDArray[np.bool_]) -> "JoinedRecords":
         return self if chosen.all() else JoinedRecords(self.rows[chosen.repeat(self.lengths)], self.lengths[chosen])
+
+
+@dataclass(frozen=True)
+class EncodedRecords:
+    """Records that `StorageSpec.encode` has encoded one by one. `Writer.extend` takes them as they are."""
+
+    records: list[Encoded]
+    lengths: Ints
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def where(self, chosen: NDArray[np.bool_]) -> "EncodedRecords":
+        return EncodedRecords(list(compress(self.records, chosen.tolist())), self.lengths[chosen])
 
 
 def encode_together(storage_format: Any, records: Sequence[Any]) -> Encoded | None:

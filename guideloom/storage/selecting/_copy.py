@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from guideloom._core import Ints, Progress, cut_evenly
 from guideloom._io import run
 from guideloom.storage import columns as _columns
-from guideloom.storage._metadata import BUILD_FOLDER, TOKENIZER_FILE, tokenizer_copy
+from guideloom.storage._tokenizer import BUILD_FOLDER, TOKENIZER_FILE, tokenizer_copy
 from guideloom.storage.columns import ColumnStore
 from guideloom.storage.shards import Chunk, ChunkSource, Location, RecordSource, write_guideloom
 
@@ -43,7 +43,9 @@ def copy_records(
                 if dedup := store.dedup_run_for(column, target):  # Copies of two selections may share records.
                     dedup = replace(dedup, name=f"{dedup.name} {source.fingerprint}")
                 how = _columns.Write(overwrite, _JOB, {column.name: dedup})
-                _write_column(copied, column.name, _columns.Documents(source, store).column(column.name), edges, how)
+                _write_column(
+                    copied, column.name, _columns.RecordColumns(source, store).column(column.name), edges, how
+                )
 
     sizes, name = np.diff(row_bytes[edges]).tolist(), source.fingerprint
     schema = shards.table.schema

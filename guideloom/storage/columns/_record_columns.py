@@ -34,7 +34,7 @@ class Part(NamedTuple):
     positions: Ints  # Their numbers in the source.
 
 
-class Documents:
+class RecordColumns:
     """A table with a row for each record of a source."""
 
     def __init__(self, source: RecordSource, store: ColumnStore) -> None:
@@ -163,3 +163,6 @@ class Documents:
         parts = list(self.parts())
         how = Write(overwrite, rows=[part.within for part in parts])
         write_columns(self.store, common_schema([table]), lambda: (table.take(part.positions) for part in parts), how)
+
+
+Documents = RecordColumns  # OLD

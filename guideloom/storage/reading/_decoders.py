@@ -10,9 +10,9 @@ import numpy as np
 
 from guideloom._core import Ints, running_total
 from guideloom._io import Buffers, Plan, both, coalesced
-from guideloom.storage._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, read_only, unstacked
 from guideloom.storage.formats import StreamNumpyFormat, StreamSpanFormat, only_field, split_fields
-from guideloom.storage.shards import Extents, RecordSource, Segments
+from guideloom.storage.reading._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, read_only, unstacked
+from guideloom.storage.shards import Extents, Kind, Location, RecordSource, Segments
 
 
 class Reads(NamedTuple):
@@ -29,9 +29,14 @@ class Decoder(ABC):
 
     has_array_batches = False  # Whether reads of one width give an `ArrayBatch`.
 
-    def __init__(self, path: str, source: RecordSource, storage_format: Any) -> None:
-        self.path, self.source, self.format = path, source, storage_format
-        self.shards, self.dtype = source.shards, source.shards.dtype
+    def __init__(self, location: Location, source: RecordSource, storage_format: Any, made_by: str | None) -> None:
+        self.location = location
+        self.path = location.path
+        self.source = source
+        self.shards = source.shards
+        self.dtype = source.shards.dtype
+        self.format = storage_format
+        self.made_by = made_by  # How a selection's records were chosen, or None for a whole dataset.
 
     def close(self) -> None:
         self.source.close()
@@ -75,8 +80,8 @@ class DocumentDecoder(Decoder):
 
 
 class StreamDecoder(Decoder):
-    def __init__(self, path: str, source: RecordSource, storage_format: Any) -> None:
-        super().__init__(path, source, storage_format)
+    def __init__(self, location: Location, source: RecordSource, storage_format: Any, made_by: str | None) -> None:
+        super().__init__(location, source, storage_format, made_by)
         self.has_array_batches = type(storage_format).unpack is StreamNumpyFormat.unpack
 
     def read(self, reads: Reads) -> Plan[LazyBatch]:
@@ -109,6 +114,13 @@ class SpanDecoder(Decoder):
         arrays, shards = partial(rows.arrays, self.dtype), _grouped(spans.shards, edges)
         indices = [read_only(np.arange(len(own), dtype=np.int32).repeat(own)) for own in _grouped(spans.lengths, edges)]
         return self._unpacked(reads, arrays, shards, indices, _grouped(views, edges))
+
+
+DECODERS: dict[Kind, type[Decoder]] = {
+    "stream": StreamDecoder,
+    "stream_with_meta": SpanDecoder,
+    "documents": DocumentDecoder,
+}
 
 
 def _grouped(values: Any, edges: Iterable[int]) -> list[Any]:

@@ -43,6 +43,16 @@ class Resource(Generic[R]):
         self._opener, self._held = state[0], state[0]() if state[1] else None
 
 
+def held_by(resource: Resource[R]) -> R:
+    """Return what an open resource holds. Raises `ClosedError` if it is not open."""
+    return resource._opened
+
+
+def opener_of(resource: Resource[R]) -> Callable[[], R]:
+    """Return the function that a resource opens itself with."""
+    return resource._opener
+
+
 class SyncResource(Resource[R]):
     def open(self) -> Self:
         """Read the dataset's description, and return this reader. Shards are opened as they are needed."""
