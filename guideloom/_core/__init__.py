@@ -17,9 +17,9 @@ from guideloom._core._dtypes import (
 from guideloom._core._imports import lazy_names, require
 from guideloom._core._indices import Ints, cut_evenly, distinct, groups, pick_groups, ranges, running_total
 from guideloom._core._paths import common_folder
-from guideloom._core._pickling import pickled
-from guideloom._core._process import PerProcess
-from guideloom._core._progress import Progress, progress_bar
+from guideloom._core._pickling import pickled, reduce_memoryview
+from guideloom._core._process import PerProcess, keep_freed_memory
+from guideloom._core._progress import Progress, ProgressArgument, progress_bar, shown
 from guideloom._core._workers import (
     LastingProcesses,
     Workers,

@@ -1,4 +1,4 @@
-"""Pickles that may hold tensors of any type."""
+"""Pickling records for another process, including values that `pickle.dumps` cannot handle."""
 
 import copyreg
 import io
@@ -10,13 +10,22 @@ _NEW_TYPES = ("torch.float8", "torch.uint16", "torch.uint32", "torch.uint64")
 
 
 def pickled(value: Any) -> bytes:
-    """Do what `pickle.dumps` does, also for tensors of torch's newer types, whose own pickles cannot be loaded."""
+    """Pickle a value that may hold memoryviews, or tensors of torch's newer types, whose own pickles do not load."""
     stream = io.BytesIO()
     pickler = pickle.Pickler(stream, protocol=5)
+    reducers = {**copyreg.dispatch_table, memoryview: reduce_memoryview}
     if torch := sys.modules.get("torch"):
-        pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+        reducers[torch.Tensor] = _reduce_tensor
+    pickler.dispatch_table = reducers
     pickler.dump(value)
     return stream.getvalue()
+
+
+def reduce_memoryview(view: memoryview) -> tuple[Any, ...]:
+    """Pickle a read-only view of plain bytes as a copy. Refuse any other view, as Python does."""
+    if not view.readonly or view.format != "B" or view.ndim != 1:
+        raise TypeError("cannot pickle memoryview objects")
+    return memoryview, (view.tobytes(),)
 
 
 def _reduce_tensor(tensor: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -30,12 +31,11 @@ class PerProcess(Generic[T]):
         return PerProcess, ()
 
 
-def _keep_freed_memory() -> None:
+@cache
+def keep_freed_memory() -> None:
     """Have glibc keep up to 16 MiB for reuse, which it does once it has seen a block that large freed.
 
     Otherwise it can return the memory of each read or write to the kernel, and faulting it in again halves the speed.
+    Call this when a reader, a writer or a loader opens. Only the first call in a process does anything.
     """
     np.empty(16 * 2**20, np.uint8)
-
-
-_keep_freed_memory()

@@ -5,6 +5,19 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 Progress: TypeAlias = Callable[[int, int | None], None]  # Is called with the amount done, and the total if it is known.
+ProgressArgument: TypeAlias = Progress | bool | None  # What users pass to a long job as `progress=`.
+
+
+@contextmanager
+def shown(progress: ProgressArgument, label: str, *, in_bytes: bool = True) -> Iterator[Progress]:
+    """Turn a job's `progress` argument into the function that the job reports to."""
+    if callable(progress):
+        yield progress
+    elif progress is False:
+        yield lambda done, total: None
+    else:
+        with progress_bar(label, in_bytes=in_bytes) as report:
+            yield report
 
 
 @contextmanager

@@ -211,7 +211,7 @@ class _Children:
     def produce(self, task: Any) -> Iterator[Any]:
         child, pipe = self._idle.get()
         try:
-            pipe.send_bytes(pickle.dumps(task, protocol=5))
+            pipe.send_bytes(pickled(task))
             reply = pipe.recv_bytes()
         except (EOFError, OSError):
             child.join(1)

@@ -12,16 +12,11 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from guideloom._core import common_folder
+from guideloom._ingest._split_names import HELD_OUT, ONLY_HELD_OUT, TRAINING
 from guideloom._ingest.files._files import InputFile
 from guideloom._ingest.files._guess import ARROW_CACHE, RECORDS, RECORDS_SUFFIX, TEXT, first_few, is_named_like
 from guideloom._ingest.files._text import COMPRESSED
 
-_HUMP = "(?-i:(?<=[a-z])(?=[A-Z]))"  # Where words meet in a name such as myTestSplit.
-_WORD = f"(?:(?<![a-z])|{_HUMP})(%s)(?=(set|data)?(?:(?![a-z])|{_HUMP}))"
-TRAINING = re.compile(_WORD % "train|training", re.IGNORECASE)
-_HELD_OUT_WORD = r"val|valid|validation|test|testing|tst|dev|devel|evals?|evaluation|held[-_]?out|hold[-_]?out"
-HELD_OUT = re.compile(_WORD % _HELD_OUT_WORD, re.IGNORECASE)
-_ONLY_HELD_OUT = re.compile(rf"(split=)?({_HELD_OUT_WORD})([-_.0-9]|of|set|data|split)*(\.\w+){{0,2}}", re.IGNORECASE)
 _FEW_TEXTS = 20  # So few .txt files are the parts of a corpus. More may be documents, which are named by their titles.
 _TAR = re.compile(r".*\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
 _CODE = re.compile(
@@ -144,7 +139,7 @@ def _held_out_alone(paths: list[str], root: str) -> list[str]:
         names = re.split(r"[/\\]", path[len(root) :])
         if any(map(TRAINING.search, names)):
             return False
-        return _without_split(path) in twins or any(map(_ONLY_HELD_OUT.fullmatch, names))
+        return _without_split(path) in twins or any(map(ONLY_HELD_OUT.fullmatch, names))
 
     return [path for path in paths if others and path not in others and is_held_out(path)]
 
