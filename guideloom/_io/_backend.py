@@ -60,6 +60,12 @@ class BuiltInBackend(ABC):
     @abstractmethod
     def _open(self, path: Callable[[int], str], sizes: Ints) -> Files: ...
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 

@@ -137,5 +137,11 @@ class Url:
             text = text.replace(secret, "***") if len(secret) > 3 else text
         return text
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Url) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
     def __repr__(self) -> str:
         return f"Url({self.path!r})"
