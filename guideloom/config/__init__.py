@@ -1,16 +1,20 @@
-"""Training batches from the `data:` section of a configuration file."""
+"""Training batches from the `data:` section of a configuration file.
+
+`_data_config.py` reads and checks the settings. `_build_dataloader.py` picks the source that they name, and one of the
+two loaders in `_config_loaders.py`.
+"""
 
 from typing import TYPE_CHECKING
 
 from guideloom._core import lazy_names
-from guideloom.config._config import ConfigError, DataConfig
+from guideloom.config._data_config import ConfigError, DataConfig
 from guideloom.config._infinite import infinite_batches
-from guideloom.config._tokens import CharTokenizer
+from guideloom.config._text_tokens import CharTokenizer
 
 if TYPE_CHECKING:
-    from guideloom.config._build import build_dataloader
-    from guideloom.config._collate import collate_batch, collate_causal
+    from guideloom.config._build_dataloader import build_dataloader
     from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
+    from guideloom.config._tensor_collation import collate_batch, collate_causal
 
 __all__ = [
     "CharTokenizer",
@@ -26,9 +30,9 @@ __all__ = [
 
 # These load at first use, so that a config can be read and checked without torch.
 _LAZY = {
-    "build_dataloader": "_build",
-    "collate_batch": "_collate",
-    "collate_causal": "_collate",
+    "build_dataloader": "_build_dataloader",
+    "collate_batch": "_tensor_collation",
+    "collate_causal": "_tensor_collation",
     "SyntheticTokenDataset": "_datasets",
     "TextFileTokenDataset": "_datasets",
 }

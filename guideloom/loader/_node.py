@@ -5,7 +5,7 @@ from typing import Any
 
 from torchdata.nodes import BaseNode
 
-from guideloom.loader.engine import Loader
+from guideloom.loader.engine import EpochLoader
 
 
 class LoaderNode(BaseNode):  # type: ignore[misc]
@@ -15,7 +15,7 @@ class LoaderNode(BaseNode):  # type: ignore[misc]
     restore too. So the state also says whether the end is due.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: EpochLoader) -> None:
         super().__init__()
         self._loader = loader
 

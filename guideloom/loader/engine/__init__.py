@@ -1,6 +1,11 @@
-"""What runs every loader: one position, one loop that moves it, the workers, and the checkpoint."""
+"""What runs every loader: one position, one loop that moves it, the workers, and the checkpoint.
 
-from guideloom.loader.engine._batches import BatchReader, Finish
+Start with `_cursor.py`, which has the position and the loop. `_epoch_loader.py` builds epochs and states on it, and
+lists the hooks that a front end fills in. Batches of a view are read as `_schedule.py` decides, and made in
+`_batch_maker.py`.
+"""
+
+from guideloom.loader.engine._batch_maker import BatchFinisher, BatchMaker, OpenedDataset
 from guideloom.loader.engine._checkpoint import (
     STATE_VERSION,
     check_offset,
@@ -11,7 +16,8 @@ from guideloom.loader.engine._checkpoint import (
     identity,
     split_advice,
 )
-from guideloom.loader.engine._cursor import Batches, Cursor, RunLoop, State
+from guideloom.loader.engine._cursor import Cursor, CursorState, ResumableBatches, RunLoop
+from guideloom.loader.engine._epoch_loader import EpochLoader
 from guideloom.loader.engine._frameworks import (
     EpochSetter,
     ReadAheadWatch,
@@ -20,9 +26,7 @@ from guideloom.loader.engine._frameworks import (
     lightning_is_calling,
     tell_accelerate,
 )
-from guideloom.loader.engine._loader import Loader, StreamLoader
 from guideloom.loader.engine._meshes import is_model_parallel
-from guideloom.loader.engine._positions import indices_at, order_for, read_records
 from guideloom.loader.engine._ranks import (
     check_ranks,
     jax_ranks,
@@ -30,5 +34,8 @@ from guideloom.loader.engine._ranks import (
     resolve_ranks,
     undivided_flaws,
 )
+from guideloom.loader.engine._record_reading import indices_at, read_records
+from guideloom.loader.engine._schedule import run_epoch
 from guideloom.loader.engine._seeds import NotGiven, ignored_seed_flaws
+from guideloom.loader.engine._stream_loader import StreamLoader
 from guideloom.loader.engine._streams import marking_last, replayed, shuffled, shuffled_indices

@@ -1,7 +1,8 @@
 """A loader's position, and the one loop that moves it.
 
 The position moves only when a batch is handed to the caller. Whatever was read ahead is therefore disposable: after an
-error, a restore or `set_epoch`, the pipeline is dropped, and the next `next()` builds one from the position.
+error, a restore or `set_epoch`, the running generator of batches is dropped, and the next `next()` starts a new one
+from the position.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ from typing import Any, TypeAlias
 
 from guideloom.errors import ClosedError
 
-State: TypeAlias = tuple[int, ...]
+CursorState: TypeAlias = tuple[int, ...]  # How far an epoch is. Each front end says what the numbers mean.
 # The rest of an epoch. Each batch comes with the state that resumes after it, or with None if it is the last.
-Batches: TypeAlias = Generator[tuple[Any, State | None], None, None]
-Starter: TypeAlias = Callable[[int, State], Batches]  # Runs an epoch from a state.
+ResumableBatches: TypeAlias = Generator[tuple[Any, CursorState | None], None, None]
+EpochStarter: TypeAlias = Callable[[int, CursorState], ResumableBatches]  # Runs an epoch from a state.
 
 
 def _nothing() -> None:
@@ -24,31 +25,37 @@ def _nothing() -> None:
 
 
 class Cursor:
-    """An epoch, and a state within it: `width` numbers, which are all 0 at its start."""
+    """An epoch, and a state within the epoch: `width` numbers, which are all 0 at its start.
+
+    A *pass* runs from where the cursor was last put (an epoch's start, or a restored position) to the epoch's end.
+    """
 
     def __init__(self, width: int) -> None:
-        self.beginning: State = (0,) * width
-        self.epoch, self.state = self.pass_start = 0, self.beginning
-        self.delivered = 0  # Batches in all,
-        self._delivered_before_jump = 0  # and before the last restore or jump.
-        self.restored_at: tuple[int, State] | None = None
+        self.beginning: CursorState = (0,) * width
+        self.epoch = 0
+        self.state = self.beginning
+        self.pass_start = self.epoch, self.state
+        self.delivered = 0  # The batches that were ever delivered.
+        self._delivered_before_jump = 0  # Their number at the last restore or jump.
+        self.restored_at: tuple[int, CursorState] | None = None
         self.next_pass_is_empty = False
         self._current: weakref.ref[EpochIterator] | None = None  # Weak, so that `break` stops the workers.
 
-    def move_to(self, epoch: int, state: State | None = None) -> None:
+    def move_to(self, epoch: int, state: CursorState | None = None) -> None:
         """Go somewhere else, by default to an epoch's start. An iterator that is under way goes on from there."""
         if iterator := self._iterator():
-            iterator._stop()
-        self.epoch, self.state = self.pass_start = epoch, state or self.beginning
+            iterator._stop_workers()
+        self.epoch, self.state = epoch, state or self.beginning
+        self.pass_start = self.epoch, self.state
         self.next_pass_is_empty = False
 
-    def jump_to(self, epoch: int, state: State | None = None) -> None:
+    def jump_to(self, epoch: int, state: CursorState | None = None) -> None:
         """Move at the user's wish, after which the loader is as new: its next pass may be a peek."""
         self.move_to(epoch, state)
         self._delivered_before_jump = self.delivered
         self.restored_at = None
 
-    def restore(self, epoch: int, state: State) -> None:
+    def restore(self, epoch: int, state: CursorState) -> None:
         self.jump_to(epoch, state)
         self.restored_at = self.pass_start
 
@@ -63,10 +70,11 @@ class Cursor:
 
     @property
     def has_only_peeked(self) -> bool:
+        """Whether at most one batch has been delivered since the last restore or jump."""
         return self.delivered - self._delivered_before_jump <= 1
 
-    def iterate(self, starter: Starter) -> EpochIterator:
-        """Retire the old iterator, and give one that starts from here."""
+    def iterate(self, starter: EpochStarter) -> EpochIterator:
+        """Retire the old iterator, and return a new iterator that starts from here."""
         self.retire()
         iterator = EpochIterator(self, starter)
         self._current = weakref.ref(iterator)
@@ -76,7 +84,7 @@ class Cursor:
         """End the iterator that is under way, and call `then` once nothing of it runs any more."""
         if iterator := self._iterator():
             iterator.retired = True
-            iterator._stop(then)
+            iterator._stop_workers(then)
         else:
             then()
 
@@ -90,16 +98,16 @@ class Cursor:
 class RunLoop(Iterator[Any]):
     """Delivers batches from a cursor on, and moves it. Nothing is read or started before the first `next()`."""
 
-    def __init__(self, cursor: Cursor, starter: Starter) -> None:
+    def __init__(self, cursor: Cursor, starter: EpochStarter) -> None:
         self._cursor, self._starter = cursor, starter
-        self._pipeline: _Pipeline | None = None
+        self._running_batches: _ClosableBatches | None = None
 
     def __next__(self) -> Any:
-        pipeline = self._pipeline or self._start()
+        batches = self._running_batches or self._start_batches()
         try:
-            step = pipeline.next()
+            step = batches.next()
         except BaseException:
-            self._stop()
+            self._stop_workers()
             raise
         if step is None:
             return self._at_end()
@@ -111,23 +119,23 @@ class RunLoop(Iterator[Any]):
             self._cursor.state = state
         return batch
 
-    def _start(self) -> _Pipeline:
-        self._pipeline = _Pipeline(self._starter(self._cursor.epoch, self._cursor.state))
-        return self._pipeline
+    def _start_batches(self) -> _ClosableBatches:
+        self._running_batches = _ClosableBatches(self._starter(self._cursor.epoch, self._cursor.state))
+        return self._running_batches
 
     def _at_end(self) -> Any:
-        """Answer `next()` when the pipeline has run out."""
+        """Answer `next()` when the batches have run out."""
         raise StopIteration
 
     def _after_last_batch(self) -> None:
         self._cursor.move_to(self._cursor.epoch + 1)
 
-    def _stop(self, then: Callable[[], None] = _nothing) -> None:
-        pipeline, self._pipeline = self._pipeline, None
-        if pipeline is None:
+    def _stop_workers(self, then: Callable[[], None] = _nothing) -> None:
+        batches, self._running_batches = self._running_batches, None
+        if batches is None:
             then()
         else:
-            pipeline.close(then)
+            batches.close(then)
 
 
 class EpochIterator(RunLoop):
@@ -138,21 +146,22 @@ class EpochIterator(RunLoop):
     def close(self) -> None:
         """Stop the workers, and retire this iterator."""
         self.retired = True
-        self._stop()
+        self._stop_workers()
 
-    def _start(self) -> _Pipeline:
+    def _start_batches(self) -> _ClosableBatches:
         if self.finished:
             raise StopIteration
         if self.retired:
             raise ClosedError("This iterator was retired by close() or by a newer iter(loader). Use a new one.")
         if self._cursor.next_pass_is_empty:
-            self._cursor.next_pass_is_empty, self._cursor.restored_at = False, None
+            self._cursor.next_pass_is_empty = False
+            self._cursor.restored_at = None
             self.finished = True
             raise StopIteration
-        return super()._start()
+        return super()._start_batches()
 
     def _at_end(self) -> Any:
-        self._stop()
+        self._stop_workers()
         if not any(self._cursor.state):
             self.finished = True
             raise StopIteration
@@ -166,18 +175,19 @@ class EpochIterator(RunLoop):
         self.finished = True
 
 
-class _Pipeline:
+class _ClosableBatches:
     """A generator of batches that may be closed while it runs, by another thread or a signal handler.
 
-    Python cannot do that, so the closing is then left to the call that is running, which raises `ClosedError`.
+    Python cannot close a running generator. So the call that is running closes it, and raises `ClosedError`.
     """
 
-    def __init__(self, batches: Batches) -> None:
-        self._batches, self._running = batches, threading.Lock()
+    def __init__(self, batches: ResumableBatches) -> None:
+        self._batches = batches
+        self._running = threading.Lock()
         self._closed = False
         self._callbacks: list[Callable[[], None]] = []
 
-    def next(self) -> tuple[Any, State | None] | None:
+    def next(self) -> tuple[Any, CursorState | None] | None:
         try:
             with self._running:
                 return next(self._batches, None)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from guideloom._core import is_tensor, map_leaves
 from guideloom.errors import CheckpointError
-from guideloom.loader.engine._cursor import State
+from guideloom.loader.engine._cursor import CursorState
 from guideloom.views import fingerprint_of
 from guideloom.views.order import derive_key
 
@@ -46,7 +46,7 @@ def shuffled_indices(length: int, size: int, key: int, done: int) -> Iterator[in
     return shuffled(range(first, length), size, key, first, done)
 
 
-def replayed(values: Iterable[Any], done: int, saved_checksum: int) -> Iterator[tuple[Any, State]]:
+def replayed(values: Iterable[Any], done: int, saved_checksum: int) -> Iterator[tuple[Any, CursorState]]:
     """Give each of a stream's values with the state after it, and resume by reading past the first `done`.
 
     The state is the count and a checksum of some values so far, which shows a stream that has changed or is random.

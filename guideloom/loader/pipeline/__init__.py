@@ -1,3 +1,3 @@
 """Batches straight from text."""
 
-from guideloom.loader.pipeline._pipeline import DataPipeline
+from guideloom.loader.pipeline._data_pipeline import DataPipeline

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from guideloom._core import stack_leaves
-from guideloom.loader.records._base import Context, Operation
-from guideloom.loader.records._batch import Batch
-from guideloom.loader.records._maps import Filter, FlatMap, IndexMap, Map, RandomMap
+from guideloom.loader.records._batch_operations import Batch
+from guideloom.loader.records._map_operations import Filter, FlatMap, IndexMap, Map, RandomMap
+from guideloom.loader.records._operation import Operation, OperationContext
 from guideloom.loader.records._stages import ItemKey, Items
 from guideloom.views import fingerprint_of
 
@@ -52,16 +52,16 @@ def as_operation(given: Any) -> Operation:
 class _IteratorOperation(Operation):
     """A function from an iterator of Grain's records to another. What it holds is unknown, so it resumes by replay."""
 
-    _buffers, _regular, _draws = True, False, True
+    _holds_records, _is_regular, _is_random = True, False, True
 
     def __init__(self, function: Any) -> None:
         self._function = function
 
     @property
-    def _group(self) -> None:
+    def _group_size(self) -> None:
         return None
 
-    def _run(self, items: Items, context: Context) -> Items:
+    def _stage(self, items: Items, context: OperationContext) -> Items:
         grain = importlib.import_module("grain.python")
         beginning, skip = context.start[:-1], context.start[-1]
         position = 0
@@ -81,7 +81,7 @@ class _IteratorOperation(Operation):
         for done, record in islice(enumerate(results, 1), skip, None):
             yield record.data, (position, done), (*beginning, done)
 
-    def _describe(self) -> str:
+    def _saved_text(self) -> str:
         return "IteratorOperation"
 
 

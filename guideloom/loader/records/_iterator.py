@@ -9,10 +9,17 @@ from functools import partial
 from typing import Any
 
 from guideloom._core import Workers
-from guideloom.loader.engine import Batches, RunLoop, State, accelerate_is_accumulating, marking_last, tell_accelerate
+from guideloom.loader.engine import (
+    CursorState,
+    ResumableBatches,
+    RunLoop,
+    accelerate_is_accumulating,
+    marking_last,
+    tell_accelerate,
+)
+from guideloom.loader.records._chain import OperationChain
 from guideloom.loader.records._grain import GrainSampler
-from guideloom.loader.records._pipeline import Pipeline
-from guideloom.loader.records._position import Position
+from guideloom.loader.records._pass_position import PassPosition
 from guideloom.loader.records._stages import Items
 from guideloom.views import refuse_flaws, shared_view
 
@@ -24,14 +31,14 @@ class DataLoaderIterator(RunLoop):
     """
 
     def __init__(
-        self, position: Position, workers: Workers, place: Callable[[Any], Any] | None, flaws: tuple[str, ...]
+        self, position: PassPosition, workers: Workers, place: Callable[[Any], Any] | None, flaws: tuple[str, ...]
     ) -> None:
         super().__init__(position.cursor, partial(_results, position, workers, place, flaws))
         self._position = position
 
     def close(self) -> None:
         """Stop the workers."""
-        self._stop()
+        self._stop_workers()
 
     def get_state(self) -> bytes:
         """Return the position after the last delivered result, as JSON. It holds no records."""
@@ -52,30 +59,30 @@ class DataLoaderIterator(RunLoop):
 
 
 def _results(
-    position: Position,
+    position: PassPosition,
     workers: Workers,
     place: Callable[[Any], Any] | None,
     flaws: tuple[str, ...],
     epoch: int,
-    start: State,
-) -> Batches:
+    start: CursorState,
+) -> ResumableBatches:
     """Run all the epochs of a pass as one."""
     if not position.is_restored:
         refuse_flaws(flaws)
-    pipeline = replace(position.pipeline, first=position.first)
-    with closing(pipeline.run(start, workers)) as made:
-        items = _within_max_passes(made, pipeline)
+    chain = replace(position.chain, first=position.first)
+    with closing(chain.run(start, workers)) as made:
+        items = _within_max_passes(made, chain)
         for value, _, state in _accumulated(items) if accelerate_is_accumulating() else items:
             yield value if place is None else place(value), state
 
 
-def _within_max_passes(items: Items, pipeline: Pipeline) -> Items:
+def _within_max_passes(items: Items, chain: OperationChain) -> Items:
     """Check a mix's cap for the whole pass at once or, if that has no end, as each epoch begins."""
-    view = shared_view(pipeline.source)
-    if isinstance(pipeline.order, GrainSampler):  # It may read any samples, any number of times.
+    view = shared_view(chain.source)
+    if isinstance(chain.order, GrainSampler):  # It may read any samples, any number of times.
         return items
-    if pipeline.end < sys.maxsize:
-        view.check_passes(pipeline.first + pipeline.end)
+    if chain.end < sys.maxsize:
+        view.check_passes(chain.first + chain.end)
         return items
 
     def checked() -> Items:
@@ -83,7 +90,7 @@ def _within_max_passes(items: Items, pipeline: Pipeline) -> Items:
         for item in items:
             position = item[1][0]
             if position >= checked_until:
-                checked_until = (position // pipeline.length + 1) * pipeline.length
+                checked_until = (position // chain.length + 1) * chain.length
                 view.check_passes(checked_until)
             yield item
 

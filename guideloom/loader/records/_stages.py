@@ -14,10 +14,10 @@ from typing import Any, TypeAlias
 
 from guideloom._core import groups
 from guideloom.errors import CheckpointError
-from guideloom.loader.engine import State
+from guideloom.loader.engine import CursorState
 
 ItemKey: TypeAlias = tuple[int, ...]
-Item: TypeAlias = tuple[Any, ItemKey, State]
+Item: TypeAlias = tuple[Any, ItemKey, CursorState]
 Items: TypeAlias = Iterator[Item]
 PackPart: TypeAlias = tuple[Any, int, int]  # A value, and the range of its steps that goes into a pack.
 
@@ -29,7 +29,7 @@ def batched(items: Items, size: int, drop_last: bool, collate: Callable[[list[An
         yield collate([item[0] for item in group]), item_key, state
 
 
-def expanded(items: Items, start: State, expand: Callable[[Any], Sequence[Any]]) -> Items:
+def expanded(items: Items, start: CursorState, expand: Callable[[Any], Sequence[Any]]) -> Items:
     """Turn each item into any number."""
     before, skip = start[:-1], start[-1]
     for value, item_key, state in items:
@@ -39,7 +39,7 @@ def expanded(items: Items, start: State, expand: Callable[[Any], Sequence[Any]])
 
 
 def mapped_in_groups(
-    items: Items, start: State, size: int, drop_last: bool, function: Callable[[list[Any]], Sequence[Any]]
+    items: Items, start: CursorState, size: int, drop_last: bool, function: Callable[[list[Any]], Sequence[Any]]
 ) -> Items:
     """Map items one to one, with a function that takes a group of them."""
     before, skip = start[:-1], start[-1]
@@ -49,7 +49,7 @@ def mapped_in_groups(
         before, skip = states[-1], 0
 
 
-def _handed_out(results: list[tuple[Any, ItemKey]], skip: int, before: State, after: State) -> Items:
+def _handed_out(results: list[tuple[Any, ItemKey]], skip: int, before: CursorState, after: CursorState) -> Items:
     _check_skip(skip, len(results))
     for done, (value, item_key) in enumerate(results[skip:], skip + 1):
         yield value, item_key, (*before, done) if done < len(results) else (*after, 0)
@@ -57,7 +57,7 @@ def _handed_out(results: list[tuple[Any, ItemKey]], skip: int, before: State, af
 
 def packed(
     items: Items,
-    start: State,
+    start: CursorState,
     length: int,
     measure: Callable[[Any], tuple[Any, int]],
     join: Callable[[list[PackPart], int], Any],

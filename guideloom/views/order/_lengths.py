@@ -1,26 +1,28 @@
 """The order that groups by length. Stored checkpoints depend on every bit of this.
 
-A shuffled epoch is cut into pools. Each pool is sorted by length and cut into groups, and those are shuffled. What does
-not fill a group ends the epoch, and is chosen before sorting, so `drop_last` drops no length more often than another.
+A shuffled epoch is cut into pools. Each pool is sorted by length and cut into groups, and the groups are shuffled. The
+samples that fill no group end the epoch. They are chosen before sorting, so `drop_last` favours no length.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 
 from guideloom._core import Ints, distinct, whole_number
 from guideloom.views.order._feistel import FeistelShuffler
 from guideloom.views.order._keys import derive_key
-from guideloom.views.order._order import FullShuffle, Permutation
+from guideloom.views.order._order import FullShuffle, SampleLengths
+from guideloom.views.order._steps import Permutation
 
 _GROUPS_IN_A_POOL = 128
 _MAX_GROUP = 2**18
 
 
+@dataclass(frozen=True, repr=False)
 class LengthGrouped(FullShuffle):
     """A random order in which the samples of a step have like lengths, so that padded batches have little padding.
 
@@ -31,41 +33,54 @@ class LengthGrouped(FullShuffle):
             all ranks, or whatever it was in the run whose state is restored.
     """
 
-    def __init__(self, group_size: int | None = None) -> None:
-        self._group_size = None if group_size is None else whole_number("group_size", group_size, 1, _MAX_GROUP)
+    group_size: int | None = None
 
-    def _for_steps_of(self, size: int) -> LengthGrouped:
-        return self if self._group_size else LengthGrouped(min(size, _MAX_GROUP))
+    _regroups = True
 
-    def _as_saved(self, text: str) -> LengthGrouped:
-        """Take the group size from a state's `repr` of its order, if it has one and this order has none."""
-        saved = re.fullmatch(r"LengthGrouped\(group_size=([1-9][0-9]{0,5})\)", text)
-        return self._for_steps_of(int(saved[1])) if saved else self
+    def __post_init__(self) -> None:
+        if self.group_size is not None:
+            object.__setattr__(self, "group_size", whole_number("group_size", self.group_size, 1, _MAX_GROUP))
+
+    def __repr__(self) -> str:
+        return f"LengthGrouped(group_size={self.group_size})"
+
+    def _for_batch(self, global_batch: Callable[[], int]) -> Self:
+        return self if self.group_size else replace(self, group_size=min(global_batch(), _MAX_GROUP))
+
+    def _for_state(self, saved_order: str) -> Self:
+        saved_size = saved_group_size(saved_order)
+        return self if saved_size is None else self._for_batch(lambda: saved_size)
 
     def _regrouped(
-        self, shuffled: Permutation, lengths: Callable[[Ints], Ints], length: int, seed: int, epoch: int
+        self, permutation: Permutation, lengths: SampleLengths, length: int, seed: int, epoch: int
     ) -> Permutation:
-        """Group the samples of another order. `lengths` measures samples by their indices."""
-        size = self._group_size
+        size = self.group_size
         assert size is not None
         pool_size = size * _GROUPS_IN_A_POOL
 
         @lru_cache(1)
         def pool(number: int) -> Ints:
-            samples = shuffled(np.arange(number * pool_size, min(length, (number + 1) * pool_size)))
+            samples = permutation(np.arange(number * pool_size, min(length, (number + 1) * pool_size)))
             count = len(samples) // size
             whole = samples[: count * size]
             groups = whole[lengths(whole).argsort(kind="stable")].reshape(count, size)
-            turns = FeistelShuffler.from_seed(count, derive_key("length groups", seed, epoch, number))
-            return np.concatenate([groups[turns.shuffle(np.arange(count))].ravel(), samples[count * size :]])
+            shuffler = FeistelShuffler.from_seed(count, derive_key("length groups", seed, epoch, number))
+            return np.concatenate([groups[shuffler.shuffle(np.arange(count))].ravel(), samples[count * size :]])
 
-        def permutation(positions: Ints) -> Ints:
-            (pools, within), samples = np.divmod(positions, pool_size), np.empty_like(positions)
+        def regrouped(positions: Ints) -> Ints:
+            pools, within = np.divmod(positions, pool_size)
+            samples = np.empty_like(positions)
             for number in distinct(pools).tolist():
                 samples[pools == number] = pool(number)[within[pools == number]]
             return samples
 
-        return permutation
+        return regrouped
 
-    def __repr__(self) -> str:
-        return f"LengthGrouped(group_size={self._group_size})"
+
+def saved_group_size(saved_order: str) -> int | None:
+    """Return the group size in a state's `order`, or None if that run was not grouped by length.
+
+    A state has no other place for the size, since it can gain no key. Nothing else reads into that text.
+    """
+    match = re.fullmatch(r"LengthGrouped\(group_size=([1-9][0-9]{0,5})\)", saved_order)
+    return int(match[1]) if match else None

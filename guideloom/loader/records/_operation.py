@@ -1,0 +1,59 @@
+"""What the loader needs to know of an operation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from guideloom._core import whole_number
+from guideloom.loader.engine import CursorState
+from guideloom.loader.records._stages import ItemKey, Items
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class OperationContext(NamedTuple):
+    """What one run tells an operation."""
+
+    start: CursorState  # The state to resume from, up to and including this operation's own number if it has one.
+    shard_count: int
+    generator: Callable[[ItemKey], np.random.Generator]
+
+
+class Operation(ABC):
+    """A step of a `DataLoader`. Subclassing it is not supported: wrap a function in one of the built-in ones."""
+
+    _holds_records: ClassVar[bool] = False  # It can be saved in mid-input, and so adds a number to the state.
+    _is_regular: ClassVar[bool] = True  # How many records it gives follows from how many it takes.
+    _is_random: ClassVar[bool] = False  # It uses random numbers.
+
+    @property
+    def _group_size(self) -> int | None:
+        """How many inputs it handles together, apart from all others. None means no fixed number."""
+        return 1
+
+    def _result_count(self, count: int) -> int:
+        """Say how many records a regular operation gives for so many."""
+        return count
+
+    @abstractmethod
+    def _stage(self, items: Items, context: OperationContext) -> Items: ...
+
+    def _saved_text(self) -> str:
+        """Name it, with the settings that a saved position depends on. Checkpoints store this."""
+        return "Map"
+
+
+def checked_function(name: str, function: F) -> F:
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, not {function!r}.")
+    return function
+
+
+def checked_count(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
+    """Return a count. Anything else, of whatever type, is a ValueError."""
+    try:
+        return whole_number(name, value, minimum, maximum)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
