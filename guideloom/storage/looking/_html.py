@@ -22,10 +22,9 @@ class Html(str):
 
 
 class Share(NamedTuple):
-    """A table's cell that is drawn as a bar. Its label is the percentage, unless another is given."""
+    """A table's cell that is drawn as a bar, with its percentage."""
 
     fraction: float
-    label: str | None = None
 
 
 def tag(name: str, *content: object, style: str = "") -> Html:
@@ -40,8 +39,9 @@ def _markup(value: object) -> str:
         width = f"width:{120 * value.fraction:.1f}px"
         bar = tag("span", style=f"display:block;height:10px;{width};background:rgba({BLUE},.7)")
         track = tag("span", bar, style=f"display:inline-block;width:120px;background:rgba({GREY},.15)")
-        label = f"{value.fraction:.1%}" if value.label is None else value.label
-        return tag("span", track, " ", label, style="white-space:nowrap")
+        return tag("span", track, f" {value.fraction:.1%}", style="white-space:nowrap")
+    if isinstance(value, list):
+        return "".join(tag("div", line) for line in value)
     if value is None:
         return ""
     return escape(f"{value:,}" if type(value) is int else without_controls(str(value)))
@@ -58,10 +58,19 @@ def caption(text: str) -> Html:
     return tag("div", text, style=f"{_FAINT};margin-top:8px;overflow-wrap:anywhere")
 
 
-def passage(text: str, colour: str = GREY) -> Html:
-    """Show a text with its line breaks, on a tinted ground."""
+def passage(text: str, colour: str, label: str | None) -> Html:
+    """Show a text with its line breaks, on a tinted ground. The label says in a word what the colour means."""
     ground = f"border-left:3px solid rgba({colour},.8);background:rgba({colour},.12);padding:2px 8px;margin-top:2px"
-    return tag("div", text, style=f"{_MONOSPACE};{ground}")
+    mark = label and tag("span", label, style=f"{_FAINT};float:right;margin-left:12px;font-size:11px;user-select:none")
+    return tag("div", mark, text, style=f"{_MONOSPACE};{ground}")
+
+
+def share_chart(fractions: Sequence[float]) -> Html:
+    """Draw how a share changes, as a row of small columns whose heights are the fractions."""
+    column = f"display:inline-block;width:4px;vertical-align:bottom;background:rgba({BLUE},.7)"
+    columns = [tag("span", style=f"{column};height:{16 * fraction:.1f}px") for fraction in fractions]
+    ground = f"display:inline-block;height:16px;line-height:16px;font-size:0;background:rgba({GREY},.15)"
+    return tag("span", *columns, style=f"{ground};white-space:nowrap;vertical-align:middle")
 
 
 def fact_table(facts: Mapping[str, object]) -> Html:
@@ -75,7 +84,7 @@ def fact_table(facts: Mapping[str, object]) -> Html:
 
 
 def table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> Html:
-    """Make a table. Columns of numbers are aligned on the right."""
+    """Make a table. Numbers are aligned on the right, and a list takes a line for each of its items."""
     sides = ["right" if any(type(row[at]) in (int, float) for row in rows) else "left" for at in range(len(header))]
     underlined = f"{_FAINT};white-space:nowrap;border-bottom:1px solid rgba({GREY},.35)"
     lines = [_row(*(_cell("th", name, side, underlined) for name, side in zip(header, sides, strict=True)))]
