@@ -8,11 +8,13 @@ from numpy.typing import DTypeLike
 
 from guideloom._io import Backend, DeniedError
 from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError, SelectionError
-from guideloom.storage.shards import Header, Location, Shards, parse_dtype
+from guideloom.storage.shards import Location, parse_dtype
+from guideloom.storage.shards.read import Shards
+from guideloom.storage.shards.selections import SelectionHeader
 
 
 def open_at(location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None = None) -> Shards:
-    """Open the data that `open_storage` would, with no format, so that nothing is decoded. The caller closes it."""
+    """Open the files that `open_storage` would open. No format is involved. The caller closes the result."""
     absent: Exception | None = None
     if layout in (None, "guideloom"):
         try:
@@ -31,29 +33,31 @@ def open_at(location: Location, layout: str | None, dtype: DTypeLike | None, bac
     return shards
 
 
-class Parent(NamedTuple):
-    """The dataset that a saved selection chooses from, and the arguments that open it."""
+class DatasetArguments(NamedTuple):
+    """Where a dataset lies, and the other arguments that open it."""
 
     location: Location
-    layout: str | None
-    dtype: DTypeLike | None
-    columns: Location | None
+    layout: str | None = None
+    dtype: DTypeLike | None = None
+    columns: Location | None = None  # A folder of the user's own columns.
 
 
 def find_parent(
-    selection: Location, header: Header, storage_options: Mapping[str, Any] | None, backend: Backend | None = None
-) -> Parent:
-    """Look for the dataset beside the selection, as it lay when that was saved, and then at its old path."""
-    dtype, reasons = None if header.dtype is None else parse_dtype(header.dtype), []
+    selection: Location,
+    header: SelectionHeader,
+    storage_options: Mapping[str, Any] | None,
+    backend: Backend | None = None,
+) -> DatasetArguments:
+    """Find the dataset that a saved selection chooses from: by its relative path, or else by its absolute path."""
+    dtype = None if header.dtype is None else parse_dtype(header.dtype)
+    reasons = []
     for place in header.dataset.places(selection, storage_options):
+        fitting_backend = backend if place.is_url == selection.is_url else None
         try:
-            with closing(
-                open_at(place, header.layout, dtype, backend if place.is_url == selection.is_url else None)
-            ) as shards:
+            with closing(open_at(place, header.layout, dtype, fitting_backend)) as shards:
                 if shards.table.fingerprint == header.facts.dataset:
-                    folders = header.columns.places(selection, storage_options) if header.columns else []
-                    used = [folder for folder in folders if folder.is_web or folder.directory().names_if_any()]
-                    return Parent(place, header.layout, dtype, next(iter(used or folders), None))
+                    columns = _find_columns(selection, header, storage_options)
+                    return DatasetArguments(place, header.layout, dtype, columns)
             reasons.append(f"{place.path} now holds other data.")
         except (DatasetNotFoundError, DeniedError) as error:
             reasons.append(str(error))
@@ -61,3 +65,13 @@ def find_parent(
         f"The dataset that {selection.path} chooses from is gone or has changed. If it has moved, run "
         f"`guideloom relink SELECTION DATASET`. Otherwise put it back, or select the records again. {' '.join(reasons)}"
     )
+
+
+def _find_columns(
+    selection: Location, header: SelectionHeader, storage_options: Mapping[str, Any] | None
+) -> Location | None:
+    """Return the selection's folder of columns, if it names one. A place that holds files comes before an empty one."""
+    if header.columns is None:
+        return None
+    folders = header.columns.places(selection, storage_options)
+    return next((folder for folder in folders if folder.is_web or folder.directory().names_if_any()), folders[0])

@@ -1,4 +1,4 @@
-"""Document boundaries without our row index: computed, kept in memory, or searched for in another tool's index."""
+"""The `Offsets` of other tools' documents: computed, kept in memory, or searched for in the tool's own index."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from guideloom._core import Ints, ranges, running_total
 from guideloom._io import Files, Plan, Ranges, ready
 from guideloom.storage.foreign._probe import RECOPY
-from guideloom.storage.shards import Extents, Offsets
+from guideloom.storage.shards.read import Extents, Offsets
 
 _IN_MEMORY_BYTES = 8 * 2**20  # An index of up to this size, over all its files, is read whole.
 _WINDOW = 64  # Adjacent entries that an aimed round of a search reads.
@@ -40,7 +40,7 @@ class EvenOffsets(Offsets):
 
 
 class InMemoryOffsets(Offsets):
-    """All entries in one array: those given, or those of an index, which are read and checked at first use."""
+    """All entries in one array. `source` is the entries, or an index to read them from at first use."""
 
     repair = RECOPY
 
@@ -55,14 +55,16 @@ class InMemoryOffsets(Offsets):
         return rows[consecutive(self._first_entry[shards] + first, count)] - np.repeat(self._first_row[shards], count)
 
     def bracket(self, extents: Extents) -> Plan[tuple[Ints, Ints]]:
-        rows, starts = (yield from self._load()), self._first_row[extents.shards] + extents.starts
+        rows = yield from self._load()
+        starts = self._first_row[extents.shards] + extents.starts
         first = rows.searchsorted(starts, "right") - 1
         last = np.maximum(first, rows.searchsorted(starts + extents.lengths))
         return first - self._first_entry[extents.shards], last - first + 1
 
     def _load(self) -> Plan[Ints]:
         if self._rows is None:
-            shards, entries = np.arange(len(self.counts)), self._source
+            shards = np.arange(len(self.counts))
+            entries = self._source
             if isinstance(entries, Offsets):
                 entries = yield from entries.entries(shards, np.zeros_like(shards), self.counts + 1)
             owner = np.repeat(shards, self.counts + 1)
@@ -74,15 +76,15 @@ class InMemoryOffsets(Offsets):
 
 
 class IndexOffsets(Offsets):
-    """Entries that lie in files, and are found by a search that keeps nothing in memory.
+    """Entries that lie in files, and are found by a search that keeps nothing in memory. A layout implements `entries`.
 
-    The layout has checked that each shard's first entry is 0, and its last the total.
+    The layout has checked that each shard's first entry is 0, and that its last entry is the total.
     """
 
     repair = RECOPY
 
     def in_memory_if_small(self, size: int | None = None) -> Offsets:
-        """`size` is that of the whole index in bytes, if its files hold more than the index."""
+        """Return offsets that read the index whole, if it is small. Give its `size` if its files hold more than it."""
         small = (self.files.sizes.sum() if size is None else size) <= _IN_MEMORY_BYTES
         return InMemoryOffsets(self.files, self.counts, self.totals, self) if small else self
 
@@ -93,12 +95,13 @@ class IndexOffsets(Offsets):
     def bracket(self, extents: Extents) -> Plan[tuple[Ints, Ints]]:
         """Search for the first and the last row of all extents at once, with one read for each extent in each round.
 
-        That read is aimed by the secant through the last two, which takes about four rounds however large the index
-        is. Where lengths are too uneven for that, later rounds cut what is left into sixteenths.
+        Each read is aimed by the secant through the last two reads, which takes about four rounds however large the
+        index is. Where lengths are too uneven for that, later rounds cut what is left into sixteenths.
         """
         _, shards, starts, lengths = extents
         targets = np.stack([starts, starts + np.maximum(lengths, 1) - 1])
-        counts, zeros = self.counts[shards], np.zeros_like(starts)
+        counts = self.counts[shards]
+        zeros = np.zeros_like(starts)
         low, high = np.zeros_like(targets), np.stack([counts, counts])  # entry[low] <= target < entry[high]
         seen = np.stack([zeros, counts]).astype(float)  # The numbers of the last two entries that were read.
         rows = np.stack([zeros, self.totals[shards]]).astype(float)  # Their values.
@@ -124,7 +127,8 @@ class IndexOffsets(Offsets):
                 found = yield from self.entries(shards[live].repeat(_SPREAD), numbers.ravel(), 1)
                 found = found.reshape(numbers.shape)
             self.refuse(shards[live], (found[:, 1:] < found[:, :-1]).any(1))
-            passed, each = np.count_nonzero(found <= targets[:, live, None], axis=2), np.arange(len(live))
+            passed = np.count_nonzero(found <= targets[:, live, None], axis=2)
+            each = np.arange(len(live))
             before, after = numbers[each, passed - 1], numbers[each, passed % numbers.shape[1]]
             low[:, live] = np.maximum(low[:, live], np.where(passed > 0, before, 0))
             high[:, live] = np.minimum(high[:, live], np.where(passed < numbers.shape[1], after, high[:, live]))

@@ -1,109 +1,79 @@
-"""Opening other tools' files: the table of layouts, and the entry points."""
+"""Opening other tools' files as `Shards`."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from guideloom._core import as_dtype
 from guideloom._io import Backend
 from guideloom.errors import DatasetNotFoundError, SchemaError
-from guideloom.storage.foreign import _datatrove, _guideloom1, _headers, _litdata, _megatron, _npy, _raw
-from guideloom.storage.foreign._assemble import DType
-from guideloom.storage.foreign._find import Found, find, guideloom1_files, records_at
+from guideloom.storage.foreign._find import FoundFiles, find_token_files
+from guideloom.storage.foreign._lookalikes import refuse_text
 from guideloom.storage.foreign._probe import Probe
-from guideloom.storage.foreign._rows import MaskedRows, with_checked_signs
-from guideloom.storage.formats import stored_dtype
-from guideloom.storage.shards import Location, Schema, Shards, ShardTable, describe_dtype
-
-
-def _mds(probe: Probe, paths: Sequence[str], dtype: DType | None) -> ShardTable:
-    raise SchemaError(f"{os.path.dirname(paths[0])} is in MDS, which is not read in place. Run `guideloom convert`.")
-
-
-_LAYOUTS: dict[str, Callable[[Probe, Sequence[str], DType | None], ShardTable]] = {
-    "megatron": _megatron.table,
-    "llm.c": _headers.LLMC.table,
-    "litdata": _litdata.table,
-    "litgpt": _headers.LITGPT.table,
-    "datatrove": _datatrove.table,
-    "npy": _npy.table,
-    "dolma": _raw.dolma_table,
-    "raw": _raw.table,
-    "guideloom1": _guideloom1.table,
-    "mds": _mds,
-}
-
-
-_OF_RECORDS = ("webdataset", "folders", "arrow")
-_CONVERT = "Run `guideloom convert`, or call guideloom.convert."
-
-
-def layout_of_records(location: Location) -> str | None:
-    """Say whether a location is named as tars or Arrow files are, or holds such files and no tokens."""
-    return records_at(location, Probe(location.backend(scan=True)))
-
-
-def checked_dtype(dtype: DTypeLike | None) -> DType | None:
-    """Refuse a dtype whose bytes we would read otherwise than it says."""
-    if dtype is None:
-        return None
-    given = as_dtype(dtype)
-    if given != stored_dtype(given):
-        raise SchemaError(f"Rows of {given} are big-endian or padded, so they cannot be read in place.")
-    return given
-
-
-def search(
-    location: Location, layout: str | None, backend: Backend | None = None, *, thorough: bool = False
-) -> tuple[Probe, Found | None]:
-    """Look for another tool's files. The probe remembers what was seen on the way."""
-    if layout is not None and layout not in [*_LAYOUTS, *_OF_RECORDS]:
-        raise ValueError(f"layout must be one of {['guideloom', *_LAYOUTS, *_OF_RECORDS]} or None, not {layout!r}.")
-    probe = Probe(location.backend(backend, scan=True))
-    if layout in _OF_RECORDS:
-        raise SchemaError(f"The layout {layout} is not read in place. {_CONVERT}")
-    found = find(location, probe, layout, thorough=thorough)
-    if found is None and probe.denial is not None:
-        raise probe.denial
-    if found is None and layout is not None:
-        raise DatasetNotFoundError(f"{location.path} names no files of the {layout} layout. Check the path.")
-    return probe, found
-
-
-def describe(probe: Probe, found: Found, dtype: DType | None) -> ShardTable:
-    table = _LAYOUTS[found.layout](probe, found.paths, dtype)._replace(layout=found.layout)
-    if found.layout in ("raw", "dolma", "datatrove") and not (table.has_boundaries or found.is_taken_as_raw):
-        _raw.refuse_text(probe, found.paths, table.schema.dtype)
-    if "loss_mask" in table.parts:
-        table = table._replace(row_reader=MaskedRows)
-    if dtype is not None and dtype.kind == "i" and found.layout in ("raw", "dolma", "datatrove"):
-        return with_checked_signs(probe, table, dtype)
-    return table
+from guideloom.storage.foreign._record_layouts import RUN_CONVERT, layout_of_records
+from guideloom.storage.foreign._signs import with_checked_signs
+from guideloom.storage.foreign._tables import checked_dtype
+from guideloom.storage.foreign.layouts import DOLMA, LAYOUTS, RAW, guideloom1_table
+from guideloom.storage.shards import Location
+from guideloom.storage.shards.read import FileSet, Shards, ShardTable
 
 
 def open_foreign(
     location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None
 ) -> Shards | None:
-    """Open whatever another tool left at a location, if anything."""
-    probe, found = search(location, layout, backend)
-    if found is None:
-        if not location.is_web and (other := records_at(location, probe)) and location.directory().names_if_any():
-            raise DatasetNotFoundError(
-                f"{location.path} has the layout {other}, which is not read in place. {_CONVERT}"
-            )
-        return None
-    return Shards(describe(probe, found, checked_dtype(dtype)), location.backend(backend))
+    """Open the token files that another tool left at a location. Without a `layout`, return None if there are none."""
+    probe = Probe(location.backend(backend, scan=True))
+    if found := find_token_files(location, probe, layout, thorough=False):
+        return Shards(foreign_table(probe, found, checked_dtype(dtype)), location.backend(backend))
+    record_layout = None if location.is_web else layout_of_records(location, probe)
+    if record_layout and location.directory().names_if_any():
+        raise DatasetNotFoundError(
+            f"{location.path} has the layout {record_layout}, which is not read in place. {RUN_CONVERT}"
+        )
+    return None
 
 
 def open_guideloom1(location: Location, dtype: DTypeLike, backend: Backend | None) -> Shards | None:
-    """Open a 1.x directory, if it is one, with the rows of the user's format."""
+    """Open a directory of GuideLoom 1.x with the `dtype` of the user's format. Return None for any other place."""
     probe = Probe(location.backend(backend, scan=True))
-    if not (paths := guideloom1_files(location, probe)):
-        return None
-    is_stream = paths[0].endswith(_guideloom1.ROWS)
-    table = describe(probe, Found("guideloom1", paths), checked_dtype(dtype) if is_stream else None)
-    if is_stream:
-        table = table._replace(schema=Schema("stream", describe_dtype(np.dtype(dtype)), "custom"))
-    return Shards(table, location.backend(backend))
+    table = guideloom1_table(probe, location, dtype)
+    return Shards(table, location.backend(backend)) if table else None
+
+
+def foreign_layout_at(location: Location) -> str | None:
+    """Return the name of the layout of the token files at a location, or None if there are no such files."""
+    found = find_token_files(location, Probe(location.backend(scan=True)), None, thorough=True)
+    return found.layout.name if found else None
+
+
+def look_again(
+    location: Location, layout: str, backend: Backend | None, files: Sequence[str]
+) -> tuple[list[str], FileSet]:
+    """Return the data files that a location names now, and the present sizes and versions of `files`."""
+    probe = Probe(location.backend(backend, scan=True))
+    found = find_token_files(location, probe, layout, thorough=False)
+    assert found is not None  # With a layout, finding nothing is an error.
+    return found.paths, probe.stat(files)
+
+
+def foreign_table(probe: Probe, found: FoundFiles, dtype: np.dtype[Any] | None) -> ShardTable:
+    """Have the layout describe its files. Bare tokens say nothing of themselves, so they get some more checks."""
+    layout, paths = found.layout, found.paths
+    if layout in (RAW, DOLMA):
+        _refuse_headers(probe, paths)
+    table = layout.table(probe, paths, dtype)._replace(layout=layout.name)
+    if not layout.is_bare:
+        return table
+    if not (table.has_boundaries or found.is_taken_as_raw):
+        refuse_text(probe, paths, table.schema.dtype)
+    if dtype is not None and dtype.kind == "i":
+        return with_checked_signs(probe, table, dtype)
+    return table
+
+
+def _refuse_headers(probe: Probe, paths: Sequence[str]) -> None:
+    for path, head in zip(paths, probe.heads(paths), strict=True):
+        for layout in LAYOUTS:
+            if layout.has_header(probe, path, head):
+                raise SchemaError(f"{path} has {layout.header_name}, which would be read as tokens. Leave layout out.")

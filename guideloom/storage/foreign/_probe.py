@@ -1,7 +1,7 @@
 """Looking at files that no manifest describes: whether they exist, their sizes, and a few of their bytes."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -10,8 +10,9 @@ import numpy as np
 
 from guideloom._core import Ints
 from guideloom._io import Backend, DeniedError, HiddenError, Ranges, VersionedPaths, describe_file, is_url, open_files
-from guideloom.errors import ShardCorruptError
-from guideloom.storage.shards import FileSet
+from guideloom.errors import DatasetNotFoundError, ShardCorruptError
+from guideloom.storage.shards import Location
+from guideloom.storage.shards.read import FileSet
 
 T = TypeVar("T")
 
@@ -21,11 +22,12 @@ RECOPY = "Copy it again, or have the tool that made it write it again."
 
 
 def damaged(path: str, reason: str, remedy: str = RECOPY) -> ShardCorruptError:
+    """Return the error for a damaged file. `reason` goes on from the file's path, as in "is missing"."""
     return ShardCorruptError(f"{path} {reason}. {remedy}")
 
 
 class Probe:
-    """Asks about many files at once, and remembers the answers: in a bucket, each one is a request."""
+    """Asks about many files at once, and remembers the answers: in a bucket, each question is a request."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -35,19 +37,31 @@ class Probe:
         self._pages: dict[tuple[str, int], bytes] = {}
         self._listings: dict[str, set[str]] = {}
 
-    def note_listing(self, paths: Iterable[str]) -> None:
-        """Take note of a folder's complete listing."""
-        for folder, name in map(os.path.split, paths):
+    def entries(self, location: Location, *, must_list: bool = False) -> list[str] | None:
+        """List a directory. Return None if there is none, or if listing is forbidden and `must_list` is off."""
+        directory = location.directory(self.backend)
+        try:
+            names = directory.names()
+        except DatasetNotFoundError:
+            return None
+        except DeniedError as error:  # A file that is named in full needs no listing.
+            if must_list:
+                raise
+            self.denial = error
+            return None
+        for folder, name in (os.path.split(directory.file(name)) for name in names):
             self._listings.setdefault(folder, set()).add(name)
+        return names
 
     def exist(self, paths: Sequence[str]) -> list[bool]:
+        """Say which of these files exist."""
         places = list(map(os.path.split, paths))
         if all(folder in self._listings for folder, _ in places):
             return [name in self._listings[folder] for folder, name in places]
         return [size is not None for size in self._measure(paths)]
 
     def all_or_none(self, sidecars: Sequence[str]) -> bool:
-        """Say whether the files have these sidecars. If only some do, the others were lost."""
+        """Say whether these sidecars exist. Raises if only some do, since the others were then lost."""
         found = self.exist(sidecars)
         if any(found) and not all(found):
             reason = f"is missing, though {sidecars[found.index(True)]} is there"
@@ -55,7 +69,7 @@ class Probe:
         return all(found)
 
     def stat(self, paths: Sequence[str]) -> FileSet:
-        """Measure files that must exist."""
+        """Return the paths and sizes of files that must exist."""
         sizes = self._measure(paths)
         if None in sizes:
             raise damaged(paths[sizes.index(None)], "is missing")
@@ -91,6 +105,7 @@ class Probe:
         return [self._pages[place] for place in places]
 
     def heads(self, paths: Sequence[str]) -> list[bytes]:
+        """Read the first `PAGE` bytes of each file."""
         return self.pages([(path, 0) for path in paths])
 
     def _measure(self, paths: Sequence[str]) -> list[int | None]:
@@ -114,7 +129,7 @@ class Probe:
 
 
 def whole_rows(part: FileSet, dtype: np.dtype[Any]) -> Ints:
-    """Count the rows of files that hold nothing else."""
+    """Count the rows of files that hold only rows. Raises if a file ends in the middle of a row."""
     rows, rest = np.divmod(part.sizes, dtype.itemsize)
     if rest.any():
         file = int(rest.nonzero()[0][0])
@@ -124,7 +139,7 @@ def whole_rows(part: FileSet, dtype: np.dtype[Any]) -> Ints:
 
 
 def expect_sizes(part: FileSet, sizes: Sequence[int], says: Callable[[int], str]) -> None:
-    """Refuse the first file whose size is not what its header or index says."""
+    """Refuse the first file that lacks its expected size. `says(file)` names the header or index that gave the size."""
     for file, (size, expected) in enumerate(zip(part.sizes.tolist(), sizes, strict=True)):
         if size != expected:
             raise damaged(part.path(file), f"has {size:,} bytes, but {says(file)} calls for {expected:,}")

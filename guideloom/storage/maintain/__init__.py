@@ -1,3 +1,11 @@
-"""What is done to a whole dataset: `verify`, `upgrade`, `merge`, and converting token files."""
+"""What users do to a whole dataset: `verify`, `upgrade`, `merge`, and converting token files.
 
-from guideloom.storage.maintain._commands import convert
+Each module checks the arguments, and brings together our own format, other tools' files and columns. The work on the
+files is in `shards/check`, `shards/write` and `foreign`.
+"""
+
+from guideloom.storage.maintain._convert_tokens import convert_tokens
+
+
+def convert(*arguments, progress=None, **options):  # type: ignore[no-untyped-def]
+    convert_tokens(*arguments, progress=progress or (lambda done, total: None), **options)

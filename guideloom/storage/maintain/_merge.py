@@ -1,170 +1,47 @@
-"""Joining datasets by renumbering their shards."""
+"""`merge`: making one dataset of several, with their columns."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-import msgspec
-import numpy as np
-import xxhash
-
-from guideloom._core import Progress
-from guideloom._io import scan_file
-from guideloom.errors import ManifestError, SchemaError, ShardExistsError
-from guideloom.storage.shards import (
-    MAX_SHARD,
-    VALIDATION,
-    Catalog,
-    Claim,
-    File,
-    Listing,
-    Location,
-    Schema,
-    Shard,
-    ShardTable,
-    StagedFile,
-    checksum_mismatch,
-    encode,
-    in_turn,
-    link,
-    marker_name,
-    read_catalog,
-    read_incomplete_marker,
-    read_manifest,
-    record_name,
-    refuse_selection,
-    table_of,
-)
-
-_TEMPLATE = "chat_template"
-
-# Checks that what lies beside the sources' shards can go to an output, which will have the shards of this table.
-# Returns the function that puts it there.
-Carry: TypeAlias = Callable[[Sequence[Location], Location, ShardTable], Callable[[], None]]
+from guideloom._core import ProgressArgument, shown
+from guideloom.storage.columns import has_columns
+from guideloom.storage.shards import Location, PathLike
+from guideloom.storage.shards.read import ShardTable
+from guideloom.storage.shards.write import join_datasets
 
 
-def merge_datasets(sources: Sequence[Location], output: Location, carry: Carry, progress: Progress | None) -> None:
-    """Merge the sources, and their held-out data. Nothing is written until both are known to be possible."""
-    jobs = [_Merge(sources, output)]
-    children = [source.child(VALIDATION) for source in sources]
-    if held_out := [child for child in children if child.holds_dataset()]:
-        jobs.insert(0, _Merge(held_out, output.child(VALIDATION)))  # First, so that a readable output is complete.
-    with in_turn(output):
-        _run(jobs, carry, progress)
+def merge(
+    inputs: Iterable[PathLike],
+    output: PathLike,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: ProgressArgument = None,
+) -> None:
+    """Make one sealed dataset of the inputs' shards, in order. They must share a schema, and stay as they are.
+
+    Nothing is decoded. Files are hard-linked where the system allows, and copied otherwise. Columns come along, and the
+    inputs' held-out data, in `validation`, is merged into the output's. If it is interrupted, readers refuse the output
+    until the same call is run again; once it has finished, that call changes nothing.
+
+    Progress is shown on a terminal or in a notebook, unless `progress` is False. If it is a function, it is called with
+    the shards done and the total.
+    """
+    if isinstance(inputs, str | os.PathLike):
+        raise TypeError(f"inputs must be a list of datasets, such as [{os.fspath(inputs)!r}].")
+    if hasattr(inputs, "storage_dir"):  # Iterating over a storage would give its records.
+        raise TypeError(f"inputs must be a list of paths, such as [{inputs.storage_dir!r}], not a storage.")
+    sources = [Location(path, storage_options) for path in inputs]
+    if not sources:
+        raise ValueError("inputs is empty. Name at least one dataset.")
+    with shown(progress, "Merging shards", in_bytes=False) as report:
+        join_datasets(sources, Location(output, storage_options), _carry_columns, report)
 
 
-def _run(jobs: list["_Merge"], carry: Carry, progress: Progress | None) -> None:
-    unfinished = [job for job in reversed(jobs) if not job.is_finished()]
-    carriers = {job: carry(job.sources, job.output, job.table) for job in unfinished}
-    for job in unfinished:
-        take = job.claim.take if job.was_begun else job.claim.take_empty
-        take("Run the same merge again to finish it.", job.name)
-    done, total = 0, sum(len(job.shards) for job in jobs)
-    for job in jobs:
-        for number in range(len(job.shards)):
-            if job in unfinished:
-                job.place(number)
-            done += 1
-            if progress:
-                progress(done, total)
-        if job in unfinished:
-            carriers[job]()
-        job.claim.release()
+def _carry_columns(sources: Sequence[Location], output: Location, merged: ShardTable) -> Callable[[], None]:
+    """Check the sources' columns, and return the function that writes them to the output."""
+    if not any(map(has_columns, sources)):
+        return lambda: None
+    from guideloom.storage.columns import carry_columns  # It needs an extra, which a merge without columns does not.
 
-
-class _Merge:
-    """The making of one directory: the output, or its held-out data."""
-
-    def __init__(self, sources: Sequence[Location], output: Location) -> None:
-        self.sources, self.output = sources, output
-        catalogs = [read_catalog(source.directory()) for source in sources]
-        schema = _with_common_template(sources, [catalog.schema for catalog in catalogs])
-        self.was_begun = False  # By an earlier run.
-        self.shards: list[tuple[Location, Shard]] = []
-        for source, catalog in zip(sources, catalogs, strict=True):
-            refuse_selection(catalog.schema, source.path)
-            if _identity(catalog.schema) != _identity(schema):
-                raise SchemaError(
-                    f"{source.path} holds {catalog.schema}, but {sources[0].path} holds {schema}. "
-                    "Only datasets of one schema can be merged."
-                )
-            self.shards += [(source, shard) for shard in catalog.shards]
-        if len(self.shards) > MAX_SHARD + 1:
-            raise ValueError(f"The inputs have {len(self.shards):,} shards, and a dataset can have {MAX_SHARD + 1:,}.")
-        self.claim = Claim(output)
-        self.name = xxhash.xxh3_128_hexdigest(b"".join(encode(catalog.without_checksums()) for catalog in catalogs))
-        renumbered = [msgspec.structs.replace(shard, number=number) for number, (_, shard) in enumerate(self.shards)]
-        self._result = Catalog(schema, renumbered)
-        self.table = table_of(self.claim.directory, self._result)
-
-    def is_finished(self) -> bool:
-        """Say whether an earlier run has made the result. Raises if the directory holds anything else."""
-        target = self.claim.directory
-        if not target.is_used():
-            return False
-        listing, marker = Listing(target), read_incomplete_marker(target)
-        if marker and marker.job == self.name:
-            self.was_begun = True
-            return False
-        with suppress(ManifestError):
-            sealed = None if marker or listing.marked else read_manifest(target)
-            if sealed and sealed.has_same_data(self._result):
-                needed = {name for shard in sealed.shards for name in (record_name(shard.number), *shard.names())}
-                if needed <= listing.names:
-                    return True
-        reason = "already holds another dataset, or part of one"
-        raise ShardExistsError(f"{target.path} {reason}. Merge into a new directory.")
-
-    def place(self, number: int) -> None:
-        """Commit one shard of the result."""
-        target, (source, shard), renumbered = self.claim.directory, self.shards[number], self._result.shards[number]
-        folder = target.mark(marker_name(number))
-        for part, file in shard.files.items():
-            staged = os.path.join(folder, f"{os.urandom(8).hex()}.{part}")
-            _link_or_copy(source, source.directory().file(shard.name(part)), file, staged)
-            target.put(staged, renumbered.name(part))
-        target.publish(record_name(number), encode(Catalog(self._result.schema, [renumbered])), replace=True)
-        target.unmark(marker_name(number))
-
-
-def _with_common_template(sources: Sequence[Location], schemas: Sequence[Schema]) -> Schema:
-    """Return the first schema, with its chat template only if all have that one. Release 0.2.0 stored none."""
-    templates = [(source, schema.attributes.get(_TEMPLATE)) for source, schema in zip(sources, schemas, strict=True)]
-    known = [(source, template) for source, template in templates if template is not None]
-    for source, template in known:
-        if template != known[0][1]:
-            raise SchemaError(
-                f"{known[0][0].path} and {source.path} were built with different chat templates. Build them with one "
-                "--chat-template."
-            )
-    return schemas[0] if len(known) == len(schemas) else _without_template(schemas[0])
-
-
-def _without_template(schema: Schema) -> Schema:
-    attributes = {name: value for name, value in schema.attributes.items() if name != _TEMPLATE}
-    return msgspec.structs.replace(schema, attributes=attributes)
-
-
-def _identity(schema: Schema) -> Schema:
-    """Leave out the chat template, and the tokenizer's name: it may have been given by name here, and by file there."""
-    schema = _without_template(schema)
-    tokenizer = schema.attributes.get("tokenizer")
-    if not isinstance(tokenizer, dict) or "fingerprint" not in tokenizer:
-        return schema
-    return msgspec.structs.replace(schema, attributes={**schema.attributes, "tokenizer": {**tokenizer, "name": None}})
-
-
-def _link_or_copy(source: Location, path: str, file: File, staged: str) -> None:
-    """Committed files never change, so two datasets can share one."""
-    with suppress(OSError):
-        if os.stat(path).st_size == file.size:
-            link(os.path.realpath(path), staged)
-            return
-    with suppress(FileNotFoundError):
-        os.unlink(staged)  # A link that was made despite its error: writing to it would destroy the input.
-    copy = StagedFile(staged)
-    for chunk in scan_file(source.backend(scan=True), path, file.size):
-        copy.add(np.frombuffer(chunk, np.uint8))
-    if copy.finish() != file:
-        raise checksum_mismatch(path)
+    return carry_columns(sources, output, merged)

@@ -1,201 +1,44 @@
-"""Adding block checksums to a dataset where it lies. For each directory, in this order:
+"""`upgrade`: giving block checksums to a dataset that lacks them."""
 
-1. For each shard, its checksums file is published, and then its commit record, which now lists that file.
-2. If there is a manifest, it is published anew.
+from collections.abc import Mapping
+from typing import Any
 
-Each step replaces one whole file, and no data file changes. So the dataset is sound wherever this stops, and readers
-notice nothing. No marker is set, since one beside a commit record stands for a rewrite. That leaves no lock to keep
-writers out: an upgrade looks for them before it publishes, and once more at the end.
-"""
-
-import errno
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-
-import msgspec
-import xxhash
-
-from guideloom._core import Progress
+from guideloom._core import ProgressArgument, shown
 from guideloom._io import DeniedError
-from guideloom.errors import ManifestError, ShardCorruptError, UnfinishedError
-from guideloom.storage.shards import (
-    MANIFEST,
-    PARTS,
-    SHARD_FILE,
-    VALIDATION,
-    BlockChecksums,
-    Catalog,
-    File,
-    Listing,
-    Location,
-    Shard,
-    checked_chunks,
-    encode,
-    is_unfinished_rewrite,
-    marker_name,
-    published_as,
-    raise_first,
-    read_manifest,
-    read_record,
-    read_records,
-    record_name,
-    refuse_incomplete,
-)
-
-_TRIES = 5  # To publish one file. A seal that runs meanwhile clears temporary files away.
+from guideloom.errors import DatasetNotFoundError, FormatVersionError, ManifestError, SchemaError
+from guideloom.storage.shards import Location, PathLike
+from guideloom.storage.shards.write import add_block_checksums
 
 
-def upgrade_dataset(location: Location, progress: Progress | None) -> int:
-    """Upgrade a dataset and its held-out data, and count the shards that changed. Either is refused before any work."""
-    upgrades, held_out = [_Upgrade(location)], location.child(VALIDATION)
-    if held_out.holds_dataset():
-        upgrades.append(_Upgrade(held_out))
-    done, total = 0, sum(_data_size(shard) for upgrade in upgrades for shard in upgrade.found.shards)
+def upgrade(
+    path: PathLike,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: ProgressArgument = None,
+) -> int:
+    """Add block checksums to the shards that have none, in place, and return how many shards changed.
 
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        if progress:
-            progress(done, total)
+    A checksums file that is missing or damaged is made anew. Each file is checked as it is read, so damaged data is an
+    error. No data file and no fingerprint changes: readers may stay open, and checkpoints stay valid. Writers must be
+    done. If it is interrupted, the dataset is sound, and the same call finishes the work. A build's held-out data, in
+    `validation`, is upgraded too.
 
-    return sum(upgrade.run(advance) for upgrade in upgrades)
+    Progress is shown on a terminal or in a notebook, unless `progress` is False. If it is a function, it is called with
+    the bytes done and the total.
+    """
+    location = Location(path, storage_options)
+    try:
+        with shown(progress, "Upgrading") as report:
+            return add_block_checksums(location, report)
+    except FormatVersionError:
+        raise
+    except (DatasetNotFoundError, ManifestError, DeniedError):  # Other tools have files called manifest.json too.
+        from guideloom.storage.foreign import foreign_layout_at
 
-
-def _data_size(shard: Shard) -> int:
-    return sum(file.size for file in shard.without_checksums().files.values())
-
-
-class _Upgrade:
-    """The upgrade of one directory. The constructor refuses unfinished data, and writes nothing."""
-
-    def __init__(self, location: Location) -> None:
-        self._directory, self._backend = location.directory(), location.backend(scan=True)
-        self._pin = self._directory.pin()
-        refuse_incomplete(self._directory)
-        self._listing = Listing(self._directory)
-        raise_first(self._listing.rewrites())  # A newer record would hide them.
-        sealed = read_manifest(self._directory)
-        try:
-            self.found = read_records(self._listing, sealed)
-        except ManifestError:
-            if read_manifest(self._directory) != sealed:
-                raise self._disturbed() from None
+        layout = foreign_layout_at(location)
+        if layout is None:
             raise
-        self._is_sealed = sealed is not None
-        self._changed: set[int] = set()
-
-    def run(self, advance: Callable[[int], None]) -> int:
-        shards = [self._upgrade_shard(shard, advance) for shard in self.found.shards]
-        self._finish(Catalog(self.found.schema, shards))
-        self._tidy()
-        return len(self._changed)
-
-    def _upgrade_shard(self, old: Shard, advance: Callable[[int], None]) -> Shard:
-        if self._has_sound_checksums(old):
-            advance(_data_size(old))
-            return old
-        self._refuse_read_only()
-        checksums = self._work_out_checksums(old, advance)
-        file = File(len(checksums), xxhash.xxh3_64_hexdigest(checksums))
-        new = msgspec.structs.replace(old, files={**old.files, "checksums": file})
-        self._publish(new.name("checksums"), checksums, lambda: self._is_rewritten(old))
-        if new != old:
-            record = encode(Catalog(self.found.schema, [new]))
-            self._publish(record_name(new.number), record, lambda: self._is_rewritten(old))
-        self._changed.add(new.number)
-        return new
-
-    def _has_sound_checksums(self, shard: Shard) -> bool:
-        if "checksums" not in shard.files:
-            return False
-        try:
-            for _ in self._chunks(shard, "checksums"):
-                pass
-        except ShardCorruptError:
-            return False
-        return True
-
-    def _work_out_checksums(self, shard: Shard, advance: Callable[[int], None]) -> bytes:
-        stored = []
-        for part in filter(shard.without_checksums().files.__contains__, PARTS):
-            blocks = BlockChecksums()
-            for chunk in self._chunks(shard, part):
-                blocks.add(chunk)
-                advance(len(chunk))
-            stored.append(blocks.stored())
-        return b"".join(stored)
-
-    def _chunks(self, shard: Shard, part: str) -> Iterator[memoryview]:
-        return checked_chunks(self._backend, self._directory.file(shard.name(part)), shard.files[part])
-
-    def _finish(self, catalog: Catalog) -> None:
-        """Bring the manifest up to date, if there is one by now, and make sure that no writer came in between."""
-        sealed = read_manifest(self._directory)
-        if sealed is None or sealed == catalog:
-            if self._was_written_to():
-                raise self._disturbed()
-            return
-        self._publish(MANIFEST, encode(catalog), self._was_written_to)
-        if self._was_written_to():  # That writer had deleted the manifest, and ours is out of date.
-            self._directory.delete(MANIFEST)
-            raise self._disturbed()
-        self._changed.update(new.number for old, new in zip(sealed.shards, catalog.shards, strict=True) if old != new)
-
-    def _tidy(self) -> None:
-        """Delete the temporary files of an upgrade that was killed. Unsealed data's manifest can only be a seal's."""
-        for name in self._listing.names:
-            meant = published_as(name)
-            if SHARD_FILE.fullmatch(meant) or (meant == MANIFEST and self._is_sealed):
-                with suppress(PermissionError), self._writing():
-                    self._directory.delete(name)
-
-    def _publish(self, name: str, data: bytes, is_outdated: Callable[[], bool]) -> None:
-        for tries_left in reversed(range(_TRIES)):
-            if is_outdated():
-                raise self._disturbed()
-            try:
-                with self._writing():
-                    return self._directory.publish(name, data, replace=True)
-            except FileNotFoundError:
-                if not tries_left:
-                    raise
-
-    def _is_rewritten(self, shard: Shard) -> bool:
-        """Say whether a writer has replaced this shard, or is about to."""
-        directory, number = self._directory, shard.number
-        if directory.is_marked(marker_name(number)) and is_unfinished_rewrite(directory, number):
-            return True
-        record = read_record(directory, number)
-        return record is None or not record.has_same_data(Catalog(self.found.schema, [shard]))
-
-    def _was_written_to(self) -> bool:
-        listing = Listing(self._directory)
-        if self._listing.has_grown_to(listing.names) or listing.rewrites() or listing.unfinished():
-            return True
-        return not read_records(listing).has_same_data(self.found)
-
-    def _disturbed(self) -> UnfinishedError:
-        return UnfinishedError(
-            f"{self._directory.path} was written to while being upgraded. When all writers are done, check that it "
-            "holds what they wrote, seal it if it was sealed, and upgrade it again."
-        )
-
-    def _refuse_read_only(self) -> None:
-        if self._directory.is_read_only():
-            raise self._read_only()
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        self._refuse_read_only()
-        try:
-            yield
-        except OSError as error:
-            if isinstance(error, PermissionError | DeniedError) or error.errno == errno.EROFS:
-                raise self._read_only() from error
-            raise
-
-    def _read_only(self) -> PermissionError:
-        return PermissionError(
-            f"{self._directory.path} cannot be written to, and an upgrade works in place. Run it where you may write "
-            "to this data, or make a copy with `guideloom merge DATASET -o COPY` and upgrade that."
-        )
+    raise SchemaError(
+        f"{location.path} is in the {layout} layout, which has no place for checksums. "
+        "`guideloom convert` makes a dataset that has them."
+    )

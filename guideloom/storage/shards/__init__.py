@@ -1,73 +1,94 @@
-"""Our own format: its files, the commit and selections. Also reading the rows of any layout."""
+"""Our own format on disk, and reading the rows of any layout. docs/format.md specifies the format.
 
-from typing import TYPE_CHECKING
+A dataset is a directory of numbered shards. A shard is a few data files, and a *commit record* that lists them. The
+*manifest* lists all shards of a sealed dataset. The modules here define these terms, and the folders use them:
 
-from guideloom._core import lazy_names
-from guideloom.storage.shards._catalog import (
-    MAX_SHARD,
-    PARTS,
-    Catalog,
-    Field,
-    File,
-    Kind,
-    Schema,
-    Shard,
-    as_version_1,
-    checksum_mismatch,
-    decode,
-    describe_dtype,
-    encode,
-    parse_dtype,
-)
-from guideloom.storage.shards._claim import Claim, in_turn, refuse_file, refuse_guideloom1
-from guideloom.storage.shards._directory import (
+    directory/    Files on a disk or in a bucket, which shards they amount to, and sealing
+    read/         From the numbers of records and rows to their bytes
+    write/        The commit, and the jobs that write a whole dataset
+    check/        Finding damage
+    selections/   Lists of chosen records, in memory or saved
+
+Each folder imports only those above it. Start with `_catalog.py`, and then `Location.open`.
+"""
+
+from guideloom.storage.shards._catalog import MAX_SHARD, FileEntry, checked_chunks, files_listed_in
+from guideloom.storage.shards._links import Link, link_to
+from guideloom.storage.shards._location import Location, PathLike
+from guideloom.storage.shards._names import (
     INCOMPLETE,
     MANIFEST,
-    SHARD_FILE,
     TEMPORARY,
     VALIDATION,
-    Directory,
-    marker_name,
-    published_as,
-    record_name,
+    commit_record_name,
+    is_own_entry,
 )
-from guideloom.storage.shards._disk import link, writing
-from guideloom.storage.shards._links import Link, link_to
-from guideloom.storage.shards._listing import Listing, is_unfinished_rewrite
-from guideloom.storage.shards._location import Location, PathLike
-from guideloom.storage.shards._manifest import (
-    mixed_schemas,
-    not_found,
-    raise_first,
+from guideloom.storage.shards._schema import (
+    BOUNDARIES,
+    SELECTION,
+    RowField,
+    Schema,
+    StorageKind,
+    describe_dtype,
+    parse_dtype,
+    refuse_selection,
+)
+
+# isort: split
+from guideloom._core import Progress
+
+# These are offered by the folders' own faces, which are where to import them from.
+from guideloom.storage.shards._catalog import FileEntry as File
+from guideloom.storage.shards._catalog import decode_catalog as decode
+from guideloom.storage.shards._names import commit_record_name as record_name
+from guideloom.storage.shards._schema import RowField as Field
+from guideloom.storage.shards._schema import StorageKind as Kind
+from guideloom.storage.shards.check import Problem, Verification, is_shard_intact
+from guideloom.storage.shards.directory import (
+    Directory,
+    Listing,
+    as_version_1,
     read_catalog,
     read_incomplete_marker,
     read_manifest,
-    read_record,
-    read_records,
-    refuse_incomplete,
     seal,
 )
-from guideloom.storage.shards._offsets import Offsets, Segments
-from guideloom.storage.shards._records import AllRecords, RecordSource
-from guideloom.storage.shards._rows import Extents, FileRows, RowReader
-from guideloom.storage.shards._saved_list import (
-    SELECTION,
-    Header,
+from guideloom.storage.shards.directory import explained_errors as writing
+from guideloom.storage.shards.directory import read_commit_record as read_record
+from guideloom.storage.shards.read import (
+    AllRecords,
+    Extents,
+    FileSet,
+    Offsets,
+    RecordSource,
+    RowReader,
+    Segments,
+    Shards,
+    ShardTable,
+)
+from guideloom.storage.shards.selections import (
+    ListFacts,
+    ListInMemory,
+    RecordList,
     SavedList,
+    SelectedRecords,
     header_of,
-    refuse_selection,
+    list_records,
     save_list,
     stride_for,
 )
-from guideloom.storage.shards._selected import ListFacts, ListInMemory, RecordList, SelectedRecords, list_records
-from guideloom.storage.shards._shards import BOUNDARIES, FileSet, Shards, ShardTable, table_of
-from guideloom.storage.shards._staging import BlockChecksums, RowIndex, StagedFile
-from guideloom.storage.shards._verify import Problem, Verification, checked_chunks, verify_dataset
-from guideloom.storage.shards._writer import ShardWriter
+from guideloom.storage.shards.selections import SelectionHeader as Header
+from guideloom.storage.shards.write import (
+    Chunk,
+    ChunkSource,
+    Claim,
+    ShardWriter,
+    in_turn,
+    refuse_file,
+    refuse_guideloom1,
+    write_dataset,
+)
 
-if TYPE_CHECKING:
-    from guideloom.storage.shards._conversion import Chunk, ChunkSource, write_guideloom
-else:
-    __getattr__ = lazy_names(
-        __name__, {"Chunk": "_conversion", "ChunkSource": "_conversion", "write_guideloom": "_conversion"}
-    )
+
+def write_guideloom(source: ChunkSource, target: Location, progress: Progress | None) -> None:
+    write_dataset(source, target, progress or (lambda done, total: None))

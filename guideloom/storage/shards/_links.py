@@ -12,23 +12,27 @@ from guideloom.storage.shards._location import Location
 
 
 class Link(msgspec.Struct, frozen=True):
-    absolute: str  # With no secret.
+    """A stored reference to a directory."""
+
+    absolute: str  # It holds no secret.
     relative: str | None  # From the directory that holds the link, if both lie in one store.
 
     def places(self, home: Location, storage_options: Mapping[str, Any] | None) -> list[Location]:
-        """List where the target may be. The place beside `home` comes first."""
-        places = [Location(self.absolute, storage_options)]
-        if self.relative is not None:
-            place = _resolved(home)
-            for name in self.relative.split("/"):
-                place = place.split()[0] if name == ".." else place.child(name)
-            places = [place] if place.path == self.absolute else [place, *places]
-        return places
+        """List where the target may be, given the directory `home` that holds the link. The relative place is first."""
+        absolute = Location(self.absolute, storage_options)
+        if self.relative is None:
+            return [absolute]
+        place = _resolved(home)
+        for name in self.relative.split("/"):
+            place = place.split()[0] if name == ".." else place.child(name)
+        return [place] if place.path == self.absolute else [place, absolute]
 
 
 def link_to(target: Location, home: Location) -> Link:
+    """Make the link to `target` that the directory `home` can store."""
     there, here = _resolved(target).path, _resolved(home).path
-    in_one_store = urlsplit(there)[:2] == urlsplit(here)[:2] if target.is_url or home.is_url else True
+    are_local = not (target.is_url or home.is_url)
+    in_one_store = are_local or urlsplit(there)[:2] == urlsplit(here)[:2]
     return Link(there, posixpath.relpath(f"/{there}", f"/{here}") if in_one_store else None)
 
 

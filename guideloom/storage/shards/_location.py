@@ -1,4 +1,4 @@
-"""Where a dataset lies, and how to get at it. The one place that tells local paths from URLs."""
+"""`Location`: where a dataset lies, and how to open it. This is the one place that tells local paths from URLs."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from guideloom._io.local import MmapIO, PosixPreadIO, SeekIO
 from guideloom._io.remote import backend_for
 from guideloom.errors import ReadError, SchemaError
 from guideloom.storage.formats import read_as, stored_dtype
-from guideloom.storage.shards._catalog import describe_dtype
-from guideloom.storage.shards._directory import MANIFEST, Directory, LocalDirectory, record_name
-from guideloom.storage.shards._listing import Listing
-from guideloom.storage.shards._manifest import read_catalog, read_records
-from guideloom.storage.shards._shards import Shards, ShardTable, table_of
+from guideloom.storage.shards._names import MANIFEST, commit_record_name
+from guideloom.storage.shards._schema import describe_dtype
+from guideloom.storage.shards.directory import Directory, Listing, LocalDirectory, join_commit_records, read_catalog
+from guideloom.storage.shards.read import Shards, ShardTable, shard_table
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
 class Location:
-    """A small, picklable description: nothing is touched until it is used. `path` holds no secret.
+    """A local path or a URL, with its options. It can be pickled, and making one reads nothing.
 
-    A local path ignores `storage_options`, so that one set can serve a job's inputs and its output.
+    `path` holds no secret, so messages may show it. A local path ignores `storage_options`, so that the same options
+    can serve a job's inputs and its output.
     """
 
     def __init__(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -52,70 +52,85 @@ class Location:
         return self._url is not None and self._url.is_web
 
     def child(self, name: str) -> Location:
-        return self._moved(self._url.at(self._url.join(name))) if self._url else Location(os.path.join(self.path, name))
+        """Return the location of an entry in this directory."""
+        if self._url:
+            return self._with_url(self._url.at(self._url.join(name)))
+        return Location(os.path.join(self.path, name))
 
     def split(self) -> tuple[Location, str]:
-        """Return the parent and the last component or, at the root, this location and ""."""
+        """Return the parent and the last name of the path. At the root, return this location and ""."""
         if self._url:
             url, name = self._url.split()
-            return self._moved(url), name
+            return self._with_url(url), name
         parent, name = os.path.split(self.path)
         return Location(parent), name
 
-    def _moved(self, url: Url) -> Location:
+    def _with_url(self, url: Url) -> Location:
         location = copy(self)
         location._url, location.path = url, url.path
         return location
 
     def directory(self, backend: Backend | None = None) -> Directory:
-        """Return the directory here. At a URL, it takes the time-out and retries of `backend`, if an `FsspecIO`."""
+        """Return the directory here. At a URL, it uses the time-out and retries of an `FsspecIO` `backend`."""
         if self._url is None:
             return LocalDirectory(self.path)
-        from guideloom.storage.shards._bucket import BucketDirectory
+        from guideloom.storage.shards.directory import BucketDirectory
 
         return BucketDirectory(self._url, backend)
 
     def backend(self, chosen: Backend | None = None, *, scan: bool = False) -> Backend:
-        """Fit the user's backend to this place, or choose one. A `scan` of unchecked files maps none of them."""
-        if self._url is None:
-            kinds = (PosixPreadIO, SeekIO) if scan else (MmapIO, PosixPreadIO, SeekIO)
-            return next(kind for kind in kinds if kind.is_supported())() if chosen is None else chosen
-        return backend_for(self._url, chosen)
+        """Return the user's `chosen` backend, fitted to this place, or else the default backend.
+
+        With `scan`, the default does not map files. That suits a job that reads files of unchecked size just once.
+        """
+        if self._url is not None:
+            return backend_for(self._url, chosen)
+        if chosen is not None:
+            return chosen
+        kinds = (PosixPreadIO, SeekIO) if scan else (MmapIO, PosixPreadIO, SeekIO)
+        return next(kind for kind in kinds if kind.is_supported())()
 
     def holds_dataset(self) -> bool:
-        """Say whether there is a first commit record here or, failing that, a manifest."""
+        """Say whether the commit record of shard 0, or a manifest, is here."""
         try:
-            return any(map(self.directory().read, [record_name(0), MANIFEST]))
+            return any(map(self.directory().read, [commit_record_name(0), MANIFEST]))
         except ReadError:  # A server that hides its listing refuses a missing file.
             return False
 
     def table(self, backend: Backend | None = None, *, check: bool = True) -> ShardTable:
+        """Describe a dataset in our own format, without opening its data files."""
         directory = self.directory(backend)
-        return table_of(directory, read_catalog(directory), check=check)
+        return shard_table(directory, read_catalog(directory), check=check)
 
     def claimed_table(self) -> ShardTable:
-        """Describe the committed shards, for the job that has claimed this directory. Readers cannot, as yet."""
+        """Describe the committed shards for the job that has claimed this directory, while readers still refuse it."""
         directory = self.directory()
-        return table_of(directory, read_records(Listing(directory)))
+        return shard_table(directory, join_commit_records(Listing(directory)))
 
     def open(self, backend: Backend | None = None, dtype: DTypeLike | None = None, *, check: bool = True) -> Shards:
-        """Open a dataset in our own format. A `dtype` must fit its rows, as `read_as` has it."""
+        """Open a dataset in our own format. A `dtype` must be one that `read_as` allows for its rows."""
         given = None if dtype is None else stored_dtype(as_dtype(dtype))
         backend = self.backend(backend)
-        pin = self.directory().pin()  # Before the catalog is read, or its files could go in between.
+        pin = self.directory().pin()  # Before the catalog is read, or a writer could delete the listed files.
         try:
             table = self.table(backend, check=check)
         except Exception:
-            del pin  # The traceback would keep it.
+            del pin  # Otherwise the traceback would keep the lock.
             raise
         stored = table.schema.dtype
         row = stored if given is None else read_as(stored, given)
         if row is None or (row != stored and table.schema.kind == "documents"):
-            del pin  # The traceback would keep it.
+            del pin  # Otherwise the traceback would keep the lock.
             raise SchemaError(f"{self.path} has rows of {stored}, but dtype is {given}. Leave dtype out.")
         if row != stored:
             table = table._replace(schema=replace(table.schema, row=describe_dtype(row)))
         return Shards(table, backend, pin)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and (self.path, self._url) == (other.path, other._url)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     def __repr__(self) -> str:
         return f"Location({self.path!r})"

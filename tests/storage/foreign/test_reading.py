@@ -268,7 +268,7 @@ def test_our_own_format_loads_no_layout(tmp_path):
     code = """
         import sys, guideloom
         guideloom.StreamDataset(guideloom.open_storage(sys.argv[1]), 2)[0]
-        print([name for name in sys.modules if {"_layouts", "_conversion"} & {*name.split(".")}])
+        print([name for name in sys.modules if name.startswith("guideloom.storage.foreign")])
     """
     assert python(code, tmp_path).stdout == "[]\n"
 

@@ -57,6 +57,6 @@ def test_our_own_format_loads_neither_the_layouts_nor_the_conversion(tmp_path):
         guideloom.StreamDataset(guideloom.open_storage(sys.argv[1]), 2)[0]
         guideloom.verify(sys.argv[1])
         ours = [name for name in sys.modules if name.startswith("guideloom")]
-        print([name for name in ours if "layouts" in name or "conversion" in name])
+        print([name for name in ours if name.startswith("guideloom.storage.foreign")])
     """
     assert python(code, tmp_path).stdout == "[]\n"

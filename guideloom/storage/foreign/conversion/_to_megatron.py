@@ -12,24 +12,26 @@ from numpy.typing import NDArray
 
 from guideloom._core import Ints, Progress, running_total
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError, ShardCorruptError, ShardExistsError
-from guideloom.storage.foreign._assemble import DType
-from guideloom.storage.foreign._megatron import DTYPES, HEADER, MAGIC
 from guideloom.storage.foreign._open import open_foreign
 from guideloom.storage.foreign._probe import Probe
 from guideloom.storage.foreign.conversion._streams import stored_source
+from guideloom.storage.foreign.layouts import MEGATRON_TOKENS, megatron_header
 from guideloom.storage.formats import cast
-from guideloom.storage.shards import ChunkSource, Location, record_name, refuse_file, writing
+from guideloom.storage.shards import Location, commit_record_name
+from guideloom.storage.shards.directory import explained_errors
+from guideloom.storage.shards.write import ChunkSource, refuse_file
 
 _Chunks: TypeAlias = Iterator[tuple[NDArray[Any], Ints]]
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def _tokens(source: ChunkSource) -> tuple[str | None, DType]:
+def _exported_field(source: ChunkSource) -> tuple[str | None, np.dtype[Any]]:
     """Return the field to export, and the type that Megatron will hold it in."""
-    schema, row = source.schema, source.schema.dtype
+    schema = source.schema
+    row = schema.dtype
     if schema.kind == "documents":
         raise SchemaError(f"{source.path} holds documents, not tokens. For MDS, name the tokens with column.")
-    names, field = list(row.names or ()), source.column
+    names = list(row.names or ())
+    field = source.column
     if field is not None and field not in names:
         raise SchemaError(f"{source.path} has no field {field!r}. Its rows are {row}.")
     if field is None and (len(names) > 1 or (names and schema.kind != "stream")):
@@ -39,18 +41,21 @@ def _tokens(source: ChunkSource) -> tuple[str | None, DType]:
     token = row[field] if field else row
     if token.kind not in "iu":
         raise SchemaError(f"{source.path} holds {token}, but tokens are integers.")
-    return field, token if token in _CODES else np.dtype(f"<i{token.itemsize}")  # It has no uint32 or uint64.
+    # Megatron has no uint32 or uint64.
+    return field, token if token in MEGATRON_TOKENS else np.dtype(f"<i{token.itemsize}")
 
 
-def write_megatron(source: ChunkSource, target: Location, progress: Progress | None) -> None:
-    field, token = _tokens(source)
+def write_megatron(source: ChunkSource, target: Location, progress: Progress) -> None:
+    """Write `target.bin` and `target.idx`. The same call redoes an interrupted export, and accepts a finished one."""
+    field, token = _exported_field(source)
     with suppress(DatasetNotFoundError):
         target.directory().names()
         raise ValueError(f"{target.path} is a directory. Give a prefix for the two files, such as {target.path}/data.")
     parent, prefix = target.split()
     refuse_file(parent)
     prefix = prefix[:-4] if prefix.endswith((".bin", ".idx")) else prefix
-    directory, marker = parent.directory(), f"{prefix}.unfinished"
+    directory = parent.directory()
+    marker = f"{prefix}.unfinished"
     data, index = f"{prefix}.bin", f"{prefix}.idx"
     has_data, has_index = Probe(target.backend()).exist([directory.file(data), directory.file(index)])
     interrupted = directory.is_marked(marker)
@@ -63,7 +68,7 @@ def write_megatron(source: ChunkSource, target: Location, progress: Progress | N
         raise ShardExistsError(f"{taken} exists already. Choose another prefix, or delete it.")
     staged = os.path.join(directory.mark(marker), os.urandom(8).hex())
     try:
-        with writing(os.path.dirname(staged)):
+        with explained_errors(os.path.dirname(staged)):
             _write(source, field, token, staged, progress)
     except BaseException:
         if not has_data:
@@ -76,17 +81,17 @@ def write_megatron(source: ChunkSource, target: Location, progress: Progress | N
 
 
 def _is_exported(
-    source: ChunkSource, field: str | None, token: DType, index: Location, progress: Progress | None
+    source: ChunkSource, field: str | None, token: np.dtype[Any], index: Location, progress: Progress
 ) -> bool:
     """Say whether the files that are there are an earlier run's: they hold exactly the source's documents."""
-    with suppress(OSError):  # Files that are older than the dataset are somebody else's, so spare reading them.
-        if os.stat(index.path).st_mtime_ns < os.stat(os.path.join(source.path, record_name(0))).st_mtime_ns:
+    with suppress(OSError):  # Files that are older than the dataset cannot be its export, and need not be read.
+        if os.stat(index.path).st_mtime_ns < os.stat(os.path.join(source.path, commit_record_name(0))).st_mtime_ns:
             return False
     with suppress(ShardCorruptError, SchemaError):
         shards = open_foreign(index, "megatron", token, None)
         assert shards is not None  # With a layout, finding nothing is an error.
         with closing(shards):
-            exported = _checksums(_chunks(stored_source(index.path, shards), "tokens", token, None))
+            exported = _checksums(_chunks(stored_source(index.path, shards), "tokens", token, lambda done, total: None))
         return exported == _checksums(_chunks(source, field, token, progress))
     return False
 
@@ -99,18 +104,19 @@ def _checksums(chunks: _Chunks) -> tuple[bytes, bytes]:
     return all_tokens.digest(), all_lengths.digest()
 
 
-def _chunks(source: ChunkSource, field: str | None, token: DType, progress: Progress | None) -> _Chunks:
-    """Give the tokens and the records' lengths, some of each at a time."""
+def _chunks(source: ChunkSource, field: str | None, token: np.dtype[Any], progress: Progress) -> _Chunks:
+    """Yield the tokens and the records' lengths, some of each at a time."""
     for shard in range(len(source.sizes)):
         for chunk in source.read(shard, progress):
             rows = cast(chunk.rows[field] if field else chunk.rows, token, f"Shard {shard} of {source.path}")
             yield np.ascontiguousarray(rows), np.array(chunk.lengths, np.int64)
 
 
-def _write(source: ChunkSource, field: str | None, token: DType, staged: str, progress: Progress | None) -> None:
+def _write(source: ChunkSource, field: str | None, token: np.dtype[Any], staged: str, progress: Progress) -> None:
+    """Write `staged.bin` and `staged.idx`. The starts follow all lengths in the index, so they wait in `staged`."""
     count = size = 0
     with open(f"{staged}.bin", "wb") as tokens, open(f"{staged}.idx", "wb") as index, open(staged, "w+b") as starts:
-        index.seek(HEADER.size)
+        index.write(megatron_header(token, 0))  # The count is filled in at the end.
         for rows, lengths in _chunks(source, field, token, progress):
             tokens.write(rows.data)
             if (lengths >= 2**31).any():
@@ -121,10 +127,11 @@ def _write(source: ChunkSource, field: str | None, token: DType, staged: str, pr
             edges = size + running_total(lengths) * token.itemsize
             index.write(lengths.astype("<i4").data)
             starts.write(edges[:-1].astype("<i8").data)
-            count, size = count + len(lengths), int(edges[-1])
+            count += len(lengths)
+            size = int(edges[-1])
         starts.seek(0)
         shutil.copyfileobj(starts, index)
         for first in range(0, count + 1, 2**20):
             index.write(np.arange(first, min(first + 2**20, count + 1), dtype="<i8").data)
         index.seek(0)
-        index.write(HEADER.pack(MAGIC, 1, _CODES[token], count, count + 1))
+        index.write(megatron_header(token, count))
