@@ -1,4 +1,4 @@
-"""Batches straight from text."""
+"""`DataPipeline`: padded batches straight from rows of text or ids, with no build."""
 
 from guideloom.loader.pipeline import DataPipeline
 

@@ -58,7 +58,7 @@ class DataConfig:
         shards: The path or URL of a token dataset, or a dict from several to their weights in a mix.
         trust_dataset: Allows a serialized dataset, or a recipe's functions, to be loaded, which runs their code.
         recipe: The path of a recipe, whose views have their own lengths and seeds.
-        encoding: That of `text_path`, if the file has no byte-order mark and is not UTF-8.
+        encoding: The encoding of `text_path`, if the file has no byte-order mark and is not UTF-8.
     """
 
     text_path: PathLike | None = None
@@ -177,6 +177,7 @@ class DataConfig:
         return config
 
     def _inherit(self, document: Mapping[str, Any], name: str, section: str, key: str) -> None:
+        """Fill in a blank setting from another section of the file. A given setting may not exceed the model's."""
         if not isinstance(document.get(section), Mapping) or document[section].get(key) is None:
             return
         other = f"{section}.{key}"
@@ -200,7 +201,7 @@ def _check_keys(keys: Iterable[str], known: list[str]) -> None:
 
 
 def _scalar(name: str, value: Any) -> Any:
-    """Refuse a collection without spelling it out: with YAML's aliases, a few lines can make a huge one."""
+    """Refuse a collection without spelling it out: with YAML's aliases, a few lines can make a huge collection."""
     if isinstance(value, list | Mapping):
         raise TypeError(f"{name} must be a single value, not a {type(value).__name__}.")
     return value

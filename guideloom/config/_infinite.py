@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def infinite_batches(loader: Iterable[T]) -> Iterator[T]:
-    """Yield any loader's batches, pass after pass, without keeping them. A pass with none is a `RuntimeError`.
+    """Yield any loader's batches, pass after pass, without keeping them. An empty pass is a `RuntimeError`.
 
     After an error it can be asked again. Our loaders then try the same batch once more.
     """
@@ -16,7 +16,7 @@ def infinite_batches(loader: Iterable[T]) -> Iterator[T]:
 
 
 class _Cycle(Iterator[T]):
-    """Not a generator, because an error would end that for good."""
+    """Not a generator, because an error would end a generator for good."""
 
     def __init__(self, loader: Iterable[T]) -> None:
         self._loader: Iterable[T] | None = loader

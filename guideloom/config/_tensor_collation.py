@@ -28,7 +28,8 @@ def collate_batch(batch: Sequence[Any]) -> Any:
             return collate_causal(batch)
         return _masked(batch, "tokens") if all(_are_ids(sample.get("tokens")) for sample in batch) else _fields(batch)
     if all(isinstance(sample, tuple | list) for sample in batch):
-        if len(widths := {len(sample) for sample in batch}) > 1:
+        widths = {len(sample) for sample in batch}
+        if len(widths) > 1:
             raise ValueError(f"Cannot collate tuples of different widths: {sorted(widths)}.")
         columns = [_stacked(list(column), f"field {n}") for n, column in enumerate(zip(*batch, strict=True))]
         return rebuild(batch[0], columns)
@@ -39,7 +40,7 @@ def collate_causal(batch: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Pad dicts to the longest: `input_ids` with 0, `labels` with -100 and `attention_mask` with False.
 
     A sample without a mask attends to all of its ids. Other keys are kept, as by `collate_batch`. Unpadded samples with
-    `position_ids` get no mask, since one would hide their document boundaries from the model.
+    `position_ids` get no mask, since a mask would hide their document boundaries from the model.
     """
     if not len(batch):
         raise ValueError("Cannot collate an empty batch.")
@@ -54,6 +55,7 @@ def _are_ids(value: Any) -> bool:
 
 
 def _masked(batch: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
+    """Collate dicts whose ids are under `key`, and add their attention mask."""
     collated = _fields([_with_mask(sample, key) for sample in batch])
     masked = any("attention_mask" in sample for sample in batch)
     if "position_ids" in collated and not masked and collated["attention_mask"].all():
@@ -65,7 +67,8 @@ def _masked(batch: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
 
 
 def _with_mask(sample: Mapping[str, Any], key: str) -> dict[str, Any]:
-    ids, mask = sample[key], sample.get("attention_mask")
+    ids = sample[key]
+    mask = sample.get("attention_mask")
     ids = ids.long() if isinstance(ids, torch.Tensor) else np.asarray(ids, np.int64)
     mask = np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool)
     return {**sample, key: ids, "attention_mask": mask}
@@ -74,7 +77,8 @@ def _with_mask(sample: Mapping[str, Any], key: str) -> dict[str, Any]:
 def _stacked(values: Any, name: str) -> Any:
     if not all(isinstance(value, torch.Tensor) for value in values):
         return values
-    if len(shapes := {tuple(value.shape) for value in values}) > 1:
+    shapes = {tuple(value.shape) for value in values}
+    if len(shapes) > 1:
         raise ValueError(f"Cannot stack {name} of different shapes: {sorted(shapes)}. Use dicts, which are padded.")
     return torch.stack(list(values))
 
@@ -119,7 +123,7 @@ def _numbers(value: Any) -> Any:
 
 
 def _fitting_ignored(row: Any) -> Any:
-    """Widen labels whose type cannot hold -100: the unsigned ones, and float8, which would round it."""
+    """Widen labels whose type cannot hold -100: unsigned types, and float8, which would round it."""
     if isinstance(row, torch.Tensor):
         if row.is_floating_point():
             return row.float() if row.itemsize == 1 else row

@@ -52,7 +52,7 @@ class EncodedPiece(NamedTuple):
 
 
 def pieces_of(parts: Iterable[str]) -> Iterator[str]:
-    """Cut a text anew, between words where it has any: a tokenizer may know only whole ones."""
+    """Cut a text anew, between words where it has any: a tokenizer may know only whole words."""
     text = ""
     for part in parts:
         text += part
@@ -69,11 +69,13 @@ def encoded_pieces(parts: Iterable[str], encode: Callable[[str], Ints], start: i
     """Yield the ids of a text that begins at character `start` of its file."""
     pieces = pieces_of(parts)
     text = next(pieces, "")
-    ids, first = encode(text) if text else np.zeros(0, np.int64), 0
+    ids = encode(text) if text else np.zeros(0, np.int64)
+    first = 0
     while following := next(pieces, ""):
         end = _WORD_END.search(text, len(text) - 2 * _OVERLAP, len(text) - _OVERLAP)
         overlap = text[end.start() if end else -_OVERLAP :]
-        shared, later = encode(overlap), encode(overlap + following)
+        shared = encode(overlap)
+        later = encode(overlap + following)
         margin = len(shared) // 4
         if (
             len(shared) >= _FEWEST_IDS
@@ -82,12 +84,17 @@ def encoded_pieces(parts: Iterable[str], encode: Callable[[str], Ints], start: i
         ):
             yield EncodedPiece(ids[first:-margin], start, first)
             start += len(text) - len(overlap)
-            text, ids, first = overlap + following, later, len(shared) - margin
+            text = overlap + following
+            ids = later
+            first = len(shared) - margin
             continue
         while len(following) < len(text) and (more := next(pieces, "")):  # Doubling keeps the work linear.
             following += more
-        text, head = text + following, ids[:first]
-        if len(text) > MAX_PIECE or not np.array_equal((ids := encode(text))[:first], head):
+        text += following
+        head = ids[:first]
+        if len(text) <= MAX_PIECE:
+            ids = encode(text)
+        if len(text) > MAX_PIECE or not np.array_equal(ids[:first], head):
             raise RecordError(
                 f"From character {start:,} on, the text cannot be cut anywhere without changing its ids. Is the "
                 f"tokenizer random, or does it truncate or pad? A piece may have up to {MAX_PIECE:,} characters."
@@ -96,10 +103,14 @@ def encoded_pieces(parts: Iterable[str], encode: Callable[[str], Ints], start: i
 
 
 def blocks_of(pieces: Iterable[EncodedPiece], size: int, skip: int = 0) -> Iterator[tuple[Ints, tuple[int, int]]]:
-    """Yield `size + 1` ids at every `size`-th, and at last any two or more, each with where the next block begins."""
+    """Yield blocks of `size + 1` ids that overlap by one id, each with the position at which the next block begins.
+
+    The last block may be shorter, but has at least two ids.
+    """
     held = np.zeros(0, np.int64)
     for piece in pieces:
-        ids, first = piece.ids[skip:], piece.first + skip
+        ids = piece.ids[skip:]
+        first = piece.first + skip
         skip = max(0, skip - len(piece.ids))
         first -= len(held)
         held = np.concatenate([held, ids])

@@ -9,7 +9,7 @@ from guideloom._core import Workers, flag, require, whole_number
 from guideloom.loader._place import BatchPlace
 from guideloom.loader._reprs import source_repr
 from guideloom.loader._settings import BatchSettings
-from guideloom.loader._stats import LoaderStats, Meter
+from guideloom.loader._stats import LoaderStats, WaitMeter
 from guideloom.loader.engine import (
     BatchFinisher,
     CursorState,
@@ -99,8 +99,8 @@ class BatchLoader(EpochLoader):
         settings.check_seed(world_size or 1)
         self._given_dataset = dataset
         self._opened_dataset = OpenedDataset(source)
-        self._meter = Meter()
-        self._last_step: tuple[int, EpochSteps, int] | None = None  # The epoch and step of the last delivered batch.
+        self._meter = WaitMeter()
+        self._last_step: tuple[int, EpochSteps, int] | None = None  # Of the last batch: as `_ids_at` takes it.
         # A restored state can change these three.
         drawn_seed = int.from_bytes(os.urandom(6), "little")  # 48 bits pass unharmed through any JSON library.
         self._seed = drawn_seed if settings.seed is None else settings.seed
@@ -131,8 +131,10 @@ class BatchLoader(EpochLoader):
     @property
     def epoch(self) -> int:
         """The epoch of the next batch. It turns as soon as an epoch's last batch is delivered."""
-        (offset,) = self._cursor.state  # Restored under a larger batch, the rest of an epoch may not fill one step.
-        return self._cursor.epoch + bool(offset and self._epoch_steps(offset).is_spent)
+        (offset,) = self._cursor.state
+        # After a restore under a larger batch, the rest of the epoch may not fill one step.
+        is_over = offset > 0 and self._epoch_steps(offset).is_spent
+        return self._cursor.epoch + is_over
 
     @property
     def position(self) -> int:
@@ -217,13 +219,14 @@ class BatchLoader(EpochLoader):
         _check_has_a_step(self._epoch_steps())
         steps = self._epoch_steps(*start)
         check_offset(epoch, steps.offset, steps.length)
-        total, offset, stride = steps.total, steps.offset, steps.global_batch
+        total = steps.total
         if not total:
             return
         _check_lengths_change_between_steps(self._source_info(), epoch, steps)
         settings = self._batch_settings
         maker = settings.batch_maker(self._opened_dataset)
         made = run_epoch(maker, steps, self._bound_order(), self._seed, epoch, settings.workers, self._batch_finisher())
+        offset, stride = steps.offset, steps.global_batch
         samples = len(range(offset + steps.rank, steps.length, steps.world_size))
         with closing(self._meter.watch(self._wrap_batches(made), steps.batch_size, samples)) as batches:
             for step, batch in enumerate(batches):
@@ -272,7 +275,8 @@ class BatchLoader(EpochLoader):
         return self._batch_settings.shuffles
 
     def _design_flaws(self) -> tuple[str, ...]:
-        info, settings = self._source_info(), self._batch_settings
+        info = self._source_info()
+        settings = self._batch_settings
         if not settings.seed_is_given or BoundOrder.of(settings.order, info).changes_a_mix:
             return info.flaws
         return info.flaws + ignored_seed_flaws(info, settings.seed, "shuffle_seed (or a trainer's data_seed)")

@@ -11,7 +11,7 @@ from guideloom.loader.engine import EpochLoader
 class LoaderNode(BaseNode):  # type: ignore[misc]
     """Gives one epoch after each reset.
 
-    A loader turns its epoch with the last batch, but the nodes after this one must still see that epoch end, after a
+    A loader turns its epoch with the last batch, but the nodes downstream must still see that epoch end, after a
     restore too. So the state also says whether the end is due.
     """
 
@@ -29,7 +29,8 @@ class LoaderNode(BaseNode):  # type: ignore[misc]
     def next(self) -> Any:
         if self._ended:
             raise StopIteration
-        epoch, batch = self._loader.epoch, next(self._batches)
+        epoch = self._loader.epoch
+        batch = next(self._batches)
         self._ended = self._loader.epoch != epoch
         return batch
 

@@ -17,8 +17,8 @@ class LoaderStats(TypedDict):
     wait_share: float
 
 
-class Meter:
-    """Time counts from each request for a batch to the next, so whatever happens between two loops is left out."""
+class WaitMeter:
+    """Times a loader's loops, from each request for a batch to the next. The time between two loops is left out."""
 
     def __init__(self) -> None:
         self.reset()
@@ -32,7 +32,8 @@ class Meter:
         with closing(batches):
             asked = perf_counter()
             for batch in batches:
-                delivered, size = perf_counter(), min(batch_size, samples)
+                delivered = perf_counter()
+                size = min(batch_size, samples)
                 samples -= size
                 self._batches += 1
                 self._samples += size

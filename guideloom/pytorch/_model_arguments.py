@@ -11,7 +11,7 @@ from guideloom.views.tokens import flash_attention_arguments
 
 
 def with_model_arguments(batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    """Add them as tensors, since loops move every value of a batch to a device."""
+    """Add the model's arguments to each batch. They are tensors, since loops move every value to a device."""
     no_cache = torch.tensor(False)  # A model that keeps a cache ignores the documents in position_ids.
     with closing(batches):
         for batch in batches:

@@ -10,7 +10,7 @@ from guideloom.loader.engine import is_model_parallel
 
 
 def ranks_in(group: Any) -> tuple[int, int]:
-    """Return this process's rank among those that must see different data, and their number."""
+    """Return this process's rank among the processes that must see different data, and their number."""
     if isinstance(group, dist.ProcessGroup):
         return group.rank(), group.size()
     if not isinstance(group, DeviceMesh):
@@ -30,10 +30,11 @@ def ranks_in(group: Any) -> tuple[int, int]:
 
 
 def _model_parallel_dimensions(mesh: DeviceMesh) -> list[str]:
-    """Name the mesh's own model-parallel dimensions, and those that were flattened into it under any name."""
+    """Name the mesh's own model-parallel dimensions, and any that were flattened into it under any name."""
     # The method came with torch 2.10.
     root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else _mesh_resources.get_root_mesh(mesh)
-    names, root_names = set(mesh.mesh_dim_names or ()), root.mesh_dim_names or ()
+    names = set(mesh.mesh_dim_names or ())
+    root_names = root.mesh_dim_names or ()
     if {"dp_replicate", "dp_shard"}.intersection(root_names):
         names -= {"dp_shard_cp", "dp_cp"}  # Accelerate flattens into these even without a cp, so let the root decide.
     coordinates = torch.isin(root.mesh, mesh.mesh).nonzero()

@@ -54,8 +54,9 @@ def choose_device(device: torch.device | None) -> torch.device:
 
 
 def _current_gpu() -> torch.device:
-    """Every process starts on GPU 0, so only another one was chosen on purpose. Until then, take the local rank's."""
-    index, local_rank = torch.cuda.current_device(), os.environ.get("LOCAL_RANK", "")
+    """Every process starts on GPU 0, so only another GPU was chosen on purpose. Otherwise take the local rank's."""
+    index = torch.cuda.current_device()
+    local_rank = os.environ.get("LOCAL_RANK", "")
     if index == 0 and local_rank.isdecimal() and int(local_rank) < torch.cuda.device_count():
         index = int(local_rank)
     return torch.device("cuda", index)
@@ -69,8 +70,8 @@ def pinned(batch: Any, device: torch.device) -> Any:
         return value.pin_memory() if on_host else value
 
     if on_worker_thread() and torch.get_num_threads() > 1:
-        torch.set_num_threads(1)  # For this thread, as in torch's loader. Or each copy would take all the cores.
-    with torch.cuda.device(device):  # Or a worker thread would open a context on GPU 0 from every rank.
+        torch.set_num_threads(1)  # For this thread, as in torch's loader, so that a copy does not take all cores.
+    with torch.cuda.device(device):  # Otherwise a worker thread would open a context on GPU 0 from every rank.
         return _map_having("pin_memory", pin, batch)
 
 
@@ -100,7 +101,7 @@ def _side_stream(device: torch.device) -> Any:
 
 
 def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
-    """Move batches to a device. On CUDA, each is copied on a side stream while the one before it is in use."""
+    """Move batches to a device. On CUDA, each is copied on a side stream while the batch before is in use."""
     if device.type != "cuda":
         return (_move(batch, device) for batch in batches)
     side = _side_stream(device)
@@ -108,7 +109,7 @@ def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     def begin(batch: Any) -> Callable[[], Any]:
         if any(map(_hides_memory, _leaves(batch))):
             return lambda: _move(batch, device)  # When it is due, on the stream that will use it.
-        # Leaving a stream goes back to the current device, and would open a context there if that is another.
+        # Leaving a stream goes back to the current device, and would open a context there if it is another device.
         with torch.cuda.device(device), torch.cuda.stream(side):
             moved = _move(batch, device)
         copied = side.record_event()
@@ -118,7 +119,7 @@ def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
             stream.wait_event(copied)
             for leaf in _leaves(moved):
                 if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-                    leaf.record_stream(stream)  # Or its memory could go to the next copy while kernels still read it.
+                    leaf.record_stream(stream)  # Otherwise the next copy could reuse memory that kernels still read.
             return moved
 
         return deliver
@@ -167,7 +168,7 @@ def _copy_with(container: Any, contents: dict[Any, Any]) -> Any:
     if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
         try:
             return type(container)(contents)  # type: ignore[call-arg]
-        except TypeError:  # It is not made from a dict. Torch's loader then gives a plain one too.
+        except TypeError:  # It is not made from a dict. Torch's loader then gives a plain dict too.
             return contents
     result: Any = copy(container)  # This keeps its other attributes, such as the offsets of a BatchEncoding.
     for key, value in contents.items():

@@ -58,8 +58,7 @@ def test_both_read_the_same_text(read, tmp_path, name, save):
     [
         ("a.zst", zstd.compress),
         ("a.bz2", bz2.compress),
-        ("a.lzma", lambda data: lzma.compress(data, lzma.FORMAT_ALONE)),
-        ("a.zip", lambda data: zipped(a=data)),
+        ("a.xz", lzma.compress),
     ],
 )
 def test_a_truncated_file_is_an_error(read, name, compress):
@@ -98,8 +97,23 @@ def test_a_file_with_nuls_needs_its_encoding(read, text, encoding):
     assert read("a.txt", text.encode(encoding), encoding=encoding) == text
 
 
-def test_a_zip_of_one_file_may_have_folders_and_clutter(read):
-    assert read("a.zip", zipped(**{"books/": "", "__MACOSX/._a": "x", "books/a": "warp"})) == "warp"
+@pytest.mark.parametrize("encoding", [None, "latin-1"])
+def test_other_packings_are_never_read_as_text(read, encoding):
+    for name, data in ("a.zip", zipped(a=TEXT)), ("a.LZMA", lzma.compress(b"warp", lzma.FORMAT_ALONE)), ("a.lz4", b"x"):
+        with pytest.raises(RecordError, match=f"{name} is packed.*Unpack it"):
+            read(name, data, encoding=encoding)
+    with pytest.raises(RecordError, match="zip or tar archive"):
+        read("a.txt", zipped(a=TEXT), encoding=encoding)
+
+
+def test_a_run_that_began_on_a_zip_goes_on_from_the_unpacked_file(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    first, resumed = (build_dataloader(DataConfig(text_path=tmp_path / "a.txt", block_size=50_000)) for _ in range(2))
+    batches = iter(first)
+    next(batches)
+    with pytest.warns(UserWarning, match="text_bytes"):
+        resumed.load_state_dict(first.state_dict() | {"text_bytes": len(zipped(a=TEXT))}, strict=False)
+    assert next(iter(resumed))["input_ids"].equal(next(batches)["input_ids"])
 
 
 @pytest.mark.parametrize(
@@ -107,10 +121,9 @@ def test_a_zip_of_one_file_may_have_folders_and_clutter(read):
     [
         ("a.wet", b"WARC/1.0\nWARC-Type: conversion\n", "WARC/1.0\nWARC-Type: conversion\n", "WARC or WET"),
         ("a.txt", b"<html><p>Sign in", "<html><p>Sign in", "web page"),
-        ("a.zip", zipped(first="warp and", second="weft"), "warp and", "one file, but .* holds first, second"),
         ("a.jsonl", b'{"text": "warp"}', '{"text": "warp"}', "holds records"),
     ],
-    ids=["warc", "html", "zip", "records"],
+    ids=["warc", "html", "records"],
 )
 def test_a_file_that_would_be_misread_starts_no_run_but_an_old_run_goes_on(tmp_path, name, data, text, message):
     (tmp_path / name).write_bytes(data)

@@ -1,5 +1,6 @@
 """From a task to its batches. The same code runs in the caller's thread, on a worker thread and in a worker process."""
 
+import copyreg
 import io
 import pickle
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from guideloom._core import Ints, PerProcess, cut, seeded
+from guideloom._core import Ints, PerProcess, cut, reduce_memoryview, seeded
 from guideloom._io import Plan, run
 from guideloom.errors import ShardCorruptError
 from guideloom.loader.engine._checkpoint import identity
@@ -138,6 +139,7 @@ class _TaskPickler(pickle.Pickler):
 
     def __init__(self, stream: io.BytesIO, view: OpenView) -> None:
         super().__init__(stream, protocol=5)
+        self.dispatch_table = {**copyreg.dispatch_table, memoryview: reduce_memoryview}
         self._numbers = {id(each): number for number, each in enumerate(view.walk())}
 
     def persistent_id(self, value: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""What Lightning and Accelerate need from a loader that they have not rebuilt. Neither is imported here.
+"""What Lightning and Accelerate need from a loader that they have not rebuilt. Neither library is imported here.
 
 Lightning counts an epoch's batches itself, and reads ahead of a loader that has no length. It tells the loader nothing
 of either, so the loader looks at who is calling it. The tests run against the real library.
@@ -72,17 +72,18 @@ def catch_up_with_lightning(loader: Any, set_epoch: Callable[[int], None]) -> No
 
 
 class ReadAheadWatch(Iterator[Any]):
-    """Passes batches on to Lightning. If it reads one ahead, `before_read` is called before each.
+    """Passes batches on to Lightning. If Lightning reads one batch ahead, `before_read` is called before each read.
 
     The loader's position at that moment is the one after the batch that Lightning is about to train on.
     """
 
     def __init__(self, batches: Iterator[Any], before_read: Callable[[], None]) -> None:
-        self._batches, self._before_read = batches, before_read
+        self._batches = batches
+        self._before_read = before_read
         self._reads_ahead: bool | None = None
 
     def __next__(self) -> Any:
-        if self._reads_ahead is None:  # If it does, it takes the first batch as soon as it makes its iterator.
+        if self._reads_ahead is None:  # If Lightning does, it takes the first batch as it makes its iterator.
             callers = _lightning_callers("loops.fetchers")
             self._reads_ahead = any(frame.f_code.co_name == "__iter__" for frame in callers)
         if self._reads_ahead:
@@ -101,6 +102,7 @@ _ENDED_LOADER = _EndedLoader()
 
 
 def accelerate_is_accumulating() -> bool:
+    """Say whether Accelerate accumulates gradients, and so must be told of an epoch's last batch."""
     state = sys.modules.get("accelerate.state")
     return state is not None and bool(state.GradientState._shared_state) and state.GradientState().num_steps > 1
 
@@ -114,10 +116,11 @@ def tell_accelerate(is_last_batch: bool) -> None:
 
 
 class AccumulatedBatches(Iterator[Any]):
-    """Passes batches on, and tells Accelerate of the last, from its delivery until the loop over them ends."""
+    """Passes batches on, and has Accelerate see the epoch's end from the last batch until the loop ends."""
 
     def __init__(self, batches: Any, is_finished: Callable[[], bool]) -> None:
-        self._batches, self._is_finished = batches, is_finished
+        self._batches = batches
+        self._is_finished = is_finished
         self._has_told = False
 
     def __next__(self) -> Any:

@@ -13,14 +13,15 @@ _DATA_PARALLEL = frozenset({"dp", "data_parallel"})
 
 
 def is_model_parallel(dimension: str) -> bool:
+    """Say whether the processes along a mesh dimension of this name need the same batch."""
     return bool(_MODEL_PARALLEL.intersection(re.findall("[a-z]+", dimension.lower())))
 
 
 def data_parallel_ranks(distributed: Any, names: tuple[str, str]) -> tuple[int, int]:
-    """Return this process's rank among those that must see different data, and their number."""
+    """Return this process's rank among the processes that must see different data, and their number."""
     rank, size = distributed.get_rank(), distributed.get_world_size()
     if mesh := _accelerates_mesh():
-        # Its own loaders give one batch to these peers, whose ranks follow each other.
+        # Accelerate's own loaders give one batch to these peers, whose ranks follow each other.
         sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True))
         peers = math.prod(sizes.get(name, 1) for name in ("tp", "cp"))
         return rank // peers, size // peers
@@ -52,5 +53,5 @@ def _accelerates_mesh() -> Any:
 def _mesh_groups(distributed: Any) -> dict[str, Any]:
     """Return the process groups that device meshes have made, by dimension. Torch keeps no list of the meshes."""
     groups = {group.group_desc: group for group in distributed.distributed_c10d._world.pg_map}
-    groups.pop("mesh_default", None)  # That is the whole job again.
+    groups.pop("mesh_default", None)  # That group is the whole job.
     return {name.removeprefix("mesh_"): group for name, group in groups.items() if name.startswith("mesh_")}

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from guideloom._core import whole_number
 from guideloom.loader.engine._meshes import data_parallel_ranks
 
-Names: TypeAlias = tuple[str, str]  # What a loader calls its arguments for the rank and the world size.
+RankArguments: TypeAlias = tuple[str, str]  # What a loader calls its arguments for the rank and the world size.
 
 # The variables in which launchers that set no RANK give a process its rank, and the number of processes.
 _LAUNCHERS = (
@@ -20,6 +20,7 @@ _LAUNCHERS = (
 
 
 def check_ranks(rank: int | None, world_size: int | None) -> tuple[int | None, int | None]:
+    """Check a loader's arguments. Nothing is looked up yet."""
     if world_size is not None:
         world_size = whole_number("world_size", world_size, 1)
     if rank is not None:
@@ -27,15 +28,18 @@ def check_ranks(rank: int | None, world_size: int | None) -> tuple[int | None, i
     return rank, world_size
 
 
-def resolve_ranks(rank: int | None, world_size: int | None, names: Names = ("rank", "world_size")) -> tuple[int, int]:
+def resolve_ranks(
+    rank: int | None, world_size: int | None, names: RankArguments = ("rank", "world_size")
+) -> tuple[int, int]:
     """Fill in what was not given: from torch.distributed, else from RANK and WORLD_SIZE, else from JAX."""
     if world_size == 1:
         return 0, 1
     if rank is None or world_size is None:
-        found_rank, found_size = _surroundings(names)
+        found_rank, found_size = _ranks_of_the_job(names)
         if world_size not in (None, found_size):
             raise ValueError(f"world_size is {world_size}, but this job has {found_size} processes. Pass rank too.")
-        rank, world_size = found_rank if rank is None else rank, found_size
+        rank = found_rank if rank is None else rank
+        world_size = found_size
     if rank >= world_size:
         raise ValueError(f"rank is {rank}, but the world size is {world_size}. Pass both rank and world_size.")
     return rank, world_size
@@ -44,7 +48,8 @@ def resolve_ranks(rank: int | None, world_size: int | None, names: Names = ("ran
 def _other_launcher() -> tuple[str, str, str] | None:
     """If Slurm or MPI started several processes, return its name and its variables for the rank and the world size."""
     for name, rank_variable, size_variable in _LAUNCHERS:
-        rank, size = os.environ.get(rank_variable, ""), os.environ.get(size_variable, "")
+        rank = os.environ.get(rank_variable, "")
+        size = os.environ.get(size_variable, "")
         # A batch script is rank 0 too, and has the SLURM_NTASKS that were reserved, though it runs alone.
         may_be_alone = size_variable == "SLURM_NTASKS" and rank == "0"
         if rank.isdecimal() and size.isdecimal() and int(size) > 1 and not may_be_alone:
@@ -53,7 +58,7 @@ def _other_launcher() -> tuple[str, str, str] | None:
 
 
 def undivided_flaws(way_out: str) -> tuple[str, ...]:
-    """Return why a loader that gives all of its source must be told to, if this job has several processes."""
+    """Return the flaw of a loader that does not divide its source, if this job has several processes."""
     processes = _count_processes()
     if processes == 1:
         return ()
@@ -79,7 +84,7 @@ def _count_processes() -> int:
     return int(size) if size and size.isdecimal() else 1
 
 
-def _torch_ranks(names: Names = ("rank", "world_size")) -> tuple[int, int] | None:
+def _torch_ranks(names: RankArguments = ("rank", "world_size")) -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
         return None
@@ -98,7 +103,7 @@ def jax_ranks() -> tuple[int, int] | None:
     return jax.process_index(), jax.process_count()
 
 
-def _surroundings(names: Names) -> tuple[int, int]:
+def _ranks_of_the_job(names: RankArguments) -> tuple[int, int]:
     if found := _torch_ranks(names):
         return found
     rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")

@@ -20,10 +20,10 @@ def _slot(key: int, position: int, size: int) -> int:
 
 
 def shuffled(values: Iterable[T], size: int, key: int, first: int = 0, done: int = 0) -> Iterator[T]:
-    """Shuffle through a buffer: each value takes a random slot, and pushes out the one that was there.
+    """Shuffle through a buffer: each value takes a random slot, and pushes out the value that was there.
 
     The slots depend on positions alone, so the buffer has no state to save. To resume after `done` results, give the
-    values from position `first` on, which is no later than the oldest one still in the buffer.
+    values from position `first` on, which is no later than the oldest value still in the buffer.
     """
     buffer: dict[int, tuple[int, T]] = {}
     position = first - 1
@@ -39,7 +39,8 @@ def shuffled(values: Iterable[T], size: int, key: int, first: int = 0, done: int
 
 def shuffled_indices(length: int, size: int, key: int, done: int) -> Iterator[int]:
     """Give the order of `shuffled` for a known length, resumed in a time that does not grow with `done`."""
-    first, seen = min(length, done + size), set[int]()
+    first = min(length, done + size)
+    seen: set[int] = set()
     while first and len(seen) < size:
         first -= 1
         seen.add(_slot(key, first, size))
@@ -72,7 +73,7 @@ def _plain(value: Any) -> Any:
 
 
 def marking_last(values: Iterable[T]) -> Iterator[tuple[T, bool]]:
-    """Say with each value whether it is the last, by reading one ahead. A failure waits for its turn."""
+    """Say with each value whether it is the last, by reading one ahead. An error is raised after the earlier values."""
     waiting: T = _NOTHING
     try:
         for value in values:

@@ -1,3 +1,3 @@
-"""Batches straight from text."""
+"""`DataPipeline`: padded batches straight from rows of text or ids, with no build."""
 
 from guideloom.loader.pipeline._data_pipeline import DataPipeline

@@ -16,6 +16,8 @@ _INT32 = np.iinfo(np.int32)
 
 @dataclass(frozen=True)
 class RowCollator:
+    """Makes a batch of rows. The fields are `DataPipeline`'s arguments."""
+
     encoder: Encoder | None
     max_length: int
     ids_only: bool
@@ -42,7 +44,8 @@ class RowCollator:
             return padded.astype(np.int32)
         mask = (np.arange(self.max_length) < np.array([[len(row)] for row in ids])).astype(np.int32)
         for number, row in enumerate(rows):
-            if number not in texts and (given := self._given_mask(row, len(ids[number]))) is not None:
+            given = None if number in texts else self._given_mask(row, len(ids[number]))
+            if given is not None:
                 mask[number, : len(given)] = given[: self.max_length]
         batch = {"input_ids": padded.astype(np.int32), "attention_mask": mask}
         return batch if self.label_column is None else {**batch, "labels": self._labels(rows, text_lengths)}
@@ -77,11 +80,11 @@ class RowCollator:
     def _labels(self, rows: list[Any], text_lengths: dict[int, int]) -> NDArray[Any]:
         labels = [self._label(row) for row in rows]
         for number, length in text_lengths.items():
-            if self.encoder and labels[number].shape == (length,):  # One for each token: cut them as the ids were.
+            if self.encoder and labels[number].shape == (length,):  # A label for each token: cut as the ids were.
                 labels[number] = self.encoder.truncated(labels[number], self.max_length)
         if len({label.ndim for label in labels}) > 1:
             raise RecordError(f"The column {self.label_column!r} has a number in some rows and a list in others.")
-        # Python's floats become what losses take; NumPy's keep their precision, and so do integers beside them.
+        # Python's floats have become float32. NumPy's floats keep their type, and integers beside them take it.
         floats = [label.dtype for label in labels if is_float(label.dtype) and label.size]
         dtype = np.result_type(*floats) if floats else np.dtype(np.int64)
         if dtype.itemsize == 1 and labels[0].ndim:  # float8 would round the padding.

@@ -47,7 +47,7 @@ class Batch(_Grouping):
 class BatchMap(_Grouping):
     """Calls `function` on a list of `batch_size` records, and passes on its results one by one.
 
-    It returns as many records in the same order, or a mapping of columns of that length.
+    The function returns as many records in the same order, or a mapping of columns of that length.
     """
 
     _holds_records = True

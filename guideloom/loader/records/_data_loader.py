@@ -59,7 +59,7 @@ class DataLoader:
         sampler: A Grain sampler, which then decides order, epochs, random numbers and shards; or a list of indices.
         shuffle: Whether each epoch has a new random order.
         seed: For the order and for `RandomMap`, below 2**32. The same on all shards.
-        num_epochs: Passes in one iteration, or None for no end. Batches and packs run on across their edges.
+        num_epochs: Epochs in one iteration, or None for no end. Batches and packs run on across their edges.
         shard_index: This process takes positions `shard_index`, `shard_index + shard_count`, and so on.
         shard_count: The number of such processes. They may get unequal numbers of records. If it is not given, both
             are found as `BatchLoader` finds its rank. Pass 1 if this process has a source of its own.
@@ -132,14 +132,14 @@ class DataLoader:
         self._latest_position = position = self._new_position(self._pass_number, self._saved_start)
         position.is_restored = self._is_restored
         self._lightnings_state = None
-        iterator = DataLoaderIterator(position, self._workers, self._to_devices, self._design_flaws(position.data))
+        iterator = DataLoaderIterator(position, self._workers, self._to_devices, self._design_flaws(position.info))
         if lightning_is_calling():
             return cast(DataLoaderIterator, ReadAheadWatch(iterator, self._note_lightnings_state))
         return iterator
 
     @property
     def sampler(self) -> EpochSetter:
-        """Has `set_epoch(n)`, after which each `iter()` gives pass `n`: the `num_epochs` epochs after those before."""
+        """Has `set_epoch(n)`, after which each `iter()` gives pass `n`: the next `num_epochs` epochs of the run."""
         return EpochSetter(self._set_epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -155,7 +155,9 @@ class DataLoader:
         position = self._new_position(saved["epoch"], saved["position"])
         if saved["ended"] and lightning_is_calling():  # It reads from the next pass before it calls `set_epoch`.
             position.start_pass(saved["epoch"] + 1)
-        self._pass_number, self._saved_start, self._latest_position = position.cursor.epoch, position.saved(), position
+        self._pass_number = position.cursor.epoch
+        self._saved_start = position.saved()
+        self._latest_position = position
         self._is_restored = True
 
     def _set_epoch(self, epoch: int) -> None:
@@ -166,10 +168,9 @@ class DataLoader:
             self._saved_start = (self._lightnings_state or self._current_state())["position"]
             return
         self._saved_start = None
-        if (
-            self._latest_position and not self._latest_position.cursor.delivered
-        ):  # Lightning makes a resumed run's iterator first.
-            self._latest_position.start_pass(self._pass_number)
+        latest = self._latest_position
+        if latest and not latest.cursor.delivered:  # Lightning makes a resumed run's iterator first.
+            latest.start_pass(self._pass_number)
 
     def _current_state(self) -> dict[str, Any]:
         position = self._latest_position or self._new_position(self._pass_number, None)
@@ -180,19 +181,21 @@ class DataLoader:
 
     def _new_position(self, pass_number: int, start: str | None) -> PassPosition:
         source = kept_open(self.source)
-        data = shared_view(source).info
-        length = data.length
-        end = self._sampler.length if self._sampler else min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
-        if not self._sampler:
-            BoundOrder.of(self._order, data).check_stages()
+        info = shared_view(source).info
+        length = info.length
+        if self._sampler:
+            end = self._sampler.length
+            if self._is_undivided():
+                refuse_flaws(undivided_flaws(_HOW_TO_DIVIDE))
+        else:
+            end = min(length * (self._num_epochs or sys.maxsize), sys.maxsize)
+            BoundOrder.of(self._order, info).check_stages()
         finds_shards = self._is_undivided() and not self._sampler
-        if self._sampler and self._is_undivided():
-            refuse_flaws(undivided_flaws(_HOW_TO_DIVIDE))
         shard = resolve_ranks(None, None, ("shard_index", "shard_count")) if finds_shards else self._shard
         chain = OperationChain(source, length, self._operations, self._sampler or self._order, self._seed, end, *shard)
         if finds_shards and ranks_wait_for_each_other() and not chain.shards_end_together():
             raise ValueError(_UNEQUAL_STEPS)
-        position = PassPosition(chain, self._saved_settings(), data, finds_shards)
+        position = PassPosition(chain, self._saved_settings(), info, finds_shards)
         position.start_pass(pass_number)
         if start is not None:
             position.restore(start)
@@ -200,16 +203,15 @@ class DataLoader:
 
     def _is_undivided(self) -> bool:
         """Say whether all processes would get the same records, without anyone having asked for that."""
-        jax_divides = (
-            self._to_devices is not None and jax_ranks() is not None
-        )  # It needs the whole batch on every host.
+        # JAX divides a result between its devices itself, and needs the whole of it on every host.
+        jax_divides = self._to_devices is not None and jax_ranks() is not None
         return not self._shards_are_given and self._shard[1] == 1 and not jax_divides
 
-    def _design_flaws(self, data: Info) -> tuple[str, ...]:
-        flaws = data.flaws
+    def _design_flaws(self, info: Info) -> tuple[str, ...]:
+        flaws = info.flaws
         seed_is_for_order = self._shuffles or not any(op._is_random for op in self._operations)
         if self._seed_is_given and seed_is_for_order and not self._sampler:
-            flaws += ignored_seed_flaws(data, self._seed, "the loader's seed (or shuffle, if RandomMap needs it)")
+            flaws += ignored_seed_flaws(info, self._seed, "the loader's seed (or shuffle, if RandomMap needs it)")
         return flaws
 
     def __getstate__(self) -> dict[str, Any]:
@@ -229,7 +231,8 @@ class DataLoader:
 
 def _workers(worker_count: int, worker_buffer_size: int, read_options: Any) -> Workers:
     buffer_size = checked_count("worker_buffer_size", worker_buffer_size)
-    if (count := checked_count("worker_count", worker_count, 0)) or read_options is None:
+    count = checked_count("worker_count", worker_count, 0)
+    if count or read_options is None:
         return Workers(count, "process", count * buffer_size)
     threads = whole_number("read_options.num_threads", getattr(read_options, "num_threads", None))
     return Workers(threads, "thread", threads * buffer_size)

@@ -18,7 +18,7 @@ from guideloom.loader.records._operation import Operation, OperationContext
 from guideloom.loader.records._stages import ItemKey, Items
 from guideloom.views import fingerprint_of
 
-_KINDS: dict[str, Any] = {
+_KINDS: dict[str, Any] = {  # Our operation for an object with this method.
     "map": Map,
     "map_function": Map,
     "filter": Filter,
@@ -31,6 +31,7 @@ _KINDS: dict[str, Any] = {
 
 
 def as_operation(given: Any) -> Operation:
+    """Return one of our operations as it is, and wrap one of Grain's."""
     if isinstance(given, Operation):
         return given
     if isinstance(given, type):
@@ -52,7 +53,9 @@ def as_operation(given: Any) -> Operation:
 class _IteratorOperation(Operation):
     """A function from an iterator of Grain's records to another. What it holds is unknown, so it resumes by replay."""
 
-    _holds_records, _is_regular, _is_random = True, False, True
+    _holds_records = True
+    _is_regular = False
+    _is_random = True
 
     def __init__(self, function: Any) -> None:
         self._function = function
@@ -91,7 +94,8 @@ class GrainSampler:
     def __init__(self, sampler: Any) -> None:
         if not (hasattr(sampler, "__getitem__") and hasattr(sampler, "__len__")):
             raise TypeError(f"sampler must be a Grain sampler or a sequence of indices, not {type(sampler).__name__}.")
-        self._sampler, self.length = sampler, len(sampler)
+        self._sampler = sampler
+        self.length = len(sampler)
         options = getattr(sampler, "_shard_options", None)
         self.shard = None if options is None else (options.shard_index, options.shard_count)
 
@@ -105,6 +109,7 @@ class GrainSampler:
         return generator
 
     def describe(self) -> str:
+        """Return what a state stores for the sampler."""
         if isinstance(self._sampler, list | tuple | np.ndarray):
             return f"{self.length} indices {fingerprint_of(self._sampler)}"
         return re.sub(" at 0x[0-9a-fA-F]+", "", repr(self._sampler))

@@ -20,7 +20,7 @@ from guideloom.loader.engine import (
 from guideloom.loader.records._chain import OperationChain
 from guideloom.loader.records._grain import GrainSampler
 from guideloom.loader.records._pass_position import PassPosition
-from guideloom.loader.records._stages import Items
+from guideloom.loader.records._stages import Items, position_of_item
 from guideloom.views import refuse_flaws, shared_view
 
 
@@ -31,10 +31,10 @@ class DataLoaderIterator(RunLoop):
     """
 
     def __init__(
-        self, position: PassPosition, workers: Workers, place: Callable[[Any], Any] | None, flaws: tuple[str, ...]
+        self, position: PassPosition, workers: Workers, to_devices: Callable[[Any], Any] | None, flaws: tuple[str, ...]
     ) -> None:
-        super().__init__(position.cursor, partial(_results, position, workers, place, flaws))
-        self._position = position
+        super().__init__(position.cursor, partial(_results, position, workers, to_devices, flaws))
+        self._pass_position = position
 
     def close(self) -> None:
         """Stop the workers."""
@@ -42,7 +42,7 @@ class DataLoaderIterator(RunLoop):
 
     def get_state(self) -> bytes:
         """Return the position after the last delivered result, as JSON. It holds no records."""
-        return self._position.saved().encode()
+        return self._pass_position.saved().encode()
 
     def set_state(self, state: bytes | str) -> None:
         """Go to a position from `get_state`, under any number of workers.
@@ -50,18 +50,18 @@ class DataLoaderIterator(RunLoop):
         The source, the order's settings and the operations must be the same. The shards may differ only if they all
         move in step, which they do without Filter, FlatMap, BatchMap and Pack.
         """
-        self._position.restore(state)
+        self._pass_position.restore(state)
         self.close()
 
     def _at_end(self) -> Any:
-        self._position.has_ended = True
+        self._pass_position.has_ended = True
         raise StopIteration
 
 
 def _results(
     position: PassPosition,
     workers: Workers,
-    place: Callable[[Any], Any] | None,
+    to_devices: Callable[[Any], Any] | None,
     flaws: tuple[str, ...],
     epoch: int,
     start: CursorState,
@@ -72,12 +72,14 @@ def _results(
     chain = replace(position.chain, first=position.first)
     with closing(chain.run(start, workers)) as made:
         items = _within_max_passes(made, chain)
-        for value, _, state in _accumulated(items) if accelerate_is_accumulating() else items:
-            yield value if place is None else place(value), state
+        if accelerate_is_accumulating():
+            items = _telling_accelerate(items)
+        for value, _, state in items:
+            yield value if to_devices is None else to_devices(value), state
 
 
 def _within_max_passes(items: Items, chain: OperationChain) -> Items:
-    """Check a mix's cap for the whole pass at once or, if that has no end, as each epoch begins."""
+    """Check a mix's cap for the whole pass at once or, if the pass has no end, as each epoch begins."""
     view = shared_view(chain.source)
     if isinstance(chain.order, GrainSampler):  # It may read any samples, any number of times.
         return items
@@ -88,7 +90,7 @@ def _within_max_passes(items: Items, chain: OperationChain) -> Items:
     def checked() -> Items:
         checked_until = 0
         for item in items:
-            position = item[1][0]
+            position = position_of_item(item)
             if position >= checked_until:
                 checked_until = (position // chain.length + 1) * chain.length
                 view.check_passes(checked_until)
@@ -97,7 +99,7 @@ def _within_max_passes(items: Items, chain: OperationChain) -> Items:
     return checked() if any(each.max_passes < math.inf for each in view.walk()) else items
 
 
-def _accumulated(items: Items) -> Items:
+def _telling_accelerate(items: Items) -> Items:
     """Tell Accelerate of the last result, which takes reading one ahead."""
     try:
         for item, is_last in marking_last(items):

@@ -166,9 +166,10 @@ class RandomMap(Operation):
 
 
 class FlatMap(Operation):
-    """Replaces each record with those that `function(record)` returns or yields: none, or up to `max_fan_out`."""
+    """Replaces each record with the records that `function(record)` returns or yields: none, or up to `max_fan_out`."""
 
-    _holds_records, _is_regular = True, False
+    _holds_records = True
+    _is_regular = False
 
     def __init__(self, function: Callable[[Any], Iterable[Any]], *, max_fan_out: int) -> None:
         self.function = checked_function("FlatMap's function", function)

@@ -1,4 +1,4 @@
-"""What the loader needs to know of an operation."""
+"""`Operation`: what the record loader needs to know of each step that records pass through."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,9 +22,9 @@ class OperationContext(NamedTuple):
 
 
 class Operation(ABC):
-    """A step of a `DataLoader`. Subclassing it is not supported: wrap a function in one of the built-in ones."""
+    """A step of a `DataLoader`. Subclassing it is not supported: wrap a function in a built-in operation."""
 
-    _holds_records: ClassVar[bool] = False  # It can be saved in mid-input, and so adds a number to the state.
+    _holds_records: ClassVar[bool] = False  # If so, it can be saved in mid-input, and adds a number to the state.
     _is_regular: ClassVar[bool] = True  # How many records it gives follows from how many it takes.
     _is_random: ClassVar[bool] = False  # It uses random numbers.
 
@@ -34,14 +34,15 @@ class Operation(ABC):
         return 1
 
     def _result_count(self, count: int) -> int:
-        """Say how many records a regular operation gives for so many."""
+        """Say how many records a regular operation gives for so many inputs."""
         return count
 
     @abstractmethod
-    def _stage(self, items: Items, context: OperationContext) -> Items: ...
+    def _stage(self, items: Items, context: OperationContext) -> Items:
+        """Transform a stream of items lazily."""
 
     def _saved_text(self) -> str:
-        """Name it, with the settings that a saved position depends on. Checkpoints store this."""
+        """Name the operation, with the settings that a saved position depends on. Checkpoints store this."""
         return "Map"
 
 

@@ -30,7 +30,8 @@ class Pack(Operation):
         drop_remainder: Whether to drop the last pack if it is not full.
     """
 
-    _holds_records, _is_regular = True, False
+    _holds_records = True
+    _is_regular = False
 
     def __init__(
         self,
@@ -76,7 +77,8 @@ class Pack(Operation):
         return self._packs(items, context.start)
 
     def _packs(self, items: Items, start: CursorState) -> Items:
-        fields, truncate = _PackedFields(self), self.overflow == "truncate"
+        fields = _PackedFields(self)
+        truncate = self.overflow == "truncate"
         return packed(
             items, start, self.length, fields.measure, fields.join, truncate=truncate, drop_last=self.drop_remainder
         )
@@ -86,7 +88,7 @@ class Pack(Operation):
 
 
 class _PackedFields:
-    """One run's arrays. Between `measure` and `join`, each has its packing axis first."""
+    """Checks and joins the arrays of one run. Between `measure` and `join`, each array has its packing axis first."""
 
     def __init__(self, pack: Pack) -> None:
         self._pack = pack
@@ -94,6 +96,7 @@ class _PackedFields:
         self._counting = np.arange(pack.length, dtype=np.int32)
 
     def measure(self, record: Any) -> tuple[list[NDArray[Any]], int]:
+        """Return the arrays to pack of a record, and their number of steps."""
         pack = self._pack
         checked_mapping("Pack", record)
         arrays = []
@@ -145,7 +148,9 @@ class _PackedFields:
         return step
 
     def join(self, parts: list[PackPart], room: int) -> dict[str, NDArray[Any]]:
-        pack, result = self._pack, {}
+        """Make one pack of parts of records, with `room` steps of padding."""
+        pack = self._pack
+        result = {}
         for number, (key, axis) in enumerate(pack._axes.items()):
             steps = [arrays[number][start:stop] for arrays, start, stop in parts]
             if room:

@@ -19,17 +19,20 @@ from guideloom.loader.records._chain import OperationChain
 from guideloom.loader.records._grain import GrainSampler
 from guideloom.views import Info, refuse_flaws
 
-_LONGEST_STATE = 2**20
+_LONGEST_STATE = 2**26
 
 
 class PassPosition:
-    """An iterator moves it, and the loader reads it. It holds no workers, so they stop when a loop is left.
+    """How far a pass is. An iterator moves it, and the loader reads it.
 
-    The cursor's epoch counts whole passes, each of `num_epochs` epochs. Only `set_epoch` changes it.
+    It holds no workers, so they stop when a loop is left. The cursor's epoch counts whole passes, each of `num_epochs`
+    epochs. Only `set_epoch` changes it.
     """
 
-    def __init__(self, chain: OperationChain, settings: dict[str, Any], data: Info, shards_were_found: bool) -> None:
-        self.chain, self._settings, self.data = chain, settings, data
+    def __init__(self, chain: OperationChain, settings: dict[str, Any], info: Info, shards_were_found: bool) -> None:
+        self.chain = chain
+        self.info = info
+        self._loader_settings = settings
         self._shards_were_found = shards_were_found
         self.cursor = Cursor(len(chain.beginning))
         self.is_restored = self.has_ended = False
@@ -44,18 +47,20 @@ class PassPosition:
 
     def start_pass(self, number: int) -> None:
         self.cursor.move_to(number)
-        self.has_ended, self._first_offset = False, 0
+        self.has_ended = False
+        self._first_offset = 0
 
     def saved(self) -> str:
-        return json.dumps(self._state())
+        """Return the state, as JSON."""
+        return json.dumps(self._current_state())
 
     def restore(self, state: bytes | str) -> None:
-        current = self._state()
+        current = self._current_state()
         saved = check_state(_parsed(state), current)
         # Operations that hold records back have used some beyond the offset, and a sampler may have used any.
-        is_exact = self.data.endless and not any(saved["skips"]) and not isinstance(self.chain.order, GrainSampler)
+        is_exact = self.info.endless and not any(saved["skips"]) and not isinstance(self.chain.order, GrainSampler)
         position = self.first + saved["offset"] if is_exact else None
-        if changes := differences(saved, self._pass_settings(), self.data.description, position):
+        if changes := differences(saved, self._pass_settings(), self.info.description, position):
             raise CheckpointError(
                 f"The state belongs to other data or settings: {changes}. Change them back to resume."
                 + split_advice(changes)
@@ -64,10 +69,12 @@ class PassPosition:
         skips = saved["skips"]
         if len(skips) != len(current["skips"]) or not all(type(skip) is int and skip >= 0 for skip in skips):
             raise CheckpointError(f"The state's skips must be {len(current['skips'])} whole numbers.")
-        check_planned_amendments(saved, self.data.description)
-        refuse_flaws(self.data.flaws_since(saved["view"]))
-        self.cursor.state, self._first_offset = (saved["offset"], *skips), saved["offset"]
-        self.is_restored, self.has_ended = True, False
+        check_planned_amendments(saved, self.info.description)
+        refuse_flaws(self.info.flaws_since(saved["view"]))
+        self.cursor.state = (saved["offset"], *skips)
+        self._first_offset = saved["offset"]
+        self.is_restored = True
+        self.has_ended = False
 
     def _check_shards(self, saved: dict[str, Any]) -> None:
         if self._shards_were_found and saved["shard_count"] == 1 < self.chain.shard_count:
@@ -76,27 +83,30 @@ class PassPosition:
                 "processes. To divide the rest between them, pass shard_index and shard_count. For each to go on with "
                 "all of it, pass shard_count=1."
             )
-        if (changes := differences(saved, self._shards())) and (culprit := self._out_of_step()):
+        if (changes := differences(saved, self._shard_entries())) and (culprit := self._out_of_step()):
             raise CheckpointError(
                 f"The state belongs to another shard: {changes}. After {culprit}, each shard has a position "
                 "of its own, so keep the number of shards and give each the state that it saved."
             )
 
-    def _state(self) -> dict[str, Any]:
-        chain, (offset, *skips) = self.chain, self.cursor.state
+    def _current_state(self) -> dict[str, Any]:
+        chain = self.chain
+        offset, *skips = self.cursor.state
         if not self._out_of_step():
-            # Count a short last batch as whole, or a shard that ran out first would leave others' records as unread.
+            # Count a short last batch as whole. Otherwise a shard that ran out first would see the rest as unread.
             step = chain.shard_count * math.prod(operation._group_size or 1 for operation in chain.operations)
             offset += (self._first_offset - offset) % step
-        settings = identity(self.data.description) | self._pass_settings()
-        return {"version": STATE_VERSION, "offset": offset, "skips": skips, **self._shards(), **settings}
+        settings = identity(self.info.description) | self._pass_settings()
+        return {"version": STATE_VERSION, "offset": offset, "skips": skips, **self._shard_entries(), **settings}
 
     def _pass_settings(self) -> dict[str, Any]:
         if not self.first:
-            return self._settings
-        return self._settings | {"order": f"{self._settings['order']}, after set_epoch({self.cursor.epoch})"}
+            return self._loader_settings
+        return self._loader_settings | {
+            "order": f"{self._loader_settings['order']}, after set_epoch({self.cursor.epoch})"
+        }
 
-    def _shards(self) -> dict[str, int]:
+    def _shard_entries(self) -> dict[str, int]:
         return {"shard_index": self.chain.shard_index, "shard_count": self.chain.shard_count}
 
     def _out_of_step(self) -> str | None:

@@ -1,8 +1,8 @@
-"""Sequential stages, whose items travel with the state that resumes just after them.
+"""The loops behind the operations. An *item* is a value, its key, and the state that resumes just after it.
 
-A state is a tuple of integers: the source's position, and one more for each buffering stage on the way. Such a stage
+A state is a tuple of integers: the source's position, and one more for each stage that holds records. Such a stage
 hands on the upstream state *before* its oldest unfinished input, and how much of that input it has emitted. Restoring
-rewinds to that input and skips, so a state never holds a record. A buffering stage's `start` is the state to resume
+rewinds to that input and skips, so a state never holds a record. Such a stage's `start` is the state to resume
 from, up to and including its own number.
 
 An item's key tells it from all others, wherever the run began and however it was divided between workers: the
@@ -22,15 +22,21 @@ Items: TypeAlias = Iterator[Item]
 PackPart: TypeAlias = tuple[Any, int, int]  # A value, and the range of its steps that goes into a pack.
 
 
+def position_of_item(item: Item) -> int:
+    """Return the position of the last source record in an item."""
+    _, item_key, _ = item
+    return item_key[0]
+
+
 def batched(items: Items, size: int, drop_last: bool, collate: Callable[[list[Any]], Any]) -> Items:
-    """Turn groups into single items. Nothing is held between two of them, so the state does not grow."""
+    """Turn groups into single items. Nothing is held between two groups, so the state gains no number."""
     for group in groups(items, size, drop_last):
         _, item_key, state = group[-1]
         yield collate([item[0] for item in group]), item_key, state
 
 
 def expanded(items: Items, start: CursorState, expand: Callable[[Any], Sequence[Any]]) -> Items:
-    """Turn each item into any number."""
+    """Turn each item into any number of items."""
     before, skip = start[:-1], start[-1]
     for value, item_key, state in items:
         parts = expand(value)
@@ -50,6 +56,7 @@ def mapped_in_groups(
 
 
 def _handed_out(results: list[tuple[Any, ItemKey]], skip: int, before: CursorState, after: CursorState) -> Items:
+    """Yield the results of one input, less the first `skip`. `before` and `after` are the states around that input."""
     _check_skip(skip, len(results))
     for done, (value, item_key) in enumerate(results[skip:], skip + 1):
         yield value, item_key, (*before, done) if done < len(results) else (*after, 0)
@@ -80,15 +87,16 @@ def packed(
             stop = skip + room
             parts.append((value, skip, stop))
             skip = size if truncate else stop
-            yield join(parts, 0), (*item_key, stop), (*before, skip) if skip < size else (*state, 0)
+            resume_from = (*before, skip) if skip < size else (*state, 0)
+            yield join(parts, 0), (*item_key, stop), resume_from
             parts, room = [], length
         if skip < size:
             parts.append((value, skip, size))
             room -= size - skip
-            last = (*item_key, size)
+            last_key = (*item_key, size)
         before, skip = state, 0
     if parts and not drop_last:
-        yield join(parts, room), last, (*before, 0)
+        yield join(parts, room), last_key, (*before, 0)
 
 
 def _check_skip(skip: int, size: int) -> None:

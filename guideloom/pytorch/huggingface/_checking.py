@@ -33,7 +33,7 @@ class CheckingTrainer(WeighingTrainer, ResumingTrainer):
     _is_first_step = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        self._fitting_tokenizers: set[str] = set()  # By their fingerprints. Comparing one can take seconds.
+        self._fitting_tokenizers: set[str] = set()  # By fingerprint, since a comparison can take seconds.
         self._model_flaws: dict[tuple[Any, ...], str | None] = {}  # By the way in which a batch marks its documents.
         super().__init__(*arguments, **options)
 
@@ -43,13 +43,14 @@ class CheckingTrainer(WeighingTrainer, ResumingTrainer):
         return data if isinstance(data, View) else None
 
     def _has_own_loss(self) -> bool:
+        """Say whether a subclass of the user's overrides `compute_loss`."""
         return type(self).compute_loss is not type(self)._library_loss
 
     def _has_own_collator(self) -> bool:
         return self.data_collator not in (self._default_collator, transformers.default_data_collator)
 
     def _check_run(self, is_collated: bool) -> None:
-        """Check the training data, and any that the run will be evaluated on, so that it does not fail hours later."""
+        """Check the training data, and the evaluation data too, so that the run does not fail hours later."""
         self._is_first_step = True
         if (view := self._train_view()) is not None:
             self._check_view(view, is_collated)
@@ -99,7 +100,7 @@ class CheckingTrainer(WeighingTrainer, ResumingTrainer):
     def _watching_labels(self, view: View[Any] | None) -> Iterator[None]:
         """Refuse a loss of the user's that hands shifted labels on to a model of transformers."""
 
-        def look(_: Any, arguments: Any, inputs: Mapping[str, Any]) -> None:
+        def check_inputs(_: Any, arguments: Any, inputs: Mapping[str, Any]) -> None:
             if inputs.get("labels") is not None and inputs.get("shift_labels") is None:
                 self._refuse_flaw(
                     f"compute_loss gives the model its labels. {SHIFTED_TWICE} Or, if the loss is all your own, take "
@@ -108,7 +109,7 @@ class CheckingTrainer(WeighingTrainer, ResumingTrainer):
 
         shifts = any(isinstance(each, transformers.PreTrainedModel) for each in self.model.modules())
         if shifts and has_shifted_labels(view) and self._has_own_loss() and self.compute_loss_func is None:
-            with self.model.register_forward_pre_hook(look, with_kwargs=True):
+            with self.model.register_forward_pre_hook(check_inputs, with_kwargs=True):
                 yield
         else:
             yield

@@ -18,6 +18,7 @@ FILLER = "guideloom_filler"  # The key that marks a batch which must teach nothi
 
 
 def chained(first: Collator, then: Callable[[Any], Any], samples: list[Any]) -> Any:
+    """Apply two functions in turn. Unlike a lambda, a `partial` of this can go to a worker process."""
     return then(first(samples))
 
 
@@ -26,7 +27,7 @@ def as_tensors(collate: Collator, samples: list[Any]) -> Any:
 
 
 def or_filler(collator: Collator, view: UncheckedSamples, samples: list[Any]) -> Any:
-    """Apply a collator, which need not know what to do with no samples."""
+    """Apply a collator. If this rank has no samples, collate the view's first instead, and mark it as a filler."""
     batch = collator(samples or [view[0]])
     if not samples:
         batch[FILLER] = True
@@ -35,7 +36,7 @@ def or_filler(collator: Collator, view: UncheckedSamples, samples: list[Any]) ->
     return batch
 
 
-def checked(collator: Collator, refuse: Callable[[str], None], samples: list[Any]) -> Any:
+def collate_checked(collator: Collator, refuse: Callable[[str], None], samples: list[Any]) -> Any:
     """Apply a user's collator, and refuse a batch that has lost the samples' loss mask or their documents' starts."""
     tokens, labels, positions = (_joined(samples, key) for key in ("input_ids", "labels", "position_ids"))
     firsts = _joined(samples, "input_ids", stop=1)  # Taken now, since a collator may change the samples.
@@ -72,8 +73,9 @@ def _joined(samples: list[Any], key: str, stop: int | None = None) -> Ints:
 
 
 def _learns_more(made: Any, tokens: Ints, labels: Ints, firsts: Ints) -> bool:
-    """Compare how often each token is a target: a collator may reorder, pad, join and cut the rows.
+    """Say whether the labels that a collator `made` have targets that the samples' labels lack.
 
+    A collator may reorder, pad, join and cut the rows, so this compares how often each token is a target.
     A row's first token may always be a label, since nothing comes before it to predict it.
     """
     if not isinstance(made, torch.Tensor) or made.ndim != 2 or made.is_floating_point() or IGNORED not in labels:
@@ -88,7 +90,7 @@ def _learns_more(made: Any, tokens: Ints, labels: Ints, firsts: Ints) -> bool:
 
 
 def _has_fewer_starts(batch: Mapping[str, Any], starts: int, tokens: int) -> bool:
-    """A batch may mark its documents in another way, and may have cut some off."""
+    """Say whether a batch has lost documents' starts. It may mark them in another way, or have cut some rows."""
     if "cu_seq_lens_q" in batch or getattr(batch.get("attention_mask"), "ndim", 0) > 2:
         return False
     if "position_ids" not in batch:
@@ -97,8 +99,8 @@ def _has_fewer_starts(batch: Mapping[str, Any], starts: int, tokens: int) -> boo
     return positions.numel() >= tokens and int((positions == 0).sum()) < starts
 
 
-def filled(batch: Any) -> Any:
-    """Give a batch of tensors that has no sample one, without a label: all ranks must take part in every step."""
+def with_filler_row(batch: Any) -> Any:
+    """Give an empty batch of tensors one filler row, without a label: all ranks must take part in every step."""
     entries = batch.items() if isinstance(batch, Mapping) else ()
     tensors = {key: value for key, value in entries if isinstance(value, torch.Tensor) and value.ndim}
     if not tensors or any(map(len, tensors.values())):
@@ -111,11 +113,12 @@ def _filler_row(key: str, like: torch.Tensor) -> torch.Tensor:
     return like.new_full((1, *like.shape[1:]), value)
 
 
-def widened(multiple: int, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Pad a padded batch further, to a width that is a multiple."""
+def padded_to_multiple(multiple: int, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Pad a padded batch further, to a width that is a multiple of `multiple`."""
     if "attention_mask" not in batch:
         return batch
-    shape, wider = batch["attention_mask"].shape, dict(batch)
+    shape = batch["attention_mask"].shape
+    wider = dict(batch)
     for key, values in batch.items():
         if isinstance(values, torch.Tensor) and values.shape[:2] == shape:
             more = (shape[0], -shape[1] % multiple, *values.shape[2:])
@@ -132,7 +135,8 @@ def with_label_column(batch: Any) -> Any:
         raise TypeError(
             f"The batch's {key!r} is text, and a model needs numbers. Store each class's number with add_column."
         )
-    if not isinstance(labels := batch[key], torch.Tensor) or labels.ndim != 1:
+    labels = batch[key]
+    if not isinstance(labels, torch.Tensor) or labels.ndim != 1:
         return batch
     others = {name: values for name, values in batch.items() if name != key}
     return others | {"labels": labels.float() if labels.is_floating_point() else labels.long()}

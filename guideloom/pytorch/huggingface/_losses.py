@@ -14,8 +14,9 @@ from guideloom.pytorch.huggingface._probing import probe, replaced
 
 
 class WeighingTrainer(transformers.Trainer):  # type: ignore[misc]
-    """transformers counts an update's targets, and takes any model with `**kwargs` to divide its loss by that count.
+    """Corrects the loss of a model that returns a mean.
 
+    transformers counts an update's targets, and assumes that any model with `**kwargs` divides its loss by that count.
     Classifiers and many others return a mean, so their loss would grow with the processes and the accumulated steps.
     """
 
@@ -32,7 +33,7 @@ class WeighingTrainer(transformers.Trainer):  # type: ignore[misc]
         return (result[0] * factor, result[1]) if return_outputs else result * factor
 
     def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
-        """Have a filler teach nothing, whatever the loss makes of it."""
+        """Give a filler batch no gradient, whatever the loss makes of it."""
         with ExitStack() as changes:
             if isinstance(inputs, Mapping) and FILLER in inputs:
                 loss = self.compute_loss
@@ -54,9 +55,10 @@ class WeighingTrainer(transformers.Trainer):  # type: ignore[misc]
         is_whole_update = args.world_size == args.gradient_accumulation_steps == 1 and args.n_gpu <= 1
         if total is None or is_whole_update or self.loss_is_scaled_for_ga is False:
             return None
-        if not isinstance(labels := inputs.get("labels"), torch.Tensor):
+        labels = inputs.get("labels")
+        if not isinstance(labels, torch.Tensor):
             return None
-        if self.compute_loss_func is not None:  # Accumulation is the function's own affair, but the processes are not.
+        if self.compute_loss_func is not None:  # The function must handle accumulation, but not the processes.
             copies = args.world_size // self.get_tp_size()
             is_multiplied = labels.ndim == 1 and args.average_tokens_across_devices and copies > 1
             return 1 / copies if is_multiplied and self._is_a_mean(inputs) else None
@@ -74,6 +76,7 @@ class WeighingTrainer(transformers.Trainer):  # type: ignore[misc]
         return self._returns_mean
 
     def _loss_for(self, inputs: Mapping[str, Any], count: int) -> float:
+        """Probe the loss of a batch, if it is told that the update has so many targets."""
         inputs = dict(inputs)
         labels = inputs.pop("labels")
         labels = labels.masked_fill(labels == IGNORED, 0)  # A filler has no target, and so no loss to compare.

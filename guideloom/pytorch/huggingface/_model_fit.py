@@ -34,7 +34,7 @@ def stored_views(view: View[Any]) -> list[StoredView]:
 
 
 def some_samples(view: View[Any], count: int = 1) -> list[Mapping[str, Any]]:
-    """Read about so many samples that are dicts, as they are before any map. Each source gives at least its first."""
+    """Read about `count` samples that are dicts, as they are before any map. Each source gives at least one."""
     sources = [each for each in stored_views(view) if each.info.length]
     samples: list[Any] = []
     for source in sources:

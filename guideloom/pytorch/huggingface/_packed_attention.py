@@ -32,7 +32,8 @@ def takes_packs(model: Any, inputs: Any) -> bool:
 
 def has_several_documents(inputs: Mapping[str, Any]) -> bool:
     """Say whether a document begins after another in any row. Padding that a mask marks is no document."""
-    starts, mask = inputs["position_ids"][:, 1:] == 0, inputs.get("attention_mask")
+    starts = inputs["position_ids"][:, 1:] == 0
+    mask = inputs.get("attention_mask")
     if mask is not None and mask.ndim == 2:
         starts = starts & (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
     return bool(starts.any())
@@ -59,7 +60,8 @@ def with_document_boundaries(inputs: Mapping[str, Any], model: Any, gpus: int) -
 
 def mask_flaw(model: Any, inputs: Mapping[str, Any]) -> str | None:
     """Say why the batch's mask would join packed documents, if it would."""
-    mask, flash = inputs.get("attention_mask"), is_flash_attention_requested(model.config.get_text_config())
+    mask = inputs.get("attention_mask")
+    flash = is_flash_attention_requested(model.config.get_text_config())
     if mask is None or mask.ndim != 2 or (flash and mask.all()):  # Flash attention drops a mask of all ones.
         return None
     return (
@@ -70,7 +72,8 @@ def mask_flaw(model: Any, inputs: Mapping[str, Any]) -> str | None:
 
 def model_flaw(model: Any, inputs: Mapping[str, Any], is_autocast: bool) -> str | None:
     """Say why the model would join packed documents in batches with these keys, if it would."""
-    name, config = type(unwrap_peft_model(model)).__name__, model.config.get_text_config()
+    name = type(unwrap_peft_model(model)).__name__
+    config = model.config.get_text_config()
     stateful = _STATEFUL_LAYERS.intersection(getattr(config, "layer_types", None) or ())
     if stateful and "seq_idx" not in inputs:  # In a model that is not trained yet, a probe might miss this.
         return (
@@ -85,7 +88,7 @@ def model_flaw(model: Any, inputs: Mapping[str, Any], is_autocast: bool) -> str 
 def _joins_documents(model: Any, inputs: Mapping[str, Any], is_autocast: bool) -> bool:
     """Change the first of two documents, and compare the second's outputs.
 
-    Rounding may change those a little. So the measure is how much they change if the two are one document.
+    Rounding may change the outputs a little. So the yardstick is how much they change if the two documents are joined.
     """
     positions = inputs["position_ids"]
     length = min(8, positions.shape[1] // 2)
@@ -103,7 +106,8 @@ def _joins_documents(model: Any, inputs: Mapping[str, Any], is_autocast: bool) -
         "input_ids": torch.stack([torch.cat([first, last]) for first in (one, other, one, other)]),
         "position_ids": torch.stack([apart, apart, joined, joined]),
     }
-    if (mask := inputs.get("attention_mask")) is not None and mask.ndim == 4:
+    mask = inputs.get("attention_mask")
+    if mask is not None and mask.ndim == 4:
         rows["attention_mask"] = block_causal_mask(rows, mask.dtype if mask.is_floating_point() else None)
     if "seq_idx" in inputs:
         rows["seq_idx"] = segment_ids(rows).to(inputs["seq_idx"].dtype)
@@ -114,7 +118,8 @@ def _joins_documents(model: Any, inputs: Mapping[str, Any], is_autocast: bool) -
     if by_token is None:
         return False
     second = by_token[:, -length:].float()
-    leak, context = (second[0] - second[1]).abs().mean(), (second[2] - second[3]).abs().mean()
+    leak = (second[0] - second[1]).abs().mean()
+    context = (second[2] - second[3]).abs().mean()
     is_coarse = is_autocast or any(each.element_size() < 4 for each in model.parameters())
     return bool(leak > context * (0.03 if is_coarse else 0.001))
 

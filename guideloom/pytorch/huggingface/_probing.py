@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-# The hooks of these libraries make a model work: they gather its shards, or move its weights. Others only watch it.
+# The hooks of these libraries make a model work: they gather its shards, or move its weights. Other hooks only watch.
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "bitsandbytes", "compressed_tensors")
 
 
@@ -43,7 +43,7 @@ def probe(model: Any, inputs: Mapping[str, Any]) -> Any:
 
 
 def _is_of_a_library(hook: Any) -> bool:
-    function = getattr(hook, "func", hook)  # That of a partial.
+    function = getattr(hook, "func", hook)  # A hook may be a partial.
     return str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
 
 

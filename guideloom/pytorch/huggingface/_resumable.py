@@ -1,4 +1,4 @@
-"""`resumable`: joining our `Trainer` to a subclass of the library's."""
+"""`resumable`: joining our `Trainer` to another subclass of `transformers.Trainer`."""
 
 from functools import cache
 from typing import Any
@@ -10,7 +10,7 @@ from guideloom.pytorch.huggingface._trainer import Trainer
 
 @cache
 def resumable(trainer_class: type[Any]) -> type[Any]:
-    """Return a subclass of a trainer that is to it what `Trainer` is to that of transformers.
+    """Return a subclass of a trainer class that takes views and resumes exactly, as `Trainer` does.
 
     The class may be any subclass of `transformers.Trainer` that leaves loading to it, or TRL's `SFTTrainer` or
     `DPOTrainer`, or a subclass of those: `resumable(trl.SFTTrainer)(model, args, train_dataset=view)`.
@@ -23,11 +23,12 @@ def resumable(trainer_class: type[Any]) -> type[Any]:
     if any(base.__module__.startswith("trl.") for base in trainer_class.__mro__):
         from guideloom.pytorch.huggingface._trl import ADAPTERS
 
-        if not (found := [adapter for base, adapter in ADAPTERS.items() if issubclass(trainer_class, base)]):
+        found = [adapter for base, adapter in ADAPTERS.items() if issubclass(trainer_class, base)]
+        if not found:
             raise TypeError(
                 f"Of TRL's trainers, SFTTrainer and DPOTrainer take views. {trainer_class.__name__} is neither. For a "
                 "reward model, give a subclass of transformers.Trainer whose compute_loss scores both sides of a pair."
             )
         ours = found[0]
-    # Ours comes behind the user's class, so it is called with the library's arguments, whatever that one takes.
+    # Our class comes behind the user's, so it gets the library's arguments, whatever the user's class takes.
     return ours if issubclass(ours, trainer_class) else type(trainer_class.__name__, (trainer_class, ours), {})

@@ -30,7 +30,8 @@ def vocabulary_flaw(view: View[Any], tokenizer: Any, model: Any) -> str | None:
     source = next((each for each in stored_views(view) if each.tokenizer), None)
     if source is None or source.tokenizer is None or "vocab_size" not in source.tokenizer:
         return None
-    name, size = source.tokenizer.get("name"), source.tokenizer["vocab_size"]
+    name = source.tokenizer.get("name")
+    size = source.tokenizer["vocab_size"]
     advice = f"Build the data with --tokenizer and the model's name. {_IF_MEANT}"
     if tokenizer is not None:
         if _has_the_ids_of(tokenizer, source):
@@ -69,12 +70,12 @@ def _added_token_flaw(view: View[Any], tokenizer: Any, size: int) -> str | None:
 
 
 def _is_about(size: int, data_size: int) -> bool:
-    """Models round their vocabulary up, and some leave out a few added tokens."""
+    """Say whether two vocabularies' sizes fit. Models round theirs up, and some leave out a few added tokens."""
     return 0.99 * data_size <= size <= max(1.1 * data_size, data_size + 256)
 
 
 def _has_the_ids_of(tokenizer: Any, source: StoredView) -> bool:
-    """Compare more leniently than by fingerprint: a token that was added after the build changes no stored id."""
+    """Say whether the stored ids mean the same to this tokenizer. It may have gained tokens since the build."""
     attributes = source.table.schema.attributes
     stored = attributes["tokenizer"]
     built_with: Tokenizer | None
@@ -88,13 +89,14 @@ def _has_the_ids_of(tokenizer: Any, source: StoredView) -> bool:
         return _is_about(len(tokenizer), stored["vocab_size"])
     if built_with.definition is None:  # Bytes and tiktoken spell their tokens in another way.
         return bool(tokenizer.encode(_TEXT, add_special_tokens=False) == built_with.encode([_TEXT])[0].tolist())
-    vocabulary, size = tokenizer.get_vocab(), built_with.vocab_size
+    vocabulary = tokenizer.get_vocab()
+    size = built_with.vocab_size
     agrees = all(built_with.token_id(token) == id for token, id in vocabulary.items() if id < size)
     return agrees and max(vocabulary.values()) >= size - 1
 
 
 def default_template(template: Any) -> str | None:
-    """A tokenizer has one chat template, or several by name."""
+    """Return the template in use. A tokenizer has one chat template, or several by name."""
     default: str | None = template.get("default") if isinstance(template, dict) else template
     return default
 
@@ -116,7 +118,10 @@ def template_flaw(view: View[Any], tokenizer: Any) -> str | None:
 
 
 def classifier_flaw(view: View[Any], tokenizer: Any, model: Any) -> str | None:
-    """A decoder reads a class at the last token that is not padding, which must be the same in training and in use."""
+    """Say why a classifier would read its class at another token in training than in use, if it would.
+
+    A decoder reads the class at the last token that is not padding.
+    """
     info = shared_view(view).info
     end = (info.samples.tokenizer or {}).get("eos_id")
     if tokenizer is None or end is None or not is_classifier(model) or not hasattr(model, "score"):
@@ -153,10 +158,10 @@ def end_of_turn(view: View[Any], tokenizer: Any) -> int | None:
 
 def stop_at(model: Any, token: int | None) -> None:
     """Add a token to those at which the model stops generating."""
-    if token is None or (config := getattr(model, "generation_config", None)) is None:
+    config = getattr(model, "generation_config", None)
+    if token is None or config is None:
         return
-    stops = config.eos_token_id
-    stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
+    stops = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
     if token not in stops:
         config.eos_token_id = [*stops, token]
 

@@ -16,9 +16,9 @@ from guideloom.pytorch.huggingface._collators import (
     Collator,
     as_tensors,
     chained,
-    checked,
-    filled,
+    collate_checked,
     or_filler,
+    with_filler_row,
     with_label_column,
 )
 from guideloom.pytorch.huggingface._model_fit import (
@@ -131,7 +131,7 @@ class Trainer(CheckingTrainer):
                 f"parallelism only {world_size} may differ. Make it without rank and world_size."
             )
         if control.settings.collate_fn is not None:
-            collator: Collator = partial(checked, control.settings.collate_fn, self._refuse_flaw)
+            collator: Collator = partial(collate_checked, control.settings.collate_fn, self._refuse_flaw)
             if isinstance(loader.dataset, View):
                 collator = partial(or_filler, collator, UncheckedSamples(loader.dataset))
             control.change(checked_collate_fn=collator)
@@ -141,13 +141,14 @@ class Trainer(CheckingTrainer):
         return loader
 
     def _data_ranks(self) -> tuple[int, int]:
-        """Return this process's rank among those that read different data, and their number."""
+        """Return this process's rank among the processes that read different data, and their number."""
         peers = self.get_tp_size() * self.get_cp_size()  # They are neighbours, and need the same batch.
         return self.args.process_index // peers, self.args.world_size // peers
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *more: Any, **options: Any) -> Any:
         """Take the batches of one update, in the form that the loss needs."""
-        return super().get_batch_samples(map(self._input_finisher(), map(filled, epoch_iterator)), *more, **options)
+        batches = map(self._input_finisher(), map(with_filler_row, epoch_iterator))
+        return super().get_batch_samples(batches, *more, **options)
 
     def _prepare_for_training(self, *arguments: Any, **options: Any) -> Any:
         """Undo what an earlier evaluation did. Accelerate would take the model as prepared, and share no gradient."""
@@ -181,7 +182,8 @@ class Trainer(CheckingTrainer):
         """Save the model, with the data's chat template if the tokenizer has none."""
         self._give_chat_template()
         super().save_model(output_dir, *more, **options)
-        if self.args.should_save and tokenizer_of(self) is None and (template := self._chat_template()):
+        template = self._chat_template()
+        if template and self.args.should_save and tokenizer_of(self) is None:
             save_template(template, output_dir or self.args.output_dir)
 
     def _chat_template(self) -> Any:
@@ -195,15 +197,15 @@ class Trainer(CheckingTrainer):
             tokenizer.chat_template = self._chat_template()
 
     def _input_finisher(self) -> Callable[[Any], Any]:
-        """Return what turns a view's batch into the inputs of the library's loss. The user's own gets it as it is."""
+        """Return what turns a view's batch into the inputs of the library's loss. A user's loss gets it as it is."""
         is_plain = self._model_inputs is with_label_column
         return _unchanged if is_plain and self._has_own_loss() else self._model_inputs
 
     def _collator_for(self, view: View[Any]) -> Collator:
-        """Return the user's collator, or else one that takes this view's samples."""
+        """Return the user's collator, or else a collator that takes this view's samples."""
         info = shared_view(view).info
         if self._has_own_collator():
-            return partial(checked, self.data_collator, self._refuse_flaw)
+            return partial(collate_checked, self.data_collator, self._refuse_flaw)
         if info.runs_user_code and not info.samples.pad:
             collator: Collator = transformers.default_data_collator
             return collator
@@ -211,7 +213,7 @@ class Trainer(CheckingTrainer):
 
     @contextmanager
     def _collating(self, view: View[Any]) -> Iterator[None]:
-        """Make loaders whose batches are those of training, in order. Code of the user's or TRL's gets all keys."""
+        """Have evaluation loaders collate as training does, in order. A user's or TRL's code gets all keys."""
         is_plain = not self._has_own_collator() and type(self).compute_loss is Trainer.compute_loss
         removes = self.args.remove_unused_columns and is_plain
         if removes:

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from guideloom._core.kernels import IGNORED
 from guideloom.pytorch._stateful_loader import StatefulDataLoader
-from guideloom.pytorch.huggingface._collators import FILLER, chained, widened
+from guideloom.pytorch.huggingface._collators import FILLER, chained, padded_to_multiple
 from guideloom.pytorch.huggingface._probing import replaced
 from guideloom.pytorch.huggingface._tokenizer_fit import end_of_turn, stop_at
 from guideloom.pytorch.huggingface._trainer import Trainer
@@ -36,7 +36,7 @@ _REFUSED = {
 
 
 class _OnViews:
-    """Stands before one of TRL's trainers, after which comes our `Trainer`."""
+    """A mixin that comes first among a class's bases, before a trainer of TRL and then our `Trainer`."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         given = inspect.signature(super().__init__).bind(*arguments, **options)
@@ -47,7 +47,7 @@ class _OnViews:
         given.arguments["train_dataset"] = self._stand_in = datasets.Dataset.from_dict({"input_ids": [[0]]})
         super().__init__(*given.args, **given.kwargs)
         self.train_dataset = data
-        if given.arguments.get("data_collator") is None:  # TRL has made its own, which is for its own datasets.
+        if given.arguments.get("data_collator") is None:  # TRL has made a collator, which is for its own datasets.
             self._default_collator = self.data_collator  # type: ignore[attr-defined]
 
     @staticmethod
@@ -68,12 +68,11 @@ class _OnViews:
     def _input_finisher(self) -> Callable[[Any], Any]:
         """Follow `pad_to_multiple_of`, as TRL's collators do. On some GPUs it is on by default."""
         trainer: Any = super()
-        finish, multiple = trainer._input_finisher(), self.args.pad_to_multiple_of  # type: ignore[attr-defined]
-        return (
-            partial(chained, finish, partial(widened, multiple))
-            if multiple and not trainer._has_own_collator()
-            else finish
-        )
+        finish: Callable[[Any], Any] = trainer._input_finisher()
+        multiple = self.args.pad_to_multiple_of  # type: ignore[attr-defined]
+        if not multiple or trainer._has_own_collator():
+            return finish
+        return partial(chained, finish, partial(padded_to_multiple, multiple))
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if dataset is self._stand_in or isinstance(dataset, View):
@@ -88,7 +87,8 @@ class SFTTrainer(_OnViews, trl.SFTTrainer, Trainer):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        if (view := self._train_view()) is None:
+        view = self._train_view()
+        if view is None:
             return
         ending = end_of_turn(view, self._tokenizer)
         stop_at(self.model, ending)  # TRL does so when it is made, too.
@@ -120,7 +120,7 @@ class DPOTrainer(_OnViews, trl.DPOTrainer, Trainer):
 
     @staticmethod
     def _model_inputs(batch: Any) -> Any:
-        """Stack all the chosen sides on all the rejected ones."""
+        """Stack all the chosen sides on all the rejected sides."""
         if "completion_mask" in batch:  # The user's collator has done that.
             return batch
         if "chosen_input_ids" not in batch:

@@ -21,10 +21,10 @@ from guideloom.views.order._keys import derive_key
 
 MAX_LENGTH = 2**62
 _MASK = 2**64 - 1
-_SMALL = 4096
+_SMALL = 4096  # Up to this length, a permutation gets more rounds.
 _FEW = 12  # Up to this many values, Python's integers beat NumPy's call overhead.
-_MANY = 1024  # From this many on, a round's shifts are looked up,
-_WIDEST_TABLE = 2**16  # unless the grid is wider than this. The tables take 2 MiB at most.
+_MANY = 1024  # From this many values on, a round's shifts are looked up in tables.
+_WIDEST_TABLE = 2**16  # A wider grid gets no tables, so they take 2 MiB at most.
 
 
 def mix_bits(value: Any, key: Any) -> Any:
@@ -39,6 +39,7 @@ def _modulo(value: Any, modulus: Any) -> Any:
 
 
 def _rounds(value: Any, width: Any, height: Any, keys: Iterable[tuple[Any, Any]]) -> Any:
+    """Permute the cells of a grid. Like `mix_bits`, this works on ints and on arrays."""
     row, column = value // width, _modulo(value, width)
     for row_key, column_key in keys:
         row = _modulo(row + mix_bits(column, row_key), height)
@@ -59,15 +60,19 @@ def shuffle_each(indices: Ints, lengths: Ints, keys: NDArray[np.uint64], *, undo
 
     These are not the permutations of `FeistelShuffler`, whose keys are too slow to derive for every element.
     """
-    values, step = indices.astype(np.uint64), _rounds_back if undo else _rounds
+    values = indices.astype(np.uint64)
+    step = _rounds_back if undo else _rounds
     widths = 2 * (np.sqrt(lengths).astype(np.int64) // 2 + 1)
     grids = np.stack([lengths, widths, np.maximum(2, -(-lengths // widths))]).view(np.uint64)
     for rounds, chosen in ((8, lengths > _SMALL), (32, (lengths > 1) & (lengths <= _SMALL))):
         salts = [derive_key("feistel round", number) for number in range(rounds)]
-        pairs, walking = list(zip(salts[::2], salts[1::2], strict=True)), chosen.nonzero()[0]
+        pairs = list(zip(salts[::2], salts[1::2], strict=True))
+        walking = chosen.nonzero()[0]
         while walking.size > _FEW:
-            (length, width, height), key = grids[:, walking], keys[walking]
-            values[walking] = moved = step(values[walking], width, height, ((key ^ a, key ^ b) for a, b in pairs))
+            length, width, height = grids[:, walking]
+            key = keys[walking]
+            moved = step(values[walking], width, height, ((key ^ a, key ^ b) for a, b in pairs))
+            values[walking] = moved
             walking = walking[moved >= length]
         for place in walking.tolist():
             length, width, height = grids[:, place].tolist()
@@ -109,7 +114,7 @@ class FeistelShuffler:
     def shuffle(self, index: ArrayLike) -> Ints: ...
     def shuffle(self, index: Any) -> Any:
         """Return where an index goes, or an int64 array for an array of indices."""
-        return self._apply(self._forward, index)
+        return self._cycle_walk(self._forward, index)
 
     @overload
     def unshuffle(self, index: int | np.integer[Any]) -> int: ...
@@ -117,7 +122,7 @@ class FeistelShuffler:
     def unshuffle(self, index: ArrayLike) -> Ints: ...
     def unshuffle(self, index: Any) -> Any:
         """Undo `shuffle`."""
-        return self._apply(self._backward, index)
+        return self._cycle_walk(self._backward, index)
 
     def _forward(self, value: Any) -> Any:
         width, height = self._width, self._height
@@ -133,6 +138,8 @@ class FeistelShuffler:
 
     @cached_property
     def _shifts(self) -> list[tuple[NDArray[np.uint32], NDArray[np.uint32]]]:
+        """For each pair of rounds, the shift of the row by column, and the shift of the column by row."""
+
         def table(size: int, key: int, modulus: int) -> NDArray[np.uint32]:
             return np.asarray(_modulo(mix_bits(np.arange(size, dtype=np.uint64), key), modulus), np.uint32)
 
@@ -141,7 +148,8 @@ class FeistelShuffler:
     def _backward(self, value: Any) -> Any:
         return _rounds_back(value, self._width, self._height, self._keys)
 
-    def _apply(self, step: Callable[[Any], Any], index: Any) -> Any:
+    def _cycle_walk(self, step: Callable[[Any], Any], index: Any) -> Any:
+        """Repeat a step on each index until it falls within the length."""
         indices = checked_indices(index, self.length)
         values = indices.astype(np.uint64).ravel()
         walking = np.arange(values.size)

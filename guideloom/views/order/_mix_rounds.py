@@ -2,11 +2,11 @@
 
 Each source is shuffled in whole blocks, so its draws run through neighbouring samples. The schedule is that of any mix.
 Its slots are cut into rounds, and slot s belongs to lane s % lanes. Within a round, each source's draws are dealt out
-anew: every lane gets a stretch of consecutive ones, in random order. A rank has the same lanes at every step, so it
-reads a few long ranges in a round. No draw changes places with one of another pass.
+anew: every lane gets a stretch of consecutive draws, in random order. A rank has the same lanes at every step, so it
+reads a few long ranges in a round. No draw changes places with a draw of another pass.
 
-An amendment may cut a round short, and leave scattered draws unread. The rounds that follow deal those out first. So
-what a source has given is always all its draws below some *horizon*, less a list that is no longer than a round.
+An amendment may cut a round short, and leave scattered draws unread. The next rounds deal those draws out first.
+So what a source has given is always all its draws below some *horizon*, less a list that is no longer than a round.
 """
 
 from __future__ import annotations
@@ -42,23 +42,26 @@ class Rounds:
     per_unit: Ints  # The samples for each draw of the order.
     orders: Sequence[Passes]
     unread: Sequence[Ints]  # The samples below the horizon that earlier rounds left, in order.
-    _recent: tuple[range, Ints] | None = field(default=None, init=False)
+    _recent: tuple[range, Ints] | None = field(default=None, init=False)  # The last round dealt, and its samples.
 
     @property
     def size(self) -> int:
+        """The slots in a whole round."""
         return self.shuffle.lanes * self.shuffle.block_size
 
     def round_of(self, slot: int) -> range:
-        """Return the slots of the round that has this one. Each epoch begins a round."""
+        """Return the slots of the round that has this slot. Each epoch begins a round."""
         epoch = self.schedule.epoch_of(slot)
         start = slot - (slot - epoch.start) % self.size
         return range(max(start, self.first_slot), min(start + self.size, epoch.stop))
 
     def samples(self, slots: Ints) -> Ints:
         """Return the sample that each slot takes from its source."""
-        samples, waiting = np.empty_like(slots), np.arange(len(slots))
+        samples = np.empty_like(slots)
+        waiting = np.arange(len(slots))
         while len(waiting):
-            round_, recent = self.round_of(int(slots[waiting[0]])), self._recent
+            round_ = self.round_of(int(slots[waiting[0]]))
+            recent = self._recent
             if recent is None or recent[0] != round_:
                 recent = self._recent = round_, self._deal(round_)[1]
             inside = (slots[waiting] >= round_.start) & (slots[waiting] < round_.stop)
@@ -81,7 +84,8 @@ class Rounds:
 
     def unread_at(self, slot: int) -> list[Ints]:
         """Return what each source would leave unread below its horizon, if the rounds ended before this slot."""
-        round_, numbers = self.round_of(slot), np.arange(len(self.firsts))
+        round_ = self.round_of(slot)
+        numbers = np.arange(len(self.firsts))
         turns = self.schedule.count(numbers, np.full_like(numbers, round_.start)) + self.offsets
         sources, samples = self._deal(round_) if slot > round_.start else np.empty((2, 0), np.int64)
         left = []
@@ -97,7 +101,8 @@ class Rounds:
         slots = np.arange(round_.start, round_.stop)
         sources, turns = self.schedule.draws(slots)
         turns += self.offsets[sources]
-        samples, chance = np.empty_like(slots), mix_bits(slots.view(np.uint64), self.key)
+        samples = np.empty_like(slots)
+        chance = mix_bits(slots.view(np.uint64), self.key)
         by_lane = np.lexsort((chance, _lane_ranks(self.shuffle.lanes)[slots % self.shuffle.lanes], sources))
         ends = np.bincount(sources).cumsum()
         for source, own in enumerate(np.split(by_lane, ends[:-1])):
@@ -105,7 +110,7 @@ class Rounds:
                 continue
             first, unread = int(self.firsts[source]), self.unread[source]
             passes = self.orders[source].passes_of(turns[own] // self.per_unit[source])
-            # The very first turn keeps its sample, since after a change of length that one begins with padding.
+            # The very first turn keeps its sample, since after a change of length that sample begins with padding.
             own = own[np.lexsort((passes, turns[own] != first))]
             dealt = turns[own].min() + np.arange(len(own))
             is_early = dealt < first + len(unread)

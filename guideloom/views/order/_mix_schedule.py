@@ -52,7 +52,7 @@ def _below(bits: Any, limit: Ints) -> Ints:
     return number
 
 
-class _Tree:
+class _StageTree:
     """Deals the slots of one stage. Node n has the children 2n and 2n + 1, and the root is node 1."""
 
     def __init__(self, counts: Sequence[int]) -> None:
@@ -62,12 +62,13 @@ class _Tree:
         totals[leaves : leaves + len(counts)] = counts
         for node in range(leaves - 1, 0, -1):
             totals[node] = totals[2 * node] + totals[2 * node + 1]
-        self._total, self._fewer = totals[:leaves], np.minimum(totals[0::2], totals[1::2])
+        self._total = totals[:leaves]
+        self._fewer = np.minimum(totals[0::2], totals[1::2])  # The slots of each node's smaller child.
         self._left_is_fewer = totals[0::2] < totals[1::2]
         self._block = -(-self._total // np.maximum(self._fewer, 1))
 
     def deal(self, slots: Ints, keys: Any) -> tuple[Ints, Ints]:
-        """Return each slot's source, and how many slots before it have the same one."""
+        """Return each slot's source, and how many earlier slots have that source."""
         nodes = np.ones(len(slots), np.int64)
         for _ in range(self._depth):
             taken, before = self._to_fewer(nodes, slots, keys)
@@ -79,19 +80,22 @@ class _Tree:
         """Return how many of the slots before each of these go to its given source."""
         leaves = sources + 2**self._depth
         for level in range(self._depth, 0, -1):
-            nodes, is_right = leaves >> level, (leaves >> (level - 1)) % 2 == 1
-            before, inside = self._fewer[nodes], slots < self._total[nodes]
+            nodes = leaves >> level
+            is_right = (leaves >> (level - 1)) % 2 == 1
+            before = self._fewer[nodes]
+            inside = slots < self._total[nodes]
             before[inside] = self._to_fewer(nodes[inside], slots[inside], keys[inside])[1]
             slots = np.where(is_right ^ self._left_is_fewer[nodes], before, slots - before)
         return slots
 
     def _to_fewer(self, nodes: Ints, slots: Ints, keys: Any) -> tuple[Any, Ints]:
-        """Say whether each node gives this slot to its smaller child, and how many it gave that before."""
+        """Say whether each node gives this slot to its smaller child, and how many slots it gave that child before."""
         total, fewer, size = self._total[nodes], self._fewer[nodes], self._block[nodes]
         block, place = np.divmod(slots, size)
         start = slots - place
         size = np.minimum(size, total - start)
-        key, block = mix_bits(nodes.view(np.uint64), keys), block.view(np.uint64) * 2
+        key = mix_bits(nodes.view(np.uint64), keys)
+        block = block.view(np.uint64) * 2
         due, remainder = _divide(start, fewer, total)
         before = due + (remainder + _below(mix_bits(block, key), total) >= total)
         inside = due + (remainder + size * fewer + _below(mix_bits(block + 2, key), total)) // total - before
@@ -104,8 +108,9 @@ class Mixture:
 
     def __init__(self, counts: Sequence[Sequence[int]], seed: int) -> None:
         table = np.array(counts, np.int64)
-        self._trees = [_Tree(row) for row in counts]
-        self._earlier, self._each_epoch = table.cumsum(0) - table, table.sum(0)
+        self._trees = [_StageTree(row) for row in counts]
+        self._earlier = table.cumsum(0) - table  # For each stage, every source's slots in the stages before it.
+        self._each_epoch = table.sum(0)
         self._ends = table.sum(1).cumsum()
         self._starts = self._ends - table.sum(1)
         self._stage_keys = [derive_key("mix stage", seed, stage) for stage in range(len(counts))]
@@ -127,12 +132,12 @@ class Mixture:
         return counts
 
     def epoch_of(self, slot: int) -> range:
-        """Return the slots of the epoch that has this one."""
+        """Return the slots of the epoch that has this slot."""
         length = int(self._ends[-1])
         return range(slot - slot % length, slot - slot % length + length)
 
     def _by_stage(self, slots: Ints) -> Iterator[tuple[Any, int, Ints, Any, Ints]]:
-        """Yield which of the slots lie in a stage, its number, and their places in it, keys and epochs."""
+        """Yield for each stage: a mask of its slots, its number, and those slots' places in it, keys and epochs."""
         epochs, slots = np.divmod(slots, self._ends[-1])
         stages = self._ends.searchsorted(slots, "right")
         for stage in np.bincount(stages).nonzero()[0].tolist():
@@ -142,7 +147,7 @@ class Mixture:
 
 
 class Handover:
-    """One mixture for the slots before `end`, and then another from its beginning. It works as a `Mixture` does."""
+    """One mixture for the slots before `end`, then a second mixture from its start. It has a `Mixture`'s methods."""
 
     def __init__(self, first: "Mixture | Handover", end: int, then: Mixture, sources: int) -> None:
         self._first, self._end, self._then = first, end, then

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import guideloom as gl
+from guideloom import data
 from guideloom.errors import ClosedError
-from guideloom.loader import records as data
 
 
 def noisy(samples):
