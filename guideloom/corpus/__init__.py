@@ -1,12 +1,11 @@
-"""Jobs over a whole corpus: making a dataset of text or any other data, and marking duplicates and overlaps."""
+"""Jobs over a whole corpus. Each goes shard by shard on any number of workers, and a rerun goes on where it stopped.
 
-from guideloom.corpus.make._build import build
-from guideloom.corpus.make._convert import convert
-from guideloom.corpus.make._summary import BadRecord, BuildSummary
-from guideloom.corpus.make._write import write
-from guideloom.corpus.marks._dedup import dedup
-from guideloom.corpus.marks._marking import MarkExample, MarkReport, Place
-from guideloom.corpus.marks._overlap import overlap
-from guideloom.storage import Match, search
+make/   `build`, `write` and `convert` make a dataset
+marks/  `dedup` and `overlap` mark its documents in a column
+jobs/   What all jobs share: runners, parts, notes and progress
+"""
+
+from guideloom.corpus.make import BadRecord, BuildSummary, build, convert, write
+from guideloom.corpus.marks import MarkExample, MarkReport, Place, dedup, overlap
 
 __all__ = ["BadRecord", "BuildSummary", "MarkExample", "MarkReport", "Place", "build", "dedup", "overlap", "write"]

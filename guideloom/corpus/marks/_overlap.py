@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import pairwise
@@ -10,14 +10,16 @@ from typing import Any, get_args
 
 import numpy as np
 
-from guideloom._core import Ints, Progress, whole_number
+from guideloom._core import ProgressArgument, shown, whole_number
 from guideloom._ingest.tokenizers import IdsOnly, Tokenizer
 from guideloom._io import run
-from guideloom.corpus.marks._benchmark import Short, read_texts, texts_to_match
-from guideloom.corpus.marks._marking import MarkExample, Marking, MarkReport, Place, storage_to_mark
+from guideloom.corpus.jobs import Advance, RunnerOptions, whole_dataset
+from guideloom.corpus.marks._benchmark_texts import OnShort, read_texts, texts_to_match
+from guideloom.corpus.marks._mark_report import MarkExample, MarkReport, Place
+from guideloom.corpus.marks._marking import MARKS, Marking
 from guideloom.corpus.marks._words import RunIndex, words_of
 from guideloom.errors import SchemaError
-from guideloom.storage import Part, Storage, read_part, stored_tokenizer
+from guideloom.storage import Part, Storage, StorageSpec, read_part, stored_tokenizer
 from guideloom.storage.formats import token_field
 
 
@@ -27,7 +29,7 @@ def overlap(
     *,
     column: str,
     words: int = 13,
-    short: Short = "error",
+    short: OnShort = "error",
     text_field: str | Sequence[str] = "text",
     tokenizer: Any = None,
     encoding: str | None = None,
@@ -36,7 +38,7 @@ def overlap(
     executor: Executor | None = None,
     scheduler: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Progress | None = None,
+    progress: ProgressArgument = None,
 ) -> MarkReport:
     """Write a column that is true where a document shares a run of words with one of some texts.
 
@@ -58,44 +60,54 @@ def overlap(
         executor: As for `build`.
         scheduler: As for `build`.
         storage_options: Passed to fsspec, for the dataset and the texts that are URLs.
-        progress: Is called with the bytes done and their total.
+        progress: As for `build`.
     """
-    storage, words = storage_to_mark(dataset, storage_options), whole_number("words", words, 1, 1000)
+    spec = whole_dataset(dataset, storage_options)
+    words = whole_number("words", words, 1, 1000)
+    runner_options = RunnerOptions(workers, executor, scheduler)
+    if isinstance(texts, Storage):
+        raise TypeError(f"texts must name files of texts, not {texts!r}.")
     paths = [texts] if isinstance(texts, str | os.PathLike) else list(texts)
     fields = [text_field] if isinstance(text_field, str) else list(text_field)
     if not paths or not fields or not all(isinstance(name, str) and name for name in fields):
         raise ValueError("texts must name at least one file, and text_field at least one key.")
-    if short not in get_args(Short):
+    if short not in get_args(OnShort):
         raise ValueError(f"short must be 'error', 'skip' or 'match', not {short!r}.")
-    decoder, places = _tokenizer(storage, tokenizer), list[Place]()
-    found = read_texts(paths, fields, encoding, storage_options, words)
-    index = RunIndex(texts_to_match(found, words, short, places), words)
-    marking = Marking([storage], column, "overlap", [index.identity(), decoder.fingerprint], overwrite)
-    parts = marking.parts()
-
-    def example(document: Place, match: Ints) -> MarkExample:
-        text, shared = index.run_at(int(match[0]))
-        return MarkExample(document, places[text], shared)
-
-    with marking.running(workers, executor, scheduler) as runner:
-        runner.run(partial(_search, marking, decoder, index), marking.waiting("marks", parts), progress)
-        return marking.finish(parts, 3, example)[0]
+    with shown(progress, "Searching") as progress:
+        tokenizer = _tokenizer(spec, tokenizer)
+        places: list[Place] = []
+        benchmark = read_texts(paths, fields, encoding, storage_options, words)
+        index = RunIndex(texts_to_match(benchmark, words, short, places), words)
+        marking = Marking([spec], column, "overlap", [index.identity(), tokenizer.fingerprint], overwrite)
+        parts = marking.datasets.parts()
+        with marking.running(runner_options) as runner:
+            runner.run(partial(_search, marking, tokenizer, index), marking.results.unfinished(MARKS, parts), progress)
+            (report,) = marking.finish(parts, partial(_example, index, places))
+    return report
 
 
-def _tokenizer(storage: Storage[Any, Any], given: Any) -> Tokenizer:
-    with storage._described() as (source, _):
-        schema, start = source.shards.table.schema, np.zeros(min(1, source.num_rows), np.int64)
-        extents = run(source.extents(start, min(40, source.num_rows)))
+def _example(index: RunIndex, places: list[Place], document: Place, run_start: int) -> MarkExample:
+    text_number, shared_words = index.run_at(run_start)
+    return MarkExample(document, places[text_number], shared_words)
+
+
+def _tokenizer(spec: StorageSpec, given: Any) -> Tokenizer:
+    """Return the tokenizer that decodes a dataset. If only the user names it, warn with a sample of the result."""
+    with spec.records_and_store() as (source, _):
+        schema = source.shards.table.schema
+        starts = np.zeros(min(1, source.num_rows), np.int64)
+        extents = run(source.extents(starts, min(40, source.num_rows)))
         first_rows = run(source.shards.rows.read_runs(extents)).joined(schema.dtype)
     if schema.kind == "documents":
-        raise SchemaError(f"{storage.storage_dir} holds {schema}, but overlap needs a stream of tokens.")
-    name = token_field(storage.storage_dir, schema.dtype)
-    tokenizer = stored_tokenizer(storage._location, schema.attributes, given)
+        raise SchemaError(f"{spec.path} holds {schema}, but overlap needs a stream of tokens.")
+    name = token_field(spec.path, schema.dtype)
+    tokenizer = stored_tokenizer(spec.location, schema.attributes, given)
     if tokenizer is None or isinstance(tokenizer, IdsOnly):
-        raise SchemaError(f"{storage.storage_dir} does not say how its ids become text. Give --tokenizer.")
-    if "tokenizer" not in schema.attributes and len(ids := first_rows[name] if name else first_rows):
+        raise SchemaError(f"{spec.path} does not say how its ids become text. Give --tokenizer.")
+    ids = first_rows[name] if name else first_rows
+    if "tokenizer" not in schema.attributes and len(ids):
         warnings.warn(
-            f"{storage.storage_dir} names no tokenizer, and with a wrong one nothing would match. Check that this is "
+            f"{spec.path} names no tokenizer, and with a wrong one nothing would match. Check that this is "
             f"how it begins: {tokenizer.decode(ids.clip(0, tokenizer.vocab_size - 1).tolist())!r}",
             stacklevel=3,
         )
@@ -103,16 +115,11 @@ def _tokenizer(storage: Storage[Any, Any], given: Any) -> Tokenizer:
 
 
 def _search(
-    marking: Marking,
-    tokenizer: Tokenizer,
-    index: RunIndex,
-    part: Part,
-    advance: Callable[[int], None],
-    threads: int | None,
+    marking: Marking, tokenizer: Tokenizer, index: RunIndex, part: Part, advance: Advance, threads: int | None
 ) -> None:
     marks = []
-    with marking.open(part.dataset) as source:
-        path = marking.storages[part.dataset].storage_dir
+    with marking.datasets.open(part.dataset) as source:
+        path = marking.datasets.specs[part.dataset].path
         name = token_field(path, source.shards.dtype)
         for first, rows, edges in read_part(source, part, advance):
             ids = rows[name] if name else rows
@@ -123,5 +130,5 @@ def _search(
                 )
             texts = (tokenizer.decode(ids[start:stop].tolist()) for start, stop in pairwise(edges.tolist()))
             matches = index.first_matches(map(words_of, texts))
-            marks += [(first + at, edges[at + 1] - edges[at], place) for at, place in matches.items()]
-    marking.save("marks", part, marks)
+            marks += [(first + at, edges[at + 1] - edges[at], run_start) for at, run_start in matches.items()]
+    marking.save_marks(part, marks)

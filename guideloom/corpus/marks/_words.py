@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from guideloom._core import Ints, running_total
 
-# Scripts that put no spaces between words. Each of their letters counts as one.
+# Scripts that put no spaces between words. Each of their letters counts as a word.
 _UNSPACED = ("CJK ", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -19,7 +19,8 @@ class _Spellings(dict[int, str | None]):
     """What each character becomes, for `str.translate`."""
 
     def __missing__(self, code: int) -> str | None:
-        character, spelling = chr(code), None
+        character = chr(code)
+        spelling = None
         category = unicodedata.category(character)
         if category[0] in "LN" or category == "Mc":
             spelling = f" {character} " if unicodedata.name(character, "").startswith(_UNSPACED) else character
@@ -43,7 +44,7 @@ def _extended(hashes: NDArray[np.uint64], words: NDArray[np.uint32]) -> NDArray[
 
 
 def _run_starts(words: NDArray[np.uint32], length: int) -> Ints:
-    """Find the runs of this length that have no 0."""
+    """Return where each run of this length starts that has no 0, and so lies within one text."""
     zeros = running_total(words == 0)
     return np.flatnonzero(zeros[length:] == zeros[: max(0, len(zeros) - length)])
 
@@ -52,11 +53,13 @@ class _Runs:
     """Runs of one length among some words, sorted by their hashes."""
 
     def __init__(self, words: NDArray[np.uint32], starts: Ints, length: int) -> None:
-        self._words, hashes = words, np.zeros(len(starts), np.uint64)
+        self._words = words
+        hashes = np.zeros(len(starts), np.uint64)
         for offset in range(length):
             hashes = _extended(hashes, words[offset:][starts])
         order = hashes.argsort(kind="stable")
-        self._starts, self._hashes = starts[order], hashes[order]
+        self._starts = starts[order]
+        self._hashes = hashes[order]
 
     def candidates(self, hashes: NDArray[np.uint64]) -> tuple[Ints, Ints]:
         """Say which of these hashes are here, and at which slots."""
@@ -65,7 +68,7 @@ class _Runs:
         return hits, slots[hits]
 
     def confirmed(self, run: NDArray[np.uint32], slot: int) -> int | None:
-        """Compare a run with those that have the hash at this slot, and return where the equal one starts."""
+        """Compare a run with the runs that have the hash at this slot. Return where an equal run starts, or None."""
         places = self._starts[slot : self._hashes.searchsorted(self._hashes[slot], "right")]
         return next((int(at) for at in places if (self._words[at : at + len(run)] == run).all()), None)
 
@@ -77,12 +80,14 @@ class RunIndex:
     """
 
     def __init__(self, texts: Iterable[Sequence[str]], length: int) -> None:
-        self._length, self._numbers = length, dict[str, int]()
+        self._length = length
+        self._numbers: dict[str, int] = {}
         numbered = [
             np.array([*(self._numbers.setdefault(word, len(self._numbers) + 1) for word in text), 0], np.uint32)
             for text in texts
         ]
-        self._words, self._edges = np.concatenate(numbered), running_total(list(map(len, numbered)))
+        self._words = np.concatenate(numbered)
+        self._edges = running_total(list(map(len, numbered)))
         sizes = np.diff(self._edges) - 1
         starts = {size: self._edges[:-1][sizes == size] for size in np.unique(sizes[sizes < length]).tolist()}
         if (sizes >= length).any():
@@ -97,7 +102,8 @@ class RunIndex:
             numbers += map(self._numbers.get, text, repeat(0))
             numbers.append(0)
             ends.append(len(numbers))
-        words, found = np.array(numbers, np.uint32), dict[int, int]()
+        words = np.array(numbers, np.uint32)
+        found: dict[int, int] = {}
         for size, starts, hashes in self._hashed(words):
             runs = self._runs[size]
             hits, slots = runs.candidates(hashes)
@@ -122,7 +128,8 @@ class RunIndex:
 
     def run_at(self, place: int) -> tuple[int, str]:
         """Return the number of the text that a run lies in, and its words."""
-        text, spellings = int(self._edges.searchsorted(place, "right")) - 1, ["", *self._numbers]
+        text = int(self._edges.searchsorted(place, "right")) - 1
+        spellings = ["", *self._numbers]
         end = min(place + self._length, self._edges[text + 1] - 1)
         return text, " ".join(spellings[number] for number in self._words[place:end])
 

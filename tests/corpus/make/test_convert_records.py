@@ -500,7 +500,7 @@ def test_a_conversion_that_did_not_decode_is_not_kept(tmp_path, monkeypatch):
     pages = pa.array([[{"bytes": b"1", "path": "a.jpg"}]])
     again = partial(gl.convert, arrow_file(tmp_path / "a.arrow", pa.table({"pages": pages})), tmp_path / "out")
     with monkeypatch.context() as earlier:
-        earlier.setattr("guideloom.corpus.make._sources.needs_decoding", lambda _: False)
+        earlier.setattr("guideloom.corpus.make.from_layout._layouts.needs_decoding", lambda _: False)
         again()
     with pytest.raises(ShardExistsError, match="--overwrite"):
         again()
@@ -521,7 +521,7 @@ def test_json_and_media_are_decoded_at_any_depth(tmp_path):
 
 
 def test_classes_that_are_too_many_to_store_still_differ(tmp_path, monkeypatch):
-    monkeypatch.setattr("guideloom.corpus.make._convert._MAX_CLASS_BYTES", 1)
+    monkeypatch.setattr("guideloom.corpus.make.from_layout._convert._MAX_CLASS_BYTES", 1)
     for name in ("cat", "dog"):
         source = class_folders(tmp_path / f"{name}s", {f"{name}/a.jpg": 0})
         gl.convert(source, tmp_path / name, layout="folders", keep=[])

@@ -59,7 +59,7 @@ def test_a_finished_build_that_learned_a_bad_answer_is_refused(tmp_path):
 def test_a_finished_build_that_learned_padding_is_refused(tmp_path, monkeypatch):
     source, out = jsonl(tmp_path / "a.jsonl", [{"text": [7, 0], "attention_mask": [1, 0]}]), tmp_path / "out"
     with monkeypatch.context() as earlier:
-        earlier.setattr("guideloom.corpus.make._ids._KEYS", ())
+        earlier.setattr("guideloom.corpus.make.from_text._token_ids._KEYS", ())
         build(source, out)
     assert column(out) == [[7, 0, 256]]
     with pytest.raises(ShardExistsError, match="earlier GuideLoom.*--overwrite"):

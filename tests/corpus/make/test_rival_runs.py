@@ -163,9 +163,12 @@ def test_many_tiny_inputs_make_few_shards(tmp_path):
 
 
 def test_work_of_the_last_release_keeps_its_cuts(tmp_path, monkeypatch):
-    monkeypatch.setattr("guideloom.corpus.make._write._settings", lambda *_: {"name": "load-0123456789abcdef"})
     monkeypatch.setattr(
-        "guideloom.corpus.make._write.fingerprint_of", lambda *_: gl.corpus.make._write.Fingerprint("", None)
+        "guideloom.corpus.make.from_function._write._settings", lambda *_: {"name": "load-0123456789abcdef"}
+    )
+    monkeypatch.setattr(
+        "guideloom.corpus.make.from_function._write.fingerprint_of",
+        lambda *_: gl.corpus.make.from_function._write.Fingerprint("", None),
     )
     write(range(12), tmp_path, giving(1), task=0, tasks=2)
     monkeypatch.undo()
@@ -281,14 +284,14 @@ def test_without_locks_one_of_two_jobs_that_find_a_directory_empty_is_refused(tm
             (source := tmp_path / f"{token}.bin").write_bytes(bytes([token, 0]))
             gl.convert(source, tmp_path / "out", dtype="uint16", eos_id=token)
 
-    def publish(directory, name, *arguments, real=gl.storage.shards._directory.LocalDirectory.publish, **options):
+    def publish(directory, name, *arguments, real=gl.storage.shards.directory.LocalDirectory.publish, **options):
         if name == "dataset.unfinished" and rival.acquire(blocking=False):
             run(2)
         real(directory, name, *arguments, **options)
 
     rival = threading.Lock()
-    monkeypatch.setattr("guideloom.storage.shards._disk.lock", lambda *_, **__: None)
-    monkeypatch.setattr("guideloom.storage.shards._directory.LocalDirectory.publish", publish)
+    monkeypatch.setattr("guideloom.storage.shards.directory._disk.lock", lambda *_, **__: None)
+    monkeypatch.setattr("guideloom.storage.shards.directory.LocalDirectory.publish", publish)
     with pytest.raises(ShardExistsError, match="Another job"):
         run(1)
     assert [record["tokens"].tolist() for record in records(tmp_path / "out")] == [[2]]

@@ -1,4 +1,4 @@
-"""`build`: its arguments, checked and put together."""
+"""`build`: checks its arguments, loads the tokenizer, cuts the input into shards, and runs a `Build`."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any, get_args
 
-from guideloom._core import Progress, flag, whole_number
+from guideloom._core import ProgressArgument, flag, shown, whole_number
 from guideloom._ingest.files import (
     MAX_DEPTH,
     MAX_RECORD_BYTES,
@@ -19,13 +19,24 @@ from guideloom._ingest.files import (
 from guideloom._ingest.tokenizers import Tokenizer, load_tokenizer
 from guideloom._ingest.tokenizers.chat import KEYS, Chat, Choices, SchemaName, TrainOn
 from guideloom._io import is_url
-from guideloom.corpus.jobs import runner_for
-from guideloom.corpus.make import _splits
-from guideloom.corpus.make._run import OnError, Run, choice, key, paths_or_items
-from guideloom.corpus.make._splits import ShardInput
-from guideloom.corpus.make._summary import BuildSummary
-from guideloom.corpus.make._survey import Survey
-from guideloom.corpus.make._tokenize import TokenEncoder
+from guideloom.corpus.jobs import ArrayTask, RunnerOptions
+from guideloom.corpus.make.common import (
+    ITEMS_SHARD_BYTES,
+    Build,
+    BuildOptions,
+    BuildSummary,
+    OnError,
+    ShardInput,
+    checked_choice,
+    checked_key,
+    list_inputs,
+    paths_or_items,
+    shards_of_text_files,
+)
+from guideloom.corpus.make.from_text._items import shards_of_items
+from guideloom.corpus.make.from_text._survey import Survey
+from guideloom.corpus.make.from_text._token_encoder import TokenEncoder
+from guideloom.storage import Storage
 
 
 def build(
@@ -61,7 +72,7 @@ def build(
     tasks: int | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Progress | None = None,
+    progress: ProgressArgument = None,
 ) -> BuildSummary:
     """Tokenize a corpus into a sealed `StreamStorage`, one record for each document, each ending in end-of-text.
 
@@ -107,59 +118,86 @@ def build(
         tasks: The number of those jobs.
         overwrite: Whether a finished dataset, or work done with other settings, may be replaced.
         storage_options: Passed to fsspec, for the inputs and the output that are URLs.
-        progress: Is called, from another thread too, with the input bytes done and their total, or None.
+        progress: By default, a bar is drawn on a terminal or in a notebook. False draws none. A function is called
+            instead, from another thread too, with the input bytes done and their total, or None if that is not known.
     """
-    where = workers, executor, scheduler, task, tasks
-    run = Run(output, keep, validation, on_error, shard_bytes, *where, overwrite, storage_options, progress)
-    templated = flag("chat", chat) or chat_template is not None or template_kwargs is not None
-    chat = chat or schema is not None
-    choice("schema", schema, (None, *get_args(SchemaName)))
-    schema = schema or "messages"
-    if chat_template is not None and not chat:
-        raise ValueError("A chat template is for conversations. Give --chat too.")
-    if (choice("train_on", train_on, get_args(TrainOn)) != "all" or template_kwargs is not None) and not chat:
-        raise ValueError("--train-on and --template-kwargs are for conversations. Give --chat or --schema too.")
-    choices = Choices(_names("as_token", as_token), _names("as_text", as_text), _names("ignore", ignore))
-    if (choices.as_token or choices.as_text) and not chat:
-        raise ValueError("--as-token and --as-text are for fine-tuning data. Give --chat or --schema too.")
-    options = ReadOptions(
-        key("text_field", (KEYS[schema][0] if chat else "text") if text_field is None else text_field),
-        key("id_field", id_field),
-        bool(chat),
-        choice("format", format, (None, *get_args(Format))),
-        checked_encoding(encoding),
-        choice("split_text", split_text, get_args(SplitText)),
-        whole_number("max_record_bytes", max_record_bytes, 1, 2**40),
-        whole_number("max_depth", max_depth, 1, 300),
-        split_on=None if split_on is None else _separator(split_on),
-        schema=schema,
-        keep=tuple(run.kept.values()),
+    options = BuildOptions.checked(
+        output,
+        keep=keep,
+        validation=validation,
+        on_error=on_error,
+        shard_bytes=shard_bytes,
+        runner=RunnerOptions(workers, executor, scheduler),
+        task=ArrayTask.checked(task, tasks),
+        overwrite=overwrite,
+        storage_options=storage_options,
     )
-    paths, items = paths_or_items(inputs, _refuse_a_name)
-    if split_on is not None and (split_text != "file" or format not in (None, "text") or chat or items is not None):
-        raise ValueError(
-            "split_on cuts files of plain text. It does not go with --split-text, --chat, another --format or an "
-            "iterable of records."
-        )
-    files = run.find(paths)
-    check_inputs(files, format_by_name=format is None)
-    for name, given in (("tokenizer", tokenizer), ("chat_template", chat_template)):
-        if isinstance(given, str) and is_url(given) and "{" not in given:  # Other errors would print its password.
-            raise ValueError(f"{name} cannot be a URL. Download the file, and give its path.")
-    tokenizer = _tokenizer(tokenizer, eos_token)
-    renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, templated, choices) if chat else None
-    encoder = TokenEncoder(options, tokenizer, renderer, choices)
-    shards: Iterable[ShardInput]
-    if items is None:
-        shards = _splits.shards_of_files(files, options, run.shard_bytes)
-    else:
-        items, packing = encoder.for_packing(items)
-        shards = _splits.shards_of_items(items, packing, run.shard_bytes or _splits.ITEMS_SHARD_BYTES)
-    survey = Survey(shards)
-    open_runner = partial(runner_for, workers, executor, scheduler, [os.fspath(output)])
-    survey.require_kept_fields(options, run.kept.values(), open_runner)
-    encoder.adapt(survey)
-    return run.make(survey.shards(), encoder)
+    if isinstance(inputs, Storage):
+        raise TypeError(f"inputs must be files or records, not {inputs!r}. For its texts, give storage.texts().")
+    always_uses_template = flag("chat", chat) or chat_template is not None or template_kwargs is not None
+    chat = bool(chat) or schema is not None
+    schema = checked_choice("schema", schema, (None, *get_args(SchemaName))) or "messages"
+    checked_choice("train_on", train_on, get_args(TrainOn))
+    choices = Choices(_names("as_token", as_token), _names("as_text", as_text), _names("ignore", ignore))
+    if not chat:
+        _refuse_chat_arguments(chat_template, template_kwargs, train_on, choices)
+    default_text_field = KEYS[schema][0] if chat else "text"
+    reading = ReadOptions(
+        text_field=checked_key("text_field", default_text_field if text_field is None else text_field),
+        id_field=checked_key("id_field", id_field),
+        chat=chat,
+        format=checked_choice("format", format, (None, *get_args(Format))),
+        encoding=checked_encoding(encoding),
+        split_text=checked_choice("split_text", split_text, get_args(SplitText)),
+        max_record_bytes=whole_number("max_record_bytes", max_record_bytes, 1, 2**40),
+        max_depth=whole_number("max_depth", max_depth, 1, 300),
+        split_on=None if split_on is None else _checked_separator(split_on),
+        schema=schema,
+        keep=tuple(options.keep.values()),
+    )
+    with shown(progress, "Building") as progress:
+        paths, items = paths_or_items(inputs, _refuse_file_name)
+        if split_on is not None and (split_text != "file" or format not in (None, "text") or chat or items is not None):
+            raise ValueError(
+                "split_on cuts files of plain text. It does not go with --split-text, --chat, another --format or an "
+                "iterable of records."
+            )
+        listing = list_inputs(paths, options)
+        check_inputs(listing.files, format_by_name=format is None)
+
+        _refuse_url("tokenizer", tokenizer)
+        _refuse_url("chat_template", chat_template)
+        tokenizer = _tokenizer(tokenizer, eos_token)
+        renderer = None
+        if chat:
+            renderer = Chat(tokenizer, schema, chat_template, template_kwargs, train_on, always_uses_template, choices)
+        encoder = TokenEncoder(reading, tokenizer, renderer, choices)
+
+        shards: Iterable[ShardInput]
+        if items is None:
+            shards = shards_of_text_files(listing.files, reading, options.shard_bytes)
+        else:
+            items, copying = encoder.items_to_copy(items)
+            shards = shards_of_items(items, copying, options.shard_bytes or ITEMS_SHARD_BYTES)
+        survey = Survey(shards)
+        survey.require_kept_fields(reading, options.keep.values(), partial(options.runner.open, [options.output]))
+        encoder.adapt(survey)
+        return Build(options, encoder).run(survey.shards(), listing, progress)
+
+
+def _refuse_chat_arguments(chat_template: Any, template_kwargs: Any, train_on: TrainOn, choices: Choices) -> None:
+    if chat_template is not None:
+        raise ValueError("A chat template is for conversations. Give --chat too.")
+    if train_on != "all" or template_kwargs is not None:
+        raise ValueError("--train-on and --template-kwargs are for conversations. Give --chat or --schema too.")
+    if choices.as_token or choices.as_text:
+        raise ValueError("--as-token and --as-text are for fine-tuning data. Give --chat or --schema too.")
+
+
+def _refuse_url(argument: str, given: Any) -> None:
+    """Refuse a URL here, since the errors that it would cause later would print its password."""
+    if isinstance(given, str) and is_url(given) and "{" not in given:
+        raise ValueError(f"{argument} cannot be a URL. Download the file, and give its path.")
 
 
 def _names(argument: str, given: str | Iterable[str]) -> frozenset[str]:
@@ -179,7 +217,7 @@ def _tokenizer(given: Any, eos_token: str | int | None) -> Tokenizer:
     return tokenizer
 
 
-def _refuse_a_name(first: Any) -> None:
+def _refuse_file_name(first: Any) -> None:
     if isinstance(first, str) and os.path.isfile(first):
         raise ValueError(
             f"An iterator of strings gives texts, but its first one, {first!r}, names a file. To read the files, pass "
@@ -187,7 +225,7 @@ def _refuse_a_name(first: Any) -> None:
         )
 
 
-def _separator(text: Any) -> str:
+def _checked_separator(text: Any) -> str:
     if not isinstance(text, str):
         raise TypeError(f"split_on must be text, such as '<|endoftext|>', not {text!r}.")
     if not text or text.encode(errors="replace").decode() != text:

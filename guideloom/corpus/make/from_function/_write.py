@@ -1,4 +1,4 @@
-"""`write`: its arguments, checked and put together."""
+"""`write`: checks its arguments, hashes the function, cuts the inputs into shards, and runs a `Build`."""
 
 import math
 import operator
@@ -8,18 +8,30 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
-from guideloom._core import Progress, flag, whole_number
+from guideloom._core import ProgressArgument, flag, shown, whole_number
 from guideloom._ingest.files import check_inputs
-from guideloom.corpus.make._calls import default_shard_inputs, records_of_calls, shards_of_values
-from guideloom.corpus.make._fingerprint import Fingerprint, fingerprint_of
-from guideloom.corpus.make._output import Output, changed_side_files, stored_settings
-from guideloom.corpus.make._packing import FormatEncoder
-from guideloom.corpus.make._run import OnError, Run, key, paths_or_items
-from guideloom.corpus.make._splits import ITEMS_SHARD_BYTES, ShardInput, shards_of_whole_files
-from guideloom.corpus.make._summary import BuildSummary
+from guideloom.corpus.jobs import ArrayTask, RunnerOptions
+from guideloom.corpus.make.common import (
+    ITEMS_SHARD_BYTES,
+    Build,
+    BuildOptions,
+    BuildSummary,
+    FormatEncoder,
+    OnError,
+    ShardInput,
+    changed_side_files,
+    checked_key,
+    list_inputs,
+    paths_or_items,
+    shards_of_whole_files,
+    stored_reports,
+    stored_settings,
+)
+from guideloom.corpus.make.from_function._calls import default_shard_inputs, records_of_calls, shards_of_values
+from guideloom.corpus.make.from_function._fingerprint import Fingerprint, fingerprint_of
 from guideloom.errors import ShardExistsError
 from guideloom.storage.formats import DocumentFieldsFormat
-from guideloom.storage.shards import PathLike
+from guideloom.storage.shards import Location, PathLike
 
 _CUTS = "cuts"  # The version of the default cuts. Release 0.2.0 stored none, and made 2√n shards of n values.
 
@@ -46,7 +58,7 @@ def write(
     overwrite: bool = False,
     keep_finished: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Progress | None = None,
+    progress: ProgressArgument = None,
 ) -> BuildSummary:
     """Store the records that `function` yields for each input, in order, as a sealed dataset.
 
@@ -83,47 +95,75 @@ def write(
     shard_inputs = None if shard_inputs is None else whole_number("shard_inputs", shard_inputs, 1)
     if "jax" in sys.modules and (workers, executor, scheduler) == (None, None, None):
         workers = 1  # A process that is forked after JAX has started hangs once it computes.
-    where = workers, executor, scheduler, task, tasks
-    run = Run(output, keep, validation, on_error, shard_bytes, *where, overwrite, storage_options, progress)
-    storage_format = DocumentFieldsFormat() if storage_format is None else storage_format
-    settings = _settings(name, stored_settings(run.location) if flag("keep_finished", keep_finished) else None)
+    options = BuildOptions.checked(
+        output,
+        keep=keep,
+        validation=validation,
+        on_error=on_error,
+        shard_bytes=shard_bytes,
+        runner=RunnerOptions(workers, executor, scheduler),
+        task=ArrayTask.checked(task, tasks),
+        overwrite=overwrite,
+        storage_options=storage_options,
+    )
+    if storage_format is None:
+        storage_format = DocumentFieldsFormat()
+    settings = _settings(name, stored_settings(options.output) if flag("keep_finished", keep_finished) else None)
     fingerprint = fingerprint_of(function, storage_format)
-    read, id_field = partial(records_of_calls, function), key("id_field", id_field)
-    encoder = FormatEncoder(read, settings, storage_format, attributes, id_field, run.kept.values(), fingerprint.digest)
-    encoder.runs_users_code = True
-    expected = operator.length_hint(inputs)
-    paths, values = paths_or_items(inputs)
-    shards: Iterable[ShardInput]
-    if values is None:
-        files = run.find(paths)
-        check_inputs(files)
-        shards = shards_of_whole_files(files, run.shard_bytes, shard_inputs)
-    elif isinstance(inputs, set | frozenset):
-        raise TypeError("A set has no order, so each run would give another dataset. Pass sorted(inputs).")
-    else:
-        default = default_shard_inputs(expected) if _CUTS in settings else math.isqrt
-        most = (lambda _: shard_inputs) if shard_inputs else default
-        shards = shards_of_values(values, run.shard_bytes or ITEMS_SHARD_BYTES, most)
-    if not keep_finished:
-        if fingerprint.unseen and name is None and run.tasks > 1:
+    encoder = FormatEncoder(
+        options,
+        storage_format,
+        read=partial(records_of_calls, function),
+        settings=settings,
+        function_hash=fingerprint.digest,
+        attributes=attributes,
+        id_field=checked_key("id_field", id_field),
+        runs_users_code=True,
+    )
+    with shown(progress, "Writing") as progress:
+        expected_inputs = operator.length_hint(inputs)
+        paths, values = paths_or_items(inputs)
+        listing = list_inputs(paths, options)
+        shards: Iterable[ShardInput]
+        if values is None:
+            check_inputs(listing.files)
+            shards = shards_of_whole_files(listing.files, options.shard_bytes, shard_inputs)
+        elif isinstance(inputs, set | frozenset):
+            raise TypeError("A set has no order, so each run would give another dataset. Pass sorted(inputs).")
+        else:
+            max_inputs = _max_inputs(shard_inputs, expected_inputs, settings)
+            shards = shards_of_values(values, options.shard_bytes or ITEMS_SHARD_BYTES, max_inputs)
+
+        if fingerprint.unseen and name is None and not keep_finished and not options.task.is_alone:
             raise ValueError(f"Array tasks cannot compare their functions: {fingerprint.unseen}. Give them one `name`.")
-        if not overwrite:
-            _refuse_other_work(run.output(encoder), fingerprint, name)
-    return run.make(shards, encoder, any_function=keep_finished, anew=overwrite and not keep_finished)
+        if keep_finished:
+            build = Build(options, encoder, reuse="any function")
+        elif overwrite:
+            build = Build(options, encoder, reuse="none")
+        else:
+            _refuse_other_work(options.output, fingerprint, name)
+            build = Build(options, encoder, reuse="same function")
+        return build.run(shards, listing, progress)
 
 
-def _settings(name: str | None, to_keep: dict[str, Any] | None) -> dict[str, Any]:
-    """Return what a rerun must agree on. Work that is to be kept brings its name, and its way to cut the inputs."""
-    if to_keep is None or "name" not in to_keep:
+def _settings(name: str | None, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """Return what a rerun must agree on. An `earlier` write that is to be kept brings its name and its cuts."""
+    if earlier is None or "name" not in earlier:
         return {"name": name, _CUTS: 2}
-    settings = {key: value for key, value in to_keep.items() if key in ("name", _CUTS)}
+    settings = {key: value for key, value in earlier.items() if key in ("name", _CUTS)}
     return settings if name is None else settings | {"name": name}
 
 
-def _refuse_other_work(output: Output, fingerprint: Fingerprint, name: str | None) -> None:
+def _max_inputs(shard_inputs: int | None, expected_inputs: int, settings: dict[str, Any]) -> Callable[[int], int]:
+    if shard_inputs:
+        return lambda first: shard_inputs
+    return default_shard_inputs(expected_inputs) if _CUTS in settings else math.isqrt
+
+
+def _refuse_other_work(output: Location, fingerprint: Fingerprint, name: str | None) -> None:
     """Raise unless this function is known to have made all the shards that are there."""
-    earlier = stored_settings(output.location) or {}
-    reports = list(output.stored_reports().values()) if "name" in earlier else []
+    is_of_write = "name" in (stored_settings(output) or {})
+    reports = list(stored_reports(output).values()) if is_of_write else []
     functions = {report.function for report in reports}
     if "" in functions:
         reason = "has shards of GuideLoom 0.2.0, whose function cannot be compared with this one"
@@ -132,10 +172,10 @@ def _refuse_other_work(output: Output, fingerprint: Fingerprint, name: str | Non
     elif functions and fingerprint.unseen and name is None:
         reason = f"has shards of a function that cannot be compared with this one: {fingerprint.unseen}"
     elif changed := changed_side_files(reports):
-        reason = f"has shards for which the function read {min(changed)[0]}, and that has changed since"
+        reason = f"has shards for which the function read {min(changed)}, and that has changed since"
     else:
         return
     raise ShardExistsError(
-        f"{output.location.path} {reason}. If the finished shards are still right, give keep_finished=True. If not, "
+        f"{output.path} {reason}. If the finished shards are still right, give keep_finished=True. If not, "
         "use a new directory or overwrite=True."
     )

@@ -1,4 +1,4 @@
-"""Records that are tokenized already: their ids without padding, and the loss mask that stands beside those."""
+"""Records that are tokenized already: their ids without padding, and any loss mask that they carry."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -29,35 +29,35 @@ class IdsReader:
     def __init__(self, text_field: str, tokenizer: Tokenizer, ignored: frozenset[str]) -> None:
         parent, dot, _ = text_field.rpartition(".")
         paths = dict.fromkeys(prefix + key for prefix in ("", parent + dot) for key in _KEYS)
-        self.keys = tuple(path for path in paths if path != text_field and ignored.isdisjoint((path, _name(path))))
+        self.keys = tuple(path for path in paths if path != text_field and ignored.isdisjoint((path, _mask_kind(path))))
         self._tokenizer = tokenizer
         pad_id = tokenizer.token_id(tokenizer.named_tokens().get("pad_token", ""))
         self._padding_ids = () if _PADDING in ignored else (pad_id, tokenizer.eos_id, 0)  # pad_sequence uses 0.
 
-    def telling(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        """Return those of `keys` that a record has, apart from an attention mask that marks no padding."""
+    def mask_fields(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a record's values under `keys`, apart from an attention mask that marks no padding."""
         found = {}
         for key in self.keys:
             value = field(record, key)
-            if value is MISSING or value is None or (_name(key) == _ATTENTION and _is_all_ones(value)):
+            if value is MISSING or value is None or (_mask_kind(key) == _ATTENTION and _is_all_ones(value)):
                 continue
             found[key] = value
         return found
 
     def may_be_padded(self, ids: list[int], record: Any) -> bool:
-        has_attention_mask = any(_name(key) == _ATTENTION for key in self._masks(record))
-        return has_attention_mask or any(ids[at] in self._padding_ids and _repeats(ids, at) for at in (0, -1))
+        has_attention_mask = any(_mask_kind(key) == _ATTENTION for key in self._masks(record))
+        return has_attention_mask or any(ids[at] in self._padding_ids and _has_run_at(ids, at) for at in (0, -1))
 
     def read(self, ids: list[int], record: Any) -> Tokenized:
         masks = self._masks(record)
         is_real = learned = None
         for key, values in masks.items():
-            if _name(key) == _ATTENTION:
+            if _mask_kind(key) == _ATTENTION:
                 is_real = _flags(key, values, ids)
-            elif _name(key) != "labels":
+            elif _mask_kind(key) != "labels":
                 learned = _both(learned, _flags(key, values, ids))
             elif IGNORED in values:  # Labels that leave nothing out are a copy of the ids, or classes.
-                learned = _both(learned, _labelled(key, values, ids))
+                learned = _both(learned, _mask_of_labels(key, values, ids))
         if is_real is None:
             self._refuse_padding(ids, learned)
         elif not is_real.all():
@@ -73,7 +73,7 @@ class IdsReader:
 
     def _refuse_padding(self, ids: list[int], learned: NDArray[np.bool_] | None) -> None:
         for at, verb in ((0, "begins"), (-1, "ends")):
-            if ids[at] in self._padding_ids and _repeats(ids, at) and (learned is None or learned[at]):
+            if ids[at] in self._padding_ids and _has_run_at(ids, at) and (learned is None or learned[at]):
                 raise RecordError(
                     f"it {verb} with a run of the id {ids[at]}, which looks like padding and would be learned (keep "
                     f"its {_ATTENTION!r} beside the ids, or give --ignore {_PADDING})"
@@ -98,12 +98,13 @@ def _is_all_ones(values: Any) -> bool:
     return isinstance(values, list | tuple) and values.count(1) == len(values)
 
 
-def _name(path: str) -> str:
+def _mask_kind(path: str) -> str:
+    """Return the usual name of the mask at a path, such as "labels" for "batch.label_ids"."""
     name = path.rpartition(".")[2]
     return _OTHER_NAMES.get(name, name)
 
 
-def _repeats(ids: list[int], end: int) -> bool:
+def _has_run_at(ids: list[int], end: int) -> bool:
     """Say whether the ids begin (0) or end (-1) with a run of one id."""
     return (ids[-_REPEATS:] if end else ids[:_REPEATS]) == [ids[end]] * _REPEATS
 
@@ -119,7 +120,7 @@ def _flags(key: str, values: list[Any], ids: list[int]) -> NDArray[np.bool_]:
     return np.array(values, bool)
 
 
-def _labelled(key: str, labels: list[Any], ids: list[int]) -> NDArray[np.bool_]:
+def _mask_of_labels(key: str, labels: list[Any], ids: list[int]) -> NDArray[np.bool_]:
     _check_length(key, labels, ids)
     if any(label not in (IGNORED, id) for label, id in zip(labels, ids, strict=True)):
         raise RecordError(

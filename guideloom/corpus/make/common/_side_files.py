@@ -18,19 +18,22 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-_MOST_FILES = 32  # For each shard. Tables and settings are among the first that a function opens.
+_MAX_FILES = 32  # For each shard. Tables and settings are among the first that a function opens.
 _HASHED_BYTES = 2**20  # Up to this size a file is known by its content, since scripts often save such files again.
 # Code, libraries, the system's files, and what is hidden, such as credentials and caches.
 _NO_DATA = re.compile(r".*(\.pyc?$|[/\\](site|dist)-packages[/\\]|[/\\]\.)|/(proc|sys|dev|etc|run|var/run|usr/share)/")
 
-_watched: ContextVar[tuple[set[str], set[str]] | None] = ContextVar("watched", default=None)  # Inputs, and others.
+# Within `watch_files_read`: the inputs, and the other files that were opened so far.
+_watched: ContextVar[tuple[set[str], set[str]] | None] = ContextVar("watched", default=None)
 
 
 @contextmanager
-def files_read(inputs: Iterable[str]) -> Iterator[dict[str, str]]:
+def watch_files_read(inputs: Iterable[str]) -> Iterator[dict[str, str]]:
     """Give a dict that, after the block, has the version of each file that was read in it, other than `inputs`."""
-    _listen()
-    opened, versions, start = set[str](), dict[str, str](), time.time()
+    _add_audit_hook()
+    opened: set[str] = set()
+    versions: dict[str, str] = {}
+    start = time.time()
     token = _watched.set((set(map(os.path.abspath, inputs)), opened))
     try:
         yield versions
@@ -38,12 +41,12 @@ def files_read(inputs: Iterable[str]) -> Iterator[dict[str, str]]:
         _watched.reset(token)
     for path in sorted(opened):
         with suppress(OSError):
-            if os.path.getmtime(path) < start and (version := _version(path)):  # A newer one is the function's own.
+            if os.path.getmtime(path) < start and (version := _version(path)):  # The function wrote any newer file.
                 versions[path] = version
 
 
 def has_changed(path: str, version: str) -> bool:
-    """A file that is gone may have been a temporary one. If the function needs it, that fails by itself."""
+    """A file that is gone has not changed: it may have been temporary, and a function that needs it fails anyway."""
     return _version(path) not in (version, None)
 
 
@@ -57,16 +60,22 @@ def _version(path: str) -> str | None:
 
 
 @cache
-def _listen() -> None:
-    library = sysconfig.get_path("stdlib") + os.sep
+def _add_audit_hook() -> None:
+    standard_library = sysconfig.get_path("stdlib") + os.sep
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or not (watched := _watched.get()):
             return
-        (inputs, opened), (file, _, flags) = watched, arguments
-        if len(opened) < _MOST_FILES and not isinstance(file, int) and not flags & (os.O_WRONLY | os.O_RDWR):
+        inputs, opened = watched
+        file, _, flags = arguments
+        if len(opened) < _MAX_FILES and not isinstance(file, int) and not flags & (os.O_WRONLY | os.O_RDWR):
             path = os.path.abspath(os.fsdecode(file))
-            if path not in inputs and path.isprintable() and not path.startswith(library) and not _NO_DATA.match(path):
+            if (
+                path not in inputs
+                and path.isprintable()
+                and not path.startswith(standard_library)
+                and not _NO_DATA.match(path)
+            ):
                 opened.add(path)
 
     sys.addaudithook(note)

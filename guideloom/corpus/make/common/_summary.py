@@ -24,7 +24,8 @@ class BadRecord:
     reason: str
 
     def __str__(self) -> str:
-        return f"{f'{self.file}, line' if self.file else 'Item'} {self.line}: {self.reason}"
+        place = f"{self.file}, line {self.line}" if self.file else f"Item {self.line}"
+        return f"{place}: {self.reason}"
 
 
 @dataclass
@@ -46,13 +47,13 @@ class BuildSummary:
     """The totals of a build, with the shards that an earlier run finished.
 
     `documents` and `tokens` leave out the validation set. `complete` is False while other array tasks have shards to
-    write, and the totals are then those of this task. `bad_records` lists the first 1,000 that were skipped, and
+    write, and the totals then cover only this task. `bad_records` lists the first 1,000 that were skipped, and
     `skipped_by_cause` counts them by their reason, with N for its numbers.
 
     For `write` and `convert`, `tokens` are a stream's rows or the documents' bytes, and `empty` counts the inputs that
     gave no record and the records without a row or byte.
 
-    `learned_tokens` are those of `tokens` that have a loss mask of 1, or None for a dataset without a mask.
+    `learned_tokens` counts the `tokens` that have a loss mask of 1, or None for a dataset without a mask.
     `dropped_reasoning` counts the answers whose reasoning the chat template left out.
     """
 
@@ -74,12 +75,12 @@ class BuildSummary:
 class Tally:
     """Counts what becomes of one shard's records, and applies the policy for bad ones."""
 
-    def __init__(self, skip: bool, masked: bool) -> None:
-        self._skip = skip
-        self.summary = BuildSummary(shards=1, learned_tokens=0 if masked else None)
+    def __init__(self, skips_bad_records: bool, has_loss_mask: bool) -> None:
+        self._skips_bad_records = skips_bad_records
+        self.summary = BuildSummary(shards=1, learned_tokens=0 if has_loss_mask else None)
         self.warnings: dict[str, WarningCount] = {}
 
-    def count(self, records: Any, is_validation: bool) -> None:
+    def count(self, records: Any, *, is_validation: bool) -> None:
         summary = self.summary
         if is_validation:
             summary.validation_documents += len(records)
@@ -91,13 +92,14 @@ class Tally:
                 summary.learned_tokens += int(np.count_nonzero(records.rows["loss_mask"]))
 
     def warn(self, origin: Origin, reason: str) -> None:
-        """Note a warning for the shard's report. One that is raised in a worker would not reach the user."""
+        """Note a warning for the shard's report. A warning that is raised in a worker would not reach the user."""
         self.warnings.setdefault(reason, WarningCount(origin.file, origin.line or 0, reason)).count += 1
 
     def reject(self, origin: Origin, reason: object) -> None:
         """Count a bad record as skipped, or stop the build."""
-        record = BadRecord(origin.file, origin.line or 0, str(reason)[:2000].encode(errors="backslashreplace").decode())
-        if not self._skip:
+        storable_reason = str(reason)[:2000].encode(errors="backslashreplace").decode()
+        record = BadRecord(origin.file, origin.line or 0, storable_reason)
+        if not self._skips_bad_records:
             if isinstance(reason, Unsupported):
                 error = RecordError(f"{record}. To build the other records without it, give --on-error skip.")
             else:
@@ -113,7 +115,8 @@ class Tally:
 
 def _count_cause(summary: BuildSummary, reason: str, count: int = 1) -> None:
     """Count records under their reason, less what is particular to one record."""
-    causes, cause = summary.skipped_by_cause, re.sub(r"\b[0-9][0-9,]*\b", "N", reason.partition(", not ")[0])[:300]
+    causes = summary.skipped_by_cause
+    cause = re.sub(r"\b[0-9][0-9,]*\b", "N", reason.partition(", not ")[0])[:300]
     if cause in causes or len(causes) < _MAX_CAUSES:
         causes[cause] = causes.get(cause, 0) + count
 
@@ -126,7 +129,7 @@ def merge_warnings(warnings: Iterable[WarningCount]) -> list[WarningCount]:
     return list(found.values())
 
 
-def total(parts: Iterable[BuildSummary]) -> BuildSummary:
+def added_up(parts: Iterable[BuildSummary]) -> BuildSummary:
     whole = BuildSummary()
     for part in parts:
         for name in ("documents", "tokens", "validation_documents", "validation_tokens", "skipped", "empty", "shards"):

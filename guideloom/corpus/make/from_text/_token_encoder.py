@@ -1,6 +1,6 @@
-"""Turning records into tokens: texts, lists of ids with or without a loss mask, and conversations."""
+"""The encoder of `build`. It makes tokens of texts, lists of ids with or without a loss mask, and conversations."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,22 +11,15 @@ import xxhash
 from guideloom._ingest.files import MISSING, ReadOptions, Records, field, no_field
 from guideloom._ingest.tokenizers import Ids, Tokenizer
 from guideloom._ingest.tokenizers.chat import Chat, Choices, Rendered, prompt_alone, schema_hint
-from guideloom.corpus.make._ids import IdsReader, Tokenized, is_ids
-from guideloom.corpus.make._job import Encoder
-from guideloom.corpus.make._splits import FileSplit, ItemSplit
-from guideloom.corpus.make._summary import Tally
-from guideloom.corpus.make._survey import LOOKED_AT, Survey
+from guideloom.corpus.jobs import Advance
+from guideloom.corpus.make.common import Encoder, FileSplit, Rules, Tally
+from guideloom.corpus.make.from_text._items import ItemSplit
+from guideloom.corpus.make.from_text._survey import FIRST_RECORDS, Survey
+from guideloom.corpus.make.from_text._token_ids import IdsReader, Tokenized, is_ids
 from guideloom.errors import RecordError
-from guideloom.storage import JoinedRecords, Origin, StreamStorage, Writer
+from guideloom.storage import JoinedRecords, StreamStorage, Writer
 from guideloom.storage.formats import StreamNumpyFormat
 from guideloom.storage.shards import Location
-
-# Each shard's report names the rules that made it, so that a rerun never blends two sets of them. When the same record
-# and settings come to give another result, choose a number that was never used. 0.2.0 made conversations by number 1.
-_PLAIN_RULES = 0
-_PADDED_IDS_RULES = 2
-_JOINED_TEXTS_RULES = 3
-_TEMPLATE_RULES = 4
 
 _BESIDE = "keys beside"  # Where an item of an iterable carries the keys that are not in `ReadOptions.fields`.
 
@@ -34,57 +27,67 @@ _BESIDE = "keys beside"  # Where an item of an iterable carries the keys that ar
 class TokenEncoder(Encoder):
     """Reads the records of text files, and tokenizes them. Call `adapt` before any shard is made.
 
-    A prepared value is a text, a `Tokenized`, or a list of one or two rendered conversations. `masked` says whether
-    the dataset has a loss mask, from conversations or from the records themselves.
+    A prepared value is a text, a `Tokenized`, or a list of one or two rendered conversations. A loss mask comes from
+    conversations, or from tokenized records that carry their own.
     """
 
     command = "`guideloom build`"
 
     def __init__(self, options: ReadOptions, tokenizer: Tokenizer, chat: Chat | None, choices: Choices) -> None:
-        self.options, self.tokenizer, self.chat, self._choices = options, tokenizer, chat, choices
-        self.id_field, self.tokenizer_json = options.id_field, tokenizer.definition
+        self.options = options
+        self.tokenizer = tokenizer
+        self.chat = chat
+        self.id_field = options.id_field
+        self.tokenizer_json = tokenizer.definition
+        self.has_loss_mask = chat is not None
+        self.has_pairs = options.schema == "preference"
         self.limits = [options.max_record_bytes, options.max_depth]
         if allowed := sorted(choices.as_text | choices.ignore):  # These too only decide which records are bad.
             self.limits.append(xxhash.xxh32_intdigest(repr(allowed).encode()))
-        self.has_pairs, self.masked = options.schema == "preference", chat is not None
+        self._choices = choices
         self._ids = IdsReader(options.text_field, tokenizer, choices.ignore)
         self._reading = self._also_reading(sorted(chat.unread.keys) if chat else self._ids.keys)
-        self._attributes = {"tokenizer": tokenizer.identity()} | ({"schema": "preference"} if self.has_pairs else {})
+        self._attributes: dict[str, Any] = {"tokenizer": tokenizer.identity()}
+        if self.has_pairs:
+            self._attributes["schema"] = "preference"
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        flags = ["loss_mask", "rejected", "rejected_mask"] if self.has_pairs else ["loss_mask"] if self.masked else []
+        flags = ["loss_mask"] if self.has_loss_mask else []
+        if self.has_pairs:
+            flags += ["rejected", "rejected_mask"]
         return np.dtype([("tokens", self.tokenizer.dtype), *((name, "u1") for name in flags)])
 
-    def for_packing(self, items: Iterable[Any]) -> tuple[Iterator[Any], ReadOptions]:
+    def items_to_copy(self, items: Iterable[Any]) -> tuple[Iterator[Any], ReadOptions]:
         """Return an iterable's items, and the options by which to copy all that matters of them.
 
         A rerun knows a shard by the copy of its items. So a key that changes nothing stays out of that copy.
         """
-        name, copied = self.options.text_field, self.options.fields
-        telling = self.chat.unread.telling if self.chat else self._ids.telling
+        name = self.options.text_field
+        copied = self.options.fields
+        fields_that_matter = self.chat.unread.telling if self.chat else self._ids.mask_fields
 
         def with_keys_beside(item: Any) -> Any:
             if not isinstance(item, dict | Mapping) or (not self.chat and type(item.get(name)) is str):
                 return item
-            beside = {key: value for key, value in telling(item).items() if key not in copied}
+            beside = {key: value for key, value in fields_that_matter(item).items() if key not in copied}
             return {**item, _BESIDE: beside} if beside else item
 
         return map(with_keys_beside, items), self._also_reading([_BESIDE])
 
     def adapt(self, survey: Survey) -> None:
         """Decide what all shards must agree on: whether there is a loss mask, and whether a template is used."""
-        records = map(_unpacked, survey.first_records(self._reading))
+        records = map(_with_keys_restored, survey.first_records(self._reading))
         if not self.chat:
             self._adapt_to_ids(records)
         elif self.chat.always_uses_template or any(self._uses_template(self.chat, record) for record in records):
             self._attributes["chat_template"] = self.chat.template()
-            self.masks_version = _TEMPLATE_RULES
+            self.rules = Rules.CHAT_TEMPLATE
         else:
-            self.masks_version = _JOINED_TEXTS_RULES
+            self.rules = Rules.JOINED_TEXTS
 
     def _adapt_to_ids(self, records: Iterable[Any]) -> None:
-        self.masks_version, has_ids = _PLAIN_RULES, False
+        has_ids = False
         for record in records:
             value = field(record, self.options.text_field) if type(record) is dict else record
             if type(value) is str and value and not has_ids and not self.options.reads_masks:
@@ -93,9 +96,9 @@ class TokenEncoder(Encoder):
             if is_ids(value):
                 has_ids = True
                 if self._ids.may_be_padded(value, record):
-                    self.masks_version = _PADDED_IDS_RULES
+                    self.rules = Rules.PADDED_IDS
                 with suppress(RecordError):  # It is reported when its shard is made.
-                    self.masked = self.masked or self._ids.read(value, record).mask is not None
+                    self.has_loss_mask = self.has_loss_mask or self._ids.read(value, record).mask is not None
 
     def _uses_template(self, chat: Chat, record: Any) -> bool:
         name = self.options.text_field
@@ -110,17 +113,22 @@ class TokenEncoder(Encoder):
 
     def settings(self) -> dict[str, Any]:
         tokenizer = self.tokenizer
-        of_ids = {"the records' own loss mask": self.masked, "ignore": sorted(self._choices.ignore - {"padding"})}
+        if self.chat:
+            further = self.chat.settings()
+        else:
+            ignored = sorted(self._choices.ignore - {"padding"})
+            of_ids = {"the records' own loss mask": self.has_loss_mask, "ignore": ignored}
+            further = {name: value for name, value in of_ids.items() if value}
         return {
             "tokenizer": tokenizer.name,
             "the tokenizer's hash": xxhash.xxh3_64_hexdigest(tokenizer.definition or tokenizer.fingerprint.encode()),
             "eos_token": tokenizer.eos_id,
             "the chat template's hash": None,
             **self.options.settings(),
-            **(self.chat.settings() if self.chat else {name: value for name, value in of_ids.items() if value}),
+            **further,
         }
 
-    def records(self, split: FileSplit | ItemSplit, advance: Callable[[int], None]) -> Records:
+    def records(self, split: FileSplit | ItemSplit, advance: Advance) -> Records:
         return split.records(self._reading, advance)
 
     def writer(self, location: Location) -> Writer[Any]:
@@ -134,17 +142,17 @@ class TokenEncoder(Encoder):
         """One thread is fastest on a batch that fits its cache. Several need enough records to share."""
         return 2**17 if threads == 1 else min(2**23, threads * 2**19)
 
-    def prepare(self, record: Any, origin: Origin, tally: Tally) -> tuple[Any, int]:
+    def prepare(self, record: Any) -> tuple[Any, int]:
         name = self.options.text_field
         value = (record.get(name) or field(record, name)) if type(record) is dict else record  # `get` is only quicker.
         if type(value) is not str or self.chat:
-            value = self._checked(value, _unpacked(record))
+            value = self._checked(value, _with_keys_restored(record))
             if type(value) is Tokenized:
                 return value, len(value.ids)
             if type(value) is list:
                 return value, sum(len(chat.text) for chat in value)
         elif not value.isascii():
-            value.encode()
+            value.encode()  # Raises for a lone surrogate.
         return value, len(value)
 
     def _checked(self, value: Any, record: Any) -> Any:
@@ -157,7 +165,7 @@ class TokenEncoder(Encoder):
             raise no_field(record, name)
         if value is None:
             raise RecordError(f"its {name!r} is null")
-        if value in ("", []) and self.options.schema in ("messages", "sharegpt"):  # Others have further texts.
+        if value in ("", []) and self.options.schema in ("messages", "sharegpt"):  # Other schemas have more texts.
             return ""
         if self.chat:
             return self._rendered(self.chat, value, record if type(record) is dict else {})
@@ -171,18 +179,18 @@ class TokenEncoder(Encoder):
 
     def _rendered(self, chat: Chat, value: Any, record: dict[str, Any]) -> list[Rendered]:
         rendered = chat.render(self.options.text_field, value, record)
-        if self.masks_version == _JOINED_TEXTS_RULES and any(each.is_templated for each in rendered):
+        if self.rules == Rules.JOINED_TEXTS and any(each.is_templated for each in rendered):
             raise RecordError(
-                f"it holds messages, but the dataset stores no chat template, since the first {LOOKED_AT:,} records "
-                "were texts (put one with messages among those, or give --chat to use the template for all)"
+                f"it holds messages, but the dataset stores no chat template, since the first {FIRST_RECORDS:,} "
+                "records were texts (put one with messages among those, or give --chat to use the template for all)"
             )
         return rendered
 
     def _tokenized(self, ids: list[int], record: Any) -> Tokenized:
         found = self._ids.read(ids, record)
-        if found.mask is not None and not self.masked:
+        if found.mask is not None and not self.has_loss_mask:
             raise RecordError(
-                f"it has a loss mask, but the dataset stores none, since the first {LOOKED_AT:,} records had none "
+                f"it has a loss mask, but the dataset stores none, since the first {FIRST_RECORDS:,} records had none "
                 "(put one with a mask among those)"
             )
         if found.mask is not None and not found.mask.any():
@@ -191,13 +199,10 @@ class TokenEncoder(Encoder):
 
     def encode(self, values: list[Any], tally: Tally) -> JoinedRecords:
         if not self.chat:
-            return self._masked_documents(values) if self.masked else self._documents(values)
+            return self._masked_documents(values) if self.has_loss_mask else self._documents(values)
         records = self._conversations(self.chat, values)
         tally.summary.dropped_reasoning += sum(chat.dropped_reasoning for chats in values for chat in chats)
         return records
-
-    def store(self, writer: Writer[Any], shard: int, records: JoinedRecords, origins: list[Origin]) -> None:
-        writer.extend(shard, records, origins=origins)  # type: ignore[arg-type]
 
     def _masked_documents(self, values: list[Any]) -> JoinedRecords:
         """A document without a mask is learned whole. An added end-of-text is learned if the last id is."""
@@ -214,8 +219,10 @@ class TokenEncoder(Encoder):
         tokenizer = self.tokenizer
         eos = np.array([tokenizer.eos_id])
         ending = tokenizer.suffix if tokenizer.suffix[-1:] == (tokenizer.eos_id,) else (*tokenizer.suffix, *eos)
-        prefix, suffix = np.array(tokenizer.prefix, np.int64), np.array(ending, np.int64)
-        encoded, added = iter(tokenizer.encode([v for v in values if type(v) is str])), len(prefix) + len(suffix)
+        prefix = np.array(tokenizer.prefix, np.int64)
+        suffix = np.array(ending, np.int64)
+        added = len(prefix) + len(suffix)
+        encoded_texts = iter(tokenizer.encode([value for value in values if type(value) is str]))
         parts: list[Ids] = [eos[:0]]
         lengths = []
         for value in values:
@@ -223,7 +230,9 @@ class TokenEncoder(Encoder):
                 is_ended = value.ids[-1] == eos[0]
                 parts += (value.ids,) if is_ended else (value.ids, eos)
                 lengths.append(len(value.ids) + (not is_ended))
-            elif size := len(ids := next(encoded)):
+                continue
+            ids = next(encoded_texts)
+            if size := len(ids):
                 parts += (prefix, ids, suffix) if tokenizer.prefix else (ids, suffix)
                 lengths.append(size + added)
             else:
@@ -234,22 +243,27 @@ class TokenEncoder(Encoder):
     def _conversations(self, renderer: Chat, values: list[list[Rendered]]) -> JoinedRecords:
         """A pair is one record: the chosen conversation, then the rejected one, which has no `loss_mask` of 1."""
         ids, masks = zip(*renderer.encode([chat for chats in values for chat in chats]), strict=True)
-        lengths, mask = np.array(list(map(len, ids))), np.concatenate(masks)
+        lengths = np.array(list(map(len, ids)))
+        mask = np.concatenate(masks)
         rows = np.zeros(len(mask), self.dtype)
-        rows["tokens"], rows["loss_mask"] = np.concatenate(ids), mask
+        rows["tokens"] = np.concatenate(ids)
+        rows["loss_mask"] = mask
         if not self.has_pairs:
             return JoinedRecords(rows, lengths)
         rejected = (np.arange(len(lengths)) % 2).repeat(lengths)
-        rows["rejected"], rows["rejected_mask"], rows["loss_mask"] = rejected, mask * rejected, mask * (1 - rejected)
+        rows["rejected"] = rejected
+        rows["rejected_mask"] = mask * rejected
+        rows["loss_mask"] = mask * (1 - rejected)
         return JoinedRecords(rows, lengths[::2] + lengths[1::2])
 
-    def content(self, value: Any) -> Any:
-        if type(value) is list:  # Pairs go by their prompt, which often has several.
+    def split_key(self, value: Any) -> Any:
+        if type(value) is list:  # Pairs go by their prompt, since several pairs often share one.
             value = value[0].text[: value[0].spans[0][0] if self.has_pairs else None]
         elif type(value) is Tokenized:
             value = value.ids
         return value.encode() if isinstance(value, str) else value
 
 
-def _unpacked(record: Any) -> Any:
+def _with_keys_restored(record: Any) -> Any:
+    """Undo what `items_to_copy` did to an item."""
     return record | record[_BESIDE] if type(record) is dict and _BESIDE in record else record

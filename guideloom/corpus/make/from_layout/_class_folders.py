@@ -4,21 +4,14 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from guideloom._ingest.files import (
-    HELD_OUT,
-    MAX_MEDIA_BYTES,
-    TRAINING,
-    InputFile,
-    Records,
-    first_few,
-    is_clutter,
-    printable,
-)
+from guideloom._ingest import HELD_OUT, TRAINING
+from guideloom._ingest.files import MAX_MEDIA_BYTES, InputFile, Records, first_few, is_clutter, printable
 from guideloom._io import Url
+from guideloom.corpus.jobs import Advance
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError
 from guideloom.storage.shards import INCOMPLETE, MANIFEST
 
@@ -39,35 +32,37 @@ _NO_CLASS = {"images", "imgs", "audio", "videos", "files", "data"}  # Folders fo
 def class_files(path: str, found: Sequence[InputFile], output: str) -> tuple[str, list[InputFile], list[str]]:
     """Return the folder that holds the classes, the files that are records, and the classes in their labels' order."""
     found = [file for file in found if not file.is_marker and not _BESIDE_MEDIA.search(file.name)]
-    root, shown = _root(path, found[0]) if found else "", Url(path).path
+    root = _root(path, found[0]) if found else ""
+    shown = Url(path).path
     # A glob that ends in a suffix says exactly which files are meant.
-    is_spelled_out = not os.path.lexists(path) and bool(re.search(r"[*?\]}].*\.[^/.*]+$", path))
-    if not is_spelled_out:
+    names_its_suffix = not os.path.lexists(path) and bool(re.search(r"[*?\]}].*\.[^/.*]+$", path))
+    if not names_its_suffix:
         found = [file for file in found if not _DESCRIPTION.fullmatch(os.path.basename(file.name))]
-    places = [_place(root, file) for file in found]
+    places = [_names_from_root(root, file) for file in found]
     files = [file for file, place in zip(found, places, strict=True) if len(place) > 1]
     if not files:
         raise DatasetNotFoundError(f"{shown} has no folders with files. Give the folder that holds the classes.")
     in_folders = [place for place in places if len(place) > 1]
     _refuse_splits(shown, {place[0] for place in in_folders})
     _refuse_classless(files, [file for file, place in zip(found, places, strict=True) if len(place) == 1])
-    if not is_spelled_out:
+    if not names_its_suffix:
         _refuse_nested(shown, in_folders)
         _refuse_strays(files)
     names = {place[0] for place in in_folders}
     if not found[0].url:  # A class without files keeps its number.
         names |= _local_classes(root, output)
-    return root, files, _as_in_training(root, names, found[0], output)
+    return root, files, _classes_as_in_training(root, names, found[0], output)
 
 
-def labelled(root: str, labels: dict[str, int], file: InputFile, advance: Callable[[int], None]) -> Records:
+def labelled_record(root: str, labels: dict[str, int], file: InputFile, advance: Advance) -> Records:
+    """Yield the one record of a file."""
     if not 0 < (file.size or 0) <= MAX_MEDIA_BYTES:
         yield 1, RecordError(f"it must have from 1 to {MAX_MEDIA_BYTES:,} bytes, not {file.size or 0:,}")
         return
     with file.open(seekable=False) as stream:
         data = file.read(stream, -1)
     advance(len(data))
-    place = _place(root, file)
+    place = _names_from_root(root, file)
     yield 1, {"data": data, "label": labels[place[0]], "class": place[0], "id": "/".join(place)}
 
 
@@ -79,7 +74,7 @@ def _root(path: str, file: InputFile) -> str:
     return os.path.abspath(path)
 
 
-def _place(root: str, file: InputFile) -> list[str]:
+def _names_from_root(root: str, file: InputFile) -> list[str]:
     """Return the names that lead from the root to a file."""
     return printable(os.path.abspath(file.path if file.url else file.address)[len(root) :]).strip(os.sep).split(os.sep)
 
@@ -97,7 +92,7 @@ def _refuse_splits(path: str, names: set[str]) -> None:
 
 
 def _refuse_nested(path: str, places: list[list[str]]) -> None:
-    """Refuse folders that hold only folders, if those within seem to be the classes."""
+    """Refuse folders that hold only folders, if the inner folders seem to be the classes."""
     if any(len(place) == 2 for place in places):
         return
     inner: dict[str, set[str]] = defaultdict(set)
@@ -143,21 +138,21 @@ def _refuse_strays(files: list[InputFile]) -> None:
 
 
 def _local_classes(root: str, output: str) -> set[str]:
-    """List the folders in a folder, less those of the system and those that hold a dataset of ours."""
+    """List the folders in a folder, apart from the system's folders and GuideLoom datasets."""
     names = set()
     for entry in os.scandir(root):
         is_output = f"{os.path.realpath(output)}{os.sep}".startswith(os.path.realpath(entry) + os.sep)
         is_dataset = any(os.path.exists(os.path.join(entry, name)) for name in (MANIFEST, INCOMPLETE))
-        if entry.is_dir() and not (is_output or is_dataset or _is_a_systems(f"/{entry.name}/")):
+        if entry.is_dir() and not (is_output or is_dataset or _is_system_file(f"/{entry.name}/")):
             names.add(printable(entry.name))
     return names
 
 
-def _is_a_systems(path: str) -> bool:
+def _is_system_file(path: str) -> bool:
     return is_clutter(path) or bool(_BESIDE_MEDIA.search(path))
 
 
-def _as_in_training(root: str, names: set[str], file: InputFile, output: str) -> list[str]:
+def _classes_as_in_training(root: str, names: set[str], file: InputFile, output: str) -> list[str]:
     """Give held-out data the classes of the training folder beside it, so that a label means the same in both."""
     if not HELD_OUT.search(os.path.basename(root)):
         return sorted(names)
@@ -203,6 +198,8 @@ def _in_store(folder: str, file: InputFile) -> str:
 
 
 def _remote_classes(folder: str, file: InputFile) -> set[str]:
-    """List the folders that hold files, which in a store are all that there are."""
+    """List the folders that hold files, since a store has no empty folders."""
     paths = [path[len(folder) :] for path in file.filesystem.find(folder)]
-    return {path.split("/")[1] for path in paths if path.count("/") > 1 and path[-1] != "/" and not _is_a_systems(path)}
+    return {
+        path.split("/")[1] for path in paths if path.count("/") > 1 and path[-1] != "/" and not _is_system_file(path)
+    }

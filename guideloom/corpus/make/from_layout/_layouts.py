@@ -1,4 +1,4 @@
-"""Other tools' datasets of any records. For each layout: which files belong to it, and how one of them is read."""
+"""The layouts of records that `convert` reads. For each: which files belong to it, and how a file is read."""
 
 import glob
 import os
@@ -22,7 +22,9 @@ from guideloom._ingest.files import (
     tar_samples,
 )
 from guideloom._io import Url
-from guideloom.corpus.make._class_folders import class_files, labelled
+from guideloom.corpus.jobs import Advance
+from guideloom.corpus.make.common import BuildOptions, InputListing, list_inputs
+from guideloom.corpus.make.from_layout._class_folders import class_files, labelled_record
 from guideloom.errors import DatasetNotFoundError, SchemaError
 from guideloom.storage.foreign import TAR_SUFFIX
 
@@ -35,19 +37,20 @@ _BESIDE_DATA = re.compile(
 )
 _MAX_PATHS = 10**6
 
-Find = Callable[[list[str]], list[InputFile]]
 
+class LayoutData(NamedTuple):
+    """What a layout found at a path."""
 
-class Source(NamedTuple):
-    files: list[InputFile]
-    read: Callable[[InputFile, Callable[[int], None]], Records]
+    listing: InputListing
+    files: list[InputFile]  # The listed files that hold records.
+    read: Callable[[InputFile, Advance], Records]
     id_field: str
-    columns: list[str]  # The fields that say a record's class.
-    classes: dict[str, list[str]]  # The names of the classes, for those fields that number them.
-    function: str = ""  # Changes when the same files come to give other records, so that a rerun keeps none of those.
+    class_fields: list[str]  # The fields that say a record's class. By default, they become columns.
+    classes: dict[str, list[str]]  # The names of the classes, for each field that numbers them.
+    version: str = ""  # Change it when the same files come to give other records, so that a rerun keeps no old shard.
 
 
-def spelled_out(path: str) -> list[str]:
+def expand_braces(path: str) -> list[str]:
     """Expand braces, as in "{a,b}/part-{000..127}.tar", which is how WebDataset's users name their shards."""
     if os.path.lexists(path):
         return [path]
@@ -60,40 +63,46 @@ def spelled_out(path: str) -> list[str]:
     return paths
 
 
-def _webdataset(path: str, find: Find, output: str) -> Source:
-    files = _only(_TAR, "tar", path, find(spelled_out(path)))
+def _is_pattern(path: str) -> bool:
+    return glob.has_magic(path) or expand_braces(path) != [path]
+
+
+def _webdataset(path: str, options: BuildOptions) -> LayoutData:
+    listing = list_inputs(expand_braces(path), options)
+    files = _data_files(_TAR, "tar", path, listing.files)
     with closing(tar_samples(files[0])) as samples:  # type: ignore[type-var]
         first: Any = next((sample for _, sample in samples if isinstance(sample, dict)), {})
-    return Source(files, tar_samples, KEY, ["cls"] if "cls" in first else [], {})
+    return LayoutData(listing, files, tar_samples, KEY, ["cls"] if "cls" in first else [], {})
 
 
-def _arrow(path: str, find: Find, output: str) -> Source:
-    files = _only(_ARROW, "Arrow", path, find(spelled_out(path)))
+def _arrow(path: str, options: BuildOptions) -> LayoutData:
+    listing = list_inputs(expand_braces(path), options)
+    files = _data_files(_ARROW, "Arrow", path, listing.files)
     folders = sorted({os.path.dirname(file.name) for file in files})
-    if len(folders) > 1 and spelled_out(path) == [path] and not glob.has_magic(path):
+    if len(folders) > 1 and not _is_pattern(path):
         raise SchemaError(
             f"{Url(path).path} holds several datasets or splits: {first_few(folders)}. Convert each by itself, or name "
             "them in braces, as in '{a,b}'."
         )
     classes = class_names(files[0])
-    function = "decoded" if needs_decoding(files[0]) else ""
-    return Source(files, partial(_rows_with_classes, classes), "id", list(classes), classes, function)
+    version = "decoded" if needs_decoding(files[0]) else ""
+    return LayoutData(listing, files, partial(_rows_with_classes, classes), "id", list(classes), classes, version)
 
 
-def _rows_with_classes(classes: dict[str, list[str]], file: InputFile, advance: Callable[[int], None]) -> Records:
+def _rows_with_classes(classes: dict[str, list[str]], file: InputFile, advance: Advance) -> Records:
     if class_names(file) != classes:
         raise SchemaError(f"{file.name} has other classes than the first file. Convert each dataset by itself.")
     return arrow_records(file, advance)
 
 
-def _only(suffix: re.Pattern[str], kind: str, path: str, found: list[InputFile]) -> list[InputFile]:
-    """Leave out what only describes the data. Files that the user named are taken under any other name."""
+def _data_files(suffix: re.Pattern[str], kind: str, path: str, found: list[InputFile]) -> list[InputFile]:
+    """Leave out files that only describe the data. A file that the user named counts whatever its suffix."""
     found = [file for file in found if not file.is_marker]
     if len(found) == 1:
         return found
     files = [file for file in found if not _BESIDE_DATA.search(file.name)]
     others = [file.name for file in files if not suffix.search(file.name)]
-    if files and (glob.has_magic(path) or spelled_out(path) != [path]):
+    if files and _is_pattern(path):
         return files
     if len(others) == len(files):
         raise DatasetNotFoundError(f"{Url(path).path} holds no {kind} files. Check the path and the layout.")
@@ -105,15 +114,18 @@ def _only(suffix: re.Pattern[str], kind: str, path: str, found: list[InputFile])
     return files
 
 
-def _folders(path: str, find: Find, output: str) -> Source:
+def _folders(path: str, options: BuildOptions) -> LayoutData:
     if Url(path).is_web:
         raise ValueError("A web server lists no folders. Download them first.")
-    root, files, classes = class_files(path, find(spelled_out(path)), output)
+    listing = list_inputs(expand_braces(path), options)
+    root, files, classes = class_files(path, listing.files, options.output.path)
     labels = {name: label for label, name in enumerate(classes)}
-    return Source(files, partial(labelled, root, labels), "id", ["label", "class"], {"label": classes})
+    return LayoutData(
+        listing, files, partial(labelled_record, root, labels), "id", ["label", "class"], {"label": classes}
+    )
 
 
-LAYOUTS: dict[str, Callable[[str, Find, str], Source]] = {
+LAYOUTS: dict[str, Callable[[str, BuildOptions], LayoutData]] = {
     "webdataset": _webdataset,
     "folders": _folders,
     "arrow": _arrow,

@@ -1,25 +1,34 @@
-"""`convert`. Records of any kind are a case of `write`, and token files are left to `filesystem`."""
+"""`convert`: runs a `Build` on a layout of records, and leaves token files to `storage.maintain`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
+from guideloom._core import ProgressArgument, shown
 from guideloom._ingest.files import Records, check_inputs
 from guideloom._ingest.tokenizers import digest
-from guideloom.corpus.make._packing import FormatEncoder
-from guideloom.corpus.make._run import OnError, Run
-from guideloom.corpus.make._sources import LAYOUTS, spelled_out
-from guideloom.corpus.make._splits import FileSplit, shards_of_whole_files
-from guideloom.corpus.make._summary import BuildSummary
+from guideloom.corpus.jobs import Advance, ArrayTask, RunnerOptions
+from guideloom.corpus.make.common import (
+    Build,
+    BuildOptions,
+    BuildSummary,
+    FileSplit,
+    FormatEncoder,
+    OnError,
+    kept_fields,
+    shards_of_whole_files,
+)
+from guideloom.corpus.make.from_layout._layouts import LAYOUTS, LayoutData, expand_braces
 from guideloom.errors import DatasetNotFoundError
-from guideloom.storage import maintain
 from guideloom.storage.columns import BUILT_IN
 from guideloom.storage.foreign import layout_of_records
 from guideloom.storage.formats import DocumentFieldsFormat
+from guideloom.storage.maintain import convert_tokens
 from guideloom.storage.shards import Location, PathLike
 
 _MAX_CLASS_BYTES = 2**19  # Of the names in the attributes, which every shard's commit record repeats.
@@ -46,12 +55,12 @@ def convert(
     tasks: int | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Callable[[int, Any], None] | None = None,
+    progress: ProgressArgument = None,
 ) -> BuildSummary | None:
     """Copy data into a sealed dataset of ours or, with `to="megatron"`, into `output.bin` and `output.idx`.
 
     Nothing is unpickled, and nothing is overwritten unasked. The same call can be run again, after an interruption or
-    after it has finished. `progress` is called with the bytes done and the total.
+    after it has finished. `progress` is as for `corpus.build`.
 
     For token files, `source`, `layout` and `dtype` are as for `open_storage`. MosaicML MDS and GuideLoom 1.x streams
     with metadata can be sources too. `column` picks the MDS column, or the field to export, that holds the tokens. For
@@ -69,45 +78,72 @@ def convert(
         "validation": validation,
         "on_error": on_error,
         "shard_bytes": shard_bytes,
+        "workers": workers,
+        "executor": executor,
+        "scheduler": scheduler,
+        "task": task,
+        "tasks": tasks,
+        "overwrite": overwrite,
     }
-    for_records |= {"workers": workers, "executor": executor, "scheduler": scheduler, "task": task, "tasks": tasks}
-    for_records |= {"overwrite": overwrite}
-    found = layout or _layout_of(source, storage_options)
-    if found not in list(LAYOUTS):
-        _refuse(for_records, f"is for the layouts {', '.join(LAYOUTS)}. Give one of those as layout, or leave it out")
-        try:
-            maintain.convert(
-                source, output, layout=layout, storage_options=storage_options, progress=progress, **for_tokens
-            )
-        except DatasetNotFoundError as error:
-            if layout is None and to == "guideloom":
-                error.add_note("A folder for each class needs --layout folders; nested tars, --layout webdataset.")
-            raise
-        return None
-    _refuse(for_tokens, f"is for token files, not for the layout {found}. Leave it out")
-    where = workers, executor, scheduler, task, tasks
-    run = Run(output, keep or (), validation, on_error, shard_bytes, *where, overwrite, storage_options, progress)
-    data = LAYOUTS[str(found)](os.fspath(source), run.find, run.location.path)
-    check_inputs(data.files, to_take_all="name them in braces, as in '{train,test}-*.tar'")
-    if keep is None:
-        run.keep(f"{name}={name}" for name in data.columns if name.lower() not in BUILT_IN)
-    settings = {"layout": found, "the classes' hash": digest(data.classes)}
-    read, attributes = partial(_read, data.read), _attributes(data.classes)
-    kept = run.kept.values()
-    encoder = FormatEncoder(read, settings, DocumentFieldsFormat(), attributes, data.id_field, kept, data.function)
-    return run.make(shards_of_whole_files(data.files, run.shard_bytes, None), encoder)
+    with shown(progress, "Converting") as progress:
+        found = layout or _layout_of(source, storage_options)
+        if not isinstance(found, str) or found not in LAYOUTS:
+            reason = f"is for the layouts {', '.join(LAYOUTS)}. Give one of those as layout, or leave it out"
+            _refuse_given(for_records, reason)
+            try:
+                convert_tokens(
+                    source, output, layout=layout, storage_options=storage_options, progress=progress, **for_tokens
+                )
+            except DatasetNotFoundError as error:
+                if layout is None and to == "guideloom":
+                    error.add_note("A folder for each class needs --layout folders; nested tars, --layout webdataset.")
+                raise
+            return None
+
+        _refuse_given(for_tokens, f"is for token files, not for the layout {found}. Leave it out")
+        options = BuildOptions.checked(
+            output,
+            keep=keep or (),
+            validation=validation,
+            on_error=on_error,
+            shard_bytes=shard_bytes,
+            runner=RunnerOptions(workers, executor, scheduler),
+            task=ArrayTask.checked(task, tasks),
+            overwrite=overwrite,
+            storage_options=storage_options,
+        )
+        data = LAYOUTS[found](os.fspath(source), options)
+        check_inputs(data.files, to_take_all="name them in braces, as in '{train,test}-*.tar'")
+        if keep is None:
+            columns = [f"{name}={name}" for name in data.class_fields if name.lower() not in BUILT_IN]
+            options = replace(options, keep=kept_fields(columns))
+        shards = shards_of_whole_files(data.files, options.shard_bytes)
+        return Build(options, _encoder(found, data, options)).run(shards, data.listing, progress)
+
+
+def _encoder(layout: str, data: LayoutData, options: BuildOptions) -> FormatEncoder:
+    return FormatEncoder(
+        options,
+        DocumentFieldsFormat(),
+        read=partial(_read_split, data.read),
+        settings={"layout": layout, "the classes' hash": digest(data.classes)},
+        function_hash=data.version,
+        attributes=_attributes(data.classes),
+        id_field=data.id_field,
+    )
 
 
 def _layout_of(source: PathLike, storage_options: Mapping[str, Any] | None) -> str | None:
-    first = spelled_out(os.fspath(source))[0] if isinstance(source, str | os.PathLike) else source
+    first = expand_braces(os.fspath(source))[0] if isinstance(source, str | os.PathLike) else source
     return layout_of_records(Location(first, storage_options))
 
 
-def _read(read: Callable[..., Records], split: FileSplit, advance: Callable[[int], None]) -> Records:
+def _read_split(read: Callable[..., Records], split: FileSplit, advance: Advance) -> Records:
     return read(split.source, advance)
 
 
-def _refuse(arguments: Mapping[str, Any], reason: str) -> None:
+def _refuse_given(arguments: Mapping[str, Any], reason: str) -> None:
+    """Raise if any of these arguments of `convert` differs from its default."""
     defaults = convert.__kwdefaults__ or {}
     for name, value in arguments.items():
         if value is not defaults[name] and (defaults[name] is None or value != defaults[name]):

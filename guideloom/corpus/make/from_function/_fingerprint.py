@@ -1,11 +1,13 @@
 """Hashes of users' functions and inputs, by which a rerun knows that it has the same ones.
 
-They are equal in any process and on any machine, which pickles are not: those depend on addresses and on the order of
-sets. The user's own code counts with its bytecode and the values that it names. A library's counts by its name.
+A hash is equal in any process and on any machine. A pickle is not, since it depends on addresses and on the order of
+sets. The user's own code counts with its bytecode and the values that it names. A library's code counts by its name.
+GuideLoom's own counts by its name without the module, since private modules may move between releases.
 Whatever cannot be hashed is reported, so that nobody takes two functions for one.
 """
 
 import copyreg
+import dataclasses
 import dis
 import marshal
 import os
@@ -27,7 +29,9 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from guideloom._core import is_tensor
+from guideloom.storage import StorageSpec
 
+_OUR_PACKAGE = "guideloom"
 _LEAVES = frozenset({type(None), bool, int, float, complex, str, bytes})
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _WITHOUT_REFERENCES = 2  # The last version of marshal in which equal values give equal bytes.
@@ -48,35 +52,37 @@ def fingerprint_of(function: Any, storage_format: Any) -> Fingerprint:
     """Hash what a function and a format do."""
     hasher = _Hasher(with_files=False)
     try:
-        digest = hasher.of([function, storage_format])
+        digest = hasher.digest([function, storage_format])
     except RecursionError:
         return Fingerprint("unknown", "it holds data that is nested too deeply to be hashed")
-    return Fingerprint(hasher.of([digest, hasher.surroundings()]).hex(), hasher.unseen)
+    return Fingerprint(hasher.digest([digest, hasher.environment_read()]).hex(), hasher.unseen)
 
 
 def input_digest(value: Any) -> tuple[bytes, list[str]]:
-    """Hash an input, and list each `Path` within it. Those count with the size and the time of their files."""
+    """Hash an input, and list each `Path` within it. A path counts with the size and the time of its file."""
     hasher = _Hasher(with_files=True)
-    return hasher.of(value), hasher.paths
+    return hasher.digest(value), hasher.paths
 
 
 class _Hasher:
+    """Hashes values and all that they hold. With `with_files`, a path counts with the version of its file."""
+
     def __init__(self, with_files: bool) -> None:
         self._with_files = with_files
         self._seen: dict[int, tuple[Any, bytes]] = {}  # Each value is held, so that no other can get its id.
         self._environment = {} if with_files else dict(os.environ)
         self._variables: set[str] = set()  # The names in the environment that were met as text.
-        self._names: set[str] = set()  # Those that the user's code uses, of globals and of attributes.
+        self._names: set[str] = set()  # The globals and attributes that the user's code names.
         self.unseen: str | None = None
         self.paths: list[str] = []
 
-    def surroundings(self) -> list[Any]:
+    def environment_read(self) -> list[Any]:
         """Return the environment variables and the command line, as far as the code that was hashed reads them."""
         names = sorted(self._variables) if self._names & _READS_ENVIRONMENT else []
         variables = [(name, self._environment[name]) for name in names if not _OF_THE_LAUNCHER.fullmatch(name)]
         return [variables, sys.argv[1:] if "argv" in self._names else None]
 
-    def of(self, value: Any) -> bytes:
+    def digest(self, value: Any) -> bytes:
         kind = type(value)
         if kind in _LEAVES or (kind in (list, tuple) and _LEAVES.issuperset(map(type, value))):
             if self._environment:
@@ -84,7 +90,7 @@ class _Hasher:
             return xxh3_128_digest(marshal.dumps(value, _WITHOUT_REFERENCES))
         if id(value) not in self._seen:
             self._seen[id(value)] = value, b""  # For a value that holds itself.
-            parts = map(self.of, (kind.__name__, *self._parts(value)))
+            parts = map(self.digest, (kind.__name__, *self._parts(value)))
             self._seen[id(value)] = value, xxh3_128_digest(b"".join(parts))
         return self._seen[id(value)][1]
 
@@ -95,7 +101,7 @@ class _Hasher:
         if type(value) is dict:
             return list(value), list(value.values())
         if isinstance(value, set | frozenset):
-            return sorted(map(self.of, value))
+            return sorted(map(self.digest, value))
         if isinstance(value, PurePath):
             self.paths.append(str(value))
             return str(value), _version(value) if self._with_files else None
@@ -125,7 +131,7 @@ class _Hasher:
         if isinstance(value, FunctionType):
             return self._function_parts(value)
         if not _is_users(value.__module__):
-            return value.__module__, value.__qualname__
+            return _library_name(value)
         return value.__name__, value.__bases__, _attributes(value)
 
     def _function_parts(self, function: FunctionType) -> tuple[Any, ...]:
@@ -134,10 +140,20 @@ class _Hasher:
             # A library's function may wrap the user's, or hold the user's settings in its closure.
             own = vars(function)
             inner = (own["__wrapped__"], own.get("registry")) if "__wrapped__" in own else _enclosing(function)
-            return function.__module__, function.__qualname__, inner
+            return *_library_name(function), inner
         steps = [step for step in _instructions(function.__code__) if step.opname != "EXTENDED_ARG"]
         self.unseen = _hidden_values(steps) or self.unseen
         return function.__code__, function.__defaults__, function.__kwdefaults__, list(_named_values(function, steps))
+
+
+def _library_name(definition: type | FunctionType) -> tuple[str | None, str]:
+    """Return the module and the name of a library's class or function."""
+    module = definition.__module__
+    return _OUR_PACKAGE if _is_ours(module or "") else module, definition.__qualname__
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == _OUR_PACKAGE
 
 
 def _version(path: PurePath) -> tuple[int, int] | None:
@@ -152,6 +168,8 @@ def _state(value: Any) -> tuple[Any, ...]:
     if is_tensor(value):
         data = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
         return str(value.dtype), tuple(value.shape), data.numpy()
+    if isinstance(value, StorageSpec):  # Without what it has cached, which depends on how it was used.
+        return tuple(getattr(value, field.name) for field in dataclasses.fields(value))
     if isinstance(value, property):
         return (value.fget,)
     if isinstance(value, _LOCKS):
@@ -180,6 +198,7 @@ def _attributes(holder: type | ModuleType) -> dict[str, Any]:
 
 @cache
 def _is_users(module: str | None) -> bool:
+    """Say whether a module is the user's own, and not a library."""
     name = module or ""
     # A part of a compiled library may have no file of its own.
     files = (_file_of(sys.modules.get(each)) for each in (name, name.partition(".")[0]))
@@ -192,7 +211,7 @@ def _file_of(module: ModuleType | None) -> str:
 
 
 def _is_users_file(module: str, file: str) -> bool:
-    if module.partition(".")[0] in {"guideloom", *sys.builtin_module_names}:
+    if _is_ours(module) or module.partition(".")[0] in sys.builtin_module_names:  # Ours may be installed by path.
         return False
     return not (_INSTALLED.search(file) or file == "frozen" or file.startswith(sysconfig.get_path("stdlib") + os.sep))
 
