@@ -81,7 +81,7 @@ class Location:
     def backend(self, chosen: Backend | None = None, *, scan: bool = False) -> Backend:
         """Return the user's `chosen` backend, fitted to this place, or else the default backend.
 
-        With `scan`, the default does not map files. That suits a job that reads files of unchecked size just once.
+        With `scan`, the default does not map files. That suits a job that reads each file once, damaged or not.
         """
         if self._url is not None:
             return backend_for(self._url, chosen)

@@ -107,3 +107,8 @@ def test_chat_templates_must_agree_where_they_are_known(tmp_path):
         merge([tmp_path / "a", tmp_path / other], tmp_path / f"with {other}")
         with open_storage(tmp_path / f"with {other}").sync_reader() as reader:
             assert reader.attributes == attributes
+
+
+def test_a_storage_is_not_taken_for_a_list_of_paths(inputs, tmp_path):
+    with pytest.raises(TypeError, match="list of paths.*not a storage"):
+        merge(open_storage(inputs[0]), tmp_path / "out")

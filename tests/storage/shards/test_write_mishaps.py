@@ -8,6 +8,7 @@ import os
 import pickle
 import shutil
 
+import fsspec
 import numpy as np
 import pytest
 from core.crashes import fail_at
@@ -247,6 +248,19 @@ def test_markers_of_the_first_release_are_judged_by_their_age(tmp_path, left):
         write(tmp_path, [1], 1, overwrite=True)
     stream(tmp_path).seal()
     assert (firsts(tmp_path), verify(tmp_path), leftovers(tmp_path)) == ([1, 1], [], [])
+
+
+@pytest.mark.parametrize("marker", [b"", b"\n"])
+def test_in_a_bucket_only_the_empty_markers_of_the_first_release_mean_a_rewrite(tmp_path, marker):
+    url = f"memory://{tmp_path.name}"
+    write(url, [0, 1], 1)
+    with fsspec.open(f"{url}/0000001.unfinished", "wb") as file:
+        file.write(marker)
+    if not marker:
+        with pytest.raises(UnfinishedError, match="shard 1"):
+            firsts(url)
+        write(url, [1], 1, overwrite=True)
+    assert firsts(url) == [1, 1]
 
 
 @pytest.mark.parametrize("job", ["writer", "build", "merge"])

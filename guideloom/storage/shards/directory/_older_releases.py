@@ -1,4 +1,4 @@
-"""What is needed to read the directories that release 0.1.0 left. Nothing here is used to write."""
+"""What is needed to read the directories that release 0.1.0 left."""
 
 import os
 from contextlib import suppress
