@@ -5,7 +5,3 @@ files is in `shards/check`, `shards/write` and `foreign`.
 """
 
 from guideloom.storage.maintain._convert_tokens import convert_tokens
-
-
-def convert(*arguments, progress=None, **options):  # type: ignore[no-untyped-def]
-    convert_tokens(*arguments, progress=progress or (lambda done, total: None), **options)
