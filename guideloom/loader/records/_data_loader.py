@@ -102,8 +102,8 @@ class DataLoader:
         elif flag("drop_remainder", drop_remainder) or collate_fn is not None:
             raise ValueError("drop_remainder and collate_fn need a batch_size. Or give them to a Batch in operations.")
         self._sampler = None if sampler is None else GrainSampler(sampler)
-        self._shuffles = flag("shuffle", shuffle)
-        self._order = order_from(self._shuffles)
+        self._shuffles_records = flag("shuffle", shuffle)
+        self._order = order_from(self._shuffles_records)
         self._seed = whole_number("seed", seed, 0, 2**32 - 1)
         self._num_epochs = None if num_epochs is None else checked_count("num_epochs", num_epochs)
         self._seed_is_given = not isinstance(seed, NotGiven)
@@ -121,7 +121,7 @@ class DataLoader:
 
     def __repr__(self) -> str:
         operations = ", ".join(type(operation).__name__ for operation in self._operations)
-        order = "sampler=..." if self._sampler else f"shuffle={self._shuffles}, num_epochs={self._num_epochs}"
+        order = "sampler=..." if self._sampler else f"shuffle={self._shuffles_records}, num_epochs={self._num_epochs}"
         return f"{type(self).__name__}({source_repr(self.source)}, operations=[{operations}], {order})"
 
     def __iter__(self) -> DataLoaderIterator:
@@ -209,7 +209,7 @@ class DataLoader:
 
     def _design_flaws(self, info: Info) -> tuple[str, ...]:
         flaws = info.flaws
-        seed_is_for_order = self._shuffles or not any(op._is_random for op in self._operations)
+        seed_is_for_order = self._shuffles_records or not any(op._is_random for op in self._operations)
         if self._seed_is_given and seed_is_for_order and not self._sampler:
             flaws += ignored_seed_flaws(info, self._seed, "the loader's seed (or shuffle, if RandomMap needs it)")
         return flaws

@@ -44,7 +44,7 @@ class EpochSteps(NamedTuple):
 
     def offset_after(self, steps: int) -> int:
         """Return the position at which the step with this number begins."""
-        return self.offset + steps * self.global_batch
+        return self.offset + steps * self.batch_size * self.world_size
 
     def positions(self, first: int, last: int) -> Ints:
         """Return this rank's positions in the steps from `first` up to, but not including, `last`."""
@@ -60,13 +60,14 @@ class EpochSteps(NamedTuple):
 
     def cut_at(self, ends: Iterable[int]) -> Iterator["EpochSteps"]:
         """Cut the steps into runs, which end before the steps with these numbers. Empty runs are left out."""
+        total = self.total
         first = 0
         for end in ends:
-            end = min(end, self.total)
+            end = min(end, total)
             if first < end:
                 yield self._replace(offset=self.offset_after(first), length=min(self.offset_after(end), self.length))
                 first = end
-            if first == self.total:
+            if first == total:
                 return
 
     def tasks(self, permutation: Permutation, most: int, *, grow: bool = True) -> Iterator[tuple[Ints, range]]:
