@@ -1,19 +1,61 @@
-"""Open views as plain data: their settings, their lengths, and the data under them.
+"""An open view as plain data: a tree of all that decides its samples, which is what checkpoints compare.
 
-A checkpoint knows its data by a description's `text`, `fingerprint` and `length`. Stored checkpoints depend on every
-character of those, so none may change for a view that has been released.
+A description holds no path, so data that has moved is still the same data. Stored states and the seeds of random maps
+depend on every character of `text` and `fingerprint`, so neither may change for a view that has been released.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-import msgspec
+import numpy as np
 import xxhash
 
-Named: TypeAlias = tuple[tuple[str, str], ...]  # A dict's items. A setting that has none is left out of the text.
+from guideloom.views._description_text import description_text
+from guideloom.views._settings import Mark, settings_of
+from guideloom.views._value import is_instance_of_a_dataclass
+
+_NOT_DESCRIBED = {Mark.NOT_IDENTITY, Mark.USERS_OWN}
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """One view, and through `sources` all the views under it. `description_of` makes one from a view's fields."""
+
+    kind: str
+    settings: Mapping[str, Any]  # JSON values, under the names of the view's arguments.
+    length: int
+    data: str = ""  # The fingerprint of what the view reads itself, apart from its sources.
+    sources: Mapping[str, Description] = field(default_factory=dict)  # A wrapper's only source is named "".
+    probed_rows: str = ""  # For a user's sequence: a further hash of its rows, which only checkpoints compare.
+
+    @cached_property
+    def text(self) -> str:
+        """The view and its settings in one line. It is a hash input and may be shown, but must not be parsed."""
+        sources = {name: source.text for name, source in self.sources.items()}
+        return description_text(self.kind, self.settings, self.length, sources)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the data under the view, which is equal for a copy of that data."""
+        if not self.sources:
+            return self.data
+        is_wrapper = list(self.sources) == [""]
+        below = self.sources[""].fingerprint if is_wrapper else joint_fingerprint(self.sources.values())
+        return hash_of(below, self.data) if self.data else below
+
+    @property
+    def pad_id(self) -> int:  # OLD: until the trainers have switched.
+        if "pad_id" not in self.settings:
+            raise AttributeError("pad_id")
+        return int(self.settings["pad_id"])
+
+    def __post_init__(self) -> None:
+        for source in self.sources.values():  # From the bottom up, so that a deep tree needs no deep recursion.
+            source.text, source.fingerprint  # noqa: B018
 
 
 def hash_of(*parts: object) -> str:
@@ -21,185 +63,36 @@ def hash_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-class Description(msgspec.Struct, frozen=True, kw_only=True, tag=True, tag_field="view"):
-    length: int
-
-    @property
-    def text(self) -> str:
-        """The view and its settings."""
-        raise NotImplementedError
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the data under the view, which is equal for a copy of it."""
-        raise NotImplementedError
-
-
-class Leaf(Description, frozen=True, kw_only=True):
-    """A view straight over data with the fingerprint `data`."""
-
-    data: str
-
-    @property
-    def fingerprint(self) -> str:
-        return self.data
-
-
-class Stored(Leaf, frozen=True, kw_only=True):
-    """A view of the storage at `path`. A subclass is tagged with the view's name, and has its settings as fields."""
-
-    path: str
-
-    @property
-    def text(self) -> str:
-        settings = [name for name in self.__struct_fields__ if name not in Stored.__struct_fields__]
-        settings = [name for name in settings if getattr(self, name) != ()]
-        return f"{self.__struct_config__.tag}({', '.join(f'{name}={getattr(self, name)!r}' for name in settings)})"
-
-
-class Windows(Stored, frozen=True, kw_only=True, tag="StreamDataset"):
-    sequence_length: int
-
-
-class Documents(Stored, frozen=True, kw_only=True, tag="DocumentDataset"):
-    pass
-
-
-class NextTokens(Stored, frozen=True, kw_only=True, tag="CausalLMDataset"):
-    sequence_length: int
-    shift_labels: bool
-    document_masking: bool
-    fields: Named = ()
-
-
-class Packs(Stored, frozen=True, kw_only=True, tag="PackedDataset"):
-    sequence_length: int
-    shift_labels: bool
-    overflow: str
-    pad_id: int
-    fields: Named = ()
-
-
-class PaddedRows(Stored, frozen=True, kw_only=True, tag="PaddedDataset"):
-    """Its `data` covers the values of its columns too."""
-
-    max_length: int
-    shift_labels: bool
-    overflow: str
-    pad_id: int
-    columns: Named
-    fields: Named
-
-
-class Pairs(Stored, frozen=True, kw_only=True, tag="PreferenceDataset"):
-    max_length: int
-    overflow: str
-    pad_id: int
-
-
-class UserSequence(Leaf, frozen=True, kw_only=True):
-    name: str | None
-
-    @property
-    def text(self) -> str:
-        return "sequence" if self.name is None else f"sequence {self.name!r}"
-
-
-class Derived(Description, frozen=True, kw_only=True):
-    """A view of one other."""
-
-    source: Description
-
-    @property
-    def fingerprint(self) -> str:
-        return self.source.fingerprint
-
-
-class Mapped(Derived, frozen=True, kw_only=True):
-    name: str | None
-    seed: int | None  # None for a function that takes no random numbers.
-
-    @property
-    def text(self) -> str:
-        name = "" if self.name is None else f" mapped by {self.name!r}"
-        seed = f" mapped with seed {self.seed}" if self.seed else ""
-        return f"{self.source.text}{name}{seed}"
-
-
-class RangeSubset(Derived, frozen=True, kw_only=True):
-    start: int
-    step: int
-
-    @property
-    def text(self) -> str:
-        return f"Subset({self.source.text}, {self.length} from {self.start} by {self.step})"
-
-
-class ListSubset(Derived, frozen=True, kw_only=True):
-    checksum: str  # Of the indices.
-    has_repeats: bool
-
-    @property
-    def text(self) -> str:
-        return f"Subset({self.source.text}, {self.length} indices {self.checksum})"
-
-
-class Shuffled(Derived, frozen=True, kw_only=True):
-    seed: int
-
-    @property
-    def text(self) -> str:
-        return f"Subset({self.source.text}, shuffled by seed {self.seed})"
-
-
-class Joined(Description, frozen=True, kw_only=True):
-    """A view of several others."""
-
-    sources: Mapping[str, Description]
-
-    @property
-    def fingerprint(self) -> str:
-        return joint_fingerprint(self.sources.values())
-
-
 def joint_fingerprint(sources: Iterable[Description]) -> str:
+    """Hash the settings, the data and the order of several views."""
     return hash_of([(source.text, source.fingerprint, source.length) for source in sources])
 
 
-class Concatenation(Joined, frozen=True, kw_only=True):
-    @property
-    def text(self) -> str:
-        return f"ConcatDataset({len(self.sources)} views)"
+def described_settings(value: Any, found: Mapping[str, Any], skipped: Iterable[str] = ()) -> dict[str, Any]:
+    """Return the fields of a dataclass that decide samples, as JSON values. `found` takes the place of some."""
+    described = {}
+    for setting in settings_of(type(value)):
+        given = getattr(value, setting.name)
+        if setting.name not in skipped and not setting.marks & _NOT_DESCRIBED and not setting.is_left_out(given):
+            described[setting.name] = json_value(found.get(setting.name, given))
+    return described
 
 
-class Mix(Joined, frozen=True, kw_only=True):
-    seed: int
-    counts: list[list[int]]  # For each stage, the samples of each source.
-    max_sequence_length: int | None = None
-    shuffle: str | None = None  # The `repr` of a block shuffle.
-    lists_sources: bool = False  # Whether states describe each source. Those of release 0.1.0 have only the one hash.
-
-    @property
-    def text(self) -> str:
-        weights = hash_of(list(self.sources), self.counts)[:16]
-        longest = f", max_sequence_length={self.max_sequence_length}" if self.max_sequence_length else ""
-        shuffle = f", shuffle={self.shuffle}" if self.shuffle else ""
-        return f"MixedDataset(num_samples={self.length}, seed={self.seed}, weights={weights}{longest}{shuffle})"
-
-    @property
-    def totals(self) -> dict[str, int]:
-        """The samples that one epoch draws from each source."""
-        return dict(zip(self.sources, map(sum, zip(*self.counts, strict=True)), strict=True))
-
-
-AMENDMENT = re.compile(r" amended at ([0-9]+) to ([0-9a-f]{16})")  # In the text of an `Amended`.
-
-
-class Amended(Derived, frozen=True, kw_only=True):
-    """A mix with amendments: each is a position, and a hash of all that changes there, new data included."""
-
-    amendments: list[tuple[int, str]]
-
-    @property
-    def text(self) -> str:
-        return self.source.text + "".join(f" amended at {at} to {change}" for at, change in self.amendments)
+def json_value(value: Any) -> Any:
+    """Return a setting as JSON holds it. An array is known by its checksum."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, range):
+        return {"start": value.start, "stop": value.start + len(value) * value.step, "step": value.step}
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        content = value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes()
+        return {"count": len(value), "checksum": xxhash.xxh3_64_hexdigest(content)}
+    if isinstance(value, Mapping):
+        return {str(key): json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return list(map(json_value, value))
+    if is_instance_of_a_dataclass(value):
+        return {type(value).__name__: described_settings(value, {})}
+    raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}. Have the field's check return plain values.")

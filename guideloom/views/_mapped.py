@@ -1,4 +1,4 @@
-"""A view of a user's function of each sample."""
+"""Running users' code on samples: the open form of a map, and the batch that it gives."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from guideloom._core import Ints, stack
 from guideloom._io import Plan
 from guideloom.storage import Collate, LazyBatch, SampleBatch
-from guideloom.views._descriptions import Mapped, joint_fingerprint
+from guideloom.views._descriptions import Description, joint_fingerprint
 from guideloom.views._open_view import OpenView
 from guideloom.views.order import derive_key, generator_for
 
@@ -30,17 +30,25 @@ class UserBatch(SampleBatch):
 
 
 class OpenMap(OpenView):
-    """With a `seed`, the function also takes a random generator."""
+    """`function` of each sample of `source`. With a `seed`, the function also takes a random generator."""
 
-    def __init__(self, source: OpenView, function: Callable[..., Any], name: str | None, seed: int | None) -> None:
-        self._source, self.function, self._seed = source, function, seed
-        self.children, info = {"": source}, source.info
+    calls_user_code = True
+
+    def __init__(
+        self, source: OpenView, description: Description, function: Callable[..., Any], seed: int | None = None
+    ) -> None:
+        self._source = source
+        self._seed = seed
+        self.function = function
+        self.is_random = seed is not None
+        self.children = {"": source}
+        info = source.info
         # Neither random maps that follow each other, nor those of different views, may draw the same numbers.
-        depth = sum(isinstance(view, OpenMap) and view._seed is not None for view in source.walk())
+        depth = sum(view.is_random for view in source.walk())
         self._key = derive_key("map", seed or 0, depth, joint_fingerprint([info.description]))
         self.info = replace(
             info,
-            description=Mapped(source=info.description, length=info.length, name=name, seed=seed),
+            description=description,
             samples=replace(info.samples, form=None, rows=None, collate=info.samples.pad or stack),
         )
 
@@ -62,7 +70,3 @@ class OpenMap(OpenView):
                 error.add_note(f"While mapping sample {index} of {self._source.info.description.text}.")
                 raise
             yield result
-
-
-def has_random_map(view: OpenView) -> bool:
-    return any(isinstance(each, OpenMap) and each._seed is not None for each in view.walk())

@@ -1,11 +1,17 @@
-"""An open view: one description, and one way to read. Implement it, and both readers and every loader work."""
+"""`OpenView`: what a view becomes when it is opened. Implement it, and both readers and every loader work.
+
+Open views form a tree, like the views that they come from. An open view is not changed after its constructor, so
+threads can share it. Reading returns a *plan* (see `_io`), which the caller runs either sync or async.
+"""
 
 from __future__ import annotations
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,8 +20,11 @@ from msgspec import Struct
 
 from guideloom._core import Ints, distinct
 from guideloom._io import Plan, ready
-from guideloom.storage import Collate, LazyBatch
-from guideloom.views._descriptions import AMENDMENT, Description
+from guideloom.storage import Collate, Decoder, LazyBatch
+from guideloom.views._descriptions import Description
+from guideloom.views.order import BlockRounds
+
+AMENDMENT = re.compile(r" amended at ([0-9]+) to ([0-9a-f]{16})")  # OLD: goes with `flaws_since`.
 
 
 @dataclass(frozen=True)
@@ -37,14 +46,15 @@ class Trace:
 
 
 class Sought(NamedTuple):
-    """A record of the dataset at `path`, or any of some `spans` of its rows, each a start and a stop."""
+    """What `find` looks for: a record of the dataset at `path`, or any of some `spans` (start, stop) of its rows."""
 
     path: str
     record: int
     spans: Ints | None = None
+    source: str | None = None  # If given, only in the samples that the outermost mix draws from this source.
 
     def rows_in(self, traces: Sequence[Trace]) -> Ints:
-        """Count the most rows of each span that one part of a sample holds."""
+        """For each span, return the largest number of its rows that any one of a sample's traces holds."""
         assert self.spans is not None
         rows = np.zeros(len(self.spans), np.int64)
         for part in traces:
@@ -52,6 +62,14 @@ class Sought(NamedTuple):
                 inside = self.spans.clip(part.start, part.start + part.length)
                 rows = np.maximum(rows, inside[:, 1] - inside[:, 0])
         return rows
+
+
+class Milestone(NamedTuple):
+    """What each source of a mix has given before a position."""
+
+    position: int
+    samples: dict[str, int]
+    passes: dict[str, float]
 
 
 class SampleType(Struct, frozen=True, kw_only=True):
@@ -64,8 +82,8 @@ class SampleType(Struct, frozen=True, kw_only=True):
     tokenizer: dict[str, Any] | None = None  # As the data describes it, if it does.
     chat_template: str | dict[str, str] | None = None  # As transformers holds it, if the data was built with one.
     shifted: bool | None = None  # Whether their labels are already shifted, if the view makes labels.
-    size: int = 1  # About how many bytes one takes,
-    stored_size: int = 1  # and how many are read for it.
+    size: int = 1  # About how many bytes a sample takes.
+    stored_size: int = 1  # About how many bytes are read for a sample.
 
 
 class Info(Struct, frozen=True, kw_only=True):
@@ -74,13 +92,15 @@ class Info(Struct, frozen=True, kw_only=True):
     description: Description
     samples: SampleType
     group_size: int  # Samples to read with one plan: enough to hide its cost, few enough to stay in cache.
-    lazy_group_size: int  # The same where only one step's samples are made at a time.
+    lazy_group_size: int  # The same, for a loader that makes only one step's samples at a time.
     is_remote: bool = False
     reads_in_place: bool = False  # Whether reading only finds the rows, and making a batch does the rest.
     endless: bool = False  # Whether the view is its own order: epoch e is then the indices from e * length on.
     staged: bool = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
     resized_at: tuple[int, ...] = ()  # The positions at which samples change their length. No step may cross one.
-    flaws: tuple[str, ...] = ()  # Why no new run may start on it, each with the way out. A restored run may go on.
+    flaws: tuple[
+        str, ...
+    ] = ()  # Why no new run may start on the view, each with the way out. A restored run may go on.
     amendment_flaws: tuple[tuple[int, str], ...] = ()  # The flaws that amendments brought, by the amendment's number.
 
     @property
@@ -102,7 +122,14 @@ class OpenView(ABC):
 
     info: Info
     children: Mapping[str, OpenView] = MappingProxyType({})
-    max_passes: float = math.inf  # A mix's own cap on the passes over each source.
+    decoder: Decoder | None = None  # The open storage, if the view reads straight from one.
+    masks: tuple[str, ...] = ("loss_mask",)  # The stored fields that mark targets, if the rows have them.
+    calls_user_code = False  # Whether this view itself, and not one under it, runs a user's function or sequence.
+    is_random = False  # Whether this view itself is a random map.
+    # Only a mix has these:
+    max_passes: float = math.inf  # Its own cap on the passes over each source.
+    child_sources: Sequence[str] = ()  # The name of the source that each child belongs to.
+    amendments: Sequence[tuple[int, tuple[str, ...]]] = ()  # Each amendment's position, and its arguments' names.
 
     @abstractmethod
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
@@ -124,7 +151,8 @@ class OpenView(ABC):
                     "grouped. Pass shuffle=True."
                 )
             return np.full_like(indices, self.info.samples.rows)
-        (numbers, inner), lengths = self.locate(indices), np.empty_like(indices)
+        numbers, inner = self.locate(indices)
+        lengths = np.empty_like(indices)
         children = list(self.children.values())
         for number in distinct(numbers).tolist():
             lengths[numbers == number] = children[number].lengths(inner[numbers == number])
@@ -138,7 +166,7 @@ class OpenView(ABC):
         return list(self.children.values())[int(numbers[0])].trace(int(inner[0]))
 
     def find(self, sought: Sought, within: range, most: int) -> Ints:
-        """Return, in order, the first `most` of some consecutive samples that hold what is sought.
+        """Return, in order, the first `most` samples `within` a range that hold what is sought.
 
         `trace` has the last word: a mix also returns a window that it has blanked after a change of length. This
         default is for a view that keeps its only child's indices.
@@ -155,19 +183,39 @@ class OpenView(ABC):
             self.check_reading(range(self.info.length), stop / self.info.length, math.inf)
 
     def check_reading(self, indices: range, times: float, cap: float) -> None:
-        """Do the same for reading consecutive samples some number of `times`, under the `cap` of the mixes above.
+        """Refuse to read a range of samples so many `times`, if that exceeds a mix's `max_passes` or the `cap` above.
 
         This default is for a view that keeps its only child's indices.
         """
         if self.children:
             self.children[""].check_reading(indices, times, cap)
 
+    def used_children(self) -> Mapping[str, OpenView]:
+        """Return the children that any sample comes from. A mix leaves out the sources that it never draws."""
+        return self.children
+
+    def check_can_be_split(self) -> None:  # noqa: B027 - Most views have nothing to check.
+        """Raise if the view itself gives some sample twice by design, as a mix does in a second pass."""
+
+    def block_rounds(self, position: int) -> BlockRounds | None:
+        """Return the rounds from a position on, if the view keeps its own order and that is a block shuffle."""
+        is_wrapper = list(self.children) == [""]
+        return self.children[""].block_rounds(position) if self.info.endless and is_wrapper else None
+
+    def milestones(self, until: int) -> list[Milestone]:
+        """For a mix, return position 0, each later start of a stage before `until`, and `until`."""
+        return []
+
+    @cached_property
+    def has_random_map(self) -> bool:
+        return any(view.is_random for view in self.walk())
+
     def close(self) -> None:
         for child in self.children.values():
             child.close()
 
     def walk(self) -> Iterator[OpenView]:
-        """Yield this view and all below it."""
+        """Yield this view and all the views under it."""
         yield self
         for child in self.children.values():
             yield from child.walk()

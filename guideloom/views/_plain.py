@@ -1,80 +1,80 @@
-"""The two plain views: a stream's windows, and any storage's records."""
+"""The two views whose samples are what the storage's format decodes: a stream's windows, and any storage's records."""
 
-from typing import Any, TypeVar
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
-from guideloom._core import Ints, is_arrays, stack, whole_number
-from guideloom._io import Plan, both, run, without_secrets
+from guideloom._core import Ints, is_arrays, stack
+from guideloom._io import Plan, both, run
 from guideloom.storage import Collate, Decoder, LazyBatch, Reads, Storage
-from guideloom.views._descriptions import Documents, Windows
+from guideloom.storage.shards import Extents
 from guideloom.views._open_view import OpenView, SampleType, Trace
-from guideloom.views._stored import MIB, StoredView, checked_stream, fitting
-from guideloom.views._view import View
+from guideloom.views._settings import between
+from guideloom.views._stored import MIB, OpenRecordView, OpenStorageView, StorageView, fitting
 
 T = TypeVar("T")
 
+WindowLength = Annotated[int, between(1, 2**40)]
 
-class StreamDataset(View[T]):
+
+@dataclass(frozen=True)
+class StreamDataset(StorageView[T], tag="windows"):
     """A stream's complete, non-overlapping windows of `sequence_length` rows, across records and shards."""
 
-    def __init__(self, storage: Storage[Any, T] | View[T], sequence_length: int) -> None:
-        self.storage = checked_stream(storage, "StreamDataset")
-        self.sequence_length = whole_number("sequence_length", sequence_length, 1, 2**40)
+    storage: Storage[Any, T] | Any
+    sequence_length: WindowLength
 
-    def _open(self) -> OpenView:
-        return _OpenWindows(self.storage._open(), self.sequence_length)
-
-    def __repr__(self) -> str:
-        return f"StreamDataset({self.storage!r}, sequence_length={self.sequence_length})"
+    def _open_on(self, decoder: Decoder) -> OpenView:
+        return _OpenStream(self, decoder, self.sequence_length, decoder.source.num_rows // self.sequence_length)
 
 
-class _OpenWindows(StoredView):
-    def __init__(self, decoder: Decoder, width: int) -> None:
-        super().__init__(decoder)
-        self._width, size = width, width * self.dtype.itemsize
-        length = self.source.num_rows // width
-        description = Windows(path=self.path, data=self.source.fingerprint, length=length, sequence_length=width)
-        samples = _sample_type(self, f"windows of {width:,} rows", width, stack, size)
-        self.describe(description, samples, fitting(2 * MIB, size), self.lazy_group_size(size))
+class OpenWindows(OpenStorageView):
+    """`length` samples of `width` rows each, as the storage's format decodes them. A subclass has `rows_of`."""
+
+    def __init__(self, view: StorageView[Any], decoder: Decoder, width: int, length: int) -> None:
+        super().__init__(view, decoder)
+        self.width = width
+        size = width * self.dtype.itemsize
+        samples = _sample_type(decoder, f"windows of {width:,} rows", width, stack, size)
+        self.set_info(length, samples, group_size=fitting(2 * MIB, size))
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
-        extents = yield from self.source.extents(indices * self._width, self._width)
-        return (yield from self.decoder.read(Reads(extents, self._width, stack)))
-
-    def trace(self, index: int) -> Plan[list[Trace]]:
-        return self.trace_rows(self.source.extents(np.array([index * self._width]), self._width))
-
-    def holding_rows(self, start: int, stop: int) -> Ints:
-        return np.arange(start // self._width, min(self.info.length, -(-stop // self._width)))
+        extents = yield from self.rows_of(indices)
+        return (yield from self.decoder.read(Reads(extents, self.width, stack)))
 
 
-class DocumentDataset(View[T]):
+class _OpenStream(OpenWindows):
+    def rows_of(self, indices: Ints) -> Plan[Extents]:
+        return self.source.extents(indices * self.width, self.width)
+
+    def samples_with_rows(self, start: int, stop: int) -> Ints:
+        return np.arange(start // self.width, min(self.info.length, -(-stop // self.width)))
+
+
+@dataclass(frozen=True)
+class DocumentDataset(StorageView[T], tag="documents"):
     """The records of any storage, each as it was appended.
 
     They are batched as a list, unless they are arrays and all records in the dataset have the same size.
     """
 
-    def __init__(self, storage: Storage[Any, T]) -> None:
-        if not isinstance(storage, Storage):
-            raise TypeError(
-                f"DocumentDataset needs a storage, not {without_secrets(repr(storage))}. Try open_storage(path)."
-            )
-        self.storage = storage
+    storage: Storage[Any, T]
 
-    def _open(self) -> OpenView:
-        return _OpenDocuments(self.storage._open())
+    _needs_a_stream = False
 
-    def _of_records(self) -> Storage[Any, T] | None:
+    def _open_on(self, decoder: Decoder) -> OpenView:
+        return _OpenDocuments(self, decoder)
+
+    def _records_storage(self) -> Storage[Any, T] | None:
         return self.storage
 
-    def __repr__(self) -> str:
-        return f"DocumentDataset({self.storage!r})"
 
-
-class _OpenDocuments(StoredView):
-    def __init__(self, decoder: Decoder) -> None:
-        super().__init__(decoder)
+class _OpenDocuments(OpenRecordView):
+    def __init__(self, view: DocumentDataset[Any], decoder: Decoder) -> None:
+        super().__init__(view, decoder)
         self.require_boundaries()
         length, rows = self.source.num_records, self.source.num_rows
         # The whole dataset decides. Otherwise ragged data would change type whenever a batch happened to be even.
@@ -82,9 +82,8 @@ class _OpenDocuments(StoredView):
         self._collate: Collate = list if self._width is None else _stack_arrays
         size = rows * self.dtype.itemsize // max(1, length)
         group_size = fitting(4 * MIB, size, 4096) if decoder.has_array_batches else fitting(2 * MIB, size)
-        description = Documents(path=self.path, data=self.source.fingerprint, length=length)
-        samples = _sample_type(self, "records", self._width, self._collate, size)
-        self.describe(description, samples, group_size, group_size)
+        samples = _sample_type(decoder, "records", self._width, self._collate, size)
+        self.set_info(length, samples, group_size=group_size, lazy_group_size=group_size)
 
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents = yield from self.source.records(indices)
@@ -94,26 +93,24 @@ class _OpenDocuments(StoredView):
         return run(self.source.records(indices)).lengths
 
     def trace(self, index: int) -> Plan[list[Trace]]:
+        """An empty record has a trace too."""
         indices = np.array([index])
         extents, records = yield from both(self.source.records(indices), self.source.numbers(indices))
         return (yield from self.trace_records(extents.shards, records, np.zeros_like(records), extents.lengths))
-
-    def holding(self, path: str, record: int, spans: Ints | None) -> Ints:
-        return run(self.source.find(record))[0] if path == self.path else np.empty(0, np.int64)
 
 
 def _stack_arrays(samples: list[Any]) -> Any:
     return stack(samples) if samples and is_arrays(samples[0]) else samples
 
 
-def _sample_type(view: StoredView, noun: str, rows: int | None, collate: Collate, size: int) -> SampleType:
-    decoded_by = type(view.decoder.format).__name__
-    content = decoded_by if view.table.schema.kind == "documents" else f"{view.dtype} in {decoded_by}"
+def _sample_type(decoder: Decoder, noun: str, rows: int | None, collate: Collate, size: int) -> SampleType:
+    format_name = type(decoder.format).__name__
+    has_documents = decoder.shards.table.schema.kind == "documents"
+    content = format_name if has_documents else f"{decoder.dtype} in {format_name}"
     return SampleType(
         form=f"{noun} of {content}",
-        collate=None if rows and view.decoder.has_array_batches else collate,
+        collate=None if rows and decoder.has_array_batches else collate,
         rows=rows,
-        tokenizer=view.tokenizer,
         size=size,
         stored_size=size,
     )

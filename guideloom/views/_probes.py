@@ -1,31 +1,29 @@
 """Recognising a user's sequence by a few of its samples, so that a checkpoint notices other data.
 
 There are two hashes. `fingerprint_of` also seeds `random_map`, so what it covers can never change. `probe_rows` covers
-further kinds of sequence, and only checkpoints compare it.
+further kinds of sequence, and only checkpoints compare it. A sequence class of ours registers its own way with either.
 """
 
 import os
 import sys
 from collections.abc import Mapping
+from functools import singledispatch
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from guideloom._core import is_tensor
-from guideloom.views._descriptions import UserSequence, hash_of
+from guideloom.views._descriptions import hash_of
 
 _PROBES = 16
-
-
-class ProbedSequence(UserSequence, frozen=True, kw_only=True):
-    probed_rows: str  # From `probe_rows`.
 
 
 def _joined(hashes: list[str]) -> str:
     return hash_of(hashes) if any(hashes) else ""
 
 
+@singledispatch
 def probe_rows(source: Any) -> str:
     """Hash a few stored rows of a dataset of Hugging Face or torch. No transform is run. Empty for any other kind."""
     if _is_instance(source, "datasets", "Dataset"):
@@ -40,8 +38,6 @@ def probe_rows(source: Any) -> str:
     if _is_instance(source, "torch.utils.data", "Subset"):  # As `random_split` gives.
         indices = [int(source.indices[index]) for index in _probed_indices(source.indices)]
         return hash_of(indices, fingerprint_of(source.dataset), probe_rows(source.dataset))
-    if hasattr(type(source), "_guideloom_fingerprint"):  # A part of a split knows which rows it has, but not of what.
-        return probe_rows(getattr(source, "_source", None))
     return ""
 
 
@@ -65,13 +61,13 @@ def _probed_indices(source: Any) -> list[int]:
     return [probe * (len(source) - 1) // (_PROBES - 1) for probe in range(_PROBES if len(source) else 0)]
 
 
+@singledispatch
 def fingerprint_of(source: Any) -> str:
     """Hash a few samples of a list, tuple, range or array.
 
-    Reading any other sequence could be slow, random or have effects, so it is known by its length alone, unless
-    it is one of ours and knows its own fingerprint.
+    Reading any other sequence could be slow, random or have effects, so such a sequence is known by its length alone.
     """
-    if own := getattr(type(source), "_guideloom_fingerprint", None):
+    if own := getattr(type(source), "_guideloom_fingerprint", None):  # OLD: until config registers its own.
         return str(own(source))
     digest = xxhash.xxh3_128()
     if type(source) in (list, tuple, range) or isinstance(source, np.ndarray):

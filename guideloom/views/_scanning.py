@@ -20,8 +20,8 @@ def rows_of_records(source: RecordSource, records: Ints, most_rows: int | None =
     for first in range(0, len(records), _RECORDS_AT_ONCE):
         found = run(source.records(records[first : first + _RECORDS_AT_ONCE]))
         lengths = found.lengths if most_rows is None else np.minimum(found.lengths, most_rows)
-        portions = running_total(lengths)[:-1] * dtype.itemsize // _BYTES_AT_ONCE
-        for own in np.split(np.arange(len(lengths)), np.diff(portions).nonzero()[0] + 1):
-            extents = Extents(np.arange(len(own)), found.shards[own], found.starts[own], lengths[own])
+        group_numbers = running_total(lengths)[:-1] * dtype.itemsize // _BYTES_AT_ONCE
+        for group in np.split(np.arange(len(lengths)), np.diff(group_numbers).nonzero()[0] + 1):
+            extents = Extents(np.arange(len(group)), found.shards[group], found.starts[group], lengths[group])
             rows = run(source.shards.rows.read(extents)).joined(dtype)
-            yield from np.split(rows, lengths[own].cumsum()[:-1])
+            yield from np.split(rows, lengths[group].cumsum()[:-1])

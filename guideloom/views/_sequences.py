@@ -1,51 +1,68 @@
 """Users' own sequences as views, and whatever else a loader takes as its source."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from guideloom._core import Ints, stack
 from guideloom._io import Plan, ready
-from guideloom.storage import LazyBatch, Storage
+from guideloom.storage import LazyBatch, Storage, held_by, opener_of
 from guideloom.views._descriptions import hash_of, joint_fingerprint
-from guideloom.views._mapped import UserBatch, has_random_map
+from guideloom.views._frozen import FrozenDict
+from guideloom.views._mapped import UserBatch
 from guideloom.views._open_view import Info, OpenView, SampleType
 from guideloom.views._plain import DocumentDataset
-from guideloom.views._probes import ProbedSequence, fingerprint_of, probe_rows
-from guideloom.views._view import View, ViewReader, checked_name
+from guideloom.views._probes import fingerprint_of, probe_rows
+from guideloom.views._readers import ViewReader
+from guideloom.views._settings import Mark
+from guideloom.views._stored import OpenStorageView
+from guideloom.views._view import View, checked_name, description_of, open_view, shared_reader
 
 T = TypeVar("T")
 
 
+def _checked_sequence(name: str, sequence: Any) -> Any:
+    if isinstance(sequence, View | ViewReader | Storage):
+        raise TypeError(f"{sequence!r} is GuideLoom's already. Use a view as it is, or DocumentDataset(storage).")
+    return checked_source(name, sequence)
+
+
+@dataclass(frozen=True)
 class SequenceDataset(View[T]):
     """Anything with `len` and integer indexing, as a view: it can be mapped, split and mixed.
 
     A checkpoint knows a list, an array, a tensor or a Hugging Face dataset by its length and 16 of its samples, and a
-    class of your own by its length alone. `name` is stored too, so change it when the data changes.
+    class of your own by its length alone. `name` is stored too, so change it when the data changes. The sequence is
+    not copied, so do not change it while the view is in use.
     """
 
-    def __init__(self, sequence: Any, *, name: str | None = None) -> None:
-        if isinstance(sequence, View | ViewReader | Storage):
-            raise TypeError(f"{sequence!r} is GuideLoom's already. Use a view as it is, or DocumentDataset(storage).")
-        self.sequence, self.name = checked_source("sequence", sequence), checked_name(name)
+    sequence: Annotated[Any, _checked_sequence, Mark.USERS_OWN]
+    _: KW_ONLY
+    name: Annotated[str | None, checked_name] = None
 
     def _open(self) -> OpenView:
-        return OpenSequence(self.sequence, self.name)
-
-    def __repr__(self) -> str:
-        return f"SequenceDataset(<{type(self.sequence).__name__}>, name={self.name!r})"
+        return OpenSequence(self.sequence, self)
 
 
 class OpenSequence(OpenView):
-    def __init__(self, sequence: Any, name: str | None = None) -> None:
+    """Reads a user's sequence. A bare sequence has no `view`, and is described as one with the default settings."""
+
+    calls_user_code = True
+
+    def __init__(self, sequence: Any, view: SequenceDataset[Any] | None = None) -> None:
         self.sequence = sequence
-        wrapped = [shared_view(view) for view in views_held_by(sequence)]
-        rows = joint_fingerprint(view.info.description for view in wrapped) if wrapped else probe_rows(sequence)
+        view = SequenceDataset(()) if view is None else view
+        held = views_held_by(sequence)
+        wrapped = list(map(shared_view, held))
+        rows = joint_fingerprint(each.info.description for each in wrapped) if wrapped else probe_rows(sequence)
         data = fingerprint_of(sequence)
-        if _holds_a_split_by_document(sequence) or any(map(_truncation_leaves_out, wrapped)):
+        if any(each._has_a_split_by_document() for each in held) or any(map(_truncation_drops_records, wrapped)):
             data = hash_of(data, "new default")  # A state of release 0.2.0 lacks `rows`, and had other samples.
         self.info = Info(
-            description=ProbedSequence(length=len(sequence), data=data, name=name, probed_rows=rows),
+            description=replace(description_of(view, len(sequence), data=data), probed_rows=rows),
             samples=SampleType(form=None, collate=stack),
             group_size=256,
             lazy_group_size=2048,
@@ -56,7 +73,8 @@ class OpenSequence(OpenView):
         return ready(UserBatch(len(indices), partial(self._samples, indices)))
 
     def _samples(self, indices: Ints, start: int, stop: int) -> Iterator[Any]:
-        sequence, wanted = self.sequence, indices[start:stop].tolist()
+        sequence = self.sequence
+        wanted = indices[start:stop].tolist()
         if wanted and callable(getattr(sequence, "__getitems__", None)):
             yield from self._read_together(wanted)
             return
@@ -84,25 +102,21 @@ def views_held_by(holder: Any) -> list[View[Any]]:
     """Find the views that a user's class, or one such as torch's `Subset`, keeps in attributes, lists or dicts."""
     views = []
     for value in getattr(holder, "__dict__", {}).values():
-        values = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        values = value if type(value) in (list, tuple) else [value]
+        if type(value) is dict or type(value) is FrozenDict:
+            values = value.values()
         if isinstance(next(iter(values), None), View):
             views += [each for each in values if isinstance(each, View)]
     return views
 
 
-def _holds_a_split_by_document(holder: Any) -> bool:
-    views = views_held_by(holder)
-    parts = [*views, *(getattr(view, "storage", None) for view in views)]
-    return any(hasattr(part, "_is_split_by_document") for part in parts) or any(map(_holds_a_split_by_document, views))
-
-
-def _truncation_leaves_out(view: OpenView) -> bool:
-    return any(getattr(each.info.description, "overflow", "").startswith("truncate, less") for each in view.walk())
+def _truncation_drops_records(view: OpenView) -> bool:
+    return any(isinstance(each, OpenStorageView) and each.truncation_drops_records for each in view.walk())
 
 
 def _wrapper_flaws(sequence: Any, wrapped: list[OpenView]) -> tuple[str, ...]:
     """A wrapper indexes its views, which then cannot tell one epoch from the next."""
-    if not any(view.info.endless or view.info.staged or has_random_map(view) for view in wrapped):
+    if not any(view.info.endless or view.info.staged or view.has_random_map for view in wrapped):
         return ()
     return (
         f"{type(sequence).__name__} wraps a view that has a mix or a random_map in it, and hides that from the loader. "
@@ -143,12 +157,12 @@ def kept_open(source: Any) -> View[Any] | ViewReader[Any]:
 
 def open_source(source: Any) -> OpenView:
     """Open a view, a view's reader or a sequence anew. The caller closes the result."""
-    if isinstance(source, View):
-        return source._open()
-    return source._opener() if isinstance(source, ViewReader) else OpenSequence(source)
+    if isinstance(source, ViewReader):
+        return opener_of(source)()
+    return open_view(source) if isinstance(source, View) else OpenSequence(source)
 
 
 def shared_view(source: Any) -> OpenView:
-    """Return the open view that indexing a source uses. It must not be closed."""
-    reader = source._reader() if isinstance(source, View) else source
-    return reader._opened if isinstance(reader, ViewReader) else OpenSequence(source)
+    """Return the open view that indexing a view, a reader or a sequence uses. It must not be closed."""
+    reader = shared_reader(source) if isinstance(source, View) else source
+    return held_by(reader) if isinstance(reader, ViewReader) else OpenSequence(source)

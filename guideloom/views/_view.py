@@ -1,144 +1,135 @@
-"""What all views share: their two readers, their maps, and use as a map-style dataset."""
+"""`View`, the base of all views, and the views that its methods make.
+
+A view is a frozen dataclass. Its fields give its repr, its equality, its keys in recipes and its identity in
+checkpoints, so a new view declares its fields (see _settings.py) and says how it opens. It holds nothing open itself:
+`_open` makes an `OpenView`, which has the files and does the reading.
+
+Derive a view of one storage from `StorageView`, a view of one other view from `WrapperView`, and a view of several
+from `View` itself. The class keyword `tag` is the view's name in recipes, and `kind` its name in checkpoints, which
+is the class's name by default. Neither may change once it is released.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from copy import copy
-from functools import cached_property
-from typing import Any, Generic, SupportsIndex, TypeVar, overload
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from guideloom._core import Ints, PerProcess, calling_frames, checked_indices, whole_number
-from guideloom._io import Plan, ReadAhead, run, run_async
-from guideloom.storage import AsyncResource, Resource, Storage, SyncResource
-from guideloom.views._mapped import OpenMap, has_random_map
-from guideloom.views._open_view import OpenView, Trace, read_pass, refuse_flaws
-from guideloom.views.order import MAX_LENGTH
+from guideloom._core import PerProcess, calling_frames, whole_number
+from guideloom.storage import Storage, held_by
+from guideloom.views._descriptions import Description, described_settings
+from guideloom.views._frozen import FrozenDict
+from guideloom.views._mapped import OpenMap
+from guideloom.views._open_view import OpenView, refuse_flaws
+from guideloom.views._readers import AsyncViewReader, ViewReader
+from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
+from guideloom.views._settings import Mark, settings_of
+from guideloom.views._value import FrozenValue, brief, call_text, field_text
 
 T = TypeVar("T")
 U = TypeVar("U")
 
+VIEWS_BY_TAG: dict[str, type[View[Any]]] = {}  # Defining a view with a tag adds it here.
+
+_MOST_SOURCES_IN_HTML = 50
 _IF_UNDER_WAY = (
     "To go on with a run that is under way in another library's loader, or in a class of your own, give that "
     "view.sync_reader().open() in the place of the view."
 )
 
 
-class _Indexed(Resource[OpenView]):
-    def __len__(self) -> int:
-        return self._opened.info.length
-
-    def _indices(self, indices: Iterable[int], *, any_epoch: bool = False) -> Ints:
-        """Check indices. With `any_epoch`, those of a mix may go on past its length, as a loader's sample ids do."""
-        limit = len(self)
-        if any_epoch and self._opened.info.endless:
-            indices = np.asarray(indices if hasattr(indices, "__len__") else [*indices])
-            limit = MAX_LENGTH if indices.dtype.kind in "iu" and (indices >= 0).all() else limit
-        checked = checked_indices(indices, limit, negative=True)
-        if checked.ndim != 1:
-            raise TypeError(f"Give one index, or a flat list of them, not an array of shape {checked.shape}.")
-        return checked
-
-    def _items(self, indices: Ints) -> Plan[list[Any]]:
-        return list((yield from read_pass(self._opened, indices)).items(0, len(indices)))
-
-    def _item(self, key: Any) -> Plan[Any]:
-        if isinstance(key, slice):
-            return (yield from self._items(np.arange(*key.indices(len(self)), dtype=np.int64)))
-        if np.ndim(key):
-            raise TypeError("Index with an integer or a slice. For several samples, use read_batch(indices).")
-        return (yield from self._items(self._indices([key])))[0]
-
-    def _batch(self, indices: Iterable[int]) -> Plan[Any]:
-        checked = self._indices(indices, any_epoch=True)
-        return (yield from read_pass(self._opened, checked)).batch(0, len(checked))
-
-    def _trace(self, index: int) -> Plan[list[Trace]]:
-        return self._opened.trace(int(self._indices([index], any_epoch=True)[0]))
-
-
-class ViewReader(_Indexed, SyncResource[OpenView], Sequence[T]):
-    """A view's samples as a sequence. A slice gives a list. Safe to share between threads."""
-
-    @overload
-    def __getitem__(self, key: SupportsIndex) -> T: ...
-    @overload
-    def __getitem__(self, key: slice) -> list[T]: ...
-    def __getitem__(self, key: Any) -> Any:
-        return run(self._item(key))
-
-    def __getitems__(self, indices: Iterable[int]) -> list[T]:
-        """Read a list of samples in one go."""
-        return run(self._items(self._indices(indices)))
-
-    def __iter__(self) -> Iterator[T]:
-        view, length = self._opened, len(self)
-        size = view.info.group_size
-        groups = (np.arange(start, min(start + size, length)) for start in range(0, length, size))
-        for samples in ReadAhead(read_pass(view, indices) for indices in groups):
-            yield from samples.items(0, samples.count)
-
-    @cached_property
-    def _has_random_map(self) -> bool:
-        return has_random_map(self._opened)
-
-    def read_batch(self, indices: Iterable[int]) -> Any:
-        """Read samples stacked into writable `(batch, ...)` arrays, or as a list if they are ragged."""
-        return run(self._batch(indices))
-
-    def trace(self, index: int) -> list[Trace]:
-        """Return the records that a sample is made of, in order."""
-        return run(self._trace(index))
-
-
-class AsyncViewReader(_Indexed, AsyncResource[OpenView], Generic[T]):
-    """A `ViewReader` whose reads are awaited: `await reader[i]`, `await reader[a:b]`. `len` is not."""
-
-    __iter__ = None  # Python would otherwise iterate by index, and get coroutines without end.
-
-    async def _run(self, plan: Plan[U]) -> U:
-        import asyncio
-
-        # A user's function would block the event loop.
-        return await (asyncio.to_thread(run, plan) if self._opened.info.runs_user_code else run_async(plan))
-
-    async def __getitem__(self, key: SupportsIndex | slice) -> Any:
-        return await self._run(self._item(key))
-
-    async def __getitems__(self, indices: Iterable[int]) -> list[T]:
-        """Read a list of samples in one go."""
-        return await self._run(self._items(self._indices(indices)))
-
-    async def read_batch(self, indices: Iterable[int]) -> Any:
-        """Read samples stacked into writable `(batch, ...)` arrays, or as a list if they are ragged."""
-        return await self._run(self._batch(indices))
-
-    async def trace(self, index: int) -> list[Trace]:
-        """Return the records that a sample is made of, in order."""
-        return await self._run(self._trace(index))
-
-
-class View(ABC, Generic[T]):
+@dataclass(frozen=True)
+class View(FrozenValue, ABC, Generic[T]):
     """The base of all views. Subclassing it is not supported: use `map`, `random_map` or `SequenceDataset`.
 
+    A view is a frozen dataclass, and views with equal fields are equal. `dataclasses.replace` makes a variant.
     A view can also be indexed itself, as torch's `DataLoader` does. It then keeps one reader open in each process.
     """
 
-    @abstractmethod
-    def _open(self) -> OpenView: ...
+    recipe_tag: ClassVar[str | None] = None
+    """The name of this kind of view in recipes, such as "packed". None if a recipe cannot hold it."""
 
-    def _of_records(self) -> Storage[Any, T] | None:
+    _described_as: ClassVar[str] = ""
+    _splits_through_children: ClassVar[bool] = False  # Whether its parts are the same view of its children's parts.
+
+    def __init_subclass__(cls, *, tag: str | None = None, kind: str | None = None, **options: Any) -> None:
+        """A subclass of a view that has a tag, which gives no tag itself, counts as that view."""
+        super().__init_subclass__(**options)
+        counts_as_its_base = cls.recipe_tag and not tag
+        name = VIEWS_BY_TAG[str(cls.recipe_tag)]._described_as if counts_as_its_base else cls.__name__
+        cls._described_as = kind or name
+        if tag:
+            other = VIEWS_BY_TAG.get(tag, cls)
+            if (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
+                raise TypeError(f"The tag {tag!r} belongs to {other.__qualname__}. Give {cls.__qualname__} another.")
+            cls.recipe_tag = tag
+            VIEWS_BY_TAG[tag] = cls
+
+    @abstractmethod
+    def _open(self) -> OpenView:
+        """Open the view anew. The caller closes the result."""
+
+    @property
+    def children(self) -> Mapping[str, View[Any]]:
+        """The views that this view is made of, by name. The only child of a map or a subset has the name ""."""
+        return FrozenDict({name: child for _, name, child in self._children_by_field()})
+
+    def _children_by_field(self) -> Iterator[tuple[str, str, View[Any]]]:
+        """Yield each child's field, its name among the children, and the child."""
+        holders = [setting.name for setting in settings_of(type(self)) if setting.holds(View)]
+        for field in holders:
+            value = getattr(self, field)
+            if isinstance(value, View):
+                yield field, "" if len(holders) == 1 else field, value
+            elif isinstance(value, Mapping):
+                yield from ((field, name, child) for name, child in value.items())
+            elif isinstance(value, tuple):
+                yield from ((field, f"{field}[{place}]", child) for place, child in enumerate(value))
+
+    def _with_children(self, children: Mapping[str, View[Any]]) -> Self:
+        """Return the same view over other children. A list or a dict of views loses those that are not given."""
+        by_field: dict[str, dict[str, View[Any]]] = {}
+        for field, name, _ in self._children_by_field():
+            own = by_field.setdefault(field, {})
+            if name in children:
+                own[name] = children[name]
+        changes: dict[str, Any] = {}
+        for field, own in by_field.items():
+            if isinstance(getattr(self, field), View):
+                (changes[field],) = own.values()
+            else:
+                changes[field] = own if isinstance(getattr(self, field), Mapping) else list(own.values())
+        return replace(self, **changes)
+
+    def _records_storage(self) -> Storage[Any, T] | None:
         """Return the storage, if this view's samples are nothing but some of its records."""
         return None
 
+    def _has_a_split_by_document(self) -> bool:
+        """Say whether this view, or any under it, is a part from a split by document."""
+        return any(child._has_a_split_by_document() for child in self.children.values())
+
+    @classmethod
+    def _from_recipe(cls, written: dict[str, Any], reader: RecipeReader) -> Self:
+        """Make the view from a recipe's nodes, which are given by field name."""
+        return cls(**reader.arguments(cls, written))
+
+    def _to_recipe(self, writer: RecipeWriter) -> dict[str, Any]:
+        """Return what a recipe is to hold, by field name. The writer makes plain values of views, arrays and so on."""
+        return writer.arguments(self)
+
     def map(self, function: Callable[[T], U], *, name: str | None = None) -> View[U]:
-        """Return a view of `function(sample)`, with this one's order, stages and `trace`.
+        """Return a view of `function(sample)`, with this view's order, stages and `trace`.
 
         The function runs in a loader's workers. A checkpoint cannot tell that it has changed, but does know `name`.
         """
-        return _MappedView(self, function, name, None)
+        return Mapped(self, function, name=name)
 
     def random_map(
         self, function: Callable[[T, np.random.Generator], U], *, seed: int = 0, name: str | None = None
@@ -148,7 +139,7 @@ class View(ABC, Generic[T]):
         The NumPy generator follows from `seed`, the sample and the pass over it. So it is new in each epoch of a loader
         and each pass of a mix, and the same under any workers, batch size and world size, and after a restore.
         """
-        return _MappedView(self, function, name, whole_number("seed", seed))
+        return RandomMapped(self, function, name=name, seed=seed)
 
     def sync_reader(self) -> ViewReader[T]:
         """Make a reader, to use in a `with` block."""
@@ -158,17 +149,16 @@ class View(ABC, Generic[T]):
         """Make a reader, to use in an `async with` block."""
         return AsyncViewReader(self._open)
 
-    def _reader(self) -> ViewReader[T]:
-        own: PerProcess[ViewReader[T]] = vars(self).setdefault("_own", PerProcess())
-        # Of a copy: a reader that referred back to this view would hold its files until the next collection.
-        return own.get(lambda: copy(self).sync_reader().open())
+    def _reader(self) -> ViewReader[T]:  # OLD: until the other packages use shared_reader.
+        return shared_reader(self)
 
     def _reader_for_a_run(self) -> ViewReader[T]:
         """Return the reader for indexing the view itself, which is how other libraries' loaders start a run on it."""
-        reader = self._reader()
-        if flaws := reader._opened.info.flaws:
-            refuse_flaws([*flaws, _IF_UNDER_WAY])
-        if reader._has_random_map and _torchs_loader_is_calling():
+        reader = shared_reader(self)
+        opened = held_by(reader)
+        if opened.info.flaws:
+            refuse_flaws([*opened.info.flaws, _IF_UNDER_WAY])
+        if opened.has_random_map and _torchs_loader_is_calling():
             raise ValueError(
                 "torch's DataLoader does not tell a dataset the epoch, so random_map would draw the same numbers in "
                 "every epoch. Use StatefulDataLoader. If every epoch should be the same, as in validation, give "
@@ -177,7 +167,7 @@ class View(ABC, Generic[T]):
         return reader
 
     def __len__(self) -> int:
-        return len(self._reader())
+        return len(shared_reader(self))
 
     @overload
     def __getitem__(self, key: SupportsIndex) -> T: ...
@@ -188,7 +178,7 @@ class View(ABC, Generic[T]):
 
     def __getitems__(self, indices: Iterable[int]) -> list[T]:
         reader = self._reader_for_a_run()
-        if reader._opened.info.staged and _torchs_loader_is_calling():
+        if held_by(reader).info.staged and _torchs_loader_is_calling():
             indices = list(indices)
             if np.count_nonzero(np.diff(indices) < 0) > 1:  # A distributed sampler may wrap around once, at its end.
                 raise ValueError(
@@ -201,28 +191,130 @@ class View(ABC, Generic[T]):
         return iter(self._reader_for_a_run())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_own"}
+        return {name: value for name, value in vars(self).items() if name != "_shared_reader"}
+
+    def _as_call(self, levels: int) -> str:
+        return call_text(self._described_as, self, settings_of(type(self)), levels)
+
+    def _repr_html_(self) -> str:
+        """Show the fields in a notebook. Like `repr`, this opens nothing."""
+        from guideloom.storage.looking import html_card
+
+        listed = {field for field, name, _ in self._children_by_field() if name}
+        facts = {each.name: field_text(self, each) for each in settings_of(type(self)) if each.name not in listed}
+        named = [(name, child) for name, child in self.children.items() if name]
+        rows = [(brief(name), repr(child)) for name, child in islice(named, _MOST_SOURCES_IN_HTML)]
+        if len(named) > len(rows):
+            rows.append((f"and {len(named) - len(rows):,} more", ""))
+        return html_card(self._described_as, facts, [("source", "view"), *rows] if rows else ())
 
 
-class _MappedView(View[T]):
-    def __init__(self, view: View[Any], function: Callable[..., T], name: str | None, seed: int | None) -> None:
-        if not callable(function):
-            raise TypeError(f"function must be callable, not {function!r}.")
-        self.view, self.function, self.name, self.seed = view, function, checked_name(name), seed
+def checked_view(name: str, view: View[T]) -> View[T]:
+    if not isinstance(view, View):
+        raise TypeError(
+            f"{name} must be a view, such as CausalLMDataset(storage, ...), DocumentDataset(storage) or "
+            f"SequenceDataset(sequence), not {type(view).__name__}."
+        )
+    return view
+
+
+def checked_name(name: str, value: str | None) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"{name} must be a string or None, not {value!r}.")
+    return value
+
+
+def _checked_function(name: str, function: Any) -> Any:
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, not {function!r}.")
+    return function
+
+
+@dataclass(frozen=True)
+class WrapperView(View[T]):
+    """The base of views of one other view. In a recipe such a view is a step under `then`: `{TAG: first setting}`."""
+
+    view: Annotated[View[Any], checked_view]
+
+    @abstractmethod
+    def _open_on(self, source: OpenView) -> OpenView:
+        """Make the open view, given the open view that it wraps."""
 
     def _open(self) -> OpenView:
-        return OpenMap(self.view._open(), self.function, self.name, self.seed)
+        with ExitStack() as on_error:
+            source = self.view._open()
+            on_error.callback(source.close)
+            opened = self._open_on(source)
+            on_error.pop_all()
+        return opened
 
-    def __repr__(self) -> str:
-        function = getattr(self.function, "__qualname__", type(self.function).__name__)
-        return f"{self.view!r}.{'map' if self.seed is None else 'random_map'}({function})"
+    def _as_call(self, levels: int) -> str:
+        """If a method of `View` has the tag's name, write the call of that method."""
+        if not hasattr(View, self.recipe_tag or ""):
+            return super()._as_call(levels)
+        if levels <= 0:
+            return "..."
+        return call_text(f"{brief(self.view, levels - 1)}.{self.recipe_tag}", self, settings_of(type(self))[1:], levels)
+
+
+@dataclass(frozen=True)
+class Mapped(WrapperView[T], tag="map", kind="map"):
+    """What `View.map` returns."""
+
+    function: Annotated[Callable[..., T], _checked_function, Mark.USERS_OWN]
+    _: KW_ONLY
+    name: Annotated[str | None, checked_name] = None
+
+    _splits_through_children = True
+
+    def _open_on(self, source: OpenView) -> OpenView:
+        return OpenMap(source, description_of(self, source.info.length, sources={"": source}), self.function)
+
+
+@dataclass(frozen=True)
+class RandomMapped(Mapped[T], tag="random_map", kind="map"):
+    """What `View.random_map` returns."""
+
+    _: KW_ONLY
+    seed: Annotated[int, whole_number] = 0
+
+    def _open_on(self, source: OpenView) -> OpenView:
+        return OpenMap(source, description_of(self, source.info.length, sources={"": source}), self.function, self.seed)
+
+
+def description_of(
+    view: View[Any],
+    length: int,
+    *,
+    data: str = "",
+    sources: Mapping[str, OpenView] | None = None,
+    found: Mapping[str, Any] | None = None,
+) -> Description:
+    """Describe a view by its fields, and by what opening it has found out.
+
+    Args:
+        length: The number of its samples.
+        data: The fingerprint of what it reads itself.
+        sources: Its open children.
+        found: The values that some settings turn out to have, such as a default that depends on the data.
+    """
+    links = [each.name for each in settings_of(type(view)) if each.holds(View) or each.holds(Storage)]
+    settings = described_settings(view, found or {}, skipped=links)
+    described_sources = {name: source.info.description for name, source in (sources or {}).items()}
+    return Description(view._described_as, settings, length, data, described_sources)
+
+
+def open_view(view: View[Any]) -> OpenView:
+    """Open a view anew. The caller closes the result."""
+    return view._open()
+
+
+def shared_reader(view: View[T]) -> ViewReader[T]:
+    """Return the open reader that a view keeps for this process. It refuses no flaw, and must not be closed."""
+    readers: PerProcess[ViewReader[T]] = vars(view).setdefault("_shared_reader", PerProcess())
+    # Of a copy: a reader that referred back to the view would hold its files until the next garbage collection.
+    return readers.get(lambda: copy(view).sync_reader().open())
 
 
 def _torchs_loader_is_calling() -> bool:
     return any(calling_frames("torch.utils.data._utils.fetch"))
-
-
-def checked_name(name: str | None) -> str | None:
-    if not isinstance(name, str | None):
-        raise TypeError(f"name must be a string or None, not {name!r}.")
-    return name

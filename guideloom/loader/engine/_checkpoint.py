@@ -15,8 +15,8 @@ from typing import Any
 import xxhash
 
 from guideloom.errors import CheckpointError
-from guideloom.views import AMENDMENT, Derived, Description, Info, Joined, Mix, joint_fingerprint
-from guideloom.views.mix import position_of
+from guideloom.views import AMENDMENT, Description, Info, joint_fingerprint
+from guideloom.views.mix import Mix, position_of
 
 STATE_VERSION = 1
 
@@ -39,9 +39,9 @@ def identity(data: Description) -> dict[str, Any]:
 
 def _probed_rows(data: Description) -> str:
     """Join the hashes that users' sequences under a view have of a few of their rows. Empty if none has one."""
-    if isinstance(data, Derived):
-        return _probed_rows(data.source)
-    if isinstance(data, Joined):
+    if _is_derived(data):
+        return _probed_rows(data.sources[""])
+    if data.sources:
         hashes = "".join(_probed_rows(source) for source in data.sources.values())
         return hashes and xxhash.xxh3_128_hexdigest(hashes.encode())
     return getattr(data, "probed_rows", "")
@@ -68,11 +68,15 @@ def check_global_batch(saved: Mapping[str, Any], global_batch: int) -> None:
         )
 
 
+def _is_derived(data: Description) -> bool:
+    return list(data.sources) == [""] and not isinstance(data, Mix)
+
+
 def innermost(data: Description) -> Description:
-    return innermost(data.source) if isinstance(data, Derived) else data
+    return innermost(data.sources[""]) if _is_derived(data) else data
 
 
-def _listed(data: Joined) -> dict[str, list[Any]]:
+def _listed(data: Description) -> dict[str, list[Any]]:
     return {name: [source.text, source.fingerprint[:12], source.length] for name, source in data.sources.items()}
 
 
@@ -180,7 +184,7 @@ def _source_changes(then: dict[str, list[Any]], mix: Mix) -> Iterator[str]:
 
 
 def _fingerprint_change(fingerprint: str, data: Description) -> str:
-    if not isinstance(data, Joined):
+    if not data.sources:
         return f"data_fingerprint was {fingerprint!r} and is now {data.fingerprint!r}"
     orders = islice(permutations(data.sources.values()), _ORDERS_TRIED if len(data.sources) <= 20 else 0)
     if any(joint_fingerprint(order) == fingerprint for order in orders):

@@ -1,8 +1,18 @@
-"""Views of other views: subsets, concatenations and splits."""
+"""Views of other views: subsets, concatenations and splits, and what mixes share with them.
 
+- _subset.py and _concat.py have the views. _joined.py and _interleave.py read from several views at once.
+- _split.py divides a view by sample, and _document_split.py by document, with the hashes of _content.py.
+- The checks: _repeats.py (does one view give a sample twice?), _portions.py (do several views share data?) and
+  _join_flaws.py (may a run start on these views together?).
+"""
+
+from guideloom.views._view import checked_view  # OLD: until mix/ has switched.
+from guideloom.views.compose._concat import ConcatDataset
 from guideloom.views.compose._join_flaws import join_flaws, shared_by_mixes
-from guideloom.views.compose._joined import JoinedView, check_forms, check_tokens, checked_view
-from guideloom.views.compose._overlap import _resolved
+from guideloom.views.compose._joined import JoinedView, check_forms, check_tokens
 from guideloom.views.compose._portions import Portion, overlapping_portions, portions_of
-from guideloom.views.compose._split import _Shuffled, train_validation_split
-from guideloom.views.compose._subset import ConcatDataset, Subset
+from guideloom.views.compose._repeats import leaf_indices
+from guideloom.views.compose._split import SPLIT_SOURCES_FIRST, train_validation_split
+from guideloom.views.compose._subset import OpenSubset, Subset
+
+_resolved = leaf_indices  # OLD: until mix/ has switched.

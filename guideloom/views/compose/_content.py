@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from guideloom.errors import SchemaError
 from guideloom.storage.formats import DocumentFieldsFormat, split_by, token_field
 from guideloom.views._scanning import rows_of_records
-from guideloom.views._stored import StoredView
+from guideloom.views._stored import OpenStorageView
 from guideloom.views.order import derive_key
 
 _MOST_ROWS = 2**22  # Records that begin with this many equal rows count as copies.
 _SLOW_BYTES = 2**34
 
 
-def content_hashes(view: StoredView, seed: int) -> NDArray[np.uint64]:
+def content_hashes(view: OpenStorageView, seed: int) -> NDArray[np.uint64]:
     """Hash all the records under a view. Copies get one hash, wherever they lie, and so do pairs with one prompt."""
     source = view.source
     if source.num_rows * view.dtype.itemsize > _SLOW_BYTES:
@@ -36,7 +36,7 @@ def content_hashes(view: StoredView, seed: int) -> NDArray[np.uint64]:
     return np.fromiter(map(hashed, map(_content(view), records)), np.uint64, source.num_records)
 
 
-def _content(view: StoredView) -> Callable[[NDArray[Any]], Any]:
+def _content(view: OpenStorageView) -> Callable[[NDArray[Any]], Any]:
     """Return the function from a record's rows to the bytes that make it the same as another."""
     if isinstance(view.decoder.format, DocumentFieldsFormat):
         return lambda rows: split_by(rows.tobytes(), "id")
@@ -64,9 +64,10 @@ def _prompt_hashes(
     """Hash the tokens before each pair's first target.
 
     A prompt's last token, such as a space, may merge with some answers and not with others. So a prompt that is
-    another one and one more token counts as that other one.
+    another prompt plus one token counts as that other prompt.
     """
-    hashes, shorter = [], {}
+    hashes = []
+    shorter = {}  # From a prompt's hash to the hash of that prompt without its last token.
     for pair in pairs:
         learned = pair["loss_mask"].nonzero()[0]
         prompt = pair["tokens"][: learned[0] if len(learned) else None]

@@ -7,7 +7,7 @@ with the lowest hashes. Either way, a document that was trained on is never held
 
 import math
 from collections.abc import Iterator
-from copy import copy
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,15 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._core import Ints
-from guideloom._io import run
+from guideloom.storage import spec_of, storage_from
 from guideloom.views._open_view import OpenView
-from guideloom.views._plain import _OpenDocuments
-from guideloom.views._stored import StoredView
-from guideloom.views._view import View, _MappedView
+from guideloom.views._sequences import shared_view
+from guideloom.views._stored import OpenRecordView, OpenStorageView, StorageView
+from guideloom.views._view import View
 from guideloom.views.compose._content import content_hashes
-from guideloom.views.compose._subset import ConcatDataset, Subset
+from guideloom.views.compose._subset import Subset
 from guideloom.views.order import FeistelShuffler, derive_key
-from guideloom.views.tokens import RecordView
 
 _BY_SAMPLE = "To divide the samples whatever documents they hold, pass by='sample'."
 
@@ -35,11 +34,20 @@ class _Items(NamedTuple):
     samples: NDArray[np.float64]  # NaN for a record that its view drops. It goes into neither part.
 
 
+@dataclass(frozen=True)
+class _PartByDocument(Subset[Any]):
+    """A subset that checkpoints can tell from a part of a split by sample, also within a user's class."""
+
+    def _has_a_split_by_document(self) -> bool:
+        return True
+
+
 def split_by_document(view: View[Any], size: float, shuffle: bool, seed: int) -> tuple[View[Any], View[Any]]:
     """Return the training and the validation part. `size` is a count of samples, or a fraction."""
-    if not all(map(_can_be_remade, _walk(view))):
+    leaf_views = list(_leaves(view))
+    if not all(isinstance(leaf, StorageView) for leaf in leaf_views):
         return _split_samples(view, size, shuffle, seed)
-    leaves = [_records(each._reader()._opened, seed) for each in _walk(view) if hasattr(each, "storage")]
+    leaves = [_records(shared_view(leaf), seed) for leaf in leaf_views]
     held_out = _held_out(_Items(*map(np.concatenate, zip(*leaves, strict=True))), size, shuffle)
     by_leaf = np.split(held_out, np.cumsum([len(leaf.hashes) for leaf in leaves])[:-1])
     kept = [~np.isnan(leaf.samples) for leaf in leaves]
@@ -53,56 +61,41 @@ def split_by_document(view: View[Any], size: float, shuffle: bool, seed: int) ->
     return parts[0], parts[1]
 
 
-def _walk(view: View[Any]) -> Iterator[View[Any]]:
-    yield view
-    if isinstance(view, _MappedView):
-        yield from _walk(view.view)
-    elif isinstance(view, ConcatDataset):
-        for inner in view.views:
-            yield from _walk(inner)
-
-
-def _can_be_remade(view: View[Any]) -> bool:
-    return isinstance(view, _MappedView | ConcatDataset) or hasattr(view, "storage")
+def _leaves(view: View[Any]) -> Iterator[View[Any]]:
+    """Yield the views that are found under maps and concatenations."""
+    if not view._splits_through_children:
+        yield view
+        return
+    for child in view.children.values():
+        yield from _leaves(child)
 
 
 def _remade(view: View[Any], records: Iterator[Ints]) -> View[Any] | None:
     """Make the same view over some records of each storage, or return None if there are none."""
-    if isinstance(view, ConcatDataset):
-        views = [part for inner in view.views if (part := _remade(inner, records)) is not None]
-        return ConcatDataset(views) if views else None
-    remade: Any = copy(view)
-    if isinstance(view, _MappedView):
-        remade.view = _remade(view.view, records)
-        return None if remade.view is None else remade
-    chosen = next(records)
-    if not len(chosen):
-        return None
-    remade.storage = _marked(remade.storage.take(chosen))
-    return remade  # type: ignore[no-any-return]
+    if isinstance(view, StorageView):
+        chosen = next(records)
+        if not len(chosen):
+            return None
+        selection = replace(spec_of(view.storage.take(chosen)), is_split_by_document=True)
+        return replace(view, storage=storage_from(selection))
+    parts = {name: _remade(child, records) for name, child in view.children.items()}
+    children = {name: part for name, part in parts.items() if part is not None}
+    return view._with_children(children) if children else None
 
 
 def _split_samples(view: View[Any], size: float, shuffle: bool, seed: int) -> tuple[View[Any], View[Any]]:
     """Split a view that chooses among samples, such as a subset or a mix. Each sample must be one record."""
-    hashes = _sample_hashes(view._reader()._opened, seed)
+    hashes = _sample_hashes(shared_view(view), seed)
     held_out = _held_out(_Items(hashes, np.ones(len(hashes))), size, shuffle)
     if held_out.all():
         raise _empty_part(size)
-    train, validation = (_marked(Subset(view, _numbers(chosen, shuffle, seed))) for chosen in (~held_out, held_out))
+    train, validation = (_PartByDocument(view, _numbers(chosen, shuffle, seed)) for chosen in (~held_out, held_out))
     return train, validation
 
 
-def _marked(part: Any) -> Any:
-    """Let a checkpoint tell a selection or a subset from a part of a split by sample, also within a user's class."""
-    part._is_split_by_document = True
-    return part
-
-
 def _sample_hashes(view: OpenView, seed: int) -> NDArray[np.uint64]:
-    if isinstance(view, RecordView):
-        return content_hashes(view, seed)[view.kept]
-    if isinstance(view, _OpenDocuments):
-        return content_hashes(view, seed)
+    if isinstance(view, OpenRecordView):
+        return content_hashes(view, seed)[view.records_at(np.arange(view.info.length))]
     if not view.children:
         raise ValueError(
             f"The samples of {view.info.description.text} are not whole stored records, so a subset or a mix of them "
@@ -117,24 +110,18 @@ def _sample_hashes(view: OpenView, seed: int) -> NDArray[np.uint64]:
 
 
 def _records(view: OpenView, seed: int) -> _Items:
-    assert isinstance(view, StoredView)
+    assert isinstance(view, OpenStorageView)
     if not view.table.has_boundaries:
         raise ValueError(
             f"{view.path} does not say where its documents end, so it cannot be split by document. `guideloom convert "
             f"SOURCE -o OUT --eos-id N` finds them by their delimiter. {_BY_SAMPLE} With shuffle=False too, only one "
             "document lies on both sides."
         )
-    if isinstance(view, RecordView):
-        samples = np.full(view.source.num_records, np.nan)
-        samples[view.kept] = 1
-    elif isinstance(view, _OpenDocuments):
-        samples = np.ones(view.source.num_records)
-    else:
-        samples = np.diff(run(view.source.record_starts())) * (view.info.length / max(1, view.source.num_rows))
-    return _Items(content_hashes(view, seed), samples)
+    return _Items(content_hashes(view, seed), view.samples_per_record())
 
 
 def _held_out(items: _Items, size: float, shuffle: bool) -> NDArray[np.bool_]:
+    """Mark the items that go into the validation part."""
     hashes, firsts, groups = np.unique(items.hashes, return_index=True, return_inverse=True)
     samples = np.bincount(groups, np.nan_to_num(items.samples))
     if shuffle and not isinstance(size, Integral):

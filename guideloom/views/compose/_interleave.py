@@ -24,10 +24,11 @@ def interleave(parts: Sequence[LazyBatch], owners: Ints, collate: Collate) -> La
     kinds: dict[Hashable, list[int]] = defaultdict(list)
     for number, part in enumerate(parts):
         kinds[number if part.kind is None else part.kind].append(number)
-    merged, new_numbers = [], np.zeros(len(parts), np.int64)
+    new_numbers = np.zeros(len(parts), np.int64)
     for new_number, numbers in enumerate(kinds.values()):
         new_numbers[numbers] = new_number
     new_owners = new_numbers[owners]
+    merged = []
     for new_number, numbers in enumerate(kinds.values()):
         places = grouping_order(owners[new_owners == new_number])
         order = np.empty_like(places)
@@ -38,12 +39,13 @@ def interleave(parts: Sequence[LazyBatch], owners: Ints, collate: Collate) -> La
 
 
 class _Interleaved(LazyBatch):
-    """Lazy batches of different kinds. Each step asks each of them for its share."""
+    """Lazy batches of different kinds. A step asks each part for its share of the samples."""
 
     kind = None
 
     def __init__(self, parts: Sequence[LazyBatch], owners: Ints, collate: Collate) -> None:
-        self.count, self._parts, self._owners, self._collate = len(owners), parts, owners, collate
+        self.count = len(owners)
+        self._parts, self._owners, self._collate = parts, owners, collate
         self._places = [np.flatnonzero(owners == number) for number in range(len(parts))]
 
     def _shares(self, start: int, stop: int) -> list[list[int]]:

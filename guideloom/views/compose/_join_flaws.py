@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from guideloom.views._mapped import OpenMap
 from guideloom.views._open_view import OpenView
-from guideloom.views._stored import StoredView
+from guideloom.views._stored import OpenStorageView
 from guideloom.views.compose._portions import Portion, overlapping_portions
 
 
 def join_flaws(views: Mapping[str, OpenView]) -> Iterator[tuple[int, str]]:
-    """`views` are given by their names in messages."""
+    """Yield the views' own flaws, and the flaws of joining them. The keys of `views` name them in messages."""
     for number, view in enumerate(views.values()):
         yield from ((number, flaw) for flaw in view.info.flaws)
     yield from _other_shifts(views)
@@ -42,7 +42,7 @@ class _Classes(NamedTuple):
 
 
 def _classes_under(view: OpenView, maps: tuple[int, ...] = ()) -> Iterator[tuple[_Classes, str]]:
-    if isinstance(view, StoredView) and isinstance(classes := view.table.schema.attributes.get("classes"), dict):
+    if isinstance(view, OpenStorageView) and isinstance(classes := view.table.schema.attributes.get("classes"), dict):
         for field, names in classes.items():
             yield _Classes(field, names if isinstance(names, str) else tuple(names), maps), view.path
     for child in view.children.values():
@@ -62,7 +62,11 @@ def _difference(one: _Classes, other: _Classes) -> str | None:
 
 
 def _other_classes(views: list[OpenView]) -> Iterator[tuple[int, str]]:
-    """A map that only one view has may renumber its classes. If each has its own, those may as well only decode."""
+    """Yield a flaw where one class number means different things in two views.
+
+    If only one view has a map of its own, that map is taken to renumber the classes. If both have, the maps may as
+    well only decode, so that gives a warning.
+    """
     earlier: dict[_Classes, str] = {}
     for number, view in enumerate(views):
         own = dict(_classes_under(view))
@@ -79,13 +83,14 @@ def _other_classes(views: list[OpenView]) -> Iterator[tuple[int, str]]:
 
 
 def shared_by_mixes(views: Mapping[str, OpenView], *, in_a_mix: bool) -> Iterator[tuple[int, int, str]]:
-    """Find the pairs of views in which two mixes draw from one source. One of those may be the mix that joins them.
+    """Find the pairs of views in which two mixes draw from one source. With `in_a_mix`, the join is itself a mix.
 
-    Views with other settings are other sources, which even one mix would draw from separately.
+    Views of the same data with other settings count as other sources, since even one mix would draw them separately.
     """
     if not any(each.info.endless for view in views.values() for each in view.walk()):
         return
-    labels, portions = list(views), overlapping_portions(list(views.values()))
+    labels = list(views)
+    portions = overlapping_portions(list(views.values()))
 
     def are_alike_in_two_mixes(one: Portion, other: Portion) -> bool:
         if one.leaf.info.description.text != other.leaf.info.description.text:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,22 +15,11 @@ from guideloom.views._descriptions import Description
 from guideloom.views._mapped import UserBatch
 from guideloom.views._open_view import Info, OpenView, SampleType
 from guideloom.views._stored import fitting
-from guideloom.views._view import View
 from guideloom.views.compose._interleave import grouping_order, interleave
-
-T = TypeVar("T")
 
 _MAX_GROUP_BYTES = 64 * 2**20
 _MAX_MAPPED_BYTES = 256 * 2**20  # Rows that stay in mapped files take no memory until their step is due.
-
-
-def checked_view(name: str, view: View[T]) -> View[T]:
-    if not isinstance(view, View):
-        raise TypeError(
-            f"{name} must be a view, such as CausalLMDataset(storage, ...), DocumentDataset(storage) or "
-            f"SequenceDataset(sequence), not {type(view).__name__}."
-        )
-    return view
+_KIND_NAMES = {"b": "integers", "i": "integers", "u": "integers", "f": "floats"}
 
 
 def check_forms(sources: Mapping[str, Info]) -> None:
@@ -66,28 +55,28 @@ class JoinedView(OpenView):
     """Reads from several open views at once."""
 
     def __init__(self, children: Mapping[str, OpenView]) -> None:
-        self.children, self._sources = children, list(children.values())
+        self.children = children
+        self._sources = list(children.values())
         self.descriptions = {name: child.info.description for name, child in children.items()}
 
     def describe(self, description: Description, *, endless: bool = False, staged: bool = False) -> None:
-        """Set `info`, less its flaws. Every source in a read costs a plan, so more sources need a larger read."""
+        """Set `info`, without flaws. Every source in a read costs a plan, so more sources need a larger read."""
         infos = [source.info for source in self._sources]
         filled = [info for info in infos if info.length] or infos
         self._first = self._sources[infos.index(filled[0])]
         tokenizer = next((info.samples.tokenizer for info in infos if info.samples.tokenizer), None)
-        chat_template = max(
-            (info.samples for info in infos), key=lambda each: len(_named_templates(each))
-        ).chat_template
+        with_most_templates = max((info.samples for info in infos), key=lambda each: len(_named_templates(each)))
         samples = _common_type([info.samples for info in filled])
-        samples = replace(samples, tokenizer=tokenizer, chat_template=chat_template)
-        wanted, lazily = 128 * len(infos), max(128, filled[0].lazy_group_size // 2) * len(infos)
+        samples = replace(samples, tokenizer=tokenizer, chat_template=with_most_templates.chat_template)
+        wanted = 128 * len(infos)
+        wanted_lazily = max(128, filled[0].lazy_group_size // 2) * len(infos)
         in_place = all(info.reads_in_place for info in filled)
         lazy_bytes = _MAX_MAPPED_BYTES if in_place else _MAX_GROUP_BYTES
         self.info = Info(
             description=description,
             samples=samples,
             group_size=max(filled[0].group_size, fitting(_MAX_GROUP_BYTES, samples.size, wanted)),
-            lazy_group_size=max(filled[0].lazy_group_size, fitting(lazy_bytes, samples.stored_size, lazily)),
+            lazy_group_size=max(filled[0].lazy_group_size, fitting(lazy_bytes, samples.stored_size, wanted_lazily)),
             is_remote=any(info.is_remote for info in filled),
             reads_in_place=in_place,
             endless=endless,
@@ -102,8 +91,11 @@ class JoinedView(OpenView):
         if not len(indices):
             return (yield from self._first.read(indices, draws))
         numbers, inner, passes = self.route(indices, draws)
-        by_source, counts = grouping_order(numbers), np.bincount(numbers)
-        inner, passes, plans, start = inner[by_source], passes[by_source], [], 0
+        by_source = grouping_order(numbers)
+        inner, passes = inner[by_source], passes[by_source]
+        counts = np.bincount(numbers)
+        plans = []
+        start = 0
         for source, count in zip(self._sources, counts.tolist(), strict=False):
             if count:
                 plans.append(source.read(inner[start : start + count], passes[start : start + count]))
@@ -132,6 +124,7 @@ def _differing(values: Mapping[str, Any]) -> tuple[str, str] | None:
 
 
 def _common_type(types: list[SampleType]) -> SampleType:
+    """Return the type of samples that may be of any of these types, and so how a batch of them is made."""
     stored = [each for each in types if each.form is not None]
     is_mapped = len(stored) < len(types)
     is_even = len({each.rows for each in stored}) == 1 and stored[0].rows is not None
@@ -157,7 +150,7 @@ def _common_type(types: list[SampleType]) -> SampleType:
 
 
 def _stack_alike(samples: list[Any], must_stack: bool) -> Any:
-    """Stack samples of which users' code made some. With `must_stack`, the others are always arrays of one shape.
+    """Stack samples, some of which come from maps. With `must_stack`, the unmapped samples are arrays of one shape.
 
     Samples of different kinds are refused: the batch would change its type, or its values their scale, by chance.
     """
@@ -172,11 +165,11 @@ def _stack_alike(samples: list[Any], must_stack: bool) -> Any:
 
 
 def _kind(value: Any, with_shape: bool) -> str:
-    """Describe a value as far as the samples of a batch must agree. Numbers of different widths do."""
+    """Describe a value as far as the samples of a batch must agree. The width of a number does not count."""
     if not isinstance(value, np.ndarray | np.number | int | float):
         return type(value).__name__
     array = np.asarray(value)
-    kind: str = "integers" if array.dtype.kind in "biu" else "floats" if array.dtype.kind == "f" else array.dtype.kind
+    kind = _KIND_NAMES.get(array.dtype.kind, array.dtype.kind)
     if is_small_float(array.dtype):  # These seldom have a common type with others.
         kind = array.dtype.name
     return f"{kind} of shape {array.shape}" if with_shape else kind

@@ -14,12 +14,12 @@ import numpy as np
 
 from guideloom._core import Ints, distinct
 from guideloom._io import run
-from guideloom.views._descriptions import Documents, ListSubset, Mapped, RangeSubset, Windows
+from guideloom.views._mapped import OpenMap
 from guideloom.views._open_view import OpenView
 from guideloom.views._sequences import OpenSequence
-from guideloom.views._stored import StoredView
-from guideloom.views.compose._overlap import _identity, used_children
-from guideloom.views.tokens import RecordView, TokenView
+from guideloom.views._stored import OpenStorageView
+from guideloom.views.compose._repeats import samples_identity
+from guideloom.views.compose._subset import OpenSubset
 
 
 class _Runs(NamedTuple):
@@ -34,14 +34,14 @@ class _Runs(NamedTuple):
         return _Runs(numbers, numbers + 1)
 
     def meet(self, other: "_Runs") -> bool:
-        """Both must be in order, and neither may overlap itself."""
+        """Say whether two sets of ranges overlap. Each set must be sorted, and must not overlap itself."""
         if len(other.starts) < len(self.starts):
             return other.meet(self)
         return bool((other.stops.searchsorted(self.starts, "right") < other.starts.searchsorted(self.stops)).any())
 
 
 def _overlapping(runs: Sequence[_Runs]) -> list[int]:
-    """Return the places of those runs that overlap any others."""
+    """Return the places of the sets of ranges that overlap another set."""
     if len(runs) < 2:
         return []
     owners = np.arange(len(runs)).repeat([len(each.starts) for each in runs])
@@ -76,7 +76,7 @@ class _Numbering:
     def runs(self, leaf: OpenView, records: Ints | None) -> _Runs:
         """Number some records of a view's dataset, or all of them."""
         firsts = self.firsts(leaf)
-        if not isinstance(leaf, StoredView):
+        if not isinstance(leaf, OpenStorageView):
             return _Runs.of(firsts)
         if records is not None:
             shards, within = leaf.source.shards.find_records(records)
@@ -86,14 +86,14 @@ class _Numbering:
 
 
 def _dataset(leaf: OpenView) -> Hashable:
-    if isinstance(leaf, StoredView):
+    if isinstance(leaf, OpenStorageView):
         return leaf.table.fingerprint
     return id(leaf.sequence if isinstance(leaf, OpenSequence) else leaf)
 
 
 def _shards(leaf: OpenView) -> list[tuple[Hashable, int]]:
     """Name the content of each shard, and count its records."""
-    if not isinstance(leaf, StoredView):
+    if not isinstance(leaf, OpenStorageView):
         return [(_dataset(leaf), 1)]
     contents = [shard.files["rows"].xxh3 for shard in leaf.table.listed] or leaf.table.identities()
     return list(zip(contents, leaf.table.records.tolist(), strict=True))
@@ -112,7 +112,7 @@ class Portion:
 
     @property
     def label(self) -> str:
-        return self.leaf.path if isinstance(self.leaf, StoredView) else f"a {self.leaf.info.description.text}"
+        return self.leaf.path if isinstance(self.leaf, OpenStorageView) else f"a {self.leaf.info.description.text}"
 
     @property
     def shards(self) -> Ints:
@@ -125,61 +125,45 @@ class Portion:
 
     @cached_property
     def base_identity(self) -> Hashable:
-        return _identity(self.base)
+        return samples_identity(self.base)
 
     @cached_property
     def records(self) -> _Runs:
-        chosen = run(self.leaf.source.chosen()) if isinstance(self.leaf, StoredView) else None
+        chosen = run(self.leaf.source.chosen()) if isinstance(self.leaf, OpenStorageView) else None
         return self.numbering.runs(self.leaf, chosen)
 
     @cached_property
     def samples(self) -> _Runs:
         chain = _chain(self.top)[:-1]
-        descriptions = [view.info.description for view in chain]
-        is_one_run = all(
-            isinstance(each, Mapped) or (isinstance(each, RangeSubset) and abs(each.step) == 1) for each in descriptions
-        )
+        is_one_run = all(view.is_one_run for view in chain if isinstance(view, OpenSubset))
         indices = np.array([0, self.top.info.length - 1]) if is_one_run else np.arange(self.top.info.length)
         for view in chain:
             indices = view.locate(indices)[1]
         return _Runs(indices.min(keepdims=True), indices.max(keepdims=True) + 1) if is_one_run else _Runs.of(indices)
 
     def meets(self, other: "Portion") -> bool:
+        """Say whether two portions share data."""
         if self.base_identity == other.base_identity:
             return self.samples.meet(other.samples)
         return self.records.meet(other.records)
 
     def has_any(self, leaf: OpenView, indices: Ints) -> bool:
-        """Say whether this has data of some samples of a view that has no children."""
-        if self.base_identity == _identity(leaf):
+        """Say whether this portion shares data with some samples of a view that has no children."""
+        if self.base_identity == samples_identity(leaf):
             return self.samples.meet(_Runs.of(indices))
-        return self.records.meet(self.numbering.runs(leaf, _records_in(leaf, indices)))
-
-
-def _records_in(leaf: OpenView, indices: Ints) -> Ints | None:
-    """Return the stored records that some samples hold, as their traces would."""
-    if not isinstance(leaf, StoredView):
-        return None
-    source, description = leaf.source, leaf.info.description
-    if isinstance(leaf, RecordView):
-        return run(source.numbers(leaf.kept[indices]))
-    if isinstance(description, Documents):
-        return run(source.numbers(indices))
-    if isinstance(description, Windows):
-        extents = source.extents(indices * description.sequence_length, description.sequence_length)
-    else:
-        assert isinstance(leaf, TokenView)
-        extents = leaf.rows_of(indices)
-    found = run(source.boundaries(run(extents)))
-    records: Ints = source.shards.first_record[found.shards] + found.numbers
-    return records
+        records = leaf.records_in(indices) if isinstance(leaf, OpenStorageView) else None
+        return self.records.meet(self.numbering.runs(leaf, records))
 
 
 def _chain(view: OpenView) -> list[OpenView]:
-    """Return a view and those below it, down to the first that is neither a map nor a subset."""
+    """Return a view and the views under it, down to the first that is neither a map nor a subset.
+
+    A permutation ends the chain too, so that the parts of a split by sample are compared as two ranges.
+    """
     chain = [view]
-    while isinstance(chain[-1].info.description, Mapped | RangeSubset | ListSubset):
-        chain.append(chain[-1].children[""])
+    while isinstance(view, OpenMap) or (isinstance(view, OpenSubset) and not view.is_permutation):
+        view = view.children[""]
+        chain.append(view)
     return chain
 
 
@@ -187,9 +171,9 @@ def _portions(owner: int, top: OpenView, is_mixed: bool, numbering: _Numbering) 
     if not top.info.length:
         return
     *above, base = _chain(top)
-    is_whole = all(isinstance(view.info.description, Mapped) for view in above)
+    is_whole = all(isinstance(view, OpenMap) for view in above)
     if is_whole and base.children and list(base.children) != [""]:
-        for child in used_children(base).values():
+        for child in base.used_children().values():
             yield from _portions(owner, child, is_mixed or base.info.endless, numbering)
     else:
         for leaf, is_leaf_mixed in _leaves(base, is_mixed):
@@ -199,21 +183,22 @@ def _portions(owner: int, top: OpenView, is_mixed: bool, numbering: _Numbering) 
 def _leaves(view: OpenView, is_mixed: bool) -> Iterator[tuple[OpenView, bool]]:
     if not view.children:
         yield view, is_mixed
-    for child in used_children(view).values():
+    for child in view.used_children().values():
         yield from _leaves(child, is_mixed or view.info.endless)
 
 
 def portions_of(views: Sequence[OpenView]) -> list[Portion]:
+    """Return what each view takes from each of its leaves."""
     numbering = _Numbering()
     return [portion for owner, view in enumerate(views) for portion in _portions(owner, view, False, numbering)]
 
 
 def overlapping_portions(views: Sequence[OpenView]) -> list[Portion]:
-    """Return, in order, the portions of some views that may meet another one. `meets` tells which pairs do."""
+    """Return, in order, the portions of some views that may meet another portion. `meets` tells which pairs do."""
     portions = portions_of(views)
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for number, portion in enumerate(portions):
-        groups[portion.base_identity, _identity(portion.leaf)].append(number)
+        groups[portion.base_identity, samples_identity(portion.leaf)].append(number)
     found = set()
     for group in groups.values():
         if len(group) > 1:

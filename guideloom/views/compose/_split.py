@@ -4,33 +4,30 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 import xxhash
 
 from guideloom._core import Ints, flag, whole_number
-from guideloom.storage import Storage
-from guideloom.views._descriptions import Amended, Mix, Shuffled, hash_of
+from guideloom.views._descriptions import hash_of
 from guideloom.views._open_view import OpenView
-from guideloom.views._sequences import checked_source, fingerprint_of, shared_view, views_held_by
-from guideloom.views._stored import StoredView
-from guideloom.views._view import View, ViewReader
+from guideloom.views._probes import fingerprint_of, probe_rows
+from guideloom.views._readers import ViewReader
+from guideloom.views._sequences import checked_source, shared_view, views_held_by
+from guideloom.views._settings import Mark
+from guideloom.views._value import FrozenValue
+from guideloom.views._view import View
 from guideloom.views.compose._document_split import split_by_document
-from guideloom.views.compose._overlap import (
-    differently_cut_sources,
-    repeated_source,
-    repeating_selection,
-    used_children,
-)
-from guideloom.views.compose._subset import OpenSubset, Subset
-from guideloom.views.order import FeistelShuffler, derive_key
+from guideloom.views.compose._repeats import differently_cut_sources, repeated_source, repeating_selection
+from guideloom.views.compose._subset import Shuffled, Subset
 
 T = TypeVar("T")
 By: TypeAlias = Literal["document", "sample"]
 
-_WAY_OUT = "Split each source first, and mix the parts."
+SPLIT_SOURCES_FIRST = "Split each source first, and mix the parts."
 
 
 @overload
@@ -61,7 +58,9 @@ def train_validation_split(
     source = checked_source("source", source)
     if by not in ("document", "sample"):
         raise ValueError(f"by must be 'document' or 'sample', not {by!r}.")
-    shuffle, seed, length = flag("shuffle", shuffle), whole_number("seed", seed), len(source)
+    shuffle = flag("shuffle", shuffle)
+    seed = whole_number("seed", seed)
+    length = len(source)
     held_out = _count(validation_size, length)
     if by == "document" and not isinstance(source, View):
         inner = [source] if isinstance(source, ViewReader) else views_held_by(source)
@@ -71,7 +70,7 @@ def train_validation_split(
                 "by='sample'."
             )
     if isinstance(source, View):
-        opened = source._reader()._opened
+        opened = shared_view(source)
         _check_can_be_split(opened, shuffle)
         if by == "document" and _is_stored(opened):
             return split_by_document(source, validation_size, shuffle, seed)
@@ -80,14 +79,14 @@ def train_validation_split(
                 f"{names} are views of the same data, so with by='sample' both parts may have the same tokens.",
                 stacklevel=2,
             )
-        view = _Shuffled(source, length, seed) if shuffle else source
+        view = Shuffled(source, seed) if shuffle else source
         return Subset(view, range(held_out, length)), Subset(view, range(held_out))
     order = np.random.default_rng(seed).permutation(length) if shuffle else np.arange(length)
     return _SequencePart(source, order[held_out:]), _SequencePart(source, order[:held_out])
 
 
 def _is_stored(view: OpenView) -> bool:
-    return any(isinstance(each, StoredView) for each in view.walk())
+    return any(each.decoder is not None for each in view.walk())
 
 
 def _count(size: Any, length: int) -> int:
@@ -104,55 +103,29 @@ def _count(size: Any, length: int) -> int:
 
 
 def _check_passes(view: OpenView) -> None:
-    mix = view.info.description
-    if isinstance(mix, Amended):
-        raise ValueError(f"An amended mix is a run, and cannot be split. {_WAY_OUT}")
-    for name, total in mix.totals.items() if isinstance(mix, Mix) else ():
-        if total > view.children[name].info.length:
-            raise ValueError(f"The mix repeats source {name!r}, so both parts would have the same samples. {_WAY_OUT}")
-    for child in used_children(view).values():
+    view.check_can_be_split()
+    for child in view.used_children().values():
         _check_passes(child)
 
 
 def _check_can_be_split(view: OpenView, shuffle: bool) -> None:
     if shuffle and view.info.staged:
-        raise ValueError(f"A shuffled split would undo the stages of this mix. {_WAY_OUT}")
+        raise ValueError(f"A shuffled split would undo the stages of this mix. {SPLIT_SOURCES_FIRST}")
     _check_passes(view)
     if name := repeating_selection(view):
         raise ValueError(f"The selection under {name} repeats records, so both parts could have them. Split it first.")
     if names := repeated_source(view):
-        raise ValueError(f"Some samples of {names} come twice, so both parts could have the same ones. {_WAY_OUT}")
+        raise ValueError(
+            f"Some samples of {names} come twice, so both parts could have the same ones. {SPLIT_SOURCES_FIRST}"
+        )
 
 
-class _Shuffled(View[T]):
-    """A view's samples in a fixed random order."""
-
-    def __init__(self, view: View[T], length: int, seed: int) -> None:
-        self.view, self._length, self._seed = view, length, seed
-
-    def _open(self) -> OpenView:
-        source = self.view._open()
-        if source.info.length != self._length:
-            source.close()
-            raise ValueError(
-                f"{self.view!r} had {self._length:,} samples when split, and now has {source.info.length:,}."
-            )
-        shuffler = FeistelShuffler.from_seed(self._length, derive_key("split", self._seed))
-        description = Shuffled(source=source.info.description, length=self._length, seed=self._seed)
-        return OpenSubset(source, description, shuffler.shuffle)
-
-    def _of_records(self) -> Storage[Any, T] | None:
-        return self.view._of_records()
-
-    def __repr__(self) -> str:
-        return f"{self.view!r} shuffled by seed {self._seed}"
-
-
-class _SequencePart(Sequence[Any]):
+@dataclass(frozen=True)
+class _SequencePart(FrozenValue, Sequence[Any]):
     """Some samples of a user's own sequence. A slice is another part."""
 
-    def __init__(self, source: Any, indices: Ints) -> None:
-        self._source, self._indices = source, indices
+    _source: Annotated[Any, Mark.USERS_OWN]
+    _indices: Ints
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -171,9 +144,18 @@ class _SequencePart(Sequence[Any]):
             return list(self._source.__getitems__(indices))
         return [self._source[index] for index in indices]
 
-    def _guideloom_fingerprint(self) -> str:
-        return hash_of(fingerprint_of(self._source), repr(self))
-
     def __repr__(self) -> str:
+        """This text is hashed into checkpoints, so it must not change."""
         chosen = xxhash.xxh3_64_hexdigest(self._indices.astype("<i8").tobytes())
         return f"<{len(self)} of {len(self._source)} samples, indices {chosen}>"
+
+
+@fingerprint_of.register
+def _fingerprint_of_a_part(part: _SequencePart) -> str:
+    return hash_of(fingerprint_of(part._source), repr(part))
+
+
+@probe_rows.register
+def _probe_rows_of_a_part(part: _SequencePart) -> str:
+    """A part's fingerprint says which rows it has, so only its source is probed."""
+    return probe_rows(part._source)

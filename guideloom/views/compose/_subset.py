@@ -1,74 +1,136 @@
-"""Subsets and concatenations of views. Both only renumber samples."""
+"""Views that only choose and reorder another view's samples."""
+
+from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Set
-from contextlib import ExitStack, closing
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
-import xxhash
 from msgspec.structs import replace
 
-from guideloom._core import Ints, checked_indices, running_total
+from guideloom._core import Ints, checked_indices, whole_number
 from guideloom._io import Plan
 from guideloom.storage import LazyBatch, Storage
-from guideloom.views._descriptions import Concatenation, Description, ListSubset, RangeSubset
 from guideloom.views._open_view import OpenView, Sought
-from guideloom.views._view import View
-from guideloom.views.compose._join_flaws import join_flaws, shared_by_mixes
-from guideloom.views.compose._joined import JoinedView, check_forms, check_tokens, checked_view
+from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
+from guideloom.views._settings import Mark
+from guideloom.views._view import WrapperView, description_of
+from guideloom.views.order import MAX_LENGTH, FeistelShuffler, derive_key
 
 T = TypeVar("T")
 
 _CHUNK = 2**20
 
 
-class Subset(View[T]):
+def _checked_choice(name: str, indices: range | slice | Iterable[int]) -> range | slice | Ints:
+    """Return a range, a slice or an array. Opening checks the values, since it knows the length."""
+    if isinstance(indices, range | slice):
+        return indices
+    array = np.asarray([*indices] if isinstance(indices, Iterator | Set) else indices)
+    if array.ndim != 1:
+        raise TypeError(f"{name} must be a range, a slice or a flat list. For the first n, use range(n).")
+    are_integers = array.dtype.kind in "iu" and int(array.max(initial=0)) <= np.iinfo(np.int64).max
+    return array.astype(np.int64, copy=False) if are_integers or not array.size else array
+
+
+@dataclass(frozen=True)
+class Subset(WrapperView[T], tag="subset"):
     """Some samples of a view, in the order given. A range or a slice takes no memory, however long it is."""
 
-    def __init__(self, view: View[T], indices: range | slice | Iterable[int]) -> None:
-        self.view = checked_view("view", view)
-        if isinstance(indices, range | slice):
-            self.indices: range | slice | Ints = indices
-        else:
-            self.indices = np.array([*indices] if isinstance(indices, Iterator | Set) else indices)
-            if self.indices.ndim != 1:
-                raise TypeError("indices must be a range, a slice or a flat list. For the first n, use range(n).")
+    indices: Annotated[range | slice | Ints | Any, _checked_choice]  # Any other iterable becomes an array.
 
-    def _open(self) -> OpenView:
-        source = self.view._open()
-        try:
-            return OpenSubset(source, *self._chosen(source.info.description))
-        except BaseException:
-            source.close()
-            raise
-
-    def _of_records(self) -> Storage[Any, T] | None:
-        return self.view._of_records()
-
-    def _chosen(self, source: Description) -> tuple[Description, Callable[[Ints], Ints]]:
-        chosen = range(source.length)[self.indices] if isinstance(self.indices, slice) else self.indices
+    def _open_on(self, source: OpenView) -> OpenView:
+        length = source.info.length
+        chosen = range(length)[self.indices] if isinstance(self.indices, slice) else self.indices
         if isinstance(chosen, range):
-            checked_indices([*chosen[:1], *chosen[-1:]], source.length)
-            start, step = chosen.start, chosen.step
-            description = RangeSubset(source=source, length=len(chosen), start=start, step=step)
-            if len(chosen) < 2:  # Then the step, and for no samples the start too, may be beyond 64 bits.
-                return description, np.array(chosen, np.int64).__getitem__
-            return description, lambda at: start + step * at
-        chosen = checked_indices(chosen, source.length, negative=True)
-        checksum = xxhash.xxh3_64_hexdigest(chosen.astype("<i8").tobytes())
-        repeats = bool((np.diff(np.sort(chosen)) == 0).any())
-        return ListSubset(source=source, length=len(chosen), checksum=checksum, has_repeats=repeats), chosen.__getitem__
+            checked_indices([*chosen[:1], *chosen[-1:]], length)
+            return _OpenRange(self, source, chosen)
+        chosen = checked_indices(chosen, length, negative=True)
+        opened = OpenSubset(self, source, len(chosen), chosen.__getitem__, found={"indices": chosen})
+        opened.may_repeat = bool((np.diff(np.sort(chosen)) == 0).any())
+        return opened
 
-    def __repr__(self) -> str:
-        return f"Subset({self.view!r}, {self.indices!r})"
+    def _records_storage(self) -> Storage[Any, T] | None:
+        return self.view._records_storage()
+
+    @classmethod
+    def _from_recipe(cls, written: dict[str, Any], reader: RecipeReader) -> Self:
+        """A recipe has a list of indices, or the bounds of a slice."""
+        indices = reader.value(written["indices"])
+        if isinstance(indices, dict):
+            indices = _checked_slice(**reader.checked(indices, ("start", "stop", "step")))
+        return cls(written["view"], indices)
+
+    def _to_recipe(self, writer: RecipeWriter) -> dict[str, Any]:
+        chosen = range(len(self.view))[self.indices] if isinstance(self.indices, slice) else self.indices
+        if isinstance(chosen, range):
+            bounds = {"start": chosen.start, "stop": None if chosen.stop < 0 else chosen.stop, "step": chosen.step}
+            return writer.arguments(self) | {"indices": bounds}
+        return writer.arguments(self)
+
+
+def _checked_slice(start: Any = None, stop: Any = None, step: Any = None) -> slice:
+    for name, bound in {"start": start, "stop": stop, "step": step}.items():
+        if bound is not None:  # A slice may stop anywhere beyond the end.
+            whole_number(name, bound, -MAX_LENGTH, None if name == "stop" else MAX_LENGTH)
+    if step == 0:
+        raise ValueError("step must not be 0.")
+    return slice(start, stop, step)
+
+
+def _checked_seed(_: str, seed: int) -> int:
+    return whole_number("shuffled", seed)  # Only a recipe can give a wrong seed, and it does so under that key.
+
+
+@dataclass(frozen=True)
+class Shuffled(WrapperView[T], tag="shuffled"):
+    """A view's samples in a fixed random order. The parts of a split by sample are ranges of this."""
+
+    seed: Annotated[int, _checked_seed]
+    length: Annotated[int | None, Mark.INTERNAL] = None  # The view's length when it was shuffled. It must keep that.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.length is None:
+            object.__setattr__(self, "length", len(self.view))
+
+    def _open_on(self, source: OpenView) -> OpenView:
+        length = source.info.length
+        if length != self.length:
+            raise ValueError(f"{self.view!r} had {self.length:,} samples when split, and now has {length:,}.")
+        shuffler = FeistelShuffler.from_seed(length, derive_key("split", self.seed))
+        opened = OpenSubset(self, source, length, shuffler.shuffle)
+        opened.may_repeat = False
+        opened.is_permutation = True
+        return opened
+
+    def _records_storage(self) -> Storage[Any, T] | None:
+        return self.view._records_storage()
 
 
 class OpenSubset(OpenView):
-    """The samples of a source that `pick` finds."""
+    """`length` samples of a source. `pick` turns their indices into the source's. `found` is as in `description_of`."""
 
-    def __init__(self, source: OpenView, description: Description, pick: Callable[[Ints], Ints]) -> None:
-        self._source, self._pick, self.children = source, pick, {"": source}
+    may_repeat = True  # Whether two indices may pick the same sample. A split then checks them all.
+    is_permutation = False  # Whether every sample is known to be picked exactly once.
+    is_one_run = False  # Whether the picked samples are known to be neighbours.
+
+    def __init__(
+        self,
+        view: WrapperView[Any],
+        source: OpenView,
+        length: int,
+        pick: Callable[[Ints], Ints],
+        *,
+        found: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._source = source
+        self._pick = pick
+        self.children = {"": source}
+        description = description_of(view, length, sources=self.children, found=found)
         self.info = replace(source.info, description=description, endless=False)
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
@@ -78,14 +140,10 @@ class OpenSubset(OpenView):
         return self._source.read(self._pick(indices), draws)
 
     def check_reading(self, indices: range, times: float, cap: float) -> None:
-        around = self._around(indices)  # The samples are taken to be spread evenly over these.
+        around = self._around(indices)  # The samples are taken to be spread evenly over this range.
         self._source.check_reading(around, times * len(indices) / len(around), cap)
 
     def find(self, sought: Sought, within: range, most: int) -> Ints:
-        description = self.info.description
-        if isinstance(description, RangeSubset) and description.step == 1:
-            first = description.start
-            return self._source.find(sought, range(first + within.start, first + within.stop), most) - first
         wanted = self._source.find(sought, self._around(within), sys.maxsize)
         found = [wanted[:0]]
         for first in within[::_CHUNK] if len(wanted) else ():
@@ -94,58 +152,39 @@ class OpenSubset(OpenView):
         return np.concatenate(found)[:most]
 
     def _around(self, indices: range) -> range:
-        """Return consecutive samples of the source, among which these lie."""
-        if not indices or not isinstance(self.info.description, RangeSubset):
-            return range(self._source.info.length)
+        """Return a range of the source's samples that includes all that these indices pick."""
+        return range(self._source.info.length)
+
+
+class _OpenRange(OpenSubset):
+    may_repeat = False
+
+    def __init__(self, view: Subset[Any], source: OpenView, chosen: range) -> None:
+        pick: Callable[[Ints], Ints] = partial(_in_range, chosen.start, chosen.step)
+        if len(chosen) < 2:  # Then the step, and for no samples the start too, may be beyond 64 bits.
+            pick = np.array(chosen, np.int64).__getitem__
+        super().__init__(view, source, len(chosen), pick, found={"indices": chosen})
+        self._chosen = chosen
+        self.is_one_run = abs(chosen.step) == 1
+
+    def find(self, sought: Sought, within: range, most: int) -> Ints:
+        if self._chosen.step != 1:
+            return super().find(sought, within, most)
+        first = self._chosen.start
+        return self._source.find(sought, range(first + within.start, first + within.stop), most) - first
+
+    def _around(self, indices: range) -> range:
+        if not indices:
+            return super()._around(indices)
         ends = self._pick(np.array([indices[0], indices[-1]])).tolist()
         return range(min(ends), max(ends) + 1)
 
 
-class ConcatDataset(View[T]):
-    """Views one after another. They must have the same tokenizer and the same shape of sample."""
-
-    def __init__(self, views: Iterable[View[T]]) -> None:
-        if isinstance(views, View):
-            raise TypeError("views must be a list of views, not one view.")
-        self.views = [checked_view(f"views[{number}]", view) for number, view in enumerate(views)]
-        if not self.views:
-            raise ValueError("views is empty. Give at least one.")
-
-    def _open(self) -> OpenView:
-        return _OpenConcatenation(self.views)
-
-    def __repr__(self) -> str:
-        return f"ConcatDataset({self.views!r})"
+def _in_range(start: int, step: int, indices: Ints) -> Ints:
+    return start + step * indices
 
 
-class _OpenConcatenation(JoinedView):
-    def __init__(self, views: list[View[Any]]) -> None:
-        with ExitStack() as opened:
-            children = {f"views[{n}]": opened.enter_context(closing(view._open())) for n, view in enumerate(views)}
-            super().__init__(children)
-            infos = {name: child.info for name, child in children.items()}
-            check_forms(infos)
-            check_tokens(infos)
-            self._edges = running_total([info.length for info in infos.values()])
-            self.describe(Concatenation(sources=self.descriptions, length=int(self._edges[-1])))
-            flaws = [flaw for *_, flaw in (*join_flaws(children), *shared_by_mixes(children, in_a_mix=False))]
-            self.info = replace(self.info, flaws=tuple(flaws))
-            opened.pop_all()
-
-    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
-        sources = self._edges[1:].searchsorted(indices, "right")
-        return sources, indices - self._edges[sources]
-
-    def _shares(self, indices: range) -> Iterator[tuple[OpenView, int, range]]:
-        """Yield each source that has some of these samples, its first index here, and the samples' indices there."""
-        for source, first in zip(self._sources, self._edges.tolist(), strict=False):
-            if own := range(max(0, indices.start - first), min(source.info.length, indices.stop - first)):
-                yield source, first, own
-
-    def check_reading(self, indices: range, times: float, cap: float) -> None:
-        for source, _, own in self._shares(indices):
-            source.check_reading(own, times, cap)
-
-    def find(self, sought: Sought, within: range, most: int) -> Ints:
-        found = [first + source.find(sought, own, most) for source, first, own in self._shares(within)]
-        return np.concatenate([np.empty(0, np.int64), *found])[:most]
+def __getattr__(name: str) -> Any:  # OLD: until guideloom/__init__.py has switched.
+    if name != "ConcatDataset":
+        raise AttributeError(name)
+    return sys.modules["guideloom.views.compose._concat"].ConcatDataset

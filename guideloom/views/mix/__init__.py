@@ -1,5 +1,6 @@
 """`MixedDataset`: several views in exact proportions, in a run that can be amended."""
 
+from guideloom.views._mix_descriptions import Mix
 from guideloom.views.mix._amendments import position_of
 from guideloom.views.mix._exclusions import NumbersIn
 from guideloom.views.mix._mixed import MixedDataset

@@ -19,7 +19,7 @@ from guideloom._core import Ints, distinct
 from guideloom._io import run
 from guideloom.errors import SelectionError
 from guideloom.views._open_view import OpenView
-from guideloom.views._stored import StoredView
+from guideloom.views._stored import OpenStorageView
 from guideloom.views._view import View
 from guideloom.views.mix._eras import Era
 from guideloom.views.tokens import NEVER, Blanked, ExcludedRecords, Exclusion
@@ -41,8 +41,8 @@ class Part:
         return self.children[bisect_right(self.changes, era) - 1]
 
     @property
-    def stored(self) -> list[StoredView]:
-        return [view for view in self.view.walk() if isinstance(view, StoredView)]
+    def stored(self) -> list[OpenStorageView]:
+        return [view for view in self.view.walk() if isinstance(view, OpenStorageView)]
 
 
 class MixChildren:

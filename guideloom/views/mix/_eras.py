@@ -10,14 +10,13 @@ read is left blank.
 """
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from guideloom._core import Ints
-from guideloom.views._view import View, _MappedView
+from guideloom.views._view import Mapped, View, WrapperView
 from guideloom.views.mix._weights import Stages, counts_of
 from guideloom.views.order import Handover, Mixture, derive_key
 from guideloom.views.tokens import CausalLMDataset, Exclusion
@@ -47,8 +46,7 @@ class Source:
 
         def changed(view: View[Any]) -> View[Any]:
             if self.is_resizable:
-                view = copy(view)
-                view.sequence_length = self.step  # type: ignore[attr-defined]
+                view = replace(view, sequence_length=self.step)  # type: ignore[call-arg]
             return wrap(view) if wrap else view
 
         return _with_innermost(self.parts[part], changed)
@@ -56,24 +54,22 @@ class Source:
 
 def _with_innermost(view: View[Any], change: Callable[[View[Any]], View[Any]]) -> View[Any]:
     """Rebuild a chain of maps and subsets on a changed first view."""
-    if not hasattr(view, "view"):
+    if not isinstance(view, WrapperView):
         return change(view)
-    outer: Any = copy(view)
-    outer.view = _with_innermost(view.view, change)
-    return outer  # type: ignore[no-any-return]
+    return replace(view, view=_with_innermost(view.view, change))
 
 
 def innermost(view: View[Any]) -> View[Any]:
-    return innermost(view.view) if hasattr(view, "view") else view
+    return innermost(view.view) if isinstance(view, WrapperView) else view
 
 
 def is_mapped(view: View[Any]) -> bool:
-    return isinstance(view, _MappedView) or (hasattr(view, "view") and is_mapped(view.view))
+    return isinstance(view, Mapped) or (isinstance(view, WrapperView) and is_mapped(view.view))
 
 
 def window_length(view: View[Any]) -> int | None:
     """Return the `sequence_length` of next-token windows, which may be mapped. Other views have none to change."""
-    while isinstance(view, _MappedView):
+    while isinstance(view, Mapped):
         view = view.view
     return view.sequence_length if isinstance(view, CausalLMDataset) else None
 

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from itertools import accumulate
 from numbers import Real
 from typing import Any, Self, TypeVar
 
@@ -13,15 +12,17 @@ from guideloom._core import checked_indices, flag, whole_number
 from guideloom._io import run
 from guideloom.storage import Selection
 from guideloom.views._open_view import OpenView, Sought, Trace
-from guideloom.views._stored import StoredView
+from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
+from guideloom.views._stored import OpenStorageView
 from guideloom.views._view import View
 from guideloom.views.compose import checked_view
 from guideloom.views.mix._amendments import amended, position_of
 from guideloom.views.mix._eras import Era, new_source
+from guideloom.views.mix._exclusions import NumbersIn
 from guideloom.views.mix._open_mix import OpenMix
-from guideloom.views.mix._weights import Weights, checked_stages
+from guideloom.views.mix._weights import Stages, Weights, checked_stages
 from guideloom.views.order import MAX_ROUND, MAX_SAMPLES, BlockShuffle
-from guideloom.views.tokens import MAX_SEQUENCE_LENGTH
+from guideloom.views.tokens import MAX_SEQUENCE_LENGTH, Exclusion
 
 T = TypeVar("T")
 
@@ -34,7 +35,8 @@ class SourceReport:
     passes: float
 
 
-class MixedDataset(View[T]):
+@dataclass(frozen=True)
+class MixedDataset(View[T], tag="sources"):
     """`num_samples` samples from several views, of which each gets its share to within one sample.
 
     A source is drawn without replacement, and shuffled anew for each pass. The mix is its own order: its `seed`
@@ -52,6 +54,15 @@ class MixedDataset(View[T]):
             and loaders and trainers check further epochs before they start.
         shuffle: A `BlockShuffle`, for remote or slow storage: each source is then read in runs of neighbours.
     """
+
+    sources: Mapping[str, View[T]]
+    weights: Any
+    num_samples: int
+    seed: int = 0
+    max_sequence_length: int | None = None
+    max_passes: float | None = None
+    shuffle: BlockShuffle | None = None
+    amendments: Any = ()
 
     _lists_sources = False  # Recipes set this.
 
@@ -78,17 +89,21 @@ class MixedDataset(View[T]):
             raise ValueError(f"max_passes must be a number above 0, not {max_passes!r}.")
         if not isinstance(shuffle, BlockShuffle | None):
             raise TypeError(f"shuffle must be a BlockShuffle, not {shuffle!r}. Without it, a mix is fully shuffled.")
-        if shuffle and shuffle._block_size * shuffle._lanes > MAX_ROUND:
+        if shuffle and shuffle.block_size * shuffle.lanes > MAX_ROUND:
             raise ValueError(f"In a mix, block_size times lanes may be {MAX_ROUND:,} at most. Lower block_size.")
-        self.shuffle = shuffle
-        self.sources = {name: checked_view(f"Source {name!r}", view) for name, view in sources.items()}
-        self.num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
-        self.seed, self.max_passes = whole_number("seed", seed), max_passes
-        self.max_sequence_length = _optional("max_sequence_length", max_sequence_length, MAX_SEQUENCE_LENGTH)
+        vars(self).update(
+            shuffle=shuffle,
+            sources={name: checked_view(f"Source {name!r}", view) for name, view in sources.items()},
+            weights=None,
+            num_samples=whole_number("num_samples", num_samples, 1, MAX_SAMPLES),
+            seed=whole_number("seed", seed),
+            max_passes=max_passes,
+            max_sequence_length=_optional("max_sequence_length", max_sequence_length, MAX_SEQUENCE_LENGTH),
+        )
         names = sorted(self.sources)  # The order of a dict, say from a config file, must not change the mix.
         stages = checked_stages(weights, names, names, 0, self.num_samples)
         first = {name: new_source(name, self.sources[name], self.max_sequence_length) for name in names}
-        self._eras = [Era.first(first, stages, self.num_samples, self.seed)]
+        vars(self)["_eras"] = [Era.first(first, stages, self.num_samples, self.seed)]
 
     @property
     def source_names(self) -> list[str]:
@@ -150,7 +165,7 @@ class MixedDataset(View[T]):
         change = {name: value for name, value in given.items() if value is not None}
         era = amended(self._eras[-1], position_of("at", at), change, self.seed, self.max_sequence_length)
         mix = copy(self)
-        mix._eras, mix.num_samples, mix.sources = [*self._eras, era], era.num_samples, {**self.sources, **(add or {})}
+        vars(mix).update(_eras=[*self._eras, era], num_samples=era.num_samples, sources={**self.sources, **(add or {})})
         return mix
 
     def report(self, until: int | Mapping[str, Any] | None = None) -> dict[str, SourceReport]:
@@ -175,7 +190,7 @@ class MixedDataset(View[T]):
         path, number = (record.path, record.record) if isinstance(record, Trace) else (paths[0], record)
         if path not in paths:
             return []
-        stored = next(view for view in mix.walk() if isinstance(view, StoredView) and view.path == path)
+        stored = next(view for view in mix.walk() if isinstance(view, OpenStorageView) and view.path == path)
         number = int(checked_indices(whole_number("record", number), stored.source.shards.num_records))
         found = mix.find_in(source, Sought(path, number), range(self._until(until)), sys.maxsize).tolist()
         return [at for at in found if any((part.path, part.record) == (path, number) for part in run(mix.trace(at)))]
@@ -199,16 +214,39 @@ class MixedDataset(View[T]):
         return mix
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_eras" in state:
-            vars(self).update(state)
-            return
-        # Release 0.1.0 pickled the counts, and a config's `dataset` may be a file of that.
-        starts = accumulate(map(sum, state["_counts"]), initial=0)
-        stages = [
-            (at, dict(zip(state["_names"], each, strict=True)))
-            for at, each in zip(starts, state["_counts"], strict=False)
-        ]
-        MixedDataset.__init__(self, state["sources"], stages, num_samples=state["num_samples"], seed=state["seed"])
+        vars(self).update(state)
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @classmethod
+    def _from_recipe(cls, written: dict[str, Any], reader: RecipeReader) -> Self:
+        arguments = reader.arguments(cls, {key: written[key] for key in written.keys() - {"amendments"}})
+        mix = cls(**arguments)
+        vars(mix)["_lists_sources"] = True
+        for number, change in reader.each(written, "amendments", list, lambda change: change).items():
+            with reader.at("amendments", number):
+                mix = mix.amend(**_read_amendment(change, reader))
+        return mix
+
+    def _to_recipe(self, writer: RecipeWriter) -> dict[str, Any]:
+        first, *later = self._eras
+        node = writer.arguments(self) | {
+            "num_samples": first.num_samples,
+            "sources": {name: view for name, view in self.sources.items() if name in first.sources},
+            "weights": _weights(list(first.sources), first.stages),
+        }
+        for era in later:
+            change = {"at": era.start, **era.change}
+            if "weights" in change:
+                change["weights"] = _weights(list(era.sources), era.change["weights"])
+            if "exclude" in change:
+                change["exclude"] = {
+                    name: records if isinstance(records, Selection) else _numbers(era.sources[name].exclusions[-1])
+                    for name, records in era.change["exclude"].items()
+                }
+            node.setdefault("amendments", []).append(change)
+        return node
 
     def __repr__(self) -> str:
         first, *later = self._eras
@@ -219,3 +257,40 @@ class MixedDataset(View[T]):
 
 def _optional(name: str, value: int | None, most: int) -> int | None:
     return None if value is None else whole_number(name, value, 1, most)
+
+
+def _read_amendment(change: Any, reader: RecipeReader) -> dict[str, Any]:
+    keys = ("at", "weights", "add", "append", "exclude", "skip", "num_samples", "sequence_length", "allow_repeats")
+    arguments = reader.value(reader.checked(change, keys, ["at"]))
+    if "sequence_length" in change:
+        reader.inherit("sequence_length", change["sequence_length"])
+    for key in {"add", "append"} & change.keys():
+        arguments[key] = reader.each(change, key, dict, reader.view)
+    if "exclude" in change:
+        arguments["exclude"] = reader.each(change, "exclude", dict, lambda node: _read_records(node, reader))
+    return dict(arguments)
+
+
+def _read_records(node: Any, reader: RecipeReader) -> Any:
+    if isinstance(node, list):
+        return reader.value(node)
+    if isinstance(node, dict) and "records" in node:
+        reader.checked(node, ("records", "fingerprint", "mask"), ("records", "fingerprint"))
+        is_mask = flag("mask", reader.value(node.get("mask", False)))
+        return NumbersIn(reader.text(node["fingerprint"]), reader.value(node["records"]), is_mask)
+    return reader.storage(node)
+
+
+def _numbers(exclusion: Exclusion) -> dict[str, Any]:
+    """The fingerprint keeps the numbers from meaning other records once the dataset is rebuilt."""
+    node = {"fingerprint": exclusion.dataset, "records": exclusion.records}
+    return node | {"mask": True} if exclusion.is_mask else node
+
+
+def _weights(names: list[str], stages: Stages) -> Any:
+    """Write shares as whole numbers, which are exact."""
+    written = []
+    for at, shares in stages:
+        common = math.lcm(*(share.denominator for share in shares))
+        written.append([at, {name: int(share * common) for name, share in zip(names, shares, strict=True)}])
+    return written if len(written) > 1 else written[0][1]

@@ -1,7 +1,7 @@
 """A mix, open: from positions to the samples of its sources, and back."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 
@@ -10,15 +10,16 @@ import xxhash
 from msgspec.structs import replace
 
 from guideloom._core import Ints, running_total
-from guideloom.views._descriptions import Amended, Description, Mix, hash_of, joint_fingerprint
+from guideloom.views._descriptions import Description, hash_of, joint_fingerprint
+from guideloom.views._mix_descriptions import Amended, Mix
 from guideloom.views._open_view import OpenView, Sought
-from guideloom.views.compose import JoinedView, check_forms, check_tokens
+from guideloom.views.compose import SPLIT_SOURCES_FIRST, JoinedView, check_forms, check_tokens
 from guideloom.views.mix._children import MixChildren
 from guideloom.views.mix._eras import Era, Source
 from guideloom.views.mix._flaws import MixFlaws
 from guideloom.views.mix._order import MixOrder
 from guideloom.views.mix._weights import counts_of
-from guideloom.views.order import BlockShuffle
+from guideloom.views.order import BlockRounds, BlockShuffle
 
 # A subset of a mix is read again in each epoch. Its sources' passes then lie this far apart, modulo 2**64.
 _PASS_STRIDE = 0x5851F42D4C957F2D
@@ -79,6 +80,8 @@ class OpenMix(JoinedView):
             counts_of(first.stages, first.num_samples),
         )
         description: Description = Mix(
+            kind="MixedDataset",
+            settings={},
             sources=sources,
             length=first.num_samples,
             seed=seed,
@@ -89,7 +92,9 @@ class OpenMix(JoinedView):
         )
         if later:
             amendments = [(era.start, self._change(number)) for number, era in enumerate(later, 1)]
-            description = Amended(source=description, length=later[-1].num_samples, amendments=amendments)
+            description = Amended(
+                "Amended", {}, later[-1].num_samples, sources={"": description}, amendments=amendments
+            )
         self.describe(description, endless=True, staged=len(counts) > 1 or bool(later))
         self.info = replace(self.info, resized_at=tuple(era.start for era in later if "sequence_length" in era.change))
         samples, types = self.info.samples, [source.info.samples for source in self._sources]
@@ -110,6 +115,22 @@ class OpenMix(JoinedView):
             for dataset, records, _ in now.exclusions[len(before.exclusions) if before else 0 :]:
                 excluded.append((name, dataset, xxhash.xxh3_64_hexdigest(records.astype("<i8").tobytes())))
         return hash_of(list(change.values()), weights, data, excluded)[:16]
+
+    def used_children(self) -> Mapping[str, OpenView]:
+        description = self.info.description
+        if isinstance(description, Mix):
+            return {name: self.children[name] for name, total in description.totals.items() if total}
+        return self.children
+
+    def check_can_be_split(self) -> None:
+        mix = self.info.description
+        if not isinstance(mix, Mix):
+            raise ValueError(f"An amended mix is a run, and cannot be split. {SPLIT_SOURCES_FIRST}")
+        for name, total in mix.totals.items():
+            if total > self.children[name].info.length:
+                raise ValueError(
+                    f"The mix repeats source {name!r}, so both parts would have the same samples. {SPLIT_SOURCES_FIRST}"
+                )
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         return self.route(indices, np.zeros_like(indices))[:2]
@@ -135,6 +156,9 @@ class OpenMix(JoinedView):
             era = int(self._starts.searchsorted(position, "right")) - 1
             position = min([self._order.round_end(era, position), *self._starts[era + 1 : era + 2].tolist()])
             yield position
+
+    def block_rounds(self, position: int) -> BlockRounds | None:
+        return None if self.shuffle is None else BlockRounds(self.shuffle, self.round_ends(position))
 
     def passes(self, name: str, cursor: int, unit: int) -> float:
         """Say how many passes a source has made when its cursor stands here."""

@@ -73,7 +73,7 @@ class MixOrder:
         for source, (name, now) in enumerate(era.sources.items()):
             edges, is_new = self._edges[source], source == len(self.passes)
             if is_new:
-                block = max(1, self._shuffle._block_size * now.step // now.unit) if self._shuffle else None
+                block = max(1, self._shuffle.block_size * now.step // now.unit) if self._shuffle else None
                 self._blocks[source] = block or 1
                 self.passes.append(Passes(int(self._keys[source]), int(edges[1]), block))
             if len(now.parts) > (1 if is_new else len(before.sources[name].parts)):

@@ -12,7 +12,7 @@ import xxhash
 from guideloom._io import run
 from guideloom.storage.shards import AllRecords
 from guideloom.views._scanning import rows_of_records
-from guideloom.views._stored import StoredView
+from guideloom.views._stored import OpenStorageView
 from guideloom.views.compose import Portion
 
 _RECORDS_AT_AN_END = 64
@@ -28,7 +28,7 @@ def rebuilt_pairs(portions: Sequence[Portion]) -> Iterator[tuple[Portion, Portio
     holders: dict[Content, dict[str, int]] = defaultdict(dict)  # The record that has it, by dataset.
     earlier: dict[str, list[Portion]] = defaultdict(list)
     for new in portions:
-        if not isinstance(new.leaf, StoredView):
+        if not isinstance(new.leaf, OpenStorageView):
             continue
         dataset = new.leaf.table.fingerprint
         if dataset not in ends:
@@ -44,7 +44,7 @@ def rebuilt_pairs(portions: Sequence[Portion]) -> Iterator[tuple[Portion, Portio
         earlier[dataset].append(new)
 
 
-def _records_at_the_ends(view: StoredView) -> dict[Content, int]:
+def _records_at_the_ends(view: OpenStorageView) -> dict[Content, int]:
     source = AllRecords(view.source.shards)
     first = np.arange(min(_RECORDS_AT_AN_END, source.num_records))
     records = np.union1d(first, source.num_records - 1 - first)

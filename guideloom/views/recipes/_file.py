@@ -13,14 +13,10 @@ from guideloom.storage.shards import PathLike
 VERSION = 2
 
 _MAX_JSON_BYTES = 64 * 2**20
-# Where these keys hold text, it is taken as written, also if it looks like a number: `path: 2024`.
-_TEXT_KEYS = ("path", "columns_dir", "where", "columns", "name", "map", "random_map", "fingerprint")
-# The entries under these keys are typed in their own turn.
-_NESTED_KEYS = ("sources", "concat", "amendments", "add", "append", "exclude", "then")
 
 
 class Unquoted(str):
-    """A scalar of a YAML file as it is written, with the `value` that it has where no text belongs."""
+    """A scalar of a YAML file as it is written, and the `value` that YAML gives it. `path: 2024` needs the text."""
 
     value: Any
 
@@ -64,16 +60,6 @@ def typed(value: Any, meaning: Callable[[Unquoted], Any]) -> Any:
     if isinstance(value, dict):
         return {key: typed(each, meaning) for key, each in value.items()}
     return meaning(value) if isinstance(value, Unquoted) else value
-
-
-def typed_settings(node: Any, meaning: Callable[[Unquoted], Any]) -> Any:
-    """Give the settings of one view, amendment or step their meaning."""
-    if not isinstance(node, dict):
-        return node
-    return {
-        key: value if key in _NESTED_KEYS else typed(value, str if key in _TEXT_KEYS else meaning)
-        for key, value in node.items()
-    }
 
 
 def _read_json(file: str) -> Any:

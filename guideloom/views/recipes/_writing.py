@@ -2,10 +2,9 @@
 
 import io
 import json
-import math
 import os
 import warnings
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -13,15 +12,16 @@ import numpy as np
 
 from guideloom._core import require
 from guideloom.errors import RecipeError
-from guideloom.storage import Selection
+from guideloom.storage import Selection, Storage, spec_of
 from guideloom.storage.shards import Location, PathLike, describe_dtype
 from guideloom.views._descriptions import hash_of
-from guideloom.views._view import View, _MappedView
-from guideloom.views.compose import ConcatDataset, Subset, _Shuffled
-from guideloom.views.mix import MixedDataset, Stages
+from guideloom.views._settings import Mark, is_unset, settings_of
+from guideloom.views._stored import StorageView
+from guideloom.views._value import brief, is_instance_of_a_dataclass
+from guideloom.views._view import VIEWS_BY_TAG, View, WrapperView
 from guideloom.views.recipes._file import VERSION, local_file
-from guideloom.views.recipes._reading import MAX_LEVELS, MIX_SETTINGS, VIEWS, import_function
-from guideloom.views.tokens import Exclusion
+from guideloom.views.recipes._forms import MAX_LEVELS, keys_of
+from guideloom.views.recipes._functions import import_path
 
 _MAX_YAML_BYTES = 2**20  # What reading allows.
 
@@ -55,122 +55,88 @@ def _yaml_text(node: dict[str, Any]) -> str:
     return stream.getvalue()
 
 
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith("guideloom.")
+
+
 class _Writer:
+    """Turns views into plain values for one file. `unsaved` gathers the selections to save beside it, by folder."""
+
     def __init__(self, file: str) -> None:
         self._file = file
         self.unsaved: dict[str, Selection[Any]] = {}
 
     def view(self, view: Any) -> dict[str, Any]:
-        if isinstance(view, _MappedView | Subset | _Shuffled):
-            node = self.view(view.view)
-            if len(node.get("then", ())) + 1 >= MAX_LEVELS:
-                raise RecipeError(f"A recipe holds fewer than {MAX_LEVELS} steps on a view. Join maps into one.")
-            return node | {"then": [*node.get("then", ()), _step(view)]}
-        if isinstance(view, MixedDataset):
-            return self._mix(view)
-        if isinstance(view, ConcatDataset):
-            return {"concat": list(map(self.view, view.views))}
-        for kind, (make, settings) in VIEWS.items():
-            if type(view) is make:
-                given = {name: getattr(view, name) for name in settings if getattr(view, name) not in ({}, None)}
-                if "columns" in given and view.storage._columns_dir:
-                    given["columns_dir"] = self._path(view.storage._columns_dir)
-                return {**self._storage(view.storage), "view": kind, **given}
-        raise RecipeError(f"{view!r} cannot go into a recipe, which holds only views of stored data.")
+        kind = VIEWS_BY_TAG.get(view.recipe_tag or "") if isinstance(view, View) else None
+        if kind is None or not (type(view) is kind or _is_ours(view)):
+            raise RecipeError(f"{brief(view)} cannot go into a recipe, which holds only views of stored data.")
+        below = self.view(view.view) if isinstance(view, WrapperView) else {}
+        arguments = view._to_recipe(self)
+        node = {}
+        for key, setting in keys_of(kind).items():
+            if setting is None:
+                node[key] = True
+            elif setting.name in arguments:
+                node[key] = self._plain(arguments[setting.name])
+            elif key == view.recipe_tag:
+                node[key] = self._plain(setting.default)
+        if isinstance(view, StorageView):
+            return {**self._storage(view.storage), "view": view.recipe_tag, **node}
+        if not isinstance(view, WrapperView):
+            return node
+        steps = [*below.get("then", ()), node]
+        if len(steps) >= MAX_LEVELS:
+            raise RecipeError(f"A recipe holds fewer than {MAX_LEVELS} steps on a view. Join maps into one.")
+        return below | {"then": steps}
 
-    def _storage(self, storage: Any) -> dict[str, Any]:
-        layout, dtype = storage._foreign or (None, None)
-        options = {"layout": layout, "dtype": None if dtype is None else describe_dtype(np.dtype(dtype))}
-        is_built_in = type(storage.storage_format).__module__.startswith("guideloom.")
-        if not is_built_in or type(storage.storage_format).__name__ == "DocumentPickleFormat":
+    def arguments(self, value: Any) -> dict[str, Any]:
+        arguments = {}
+        for setting in settings_of(type(value)):
+            given = getattr(value, setting.name)
+            if not setting.is_left_out(given) and not (is_unset(given) and setting.is_default(given)):
+                arguments[setting.name] = import_path(given) if Mark.USERS_OWN in setting.marks else given
+        return arguments
+
+    def _plain(self, value: Any) -> Any:
+        """Return a value as lists, dicts and scalars."""
+        if isinstance(value, View):
+            return self.view(value)
+        if isinstance(value, Storage):
+            return self._storage(value)
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        if is_instance_of_a_dataclass(value):
+            value = self.arguments(value)
+        if isinstance(value, Mapping):
+            return {key: self._plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._plain, value))
+        if not isinstance(value, bool | int | float | str | None):
+            raise RecipeError(f"{brief(value)} cannot go into a recipe, which holds only numbers, text and lists.")
+        return value
+
+    def _storage(self, storage: Storage[Any, Any]) -> dict[str, Any]:
+        spec = spec_of(storage)
+        if not _is_ours(spec.format) or type(spec.format).__name__ == "DocumentPickleFormat":
             raise RecipeError(f"{storage!r} has a format that runs code of your own, which a recipe cannot name.")
-        if storage.read_interface is not None or not storage._check:
+        if spec.backend is not None or not spec.check:
             warnings.warn(f"A recipe holds no read_interface or check, so {storage!r} gets the defaults.", stacklevel=1)
-        if not isinstance(storage, Selection):
-            return {
-                "path": self._path(storage._location),
-                **{name: value for name, value in json.loads(msgspec.json.encode(options)).items() if value},
-            }
-        if isinstance(storage._list, Location):
-            return {"path": self._path(storage._list)}
+        columns = {"columns_dir": self._path(spec.columns_dir)} if spec.columns_dir else {}
+        if spec.chosen is None:
+            dtype = None if spec.dtype is None else json.loads(msgspec.json.encode(describe_dtype(spec.dtype)))
+            options = {name: value for name, value in {"layout": spec.layout, "dtype": dtype}.items() if value}
+            return {"path": self._path(spec.location), **options, **columns}
+        if isinstance(spec.chosen.records, Location):
+            return {"path": self._path(spec.chosen.records), **columns}
         # Copies of a dataset have one fingerprint, and may still have other columns.
-        places = [self._path(place) for place in (storage._location, storage._columns_dir) if place]
-        folder = os.path.join(f"{self._file}.selections", hash_of(storage._facts.fingerprint, places))
+        places = [self._path(spec.location), *columns.values()]
+        folder = os.path.join(f"{self._file}.selections", hash_of(spec.chosen.facts.fingerprint, places))
+        assert isinstance(storage, Selection)
         self.unsaved[folder] = storage
-        return {"path": self._path(Location(folder))}
+        return {"path": self._path(Location(folder)), **columns}
 
     def _path(self, location: Location) -> str:
         if location.is_url:
             return location.path
         path = os.path.relpath(location.path, os.path.dirname(self._file))
         return os.path.join(os.curdir, path) if path.startswith("~") else path
-
-    def _mix(self, mix: MixedDataset[Any]) -> dict[str, Any]:
-        first, *later = mix._eras
-        settings = {name: getattr(mix, name) for name in MIX_SETTINGS} | {"num_samples": first.num_samples}
-        if mix.shuffle is not None:
-            settings["shuffle"] = {"block_size": mix.shuffle._block_size, "lanes": mix.shuffle._lanes}
-        node = {
-            **{name: value for name, value in settings.items() if value},
-            "sources": {name: self.view(view) for name, view in mix.sources.items() if name in first.sources},
-            "weights": _weights(list(first.sources), first.stages),
-        }
-        for era in later:
-            change = {"at": era.start, **era.change}
-            for key in {"add", "append"} & change.keys():
-                change[key] = {name: self.view(view) for name, view in era.change[key].items()}
-            if "weights" in change:
-                change["weights"] = _weights(list(era.sources), era.change["weights"])
-            if "exclude" in change:
-                change["exclude"] = {
-                    name: self._storage(records)
-                    if isinstance(records, Selection)
-                    else _numbers(era.sources[name].exclusions[-1])
-                    for name, records in era.change["exclude"].items()
-                }
-            node.setdefault("amendments", []).append(change)
-        return node
-
-
-def _numbers(exclusion: Exclusion) -> dict[str, Any]:
-    """The fingerprint keeps the numbers from meaning other records once the dataset is rebuilt."""
-    node = {"fingerprint": exclusion.dataset, "records": exclusion.records.tolist()}
-    return node | {"mask": True} if exclusion.is_mask else node
-
-
-def _weights(names: list[str], stages: Stages) -> Any:
-    """Write shares as whole numbers, which are exact."""
-    written = []
-    for at, shares in stages:
-        common = math.lcm(*(share.denominator for share in shares))
-        written.append([at, {name: int(share * common) for name, share in zip(names, shares, strict=True)}])
-    return written if len(written) > 1 else written[0][1]
-
-
-def _step(view: Any) -> dict[str, Any]:
-    if isinstance(view, _Shuffled):
-        return {"shuffled": view._seed}
-    if isinstance(view, Subset):
-        if isinstance(view.indices, np.ndarray):
-            return {"subset": view.indices.tolist()}
-        chosen = range(len(view.view))[view.indices] if isinstance(view.indices, slice) else view.indices
-        return {
-            "subset": {"start": chosen.start, "stop": None if chosen.stop < 0 else chosen.stop, "step": chosen.step}
-        }
-    step = (
-        {"map": _import_path(view.function)}
-        if view.seed is None
-        else {"random_map": _import_path(view.function), "seed": view.seed}
-    )
-    return step if view.name is None else {**step, "name": view.name}
-
-
-def _import_path(function: Any) -> str:
-    module = getattr(function, "__module__", None)
-    name = f"{module}:{getattr(function, '__qualname__', '')}"
-    with suppress(ValueError):
-        if module != "__main__" and import_function(name) is function:
-            return name
-    raise RecipeError(
-        f"A recipe names a function by its import path, and {function!r} has none. Define it in a module."
-    )

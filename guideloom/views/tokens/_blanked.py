@@ -1,7 +1,7 @@
 """Next-token samples in which some rows have become padding without loss."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,8 @@ from guideloom._io import Plan, both
 from guideloom.storage import LazyBatch
 from guideloom.storage.shards import AllRecords
 from guideloom.views._open_view import OpenView, Sought, Trace
-from guideloom.views._view import View
-from guideloom.views.tokens._tokens import Blank, TokenBatch, TokenView
+from guideloom.views._view import WrapperView
+from guideloom.views.tokens._tokens import Blank, OpenTokenView, TokenBatch
 
 NEVER = np.iinfo(np.int64).max
 
@@ -41,25 +41,27 @@ class ExcludedRecords:
         return np.where(self._records[places] == records, self._eras[places], NEVER)
 
 
-class Blanked(View[dict[str, Ints]]):
+@dataclass(frozen=True)
+class Blanked(WrapperView[dict[str, Ints]]):
     """Windows or packs without the records that are excluded by an `era`, and without each sample's first `head` rows.
 
     It has the description of its source, so that a random map above it draws the same numbers.
     """
 
-    def __init__(self, view: View[Any], excluded: ExcludedRecords, era: int, head: int) -> None:
-        self.view, self._excluded, self._era, self._head = view, excluded, era, head
+    excluded: ExcludedRecords
+    era: int
+    head: int
 
-    def _open(self) -> OpenView:
-        source = self.view._open()
-        assert isinstance(source, TokenView)
-        return _OpenBlanked(source, self._excluded, self._era, self._head)
+    def _open_on(self, source: OpenView) -> OpenView:
+        assert isinstance(source, OpenTokenView)
+        return _OpenBlanked(source, self.excluded, self.era, self.head)
 
 
 class _OpenBlanked(OpenView):
-    def __init__(self, source: TokenView, excluded: ExcludedRecords, era: int, head: int) -> None:
+    def __init__(self, source: OpenTokenView, excluded: ExcludedRecords, era: int, head: int) -> None:
         self._source, self._excluded, self._era, self._head = source, excluded, era, head
-        self.info, self.children = source.info, {"": source}
+        self.info = source.info
+        self.children = {"": source}
 
     def _is_excluded(self, records: Ints) -> Any:
         return self._excluded.eras_of(records) <= self._era
@@ -92,19 +94,23 @@ class _OpenBlanked(OpenView):
 
     def _touching(self, indices: Ints) -> Plan[Ints]:
         """Pick the samples that reach into a record that any era excludes. That takes only those records' offsets."""
-        shards, excluded = self._source.source.shards, self._excluded
+        shards = self._source.source.shards
+        excluded = self._excluded
         if excluded.rows is None:
             found = yield from AllRecords(shards).records(excluded.records)
             starts = shards.first_row[found.shards] + found.starts
             excluded.rows = np.append(starts, shards.num_rows), starts + found.lengths
-        extents, (starts, ends) = (yield from self._source.rows_of(indices)), excluded.rows
+        starts, ends = excluded.rows
+        extents = yield from self._source.rows_of(indices)
         firsts = shards.first_row[extents.shards] + extents.starts
         return distinct(extents.reads[starts[ends.searchsorted(firsts, "right")] < firsts + extents.lengths])
 
     def trace(self, index: int) -> Plan[list[Trace]]:
-        kept, head = [], self._head
+        kept = []
+        head = self._head
         for part in (yield from self._source.trace(index)):
-            cut, head = min(head, part.length), max(0, head - part.length)
+            cut = min(head, part.length)
+            head -= cut
             if cut < part.length and not self._is_excluded(np.array(part.record)):
                 kept.append(replace(part, start=part.start + cut, length=part.length - cut))
         return kept

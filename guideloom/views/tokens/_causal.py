@@ -1,31 +1,35 @@
 """Windows for next-token prediction."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
 from contextlib import suppress
-from types import MappingProxyType
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
 
-from guideloom._core import Ints, flag, whole_number
+from guideloom._core import Ints, flag
 from guideloom._io import Plan, both, run
 from guideloom.errors import GuideLoomError
-from guideloom.storage import Decoder, LazyBatch, Storage
+from guideloom.storage import Decoder, LazyBatch
 from guideloom.storage.shards import Extents
-from guideloom.views._descriptions import NextTokens
 from guideloom.views._open_view import OpenView
-from guideloom.views._stored import MIB, checked_stream, fitting
-from guideloom.views._view import View
-from guideloom.views.tokens._fields import Side, checked_fields, fields_repr
-from guideloom.views.tokens._overflow import checked_overflow
-from guideloom.views.tokens._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView, TrainingView, checked_shift
+from guideloom.views._settings import Mark
+from guideloom.views._stored import MIB, StorageView, fitting
+from guideloom.views.tokens._fields import FieldSides
+from guideloom.views.tokens._overflow import overflow_among
+from guideloom.views.tokens._tokens import DocumentPieces, OpenTokenView, ShiftLabels, TokenCount
 
 _PROBES = 128
 _PROBE_ROWS = 2048
 
+# It only lifts a refusal. A recipe's `overflow` for whole records, further up, must not let windows cut them.
+AllowSplit = Annotated[Literal["split"] | None, overflow_among("split"), Mark.NOT_IDENTITY, Mark.NOT_INHERITED]
 
-class CausalLMDataset(TrainingView):
+
+@dataclass(frozen=True)
+class CausalLMDataset(StorageView[dict[str, Any]], tag="causal"):
     """Windows of a token stream as `input_ids` and `labels`, both int64 and `sequence_length` long.
 
     The tokens are the field named "tokens", or else the only one. A label is -100 where a stored "loss_mask" is 0.
@@ -41,50 +45,24 @@ class CausalLMDataset(TrainingView):
             `{"top_logits": "input", "weight": "label"}`. They keep their dtype and shape, and are 0 on padding.
     """
 
-    fields: Mapping[str, Side] = MappingProxyType({})  # Views that release 0.1.0 pickled have none of their own.
-    overflow: Literal["split"] | None = None  # Nor have those of release 0.2.0.
+    sequence_length: TokenCount
+    _: KW_ONLY
+    shift_labels: ShiftLabels = None
+    document_masking: Annotated[bool, flag] = False
+    overflow: AllowSplit = None
+    fields: FieldSides = None
 
-    def __init__(
-        self,
-        storage: Storage[Any, Any] | View[Any],
-        sequence_length: int,
-        *,
-        shift_labels: bool | None = None,
-        document_masking: bool = False,
-        overflow: Literal["split"] | None = None,
-        fields: Mapping[str, Side] | None = None,
-    ) -> None:
-        self.storage = checked_stream(storage, "CausalLMDataset")
-        self.sequence_length = whole_number("sequence_length", sequence_length, 1, MAX_SEQUENCE_LENGTH)
-        self.shift_labels = checked_shift(shift_labels)
-        self.document_masking = flag("document_masking", document_masking)
-        self.overflow = checked_overflow(overflow, ["split"])
-        self.fields = checked_fields(fields)
+    def _open_on(self, decoder: Decoder) -> OpenView:
+        return _OpenCausal(self, decoder)
 
-    def _open(self) -> OpenView:
-        return self._open_as(_OpenNextTokens)
 
-    def __repr__(self) -> str:
-        return (
-            f"CausalLMDataset({self.storage!r}, sequence_length={self.sequence_length}, "
-            f"shift_labels={self.shift_labels}, document_masking={self.document_masking}"
-            f"{f', overflow={self.overflow!r}' if self.overflow else ''}{fields_repr(self.fields)})"
+class _OpenCausal(OpenTokenView):
+    def __init__(self, view: CausalLMDataset, decoder: Decoder) -> None:
+        super().__init__(
+            view, decoder, view.sequence_length, view.shift_labels, view.fields, positions=view.document_masking
         )
-
-
-class _OpenNextTokens(TokenView):
-    def __init__(self, decoder: Decoder, view: CausalLMDataset) -> None:
-        super().__init__(decoder, view.sequence_length, view.shift_labels, view.fields, positions=view.document_masking)
-        description = NextTokens(
-            path=self.path,
-            data=self.source.fingerprint,
-            length=max(0, self.source.num_rows - self.shift) // view.sequence_length,
-            sequence_length=view.sequence_length,
-            shift_labels=view.shift_labels,
-            document_masking=view.document_masking,
-            fields=tuple(view.fields.items()),
-        )
-        self.describe_tokens(description)
+        length = max(0, self.source.num_rows - self.shift) // view.sequence_length
+        self.set_info(length, self.full_length_samples())
         if view.overflow is None and self._cuts_conversations():
             flaw = (
                 f"{self.path} has a loss_mask, as conversations do, and windows would part answers from their prompts. "
@@ -100,12 +78,12 @@ class _OpenNextTokens(TokenView):
             return self.token_batch((yield from reading), None)
         rows, pieces = yield from both(reading, self.source.pieces(extents))
         edges = pieces.reads.searchsorted(np.arange(len(indices) + 1))
-        return self.token_batch(rows, Documents(pieces.lengths, edges))
+        return self.token_batch(rows, DocumentPieces(pieces.lengths, edges))
 
     def rows_of(self, indices: Ints) -> Plan[Extents]:
         return self.source.extents(indices * self.sequence_length, self.width)
 
-    def holding_rows(self, start: int, stop: int) -> Ints:
+    def samples_with_rows(self, start: int, stop: int) -> Ints:
         first = max(0, start - self.shift) // self.sequence_length
         return np.arange(first, min(self.info.length, -(-stop // self.sequence_length)))
 

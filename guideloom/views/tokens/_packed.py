@@ -1,34 +1,36 @@
 """Whole documents, packed into rows of one length. Only their stored lengths are read to plan that."""
 
+from __future__ import annotations
+
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal, get_args
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from guideloom._core import Ints, ranges, running_total, whole_number
+from guideloom._core import Ints, ranges, running_total
 from guideloom._io import Plan, run
 from guideloom.errors import RecordError
-from guideloom.storage import Decoder, LazyBatch, Storage
+from guideloom.storage import Decoder, LazyBatch, held_by
 from guideloom.storage.shards import Extents, RecordSource
-from guideloom.views._descriptions import Packs
 from guideloom.views._open_view import OpenView
-from guideloom.views._stored import checked_stream
-from guideloom.views._view import View
+from guideloom.views._stored import StorageView
+from guideloom.views._view import shared_reader
 from guideloom.views.tokens._best_fit import best_fit
-from guideloom.views.tokens._fields import Side, checked_fields, fields_repr
+from guideloom.views.tokens._fields import FieldSides
 from guideloom.views.tokens._overflow import (
     CONVERSATION_CHOICES,
-    checked_overflow,
     described_overflow,
     losing_all_targets,
+    overflow_among,
 )
-from guideloom.views.tokens._tokens import MAX_SEQUENCE_LENGTH, Documents, TokenView, TrainingView, checked_shift
+from guideloom.views.tokens._tokens import DocumentPieces, OpenTokenView, ShiftLabels, TokenCount, TokenId
 
 MAX_PIECES = 500_000_000  # Planning takes about 75 bytes for each.
+
+_Choice = Literal["split", "truncate", "truncate_all", "drop", "error"]
+PackOverflow = Annotated[_Choice | None, overflow_among(*get_args(_Choice))]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class PackingReport:
     long_documents: int
 
 
-class PackedDataset(TrainingView):
+@dataclass(frozen=True)
+class PackedDataset(StorageView[dict[str, Any]], tag="packed"):
     """Whole documents, packed best-fit into `input_ids`, `labels` and `position_ids` of `sequence_length`.
 
     Positions start at 0 in each document, and again in the padding. A label is -100 on padding, where one document
@@ -58,44 +61,28 @@ class PackedDataset(TrainingView):
         fields: As in `CausalLMDataset`.
     """
 
-    fields: Mapping[str, Side] = MappingProxyType({})  # Views that release 0.1.0 pickled have none of their own.
-
-    def __init__(
-        self,
-        storage: Storage[Any, Any] | View[Any],
-        sequence_length: int,
-        *,
-        shift_labels: bool | None = None,
-        overflow: Literal["split", "truncate", "truncate_all", "drop", "error"] | None = None,
-        pad_id: int = 0,
-        fields: Mapping[str, Side] | None = None,
-    ) -> None:
-        self.storage = checked_stream(storage, "PackedDataset")
-        self.sequence_length = whole_number("sequence_length", sequence_length, 1, MAX_SEQUENCE_LENGTH)
-        self.shift_labels = checked_shift(shift_labels)
-        self.overflow = checked_overflow(overflow, ["split", "truncate", "truncate_all", "drop", "error"])
-        self.pad_id = whole_number("pad_id", pad_id, 0, 2**32 - 1)
-        self.fields = checked_fields(fields)
+    sequence_length: TokenCount
+    _: KW_ONLY
+    shift_labels: ShiftLabels = None
+    overflow: PackOverflow = None
+    pad_id: TokenId = 0
+    fields: FieldSides = None
 
     def report(self) -> PackingReport:
         """Count the packs, their fill, and what `overflow` did."""
-        view = self._reader()._opened
+        view = held_by(shared_reader(self))
         assert isinstance(view, _OpenPacks)
         return view.packing.report
 
-    def _open(self) -> OpenView:
-        return self._open_as(_OpenPacks)
-
-    def __repr__(self) -> str:
-        return (
-            f"PackedDataset({self.storage!r}, sequence_length={self.sequence_length}, "
-            f"shift_labels={self.shift_labels}, overflow={self.overflow!r}, pad_id={self.pad_id}"
-            f"{fields_repr(self.fields)})"
-        )
+    def _open_on(self, decoder: Decoder) -> OpenView:
+        return _OpenPacks(self, decoder)
 
 
 class _Packing:
-    """Pack i is the runs of the stream's rows that `starts` and `lengths` give from `edges[i]` to `edges[i + 1]`."""
+    """The plan of all packs. Pack i has the pieces from `edges[i]` to `edges[i + 1]`.
+
+    A piece is a document or a part of one: `lengths[n]` rows of the storage, from row `starts[n]` on.
+    """
 
     def __init__(self, path: str, source: RecordSource, capacity: int, overflow: str | None) -> None:
         is_masked = "loss_mask" in (source.shards.dtype.names or ())
@@ -141,7 +128,8 @@ class _Packing:
 
         order, self.edges = best_fit(lengths, capacity)
         self.starts, self.lengths = starts[order], lengths[order]
-        packs, tokens = len(self.edges) - 1, int(lengths.sum(dtype=np.int64))
+        packs = len(self.edges) - 1
+        tokens = int(lengths.sum(dtype=np.int64))
         fill = tokens / (packs * capacity) if packs else 0.0
         self.report = PackingReport(packs, fill, tokens, source.num_rows - tokens, len(long), int(long.sum()))
 
@@ -150,28 +138,20 @@ class _Packing:
 _packings: WeakValueDictionary[tuple[str, str, int, str | None], _Packing] = WeakValueDictionary()
 
 
-class _OpenPacks(TokenView):
-    def __init__(self, decoder: Decoder, view: PackedDataset) -> None:
+class _OpenPacks(OpenTokenView):
+    def __init__(self, view: PackedDataset, decoder: Decoder) -> None:
         super().__init__(
-            decoder, view.sequence_length, view.shift_labels, view.fields, positions=True, pad_id=view.pad_id
+            view, decoder, view.sequence_length, view.shift_labels, view.fields, positions=True, pad_id=view.pad_id
         )
         key = self.path, self.source.fingerprint, view.sequence_length, view.overflow
         packing = _packings.get(key) or _Packing(self.path, self.source, view.sequence_length, view.overflow)
         self.packing = _packings[key] = packing
-        description = Packs(
-            path=self.path,
-            data=self.source.fingerprint,
-            length=packing.report.packs,
-            sequence_length=view.sequence_length,
-            shift_labels=view.shift_labels,
-            overflow=described_overflow(view.overflow, "split", packing.dropped_documents),
-            pad_id=view.pad_id,
-            fields=tuple(view.fields.items()),
-        )
-        self.describe_tokens(description)
+        self.truncation_drops_records = view.overflow == "truncate" and packing.dropped_documents > 0
+        overflow = described_overflow(view.overflow, "split", packing.dropped_documents)
+        self.set_info(packing.report.packs, self.full_length_samples(), found={"overflow": overflow})
 
     def _extents(self, indices: Ints) -> Plan[Extents]:
-        """Find the packs' documents, one read for each."""
+        """Return the row ranges that hold each piece of some packs."""
         firsts, lasts = self.packing.edges[indices], self.packing.edges[indices + 1]
         chosen = ranges(firsts, lasts - firsts)
         return self.source.extents(self.packing.starts[chosen], self.packing.lengths[chosen].astype(np.int64))
@@ -183,14 +163,14 @@ class _OpenPacks(TokenView):
         padding = self.width - np.diff(running_total(extents.lengths)[edges])
         padded = padding > 0  # Positions start again in the padding, as in one more document.
         lengths = np.insert(extents.lengths, edges[1:][padded], padding[padded])
-        return self.token_batch(rows.grouped(edges), Documents(lengths, edges + running_total(padded)))
+        return self.token_batch(rows.grouped(edges), DocumentPieces(lengths, edges + running_total(padded)))
 
     def rows_of(self, indices: Ints) -> Plan[Extents]:
-        extents, edges = (yield from self._extents(indices)), self.packing.edges
-        return extents._replace(
-            reads=np.arange(len(indices)).repeat(edges[indices + 1] - edges[indices])[extents.reads]
-        )
+        extents = yield from self._extents(indices)
+        piece_counts = self.packing.edges[indices + 1] - self.packing.edges[indices]
+        packs = np.arange(len(indices)).repeat(piece_counts)
+        return extents._replace(reads=packs[extents.reads])
 
-    def holding_rows(self, start: int, stop: int) -> Ints:
+    def samples_with_rows(self, start: int, stop: int) -> Ints:
         pieces = ((self.packing.starts >= start) & (self.packing.starts < stop)).nonzero()[0]
         return self.packing.edges.searchsorted(pieces, "right") - 1

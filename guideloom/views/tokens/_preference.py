@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
@@ -10,26 +11,23 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from guideloom._core import Ints, running_total, whole_number
+from guideloom._core import Ints, running_total
 from guideloom._core.kernels import Objects, layout_of, objects
 from guideloom._io import Buffers, Plan, both, run
 from guideloom.errors import RecordError, SchemaError
-from guideloom.storage import Decoder, LazyBatch, Storage
-from guideloom.views._descriptions import Pairs
+from guideloom.storage import Decoder, LazyBatch
 from guideloom.views._open_view import OpenView, SampleType, Trace
 from guideloom.views._scanning import rows_of_records
-from guideloom.views._stored import checked_stream
-from guideloom.views._view import View
-from guideloom.views.tokens._overflow import checked_overflow, described_overflow
-from guideloom.views.tokens._padded import PaddedBatch
-from guideloom.views.tokens._padding import OVERFLOWS, Overflow, RecordView, pad_samples
-from guideloom.views.tokens._tokens import MAX_SEQUENCE_LENGTH, TokenBatch, TrainingView
+from guideloom.views._stored import StorageView
+from guideloom.views.tokens._padded import OpenPaddedRecords, PaddedBatch, RowOverflow, pad_samples
+from guideloom.views.tokens._tokens import TokenBatch, TokenCount, TokenId
 
 _MASKS = {"chosen": "loss_mask", "rejected": "rejected_mask"}
 _ROWS_AT_ONCE = 2**16
 
 
-class PreferenceDataset(TrainingView):
+@dataclass(frozen=True)
+class PreferenceDataset(StorageView[dict[str, Any]], tag="preference"):
     """The pairs that `build(schema="preference")` stores, as `input_ids`, `labels` and `attention_mask` of each side.
 
     The keys begin with `chosen_` and `rejected_`. Each side is the prompt and its answer, and is padded on the right
@@ -42,67 +40,45 @@ class PreferenceDataset(TrainingView):
         pad_id: The input in the padding.
     """
 
-    def __init__(
-        self,
-        storage: Storage[Any, Any] | View[Any],
-        max_length: int,
-        *,
-        overflow: Overflow | None = None,
-        pad_id: int = 0,
-    ) -> None:
-        self.storage = checked_stream(storage, "PreferenceDataset")
-        self.max_length = whole_number("max_length", max_length, 1, MAX_SEQUENCE_LENGTH)
-        self.overflow = checked_overflow(overflow, OVERFLOWS)
-        self.pad_id = whole_number("pad_id", pad_id, 0, 2**32 - 1)
+    max_length: TokenCount
+    _: KW_ONLY
+    overflow: RowOverflow = None
+    pad_id: TokenId = 0
 
-    def _open(self) -> OpenView:
-        return self._open_as(_OpenPairs)
-
-    def __repr__(self) -> str:
-        return (
-            f"PreferenceDataset({self.storage!r}, max_length={self.max_length}, overflow={self.overflow!r}, "
-            f"pad_id={self.pad_id})"
-        )
+    def _open_on(self, decoder: Decoder) -> OpenView:
+        return _OpenPairs(self, decoder)
 
 
-class _OpenPairs(RecordView):
+class _OpenPairs(OpenPaddedRecords):
     masks = tuple(_MASKS.values())
 
-    def __init__(self, decoder: Decoder, view: PreferenceDataset) -> None:
-        super().__init__(decoder)
+    def __init__(self, view: PreferenceDataset, decoder: Decoder) -> None:
+        super().__init__(view, decoder)
         needed = ["tokens", "rejected", *self.masks]
         if any(name not in (self.dtype.names or ()) or self.dtype[name].kind not in "biu" for name in needed):
             raise SchemaError(
                 f"{self.path} holds no preference pairs: its rows are {self.dtype}, and pairs have the integer fields "
                 f"{needed}. Build it with --schema preference."
             )
-        self.sequence_length, self._pad_id = view.max_length, view.pad_id
+        self.sequence_length = view.max_length
+        self._pad_id = view.pad_id
         self.measure()
         if view.overflow in (None, "error"):
-            self.refuse(self._has_long_side(), is_masked=True)
+            self.refuse_long(self._has_long_side(), is_masked=True)
         elif view.overflow == "drop":
             self.leave_out(self._has_long_side(), "drop")
         elif view.overflow == "truncate":
             self.leave_out(self._spoiled(), "truncate")
-        description = Pairs(
-            path=self.path,
-            data=self.source.fingerprint,
-            length=len(self.kept),
-            max_length=view.max_length,
-            overflow=described_overflow(view.overflow, "truncate", self.num_dropped),
-            pad_id=view.pad_id,
-        )
         usual = self.source.num_rows // max(1, self.source.num_records) + 1
         samples = SampleType(
             form=f"preference pairs padded by {view.pad_id}",
             collate=None,
             pad=partial(pad_samples, view.pad_id),
-            tokenizer=self.tokenizer,
             shifted=False,
             size=48 * min(view.max_length, usual),
             stored_size=usual * self.dtype.itemsize,
         )
-        self.describe_samples(description, samples)
+        self.set_info(len(self.kept), samples, found=self.found_overflow(view.overflow))
         if view.overflow == "drop" and (spoiled := self.kept[self._spoiled()]).size:
             flaw = (
                 f"{len(spoiled):,} pairs of {self.path}, such as record {spoiled[0]:,}, have equal sides or a side "
@@ -112,7 +88,7 @@ class _OpenPairs(RecordView):
             self.info = replace(self.info, flaws=(flaw,))
 
     def _spoiled(self) -> NDArray[np.bool_]:
-        """Mark such pairs among those that are kept. Short ones count too: release 0.2.0 built any pair."""
+        """Mark the kept pairs that teach nothing. A short pair may be one too, since release 0.2.0 built any pair."""
         return np.fromiter(map(self._is_spoiled, rows_of_records(self.source, self.kept)), bool, len(self.kept))
 
     def _is_spoiled(self, pair: NDArray[Any]) -> bool:
@@ -123,9 +99,13 @@ class _OpenPairs(RecordView):
         return not has_targets or np.array_equal(chosen["tokens"], rejected["tokens"])
 
     def _has_long_side(self) -> NDArray[np.bool_]:
-        """Where a record's length does not tell, read the row beyond `max_length` from either end."""
+        """Mark the pairs that have a side longer than `max_length`.
+
+        Where the record's length does not tell, read the row that lies just beyond `max_length` from either end.
+        """
         lengths, limit = self.record_lengths, self.sequence_length
-        long, starts = lengths > 2 * limit, running_total(lengths)
+        starts = running_total(lengths)
+        long = lengths > 2 * limit
         unsure = ((lengths > limit) & ~long).nonzero()[0]
         for first in range(0, len(unsure), _ROWS_AT_ONCE):
             some = unsure[first : first + _ROWS_AT_ONCE]
@@ -142,12 +122,14 @@ class _OpenPairs(RecordView):
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         extents = yield from self.source.records(self.kept[indices])
         rows = yield from self.source.shards.rows.read(extents, to_copy=True)
-        limits, paths = np.full_like(indices, self.sequence_length), objects([self.path]).repeat(len(indices))
+        limits = np.full_like(indices, self.sequence_length)
+        paths = objects([self.path]).repeat(len(indices))
         return _PairBatch(rows, self.dtype, self._pad_id, extents.lengths, limits, paths)
 
     def trace(self, index: int) -> Plan[list[Trace]]:
         """A pair whose chosen side is cut has two parts."""
-        records, limit = self.kept[[index]], self.sequence_length
+        records = self.kept[[index]]
+        limit = self.sequence_length
         extents, numbers = yield from both(self.source.records(records), self.source.numbers(records))
         sides = (yield from self.source.shards.rows.read(extents)).joined(self.dtype)["rejected"]
         chosen = int(np.count_nonzero(sides == 0))
@@ -163,22 +145,25 @@ class _PairBatch(LazyBatch):
     def __init__(
         self, rows: Buffers, dtype: np.dtype[Any], pad_id: int, lengths: Ints, limits: Ints, paths: Objects
     ) -> None:
-        self.count, self.kind = len(rows), ("pairs", dtype, pad_id)
+        self.count = len(rows)
+        self.kind = ("pairs", dtype, pad_id)
         self._rows, self._dtype, self._pad_id = rows, dtype, pad_id
         self._lengths, self._limits, self._paths = lengths, limits, paths
 
     def _sides(self, start: int, stop: int) -> dict[str, PaddedBatch]:
-        data, size = self._rows.joined(np.uint8, start, stop), self._dtype.itemsize
-        edges, paths = running_total(self._lengths[start:stop]), self._paths[start:stop]
+        data = self._rows.joined(np.uint8, start, stop)
+        size = self._dtype.itemsize
+        edges = running_total(self._lengths[start:stop])
         is_rejected = np.frombuffer(data, self._dtype)["rejected"] != 0
         turns = np.diff(is_rejected, prepend=False, append=False).nonzero()[0]
         changes = turns[::2]  # Where each rejected side begins. It must end with its record.
         if not np.array_equal(turns[1::2], edges[1:]) or (changes <= edges[:-1]).any():
+            paths = " or ".join(sorted(set(self._paths[start:stop])))
             raise RecordError(
-                f"A record of {' or '.join(sorted(set(paths)))} is no pair. Its field 'rejected' must be 0 on the "
-                "chosen side, and then 1."
+                f"A record of {paths} is no pair. Its field 'rejected' must be 0 on the chosen side, and then 1."
             )
-        memory, sides = Buffers.of([data.data.toreadonly()]), {}
+        memory = Buffers.of([data.data.toreadonly()])
+        sides = {}
         for (side, mask), firsts, ends in zip(_MASKS.items(), (edges[:-1], changes), (changes, edges[1:]), strict=True):
             lengths = np.minimum(ends - firsts, self._limits[start:stop])
             rows = memory.parts(np.zeros_like(firsts), firsts * size, lengths * size)

@@ -1,6 +1,5 @@
 """Further stored fields stay with their tokens in every view that takes `fields`."""
 
-import pickle
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -128,13 +127,6 @@ def test_a_checkpoint_knows_the_fields_but_not_their_order(tmp_path):
     loader(fields=dict(reversed(FIELDS.items()))).load_state_dict(state)
     with pytest.raises(gl.CheckpointError, match="fields"):
         loader(fields={**FIELDS, "top": "label"}).load_state_dict(state)
-
-
-@pytest.mark.parametrize("make", [gl.CausalLMDataset, gl.PackedDataset])
-def test_a_view_that_was_pickled_without_fields_has_none(tmp_path, make):
-    view = make(stored(tmp_path, [[9]]), 9, shift_labels=False)
-    del view.fields
-    assert "top" not in pickle.loads(pickle.dumps(view))[0]
 
 
 def test_mistakes(tmp_path):

@@ -1,7 +1,7 @@
 """Finding out whether a tree of views gives a sample more than once."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from itertools import combinations
 
 import numpy as np
@@ -9,40 +9,33 @@ import numpy as np
 from guideloom._core import Ints, distinct
 from guideloom._io import run
 from guideloom.storage.shards import RecordSource
-from guideloom.views._descriptions import ListSubset, Mapped, Mix
+from guideloom.views._mapped import OpenMap
 from guideloom.views._open_view import OpenView
 from guideloom.views._sequences import OpenSequence
-from guideloom.views._stored import StoredView
+from guideloom.views._stored import OpenStorageView
+from guideloom.views.compose._subset import OpenSubset
 
 _CHUNK = 2**16
 
 
-def _identity(view: OpenView) -> Hashable:
+def samples_identity(view: OpenView) -> Hashable:
     """Return a value that is equal for views of the same samples, however those are mapped."""
+    if isinstance(view, OpenMap):
+        return samples_identity(view.children[""])
     description = view.info.description
-    if isinstance(description, Mapped):
-        return _identity(view.children[""])
     sequences = tuple(id(each.sequence) for each in view.walk() if isinstance(each, OpenSequence))
     return description.text, description.fingerprint, sequences  # Fingerprints cannot tell all sequences apart.
-
-
-def used_children(view: OpenView) -> Mapping[str, OpenView]:
-    """Return the children that any sample comes from."""
-    description = view.info.description
-    if isinstance(description, Mix):
-        return {name: view.children[name] for name, total in description.totals.items() if total}
-    return view.children
 
 
 def _leaves(view: OpenView, path: str = "") -> Iterator[tuple[str, OpenView]]:
     """Yield the views at the bottom of the tree, each with the names that lead to it."""
     if not view.children:
         yield path or "the view", view
-    for name, child in used_children(view).items():
+    for name, child in view.used_children().items():
         yield from _leaves(child, f"{path}/{name}".strip("/"))
 
 
-def _resolved(view: OpenView, indices: Ints) -> Iterator[tuple[OpenView, Ints]]:
+def leaf_indices(view: OpenView, indices: Ints) -> Iterator[tuple[OpenView, Ints]]:
     """Follow indices down to the views that read them."""
     if not view.children:
         yield view, indices
@@ -50,25 +43,29 @@ def _resolved(view: OpenView, indices: Ints) -> Iterator[tuple[OpenView, Ints]]:
     numbers, inner = view.locate(indices)
     for number, child in enumerate(view.children.values()):
         if len(own := inner[numbers == number]):
-            yield from _resolved(child, own)
+            yield from leaf_indices(child, own)
 
 
 def repeated_source(view: OpenView) -> str | None:
-    """Name a source that has a sample in two places of this view, if there is one. No mix may make a second pass.
+    """Name a source that has a sample in two places of this view, if there is one.
 
-    That takes a walk over all the indices, but only where a source is used twice or a subset lists an index twice.
+    The caller has checked that no mix makes a second pass. The rest takes a walk over all the indices, but only
+    where a source is used twice or a subset may pick a sample twice.
     """
-    leaves, length = list(_leaves(view)), view.info.length
-    uses = Counter(_identity(leaf) for _, leaf in leaves)
-    descriptions = (each.info.description for each in view.walk())
-    if max(uses.values()) < 2 and not any(isinstance(each, ListSubset) and each.has_repeats for each in descriptions):
+    leaves = list(_leaves(view))
+    length = view.info.length
+    uses = Counter(samples_identity(leaf) for _, leaf in leaves)
+    has_repeating_subset = any(isinstance(each, OpenSubset) and each.may_repeat for each in view.walk())
+    if max(uses.values()) < 2 and not has_repeating_subset:
         return None
-    seen = {_identity(leaf): np.zeros(leaf.info.length // 8 + 1, np.uint8) for _, leaf in leaves}
+    seen = {samples_identity(leaf): np.zeros(leaf.info.length // 8 + 1, np.uint8) for _, leaf in leaves}
     for start in range(0, length, _CHUNK):
-        for leaf, indices in _resolved(view, np.arange(start, min(start + _CHUNK, length))):
-            bitmap, places, bits = seen[_identity(leaf)], indices // 8, (1 << indices % 8).astype(np.uint8)
+        for leaf, indices in leaf_indices(view, np.arange(start, min(start + _CHUNK, length))):
+            identity = samples_identity(leaf)
+            bitmap = seen[identity]
+            places, bits = indices // 8, (1 << indices % 8).astype(np.uint8)
             if (bitmap[places] & bits).any() or len(distinct(indices)) < len(indices):
-                return " and ".join(repr(path) for path, other in leaves if _identity(other) == _identity(leaf))
+                return " and ".join(repr(path) for path, other in leaves if samples_identity(other) == identity)
             np.bitwise_or.at(bitmap, places, bits)
     return None
 
@@ -82,15 +79,15 @@ def differently_cut_sources(view: OpenView) -> str | None:
     """Name two sources that are different views of the same stored records, or of some of them, if there are any."""
     for (path, one), (other_path, other) in combinations(_stored(view).items(), 2):
         same_data = one.table.fingerprint == other.table.fingerprint
-        if same_data and _identity(one) != _identity(other) and share_records(one.source, other.source):
+        if same_data and samples_identity(one) != samples_identity(other) and _share_records(one.source, other.source):
             return f"{path!r} and {other_path!r}"
     return None
 
 
-def _stored(view: OpenView) -> dict[str, StoredView]:
-    return {path: leaf for path, leaf in _leaves(view) if isinstance(leaf, StoredView)}
+def _stored(view: OpenView) -> dict[str, OpenStorageView]:
+    return {path: leaf for path, leaf in _leaves(view) if isinstance(leaf, OpenStorageView)}
 
 
-def share_records(one: RecordSource, other: RecordSource) -> bool:
+def _share_records(one: RecordSource, other: RecordSource) -> bool:
     ones, others = run(one.chosen()), run(other.chosen())
     return ones is None or others is None or bool(np.isin(ones, others).any())
