@@ -39,3 +39,7 @@ def shown_path(path: str) -> str:
     path = path.removeprefix("file://")
     full = without_secrets(path) if "://" in path else os.path.join(os.getcwd(), os.path.expanduser(path))
     return full.rstrip("/") or "/"
+
+
+def share(part: int, whole: int) -> str:
+    return f"{part:,} of {whole:,} ({part / max(1, whole):.1%})"
