@@ -18,7 +18,7 @@ from guideloom._ingest.files import checked_encoding
 from guideloom.config._text_source import TextSource
 from guideloom.config._text_tokens import CharTokenizer
 from guideloom.loader.engine import CursorState
-from guideloom.views import refuse_flaws
+from guideloom.views import fingerprint_of, refuse_flaws
 
 Sample: TypeAlias = dict[str, torch.Tensor]
 
@@ -50,8 +50,11 @@ class SyntheticTokenDataset(Dataset[Sample]):
         generator = torch.Generator().manual_seed(self.seed + number % self.num_samples)
         return _sample(torch.randint(self.vocab_size, (self.block_size + 1,), generator=generator))
 
-    def _guideloom_fingerprint(self) -> str:
-        return f"synthetic, block_size {self.block_size}, vocab_size {self.vocab_size}, seed {self.seed}"
+
+@fingerprint_of.register
+def _synthetic_fingerprint(data: SyntheticTokenDataset) -> str:
+    """Checkpoints store this."""
+    return f"synthetic, block_size {data.block_size}, vocab_size {data.vocab_size}, seed {data.seed}"
 
 
 class TextFileTokenDataset(IterableDataset[Sample]):

@@ -14,9 +14,8 @@ from typing import Any, Literal, NamedTuple
 from guideloom._core import Workers, in_background
 from guideloom._io import Plan, ReadAhead, jointly
 from guideloom.loader.engine._batch_maker import BatchFinisher, BatchMaker, BatchTask
-from guideloom.views import Info, OpenView
-from guideloom.views.mix import mix_under
-from guideloom.views.order import BlockRounds, BoundOrder, EpochSteps
+from guideloom.views import Info
+from guideloom.views.order import BoundOrder, EpochSteps
 
 _SCATTERED_SAMPLES, _SCATTERED_BYTES = 2048, 16 * 2**20  # The most in a read group of scattered samples.
 
@@ -84,7 +83,7 @@ def run_epoch(
     view = maker.dataset.view
     info = view.info
     permutation = order.permutation(seed, epoch, view.lengths)
-    order_groups = order.read_groups(steps, epoch, info.samples.stored_size, partial(_block_rounds, view))
+    order_groups = order.read_groups(steps, epoch, info.samples.stored_size, view.block_rounds)
     has_user_code = maker.collate_fn is not None or info.runs_user_code
     schedule = schedule_for(info, steps, workers, has_user_code, order_groups)
     workers, size = schedule.workers, schedule.steps_in_a_task
@@ -112,11 +111,6 @@ def run_epoch(
     else:
         reads = _read_in_groups((map(maker.read, tasks_of(group)) for group in schedule.read_groups), schedule.depth)
     return batches_of_shared(reads) if schedule.reader == "thread" else batches_of(reads)
-
-
-def _block_rounds(view: OpenView, position: int) -> BlockRounds | None:
-    mix = mix_under(view)
-    return None if mix is None or mix.shuffle is None else BlockRounds(mix.shuffle, mix.round_ends(position))
 
 
 def _read_in_groups(groups: Iterable[Iterable[Plan[BatchTask]]], depth: int) -> Iterator[BatchTask]:

@@ -24,7 +24,15 @@ from guideloom.loader.engine import (
     undivided_flaws,
 )
 from guideloom.loader.pipeline._row_collator import RowCollator
-from guideloom.views import OpenView, StoredView, checked_source, is_indexable, kept_open, refuse_flaws, shared_view
+from guideloom.views import (
+    OpenStorageView,
+    OpenView,
+    checked_source,
+    is_indexable,
+    kept_open,
+    refuse_flaws,
+    shared_view,
+)
 from guideloom.views.order import EpochSteps, derive_key
 
 _NumberedRow: TypeAlias = tuple[Any, int]  # A row, and its number for errors.
@@ -202,7 +210,9 @@ class DataPipeline(StreamLoader):
             flaws += ignored_seed_flaws(view.info, self._seed, "DataPipeline's seed")
         if self._shuffle_buffer and view.info.staged:
             flaws += ("shuffle_buffer would move samples across the stages or amendments of this mix. Leave it out.",)
-        has_mask = any(isinstance(each, StoredView) and "loss_mask" in (each.dtype.names or ()) for each in view.walk())
+        has_mask = any(
+            isinstance(each, OpenStorageView) and "loss_mask" in (each.dtype.names or ()) for each in view.walk()
+        )
         if has_mask and not view.info.runs_user_code and self._collate.label_column is None:
             flaws += (_MASK_IS_LOST,)
         return flaws

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from guideloom._io import run
-from guideloom.views import StoredView, View, read_pass, shared_view
+from guideloom.views import OpenStorageView, View, read_pass, shared_reader, shared_view
 
 SHIFTED_TWICE = "The view's labels are shifted, and the model would shift them again. Make it with shift_labels=False."
 
@@ -23,14 +23,14 @@ class UncheckedSamples:
         return len(self.view)
 
     def __getitem__(self, index: int) -> Any:
-        return self.view._reader()[index]
+        return shared_reader(self.view)[index]
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
-        return self.view._reader().__getitems__(indices)
+        return shared_reader(self.view).__getitems__(indices)
 
 
-def stored_views(view: View[Any]) -> list[StoredView]:
-    return [each for each in shared_view(view).walk() if isinstance(each, StoredView)]
+def stored_views(view: View[Any]) -> list[OpenStorageView]:
+    return [each for each in shared_view(view).walk() if isinstance(each, OpenStorageView)]
 
 
 def some_samples(view: View[Any], count: int = 1) -> list[Mapping[str, Any]]:
@@ -85,7 +85,7 @@ def check_classifier(view: View[Any], model: Any, has_own_loss: bool) -> None:
     if not has_own_loss and not info.runs_user_code and not _further_keys(view):
         raise ValueError("A classifier needs a class for each row. Give the view columns={'labels': NAME}.")
     expected = model.config.get_text_config().pad_token_id if hasattr(model, "score") else None  # A decoder's head.
-    given = {getattr(each.info.description, "pad_id", expected) for each in stored_views(view)}
+    given = {each.info.description.settings.get("pad_id", expected) for each in stored_views(view)}
     if expected is not None and given != {expected}:
         raise ValueError(
             f"The model finds the end of a row by its config.pad_token_id. Give the view pad_id={expected}."

@@ -10,7 +10,7 @@ from guideloom._ingest.tokenizers import IdsOnly, Tokenizer, load_tokenizer
 from guideloom.errors import GuideLoomError
 from guideloom.pytorch.huggingface._model_fit import has_pairs, is_classifier, some_samples, stored_views
 from guideloom.storage import stored_tokenizer
-from guideloom.views import StoredView, View, shared_view
+from guideloom.views import OpenStorageView, View, shared_view
 
 _TEXT = "The loom holds 12,345 threads under tension, and the weaver's shuttle crosses them."
 _CHAT = [{"role": "user", "content": "What is linen made of?"}, {"role": "assistant", "content": "Flax."}]
@@ -74,7 +74,7 @@ def _is_about(size: int, data_size: int) -> bool:
     return 0.99 * data_size <= size <= max(1.1 * data_size, data_size + 256)
 
 
-def _has_the_ids_of(tokenizer: Any, source: StoredView) -> bool:
+def _has_the_ids_of(tokenizer: Any, source: OpenStorageView) -> bool:
     """Say whether the stored ids mean the same to this tokenizer. It may have gained tokens since the build."""
     attributes = source.table.schema.attributes
     stored = attributes["tokenizer"]

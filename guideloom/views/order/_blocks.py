@@ -48,14 +48,6 @@ class BlockShuffle(Order):
     def __repr__(self) -> str:
         return f"BlockShuffle(block_size={self.block_size}, lanes={self.lanes})"
 
-    @property
-    def _block_size(self) -> int:
-        return self.block_size
-
-    @property
-    def _lanes(self) -> int:
-        return self.lanes
-
     def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
         cuts = _BlockCuts(length, self.block_size, self.lanes)
         return _BlockEpoch(cuts, derive_key("blocks", seed, epoch)).samples
