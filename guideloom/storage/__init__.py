@@ -1,4 +1,9 @@
-"""A storage joins a format to shard files. It is a small description; its readers and writers hold the resources."""
+"""Records on disk. A storage is a small frozen description, and its readers and writers hold the open files.
+
+Start with `_spec`, the value that a storage holds, and `_storage`, the methods that users call. Other packages reach a
+storage's data through `spec_of(storage)`. The folders, from the bottom up: `formats`, `shards` (our own files),
+`foreign` (other tools' files), `columns`, `reading`, `writing`, `selecting`, `looking` and `maintain`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,6 +1,7 @@
 """`open_storage`, which chooses a storage by what the data says of itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +17,13 @@ from guideloom.storage._spec import CLASS_NAMES, Chosen
 from guideloom.storage._storage import checked_backend, spec_of
 from guideloom.storage.formats import (
     FORMAT_NAMES,
-    DocumentJsonFormat,
     DocumentStorageFormat,
     StreamNumpyFormat,
     StreamSpanFormat,
+    UndecodedDocuments,
+    UndecodedSpans,
 )
-from guideloom.storage.shards import SELECTION, Location, PathLike, Schema, header_of
+from guideloom.storage.shards import SELECTION, Location, PathLike, Schema, ShardTable, header_of
 
 
 def open_storage(
@@ -48,84 +50,64 @@ def open_storage(
 
     With `check`, every read is compared with its blocks' checksums, and damage is a `ShardCorruptError`. Other tools'
     files have none, and neither has data of format version 1 until `upgrade` adds them.
+
+    `decode=False` opens pickles and formats of your own without their code, to count, describe and select their
+    records. Reading such a record is then an error.
     """
-
-    if not flag("decode", decode):
-        return open_undecoded(
-            path, dtype=dtype, layout=layout, storage_options=storage_options, columns_dir=columns_dir
-        )
-
-    def choose_format(location: Location, schema: Schema) -> Any:
-        if storage_format is None and schema.format == "pickle" and not flag("allow_pickle", allow_pickle):
-            raise UnsafeDataError(
-                f"{location.path} holds pickles, and reading them runs code. If you trust it, pass allow_pickle=True."
-            )
-        return _built_in(location, schema) if storage_format is None else storage_format
-
-    return _open(
-        path, choose_format, dtype, layout, checked_backend(read_interface), storage_options, check, columns_dir
-    )
-
-
-def open_undecoded(
-    path: PathLike,
-    *,
-    dtype: DTypeLike | None = None,
-    layout: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    columns_dir: PathLike | None = None,
-) -> Any:
-    """Open data of any format, pickles too, for its records and columns. Its format is a stand-in, and runs no code."""
-
-    def stand_in(location: Location, schema: Schema) -> Any:
-        if schema.kind == "documents":
-            return DocumentJsonFormat()
-        return (StreamNumpyFormat if schema.kind == "stream" else StreamSpanFormat)(schema.dtype)
-
-    return _open(path, stand_in, dtype, layout, None, storage_options, True, columns_dir)
-
-
-def _open(
-    path: PathLike,
-    choose_format: Callable[[Location, Schema], Any],
-    dtype: DTypeLike | None,
-    layout: str | None,
-    backend: Backend | None,
-    storage_options: Mapping[str, Any] | None,
-    check: bool,
-    columns_dir: PathLike | None,
-) -> Any:
+    backend = checked_backend(read_interface)
     location = Location(path, storage_options)
     columns = None if columns_dir is None else Location(columns_dir, storage_options)
     dtype = None if dtype is None else as_dtype(dtype)
     chosen = None
-    shards = open_at(location, layout, dtype, backend)
-    shards.close()
-    if shards.table.schema.format == SELECTION:
-        header = header_of(shards.table.schema, location.path)
+    table = _table_at(location, layout, dtype, backend)
+    if table.schema.format == SELECTION:
+        header = header_of(table.schema, location.path)
         chosen = Chosen(header.facts, location, header.made_by)
         location, layout, dtype, saved_columns = find_parent(location, header, storage_options, backend)
         columns = columns or saved_columns
-        shards = open_at(location, layout, dtype, backend)
-        shards.close()
-    schema = shards.table.schema
-    spec = spec_of(CLASSES[schema.kind](location, choose_format(location, schema), backend, check=check))
-    if shards.table.layout != "guideloom":
+        table = _table_at(location, layout, dtype, backend)
+    if storage_format is None:
+        storage_format = _format_of(location.path, table.schema, allow_pickle, flag("decode", decode))
+    spec = spec_of(CLASSES[table.schema.kind](location, storage_format, backend, check=check))
+    if table.layout != "guideloom":
         spec = replace(spec, is_foreign=True, layout=layout, dtype=None if dtype is None else np.dtype(dtype))
-    elif dtype is not None and location.table(backend).schema != schema:
+    elif dtype is not None and location.table(backend).schema != table.schema:
         spec = replace(spec, layout="guideloom", dtype=np.dtype(dtype))
-    return storage_from(replace(spec, columns_dir=columns, storage_options=storage_options, chosen=chosen))
+    options = None if storage_options is None else dict(storage_options)
+    return storage_from(replace(spec, columns_dir=columns, storage_options=options, chosen=chosen))
 
 
-def _built_in(location: Location, schema: Schema) -> Any:
+def open_undecoded(path: PathLike, **options: Any) -> Any:  # OLD
+    return open_storage(path, decode=False, **options)  # OLD
+
+
+def _table_at(location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None) -> ShardTable:
+    with closing(open_at(location, layout, dtype, backend)) as shards:
+        return shards.table
+
+
+def _format_of(path: str, schema: Schema, allow_pickle: bool, decode: bool) -> Any:
+    """Return the built-in format that reads data of this schema."""
     if schema.kind == "stream":  # Rows describe themselves, whichever format made them.
         return StreamNumpyFormat(schema.dtype)
     if schema.kind == "stream_with_meta" and schema.format == "spans":
         return StreamSpanFormat(schema.dtype)
-    for kind, name in FORMAT_NAMES.items():
-        if (schema.kind, schema.format) == ("documents", name) and issubclass(kind, DocumentStorageFormat):
-            return kind()
+    if not decode and (schema.format == "pickle" or not _document_format(schema)):
+        return UndecodedDocuments() if schema.kind == "documents" else UndecodedSpans(schema.dtype)
+    if schema.format == "pickle" and not flag("allow_pickle", allow_pickle):
+        raise UnsafeDataError(
+            f"{path} holds pickles, and reading them runs code. If you trust it, pass allow_pickle=True."
+        )
+    if document_format := _document_format(schema):
+        return document_format()
     raise SchemaError(
-        f"{location.path} holds {schema}, which is not built in. Open it as "
+        f"{path} holds {schema}, which is not built in. Open it as "
         f"{CLASS_NAMES[schema.kind]}(path, your_format), or give open_storage your storage_format."
     )
+
+
+def _document_format(schema: Schema) -> type[DocumentStorageFormat[Any, Any]] | None:
+    for built_in, name in FORMAT_NAMES.items():
+        if schema.kind == "documents" and schema.format == name and issubclass(built_in, DocumentStorageFormat):
+            return built_in
+    return None

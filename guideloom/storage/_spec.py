@@ -7,14 +7,14 @@ comes from `dataclasses.replace`. A selection's spec is its dataset's spec with 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from guideloom._core import reduce_memoryview
 from guideloom._core.kernels import WERE_NOT_BUILT
 from guideloom._io import Backend
 from guideloom.errors import DatasetNotFoundError, SchemaError, SelectionError, ShardExistsError
@@ -63,7 +63,7 @@ class StorageSpec:
 
     location: Location
     kind: Kind
-    format: Any
+    format: Any = field(compare=False)  # `_format_key` compares it.
     backend: Backend | None = None
     check: bool = True  # Whether reads are compared with their checksums.
     is_foreign: bool = False  # Whether the files are another tool's.
@@ -77,8 +77,13 @@ class StorageSpec:
     # Whether `train_validation_split` chose the records, or those that they were chosen from, by whole documents.
     is_split_by_document: bool = field(default=False, compare=False)
 
+    row_dtype: np.dtype[Any] = field(init=False)  # The type of a stored row. The rows of documents are their bytes.
+    _format_key: object = field(init=False, repr=False)
+
     def __post_init__(self) -> None:
-        self.row_dtype  # noqa: B018 - Refuses a type that cannot be stored.
+        row = "u1" if self.kind == "documents" else self.format.stream_dtype
+        object.__setattr__(self, "row_dtype", stored_dtype(np.dtype(row)))
+        object.__setattr__(self, "_format_key", _comparable(self.format))
 
     def __hash__(self) -> int:
         """Leave out the format and the backend, which may be a user's unhashable objects."""
@@ -89,15 +94,15 @@ class StorageSpec:
         """Where the dataset lies, without any secret. For a selection, that is the dataset it chooses from."""
         return self.location.path
 
-    @cached_property
-    def row_dtype(self) -> np.dtype[Any]:
-        """The type of a stored row. The rows of documents are their bytes."""
-        return stored_dtype(np.dtype("u1" if self.kind == "documents" else self.format.stream_dtype))
+    def as_call(self) -> str:
+        """Name the storage briefly, for an error or within another object's repr. This reads nothing."""
+        if self.chosen is None:
+            return f"{CLASS_NAMES[self.kind]}({self.path!r}, {type(self.format).__name__})"
+        return f"<Selection of {self.chosen.facts.records:,} records from {self.path!r}: {self.chosen.made_by[:200]}>"
 
-    @cached_property
-    def encode(self) -> Callable[[Any], Encoded]:
-        """The function that checks one record in full, and encodes it."""
-        return partial(ENCODERS[self.kind], self.format, self.row_dtype)
+    def encode(self, record: Any) -> Encoded:
+        """Check one record in full, and encode it."""
+        return ENCODERS[self.kind](self.format, self.row_dtype, record)
 
     def schema(self, attributes: dict[str, Any] | None = None) -> Schema:
         """Return the schema that this storage writes, and that it expects of what it reads."""
@@ -169,14 +174,17 @@ class StorageSpec:
                 "GCC or Clang and Python's headers, and then GuideLoom again. GUIDELOOM_NO_KERNELS=1 hides this.",
                 stacklevel=1,
             )
+        if self.kind != "stream":
+            _let_views_cross_processes()
         made_by = None if self.chosen is None else self.chosen.made_by
         return DECODERS[self.kind](self.location, source, self.format, made_by)
 
     def column_store(self, table: ShardTable) -> ColumnStore:
         """Return the stored columns of the dataset, whose open shards have this table."""
-        return ColumnStore(self.location, table, self.columns_dir, self.storage_options, self._table_now)
+        return ColumnStore(self.location, table, self.columns_dir, self.storage_options, self.read_table)
 
-    def _table_now(self) -> ShardTable:
+    def read_table(self) -> ShardTable:
+        """Describe the whole dataset's shards as they are."""
         with closing(self.open_shards()) as shards:
             return shards.table
 
@@ -185,10 +193,7 @@ class StorageSpec:
         """Open the records and their stored columns for a `with` block. This needs no extra."""
         with closing(self.open_records()) as source:
             if not source.shards.table.has_boundaries:
-                raise SchemaError(
-                    f"{self.path} does not say where its documents end, so none can be described or chosen. "
-                    "`guideloom convert SOURCE -o OUT --eos-id N` (or --bos-id N) finds them by their delimiter."
-                )
+                raise no_boundaries(self.path, "so none can be described or chosen")
             yield source, self.column_store(source.shards.table)
 
     @contextmanager
@@ -198,3 +203,24 @@ class StorageSpec:
             from guideloom.storage.columns import RecordColumns
 
             yield RecordColumns(source, store)
+
+
+def no_boundaries(path: str, consequence: str) -> SchemaError:
+    return SchemaError(
+        f"{path} does not say where its documents end, {consequence}. "
+        "`guideloom convert SOURCE -o OUT --eos-id N` (or --bos-id N) finds them by their delimiter."
+    )
+
+
+def _comparable(storage_format: Any) -> object:
+    """Return the class of a format that holds nothing but its dtype, as ours do. Any other format has its own `==`."""
+    state = object.__getstate__(storage_format)
+    is_stateless = state is None or (isinstance(state, dict) and state.keys() == {"stream_dtype"})
+    return type(storage_format) if is_stateless else storage_format
+
+
+def _let_views_cross_processes() -> None:
+    """Records may hold memoryviews of their files, which the workers of torch and of multiprocessing must send."""
+    from multiprocessing.reduction import ForkingPickler
+
+    ForkingPickler.register(memoryview, reduce_memoryview)

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, SupportsIndex, TypeVar, overload
 
 from numpy.typing import NDArray
 
-from guideloom._core import Progress, flag
+from guideloom._core import ProgressArgument, flag, shown
 from guideloom._io import Backend
 from guideloom.errors import ColumnError
+from guideloom.storage._indexing import KeptOpen, iterate, read_samples
 from guideloom.storage._spec import Chosen, StorageSpec
+from guideloom.storage._texts import read_texts
 from guideloom.storage.columns import BUILT_IN, JoinReport, checked_name
 from guideloom.storage.reading import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
 from guideloom.storage.selecting import choose_groups, choose_numbered, choose_where, save_selection
 from guideloom.storage.shards import Kind, Location, PathLike, seal
 from guideloom.storage.writing import Writer, checked_attributes
+
+if TYPE_CHECKING:
+    from guideloom.storage.looking import Hits, StorageSummary
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -28,11 +33,13 @@ S = TypeVar("S", bound="Storage[Any, Any]")
 class Storage(Generic[In, Out]):
     """The base of the three storages and of `Selection`. Subclassing it is not supported.
 
-    A storage cannot be changed. Two storages are equal if they read the same records from the same place in the same
-    way. The methods for columns need the extra `select`, except for `column_names`, `drop_column` and `take`.
+    `len(storage)` counts the records, and indexing and iteration read them. An empty storage is still true.
+
+    A storage's attributes cannot be changed. Two storages are equal if they read the same records from the same place
+    in the same way. The methods for columns need the extra `select`, except `column_names`, `drop_column` and `take`.
     """
 
-    __slots__ = ("__weakref__", "_spec")
+    __slots__ = ("__weakref__", "_kept_open", "_spec")
 
     _kind_of_data: ClassVar[Kind]
     _format_base: ClassVar[type[Any]]
@@ -59,6 +66,7 @@ class Storage(Generic[In, Out]):
         location = storage_dir if isinstance(storage_dir, Location) else Location(storage_dir, storage_options)
         backend = checked_backend(read_interface)
         self._spec = StorageSpec(location, self._kind_of_data, storage_format, backend, flag("check", check))
+        self._kept_open = KeptOpen()
 
     @property
     def storage_dir(self) -> str:
@@ -77,19 +85,92 @@ class Storage(Generic[In, Out]):
 
     @read_interface.setter  # OLD
     def read_interface(self, backend: Backend | None) -> None:  # OLD
-        self._spec = replace(self._spec, backend=backend)  # OLD
+        self._spec, self._kept_open = replace(self._spec, backend=backend), KeptOpen()  # OLD
 
     @property
     def num_records(self) -> int:
         """The number of records."""
-        with closing(self._spec.open_records()) as records:
-            return records.num_records
+        return self._kept_open.count(self._spec).records
 
     @property
     def num_rows(self) -> int:
         """The number of the records' tokens, or other rows. For documents, the number of their bytes."""
-        with closing(self._spec.open_records()) as records:
-            return records.num_rows
+        return self._kept_open.count(self._spec).rows
+
+    def __len__(self) -> int:
+        return self.num_records
+
+    def __bool__(self) -> bool:
+        return True
+
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> Out: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[Out]: ...
+    def __getitem__(self, key: Any) -> Any:
+        """Read a record of the dataset as it is at this moment. A slice gives a list."""
+        return self._kept_open.get(self._spec, key, read_samples)
+
+    def __iter__(self) -> Iterator[Out]:
+        return iterate(self._spec, read_samples)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        """Stop NumPy from reading a whole dataset, as it would with anything that has a length and items."""
+        raise TypeError(
+            f"{self._spec.as_call()} is not an array. For its records, use storage[:]. For the numbers that they "
+            "have in the dataset, use storage.column('record')."
+        )
+
+    def text(self, index: SupportsIndex, *, tokenizer: Any = None) -> str:
+        """Return a document's text, without the begin and end tokens that `build` added.
+
+        A conversation's text is what its template rendered. A record that is no tokens must be a string, or have a
+        field "text". `tokenizer` is anything that `build` takes as one, and is needed if the data names none.
+        """
+        if isinstance(index, slice):
+            raise TypeError("index must be an integer. For several texts, use take(records).texts().")
+        text: str = self._kept_open.get(self._spec, index, partial(read_texts, tokenizer=tokenizer))
+        return text
+
+    def texts(self, *, tokenizer: Any = None) -> Iterator[str]:
+        """Yield each document's `text` in turn, holding only a few megabytes at a time."""
+        return iterate(self._spec, partial(read_texts, tokenizer=tokenizer))
+
+    def describe(self) -> StorageSummary:
+        """Return the schema, sizes, lengths and columns: what `guideloom inspect` prints. Nothing is decoded."""
+        from guideloom.storage.looking import describe_storage
+
+        return describe_storage(self._spec)
+
+    def find(
+        self,
+        texts: str | Iterable[str],
+        *,
+        limit: int | None = None,
+        times: int | None = None,
+        unselected: bool = False,
+        tokenizer: Any = None,
+        progress: ProgressArgument = None,
+    ) -> Hits:
+        """Return a `Hit` for each document that holds a text, however the text was cut into tokens.
+
+        A list of texts reads the tokens only once. A hit's `positions` are indices of this storage or selection.
+
+        Args:
+            limit: The most documents to list. All are counted, in the result's `total`.
+            times: The most positions to list for each hit.
+            unselected: Whether a selection also lists the other documents of its dataset: last, with no positions.
+            tokenizer: For data that does not name its own, anything that `build` takes as a tokenizer.
+        """
+        from guideloom.storage.looking import Query, find_in_storage
+
+        return find_in_storage(self._spec, Query(texts, tokenizer, limit, times, unselected, progress))
+
+    def indices_of(self, id: str | int) -> list[int]:
+        """Return the indices of the documents that have an id. If none has, that is a `ValueError`."""
+        from guideloom.storage.looking import indices_with_id
+
+        return indices_with_id(self._spec, id)
 
     def sync_writer(self, overwrite: bool = False, *, attributes: Mapping[str, Any] | None = None) -> Writer[In]:
         """Make a writer. A committed shard is replaced only with `overwrite=True`, and then atomically.
@@ -126,6 +207,15 @@ class Storage(Generic[In, Out]):
 
             return to_numpy(columns.column(name))
 
+    def to_arrow(self, columns: str | Iterable[str] | None = None) -> Any:
+        """Read columns as a `pyarrow.Table`, with a row for each record. Missing values are null.
+
+        By default it has `record` and `length`, each of `file`, `line` and `id` that the dataset has values for, and
+        all stored columns.
+        """
+        with self._spec.columns() as record_columns:
+            return record_columns.table(columns)
+
     def add_column(self, name: str, values: Any, *, overwrite: bool = False) -> None:
         """Store an array or a list, with one value for each record. None and NaN are missing values.
 
@@ -154,6 +244,7 @@ class Storage(Generic[In, Out]):
         as_text: str | Iterable[str] = (),
         encoding: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        progress: ProgressArgument = None,
     ) -> JoinReport:
         """Store a table's columns, matched to the records by a key. It warns of what is unmatched on either side.
 
@@ -169,13 +260,15 @@ class Storage(Generic[In, Out]):
             as_text: The columns to store as text, whatever their values look like.
             encoding: The encoding of files that are not in UTF-8, UTF-16 or UTF-32.
             storage_options: Passed to fsspec, for files at URLs.
+            progress: Is called with the steps done and their total: one for each file read, and for each shard written.
         """
-        with self._spec.columns() as columns:
-            from guideloom.storage.columns import checked_spelling, join
+        with self._spec.columns() as columns, shown(progress, "Joining", in_bytes=False) as advance:
+            from guideloom.storage.columns import JoinOptions, checked_spelling, join
 
             overwrite = flag("overwrite", overwrite)
             spelling = checked_spelling(decimal, missing, as_text)
-            report = join(columns, table, on, keep, mark, overwrite, spelling, encoding, storage_options)
+            options = JoinOptions(on, keep, mark, overwrite, spelling, encoding, storage_options)
+            report = join(columns, table, options, advance)
         if report.unmatched_rows:
             warnings.warn(
                 f"No record matches {report.unmatched_rows:,} of the rows, such as {list(report.unmatched_row_keys)}.",
@@ -211,7 +304,14 @@ class Storage(Generic[In, Out]):
         return hash(self._spec)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.storage_dir!r}, {type(self.storage_format).__name__})"
+        from guideloom.storage._reprs import storage_repr
+
+        return storage_repr(self._spec)
+
+    def _repr_html_(self) -> str:
+        from guideloom.storage._reprs import storage_html
+
+        return storage_html(self._spec)
 
     # OLD: until the other packages use spec_of.
     _kind: Any = property(lambda self: self._spec.kind)
@@ -232,10 +332,6 @@ class Storage(Generic[In, Out]):
     )
     _check: Any = property(
         lambda self: self._spec.check, lambda self, check: setattr(self, "_spec", replace(self._spec, check=check))
-    )
-    _is_split_by_document: Any = property(
-        lambda self: self._spec.is_split_by_document or self.absent,
-        lambda self, value: setattr(self, "_spec", replace(self._spec, is_split_by_document=value)),
     )
     # END OLD
 
@@ -286,7 +382,7 @@ class Selection(Storage[Any, Out]):
         copy: bool = False,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
-        progress: Progress | None = None,
+        progress: ProgressArgument = None,
     ) -> None:
         """Write a small dataset that refers to this one's, and that `open_storage` opens. Saving it again is harmless.
 
@@ -299,14 +395,10 @@ class Selection(Storage[Any, Out]):
         if flag("copy", copy):
             from guideloom.storage.selecting import copy_records
 
-            with self._spec.records_and_store() as (source, store):
-                copy_records(source, store, target, overwrite, progress)
+            with self._spec.records_and_store() as (source, store), shown(progress, "Copying", in_bytes=True) as report:
+                copy_records(source, store, target, overwrite, report)
         else:
             save_selection(self._spec, target, overwrite)
-
-    def __repr__(self) -> str:
-        made_by = self._chosen_records.made_by[:200]
-        return f"<Selection of {self.num_records:,} records from {self.storage_dir!r}: {made_by}>"
 
 
 def spec_of(storage: Storage[Any, Any]) -> StorageSpec:
@@ -318,6 +410,7 @@ def holding(kind: type[S], spec: StorageSpec) -> S:
     """Make a storage of this class that holds a spec."""
     storage = object.__new__(kind)
     storage._spec = spec
+    storage._kept_open = KeptOpen()
     return storage
 
 

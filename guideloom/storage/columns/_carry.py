@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from guideloom.storage.columns._arrow import pa
-from guideloom.storage.columns._record import DedupRun
+from guideloom.storage.columns._commit import DedupRun
 from guideloom.storage.columns._record_columns import RecordColumns
 from guideloom.storage.columns._store import ColumnStore
 from guideloom.storage.columns._values import common_schema
@@ -18,18 +18,20 @@ from guideloom.storage.shards import AllRecords, Location, ShardTable
 
 def carry_columns(sources: Sequence[Location], output: Location, merged: ShardTable) -> Callable[[], None]:
     """Check the sources' columns, and return the function that writes them for the `merged` shards."""
-    names: dict[str, str] = {}  # By their lower case.
-    schemas, fingerprints, runs = [], [], []
+    spellings: dict[str, str] = {}  # Each column's name as the first source spells it, by its lower case.
+    schemas = []
+    fingerprints = []
+    runs = []
     for source in sources:
         with closing(source.open()) as shards:
             store = ColumnStore.of(source, shards.table)
-            documents = RecordColumns(AllRecords(shards), store)
-            columns = {names.setdefault(column.name.lower(), column.name): column for column in store.columns()}
-            typed = {name for name, column in columns.items() if column.missing < shards.num_records}
-            kinds = {name: documents.field(column.name).type for name, column in columns.items()}
-            schemas.append(pa.schema((name, kinds[name] if name in typed else pa.null()) for name in columns))
+            columns = RecordColumns(AllRecords(shards), store)
+            stored = {spellings.setdefault(column.name.lower(), column.name): column for column in store.columns()}
+            with_values = {name for name, column in stored.items() if column.missing < shards.num_records}
+            types = {name: columns.field(column.name).type for name, column in stored.items()}
+            schemas.append(pa.schema((name, types[name] if name in with_values else pa.null()) for name in stored))
             fingerprints.append(shards.table.fingerprint)
-            runs.append({name: store.dedup_run_for(column, output) for name, column in columns.items()})
+            runs.append({name: store.dedup_run_for(column, output) for name, column in stored.items()})
     schema = common_schema(each.empty_table() for each in schemas)
     merged_runs = {name: _merged_run([own.get(name) for own in runs], fingerprints) for name in schema.names}
     for source, own in zip(sources, runs, strict=True):
@@ -39,17 +41,17 @@ def carry_columns(sources: Sequence[Location], output: Location, merged: ShardTa
     def tables() -> Iterator[Any]:
         for source, own in zip(sources, schemas, strict=True):
             with closing(source.open()) as shards:
-                documents = RecordColumns(AllRecords(shards), ColumnStore.of(source, shards.table))
-                fields = list(map(documents.field, ["record", *own.names]))
+                columns = RecordColumns(AllRecords(shards), ColumnStore.of(source, shards.table))
+                fields = list(map(columns.field, ["record", *own.names]))
                 for shard in range(len(shards.table.rows)):
-                    yield documents.shard_table(fields, shard).rename_columns(["record", *own.names])
+                    yield columns.shard_table(fields, shard).rename_columns(["record", *own.names])
 
     how = Write(overwrite=True, dedup_runs=merged_runs)
     return lambda: write_columns(ColumnStore.of(output, merged), schema, tables, how)
 
 
 def _merged_run(runs: list[DedupRun | None], fingerprints: list[str]) -> DedupRun | None:
-    """Say what a column depends on once it is merged, if it marks copies in any input."""
+    """Return the run of `dedup` for a merged column, or None if the column marks duplicates in no input."""
     known = [run for run in runs if run]
     if not known:
         return None

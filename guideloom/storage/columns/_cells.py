@@ -42,6 +42,7 @@ def _matches(cells: Any, pattern: str) -> Any:
 
 
 def _plain(cells: Any) -> Any:
+    """Trim cells and make them lower case. Cells that spell a missing value become null."""
     plain = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), "\N{MINUS SIGN}", "-")
     return pc.if_else(pc.is_in(plain, pa.array(_NO_VALUE, TEXT)), None, plain)
 
@@ -69,7 +70,7 @@ def parsed(cells: Any, decimal: str | None) -> Any:
     return cells
 
 
-class Survey:
+class CellSurvey:
     """Looks at all the cells of one column, piece by piece, for reasons to doubt what they mean."""
 
     def __init__(self, decimal: str | None) -> None:
@@ -81,10 +82,12 @@ class Survey:
 
     def add(self, cells: Any) -> None:
         plain = _plain(cells)
-        cells, plain = cells.filter(plain.is_valid()), plain.drop_null()
+        cells = cells.filter(plain.is_valid())
+        plain = plain.drop_null()
         respelled = _with_decimal_point(plain, self._decimal)
         is_readable = _matches(respelled, f"{_INTEGER}|{_SPELLINGS[2][1]}")
-        is_number, is_boolean = pc.or_(is_readable, _matches(plain, _ANY_NUMBER)), _matches(plain, "true|false")
+        is_number = pc.or_(is_readable, _matches(plain, _ANY_NUMBER))
+        is_boolean = _matches(plain, "true|false")
         is_grouped = _matches(plain, _GROUPS % ".")
         self._values += len(plain)
         self._numbers += _count(is_number)
@@ -98,7 +101,7 @@ class Survey:
                 self._odd[kind] = cell
 
     def doubt(self) -> str | None:
-        """Say why the column is neither clearly text nor clearly of another type, and what settles that."""
+        """Say why the column's type is unclear and how the user can settle it, or return None if the type is clear."""
         if self._decimal is None and self._grouped and self._maybe_grouped == self._values:
             return (
                 f"has {self._grouped!r}, whose point may stand before decimals or between thousands. Give "

@@ -7,19 +7,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from guideloom.errors import DatasetNotFoundError, GuideLoomError
-from guideloom.storage.columns._record import Compared
+from guideloom.storage.columns._commit import Compared
 from guideloom.storage.shards import Field, Location, link_to, parse_dtype
 
 _Options = Mapping[str, Any] | None
 
 
 def compared(dataset: Location, layout: str, dtype: str | tuple[Field, ...] | None) -> Compared:
-    """Describe a dataset as it is now. `seen_from` then makes its link relative to another one."""
+    """Describe a dataset as it is. `seen_from` then makes the link relative to the dataset that stores it."""
     return Compared(link_to(dataset, dataset), layout, dtype, _fingerprint(dataset, layout, dtype))
 
 
 def seen_from(other: Compared, place: Location, home: Location) -> Compared:
-    """Link to a dataset at `place` from the one at `home`."""
+    """Return `other` with a link that leads from the dataset at `home` to `place`."""
     return replace(other, link=link_to(place, home))
 
 
@@ -36,7 +36,10 @@ def _fingerprint(place: Location, layout: str, dtype: str | tuple[Field, ...] | 
 
 
 def look_up(other: Compared, home: Location, options: _Options) -> tuple[Location, str | None]:
-    """Return where a dataset lies, and what is wrong with it now. One that is gone has no text to add or to leak."""
+    """Return where a compared dataset lies, and why the marks no longer hold, if they do not.
+
+    A dataset that is gone leaves the marks valid, since it has no text to add or to leak.
+    """
     places = other.link.places(home, options)
     for place in places:
         try:

@@ -43,7 +43,7 @@ class Database:
 
     def register(self, name: str, fields: Iterable[Any], tables: Callable[[], Iterable[Any]]) -> None:
         """Let queries read a table. `tables` is called for every scan, and gives it in pieces."""
-        self._connection.register(name, _Stream(pa.schema(fields), tables, self._failures))
+        self._connection.register(name, _ArrowStream(pa.schema(fields), tables, self._failures))
 
     def rows(self, query: str, *values: Any) -> list[tuple[Any, ...]]:
         """Run a query with a small result."""
@@ -53,7 +53,7 @@ class Database:
         return list(zip(*(column.to_pylist() for column in columns), strict=True))
 
     def batches(self, query: str) -> Iterator[Any]:
-        """Run a query with a result of any size. No other may run until this one is read to its end."""
+        """Run a query with a result of any size. No other query may run until the result is read to its end."""
         with self._explained():
             yield from self._connection.sql(query).to_arrow_reader(_BATCH)
 
@@ -74,7 +74,8 @@ class Database:
             yield
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if self._failures:
-                failure, self._failures[:] = self._failures[0], []
+                failure = self._failures[0]
+                self._failures.clear()
                 raise failure from None
             if "Out of Memory" in str(error):
                 raise ColumnError(
@@ -85,14 +86,16 @@ class Database:
 
 
 class QueryError(ColumnError):
-    """DuckDB refused a query, in these words."""
+    """DuckDB refused a query. The message is DuckDB's own."""
 
 
-class _Stream:
+class _ArrowStream:
     """Arrow's protocol for a table that comes in batches. DuckDB rewords errors, so they are also put in `failures`."""
 
     def __init__(self, schema: Any, tables: Callable[[], Iterable[Any]], failures: list[BaseException]) -> None:
-        self._schema, self._tables, self._failures = schema, tables, failures
+        self._schema = schema
+        self._tables = tables
+        self._failures = failures
 
     def __arrow_c_schema__(self) -> Any:
         return self._schema.__arrow_c_schema__()

@@ -19,7 +19,7 @@ from functools import cached_property
 
 from guideloom._io import DeniedError
 from guideloom.errors import ColumnError, ShardCorruptError
-from guideloom.storage.columns._record import Column, decode, encode
+from guideloom.storage.columns._commit import Column, decode, encode
 from guideloom.storage.shards import Directory, Location, writing
 
 NAMES = "names.txt"  # The records' names, for web servers, which list no files.
@@ -37,7 +37,7 @@ class OvertakenError(ColumnError):
 
 
 class ColumnFolder:
-    """Here a column goes by its `key`, which is the name of its own folder."""
+    """One folder of columns. Its methods know a column by its `key`, which is the name of the column's own folder."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -49,16 +49,18 @@ class ColumnFolder:
         return self.location.directory().file(f"{key}.json")
 
     def all_keys(self) -> set[str]:
-        """List the columns, with any whose record is lost."""
+        """Return the key of every column, even of a column whose record is lost."""
         if self.location.is_web:
             return self._served
         present = self._present()
         return present | {key for key in self._listed() - present if self._files(key)}
 
     def _present(self) -> set[str]:
+        """Return the keys that have a record."""
         return _keys_in(self.location.directory().names_if_any())
 
     def _listed(self) -> set[str]:
+        """Return the keys in the list of names."""
         with suppress(DeniedError):  # A server that hides its listing refuses a missing file.
             return _keys_in(set((self.location.directory().read(NAMES) or b"").decode(errors="replace").split()))
         return set()
@@ -89,7 +91,7 @@ class ColumnFolder:
         return None if data is None else decode(data, self.record_path(key))
 
     def check_names(self) -> None:
-        """Raise if a web server would give other columns than there are."""
+        """Raise if the list of names is wrong. Readers on a web server would then see other columns than there are."""
         if not self.location.is_web and (keys := self.all_keys()) != self._listed():
             records = " ".join(f"{key}.json" for key in sorted(keys)) or "nothing"
             raise ShardCorruptError(
@@ -98,7 +100,7 @@ class ColumnFolder:
             )
 
     def turn(self, key: str | None = None, *, to_write: bool = True) -> AbstractContextManager[object]:
-        """Wait for other processes, where there are locks. The turn for one `key` is apart from that for the folder."""
+        """Lock the folder, where there are locks. With a `key`, take that column's separate lock for long jobs."""
         lock = self.location.child(_COMMITS)
         lock = lock if key is None else lock.child(key)
         if lock.is_url or not (to_write or os.path.isdir(lock.path)):
@@ -121,7 +123,8 @@ class ColumnFolder:
     def catch_up(self, key: str) -> tuple[int, Column | None]:
         """Make the record a copy of the newest commit. Return that commit's number, and the column if it is sound."""
         while True:
-            generation, column = self._newest(key), None
+            generation = self._newest(key)
+            column = None
             with suppress(ShardCorruptError):
                 column = self._read_if_there(key)
             if column and column.generation >= generation:
@@ -133,7 +136,7 @@ class ColumnFolder:
                 return generation, column
 
     def _copy_commit(self, key: str, generation: int, shown: Column | None) -> Column | None:
-        """Return the column as it is then. A commit that is damaged, or whose files are gone, changes nothing."""
+        """Copy a commit to the record, and return the column. Ignore a commit that is damaged or has lost its files."""
         data = self._commits(key).read(str(generation)) or b""
         if data == _DROPPED:
             self._remove_record(key)
@@ -149,8 +152,9 @@ class ColumnFolder:
         self.location.directory().delete(f"{key}.json")
 
     def commit(self, key: str, generation: int, column: Column | None) -> None:
-        """Make this the column, or remove it. Raises `OvertakenError`. Call `list_names` afterwards."""
-        commits, unused = self._commits(key), self._files(key) - (column.files() if column else set())
+        """Commit a column or, for None, remove it. Raises `OvertakenError`. Call `list_names` afterwards."""
+        commits = self._commits(key)
+        unused = self._files(key) - (column.files() if column else set())
         is_first = self._newest(key) < generation
         try:
             if is_first:
@@ -177,7 +181,7 @@ class ColumnFolder:
             pieces.delete(name)
 
     def list_names(self, without: str = "") -> None:
-        """Bring the list of names up to date. Another writer may replace it with an older one, so look again."""
+        """Bring the list of names up to date. Another writer may publish an older list, so repeat until it is right."""
         while (keys := self.all_keys() - {without}) != self._listed():
             lines = "".join(f"{key}.json\n" for key in sorted(keys))
             self.location.directory().publish(NAMES, lines.encode(), replace=True)

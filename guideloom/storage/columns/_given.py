@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -37,7 +37,10 @@ _INDEX = re.compile("__index_level_[0-9]+__")  # What pandas stores of an index 
 
 
 class GivenTable:
-    """`keys` and `keep` give the path of each column's field. Without `keep`, every other field is a column."""
+    """Reads the table that a user gave to a join.
+
+    `keys` and `keep` map column names to the paths of fields. Without `keep`, every field but the keys is a column.
+    """
 
     def __init__(
         self,
@@ -48,27 +51,38 @@ class GivenTable:
         encoding: str | None,
         storage_options: Mapping[str, Any] | None,
     ) -> None:
-        self._table, self._keys, self._keeps_all, self._storage_options = table, keys, keep is None, storage_options
+        self._table = table
+        self._keys = keys
+        self._keeps_all = keep is None
+        self._storage_options = storage_options
         self._paths = dict(keys)
         for name, path in (keep or {}).items():
             add_name(self._paths, name, path)
         first, *others = self._paths.values()
         self._options = ReadOptions.of_fields(first, None if keep is None else tuple(others), "--on", encoding)
-        self._found: set[str] = set()
+        self._found: set[str] = set()  # The columns whose field some row has.
         self._fields: list[str] = []  # Of the first row, for errors.
-        self.name, self.is_empty, self.spelling = "the table", False, spelling
+        self.spelling = spelling
+        # `pieces` finds these out.
+        self.name = "the table"
+        self.is_empty = False
+        self.num_inputs = 1
         self._files = _files_named(table)
         self.is_in_files = self._files is not None
 
-    def pieces(self) -> Iterator[Any]:
+    def pieces(self, on_read: Callable[[int], None]) -> Iterator[Any]:
+        """Yield the table in pieces, and call `on_read` with the number of inputs that are read."""
         if self._files:
             sources = find_files(self._files, None, self._storage_options or {})
             self.name = ", ".join(Url(os.fspath(path)).path for path in self._files[:3])
             self.name += " and more" if len(self._files) > 3 else ""
-            for source in sources:
+            self.num_inputs = len(sources)
+            for done, source in enumerate(sources):
+                on_read(done)
                 yield from self._of_file(source)
         else:
             yield from map(self._of_batch, _in_memory(self._table).to_batches(16 * _ROWS))
+        on_read(self.num_inputs)
         if not self._fields:
             if self._keeps_all or len(self._paths) > len(self._keys):
                 raise ColumnError(f"There are no rows in {self.name}.")
@@ -159,7 +173,7 @@ def _files_named(table: Any) -> list[Any] | None:
 
 
 def _without(missing: frozenset[str], values: Any) -> Any:
-    """Take out the values that are spelled in one of these ways."""
+    """Replace the values that are spelled as one of `missing` by null."""
     with suppress(pa.ArrowException):  # Lists have no spelling.
         is_missing = pc.is_in(pc.utf8_trim_whitespace(values.cast(TEXT)), pa.array(sorted(missing), TEXT))
         return pc.if_else(is_missing, None, values)
@@ -181,7 +195,7 @@ def _in_memory(table: Any) -> Any:
         table = table.reset_index(drop=not any(table.index.names), allow_duplicates=True)
         if table.columns.has_duplicates:
             raise ColumnError(f"Two columns of the table have one name: {listed(table.columns)}. Rename one.")
-        return pa.table({str(name): _of_objects(str(name), values) for name, values in table.items()})
+        return pa.table({str(name): _column_of(str(name), values) for name, values in table.items()})
     if hasattr(table, "__arrow_c_stream__"):
         return pa.table(table)
     raise TypeError(
@@ -193,10 +207,10 @@ def _decoded(column: Any, values: Any) -> Any:
     """Decode a column that Arrow declares as JSON."""
     if not holds_json(column):
         return values
-    return _of_objects(column.name, [with_json_decoded(value, column) for value in values.to_pylist()])
+    return _column_of(column.name, [with_json_decoded(value, column) for value in values.to_pylist()])
 
 
-def _of_objects(name: str, values: Any) -> Any:
+def _column_of(name: str, values: Any) -> Any:
     """Convert a list, or a column of a DataFrame. Dicts become a struct, whose fields become columns."""
     if any(isinstance(value, dict) for value in islice(values, _ROWS)):
         with suppress(pa.ArrowException, OverflowError):
@@ -205,4 +219,5 @@ def _of_objects(name: str, values: Any) -> Any:
 
 
 def _settled(table: Any) -> Any:
+    """Give each column its final type, as a table that comes in one piece."""
     return conformed(table, common_schema([table]))

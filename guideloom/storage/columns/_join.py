@@ -1,9 +1,11 @@
 """Columns from a table of the user's, matched to the records by a key."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from guideloom._core import Progress
 from guideloom.errors import ColumnError
 from guideloom.storage.columns._arrow import pa
 from guideloom.storage.columns._cells import Spelling
@@ -20,60 +22,82 @@ from guideloom.storage.columns._writing import Write, write_columns
 _EXAMPLES = 3
 
 
-def join(
-    documents: RecordColumns,
-    table: Any,
-    on: str | Iterable[str],
-    keep: str | Iterable[str] | None,
-    mark: str | None,
-    overwrite: bool,
-    spelling: Spelling,
-    encoding: str | None,
-    storage_options: Mapping[str, Any] | None,
-) -> JoinReport:
-    """Do what `Storage.join_columns` describes."""
-    keys = named_paths("on", on)
+@dataclass(frozen=True)
+class JoinOptions:
+    """The arguments of `Storage.join_columns`, which documents them."""
+
+    on: str | Iterable[str]
+    keep: str | Iterable[str] | None
+    mark: str | None
+    overwrite: bool
+    spelling: Spelling
+    encoding: str | None
+    storage_options: Mapping[str, Any] | None
+
+
+def join(columns: RecordColumns, table: Any, options: JoinOptions, progress: Progress) -> JoinReport:
+    """Match a table's rows with the records, and store its fields as columns."""
+    keys = named_paths("on", options.on)
     if not keys:
         raise ValueError("on must name at least one column to match by, such as 'id'.")
-    kept = None if keep is None and mark is None else named_paths("keep", keep or ())
-    marks = [] if mark is None else [mark]
+    keeps_all = options.keep is None and options.mark is None
+    kept = None if keeps_all else named_paths("keep", options.keep or ())
     for name in keys:
-        documents.field(name)
-    documents.check_writable([*(kept or ()), *marks])
-    given = GivenTable(table, keys, kept, spelling, encoding, storage_options)
+        columns.field(name)
+    columns.check_writable(kept or ())
+    columns.check_writable([] if options.mark is None else [options.mark])
+    given = GivenTable(table, keys, kept, options.spelling, options.encoding, options.storage_options)
+    num_shards = len(columns.store.table.records)
     with Database() as database:
-        spool = _Spool(database.scratch, given.pieces())
-        schema = common_schema(spool, spelling if given.is_in_files or spelling.as_text else None, keys)
-        values = [field for field in schema if field.name not in keys]
-        values = [
-            field if field.type == pa.null() else field.with_type(with_text_for_null(field.type)) for field in values
-        ]
-        written = pa.schema([*values, *((name, pa.bool_()) for name in marks)])
-        if not written.names:
-            raise ColumnError(f"{given.name} has only the key. To store which records it lists, give --mark NAME.")
-        if mark is not None and mark.lower() in (field.name.lower() for field in values):
-            raise ColumnError(f"{mark!r} is the name of the mark and of a kept field. Give one of them another.")
-        documents.check_writable(written.names)
+        spool = _Spool(database.scratch, given.pieces(lambda done: progress(done, given.num_inputs + num_shards)))
+        has_a_say = given.is_in_files or options.spelling.as_text
+        schema = common_schema(spool, options.spelling if has_a_say else None, keys)
         their_keys = [pa.field(name, with_text_for_null(schema.field(name).type)) for name in keys]
-        match = documents.reading(lambda: _Match(database, documents, given, spool, their_keys, values))
-        match.refuse_repeats(given.name, documents.store.path)
-        report = match.report(tuple(written.names))
+        values = [_storable(field) for field in schema if field.name not in keys]
+        written = _written_schema(values, options.mark, given.name)
+        columns.check_writable(written.names)
+        sides = columns.reading(lambda: _BothSides(database, columns, given, spool, their_keys, values))
+        sides.refuse_repeats(given.name, columns.store.path)
+        report = sides.report(tuple(written.names))
         if not report.matched_records and not given.is_empty:
             raise ColumnError(
-                f"No row of {given.name} matches a record of {documents.store.path} by {' and '.join(keys)}. The rows "
+                f"No row of {given.name} matches a record of {columns.store.path} by {' and '.join(keys)}. The rows "
                 f"have keys such as {list(report.unmatched_row_keys)}, and the records "
                 f"{list(report.unmatched_record_keys)}. See --on: data without ids can be matched by record."
             )
-        rows = [part.within for part in documents.parts()]
-        counts = documents.store.table.records.tolist()
+        rows = [share.within for share in columns.shares()]
+        counts = columns.store.table.records.tolist()
         sizes = [count if own is None else len(own) for own, count in zip(rows, counts, strict=True)]
-        how = Write(overwrite, rows=rows, only_adds=True)
-        write_columns(documents.store, written, lambda: match.tables(written, sizes), how)
+        shards_done = 0
+
+        def tables() -> Iterator[Any]:
+            nonlocal shards_done
+            for shard, joined in enumerate(sides.tables(written, sizes)):
+                yield joined
+                shards_done = max(shards_done, shard + 1)  # A write may go through the tables more than once.
+                progress(given.num_inputs + shards_done, given.num_inputs + num_shards)
+
+        write_columns(columns.store, written, tables, Write(options.overwrite, rows=rows, only_adds=True))
     return report
 
 
+def _storable(field: Any) -> Any:
+    """Type empty lists as lists of text. A field without values stays untyped, to take a stored column's type."""
+    return field if field.type == pa.null() else field.with_type(with_text_for_null(field.type))
+
+
+def _written_schema(values: list[Any], mark: str | None, table_name: str) -> Any:
+    if mark is None:
+        if not values:
+            raise ColumnError(f"{table_name} has only the key. To store which records it lists, give --mark NAME.")
+        return pa.schema(values)
+    if mark.lower() in (field.name.lower() for field in values):
+        raise ColumnError(f"{mark!r} is the name of the mark and of a kept field. Give one of them another.")
+    return pa.schema([*values, pa.field(mark, pa.bool_())])
+
+
 class _Spool:
-    """Tables on disk, to go through more than once."""
+    """Keeps tables on disk, so that they can be read more than once in bounded memory."""
 
     def __init__(self, folder: str, tables: Iterable[Any]) -> None:
         self._files: list[tuple[Path, Any]] = []
@@ -87,26 +111,27 @@ class _Spool:
         return (from_parquet(file.read_bytes()).cast(schema) for file, schema in self._files)
 
 
-class _Match:
-    """Both sides as the tables `ours` and `theirs`, with the keys k0, k1... and their values v0, v1..."""
+class _BothSides:
+    """The records as the SQL table `ours`, and the user's rows as `theirs`. Keys are k0, k1..., and values v0, v1..."""
 
     def __init__(
         self,
         database: Database,
-        documents: RecordColumns,
+        columns: RecordColumns,
         given: GivenTable,
         spool: _Spool,
         their_keys: list[Any],
         values: list[Any],
     ) -> None:
-        our_keys = [documents.field(key.name) for key in their_keys]
-        self._database, self._is_by_id = database, [key.name for key in our_keys] == ["id"]
+        our_keys = [columns.field(key.name) for key in their_keys]
+        self._database = database
+        self._is_by_id = [key.name for key in our_keys] == ["id"]
         self._values = [f"v{number}" for number in range(len(values))]
         names = [f"k{number}" for number in range(len(our_keys))]
         self._keys = ", ".join(names)
-        ours = [documents.field("record"), *our_keys]
+        ours = [columns.field("record"), *our_keys]
         ours_renamed = _renamed([*ours, pa.field(POSITION, pa.int64())], ["record", *names, POSITION])
-        database.register("our_rows", ours_renamed, lambda: documents.tables(ours))
+        database.register("our_rows", ours_renamed, lambda: columns.tables(ours))
         typed = pa.schema([*their_keys, *values])
         carried = pa.schema([*their_keys, *(field.with_type(carrier(field.type)) for field in values)])
 
@@ -114,9 +139,10 @@ class _Match:
             return (conformed(table, typed, given.spelling.decimal).cast(carried) for table in spool)
 
         database.register("their_rows", _renamed(carried, [*names, *self._values]), their_tables)
-        our_columns, their_columns = ["record"], [*self._values, "true AS is_listed"]
+        our_columns = ["record"]
+        their_columns = [*self._values, "true AS is_listed"]
         for name, our_key, their_key in zip(names, our_keys, their_keys, strict=True):
-            our_side = Side("our_rows", documents.store.path, our_key.type)
+            our_side = Side("our_rows", columns.store.path, our_key.type)
             their_side = Side("their_rows", given.name, their_key.type)
             our_expression, their_expression = comparable(database, name, our_key.name, our_side, their_side)
             our_columns.append(f"{our_expression} AS {name}")
@@ -149,7 +175,7 @@ class _Match:
         return JoinReport(columns, records - counts[0], counts[0], counts[1], examples[0], examples[1])
 
     def tables(self, schema: Any, sizes: list[int]) -> Iterator[Any]:
-        """Yield the values, and then whether a row matched, in the order in which the records are stored."""
+        """Yield a table for each shard, in the records' stored order. It has the values, and whether a row matched."""
         columns = ", ".join([*self._values, "is_listed IS NOT NULL"])
         query = f"SELECT {columns} FROM ours LEFT JOIN theirs USING ({self._keys}) ORDER BY record"
         for table in self._database.tables(query, sizes):

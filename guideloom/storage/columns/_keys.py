@@ -12,9 +12,11 @@ from guideloom.storage.columns._database import Database
 
 
 class Side(NamedTuple):
+    """One side of a join."""
+
     table: str  # Its name in SQL.
-    shown: str  # And in messages.
-    type: Any
+    shown: str  # Its name in messages.
+    type: Any  # The Arrow type of its key.
 
 
 def comparable(database: Database, key: str, name: str, ours: Side, theirs: Side) -> tuple[str, str]:

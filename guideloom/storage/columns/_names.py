@@ -8,9 +8,10 @@ import xxhash
 
 from guideloom.errors import ColumnError
 
-BUILT_IN = ("record", "length", "file", "line", "id")
+ORIGIN_COLUMNS = ("file", "line", "id")
+BUILT_IN = ("record", "length", *ORIGIN_COLUMNS)
 POSITION = "__position"  # A record's number in its selection, which queries carry along.
-MAX_COLUMNS = 1000  # That one call may write.
+MAX_COLUMNS = 1000  # The most that one call may write.
 _MAX_LENGTH = 200
 
 
@@ -36,13 +37,15 @@ def folder_of(name: str) -> str:
 
 
 def named_paths(argument: str, given: str | Iterable[str]) -> dict[str, str]:
-    """Read fields that are given as "PATH", and named by its last part, or as "NAME=PATH"."""
+    """Map column names to fields' paths. Each is given as "NAME=PATH", or as a path whose last part is the name."""
     found: dict[str, str] = {}
     for item in map(str.strip, given.split(",")) if isinstance(given, str) else given:
         if not isinstance(item, str):
             raise TypeError(f"{argument} must be a list of field names, but it holds {item!r}.")
         name, equals, path = item.partition("=")
-        name, path = (name, path) if equals else (item.rpartition(".")[2], item)
+        if not equals:
+            path = item
+            name = path.rpartition(".")[2]
         if not name or not path:
             raise ValueError(f"{argument} must name fields as in score, meta.language or NAME=PATH, not {item!r}.")
         add_name(found, name, path)
@@ -50,7 +53,7 @@ def named_paths(argument: str, given: str | Iterable[str]) -> dict[str, str]:
 
 
 def add_name(paths: dict[str, str], name: str, path: str) -> None:
-    """Note that the field at `path` becomes the column `name`, which no other field may."""
+    """Add the column `name`, for the field at `path`. Raise if another field has that name."""
     if paths.get(name) == path:
         return
     for other in paths:

@@ -22,8 +22,8 @@ from guideloom.storage.columns._types import carrier
 MAX_GROUPS = 100_000
 _MAX_CONDITION = 2**20
 _POSITION = pa.field(POSITION, pa.int64())
-_NO_COLUMNS = {"user", "current_user", "session_user", "current_role"}  # SQL has a value for these, if no column does.
-# With one of these, every rank that evaluates a condition would choose other records.
+_NO_COLUMNS = {"user", "current_user", "session_user", "current_role"}  # SQL's own, unless a column has the name.
+# With a function in `_UNREPEATABLE`, every rank that evaluates a condition would choose other records.
 _CLOCKS = {
     "current_date",
     "current_time",
@@ -38,11 +38,11 @@ _UNREPEATABLE = {
     *("ago", "pg_conf_load_time", "pg_postmaster_start_time", "setseed", "reservoir_quantile", "current_setting"),
     *("txid_current", "current_transaction_id", "current_query_id", "current_connection_id", "version"),
 }
-# Any other reads files, tells of the machine, or runs SQL that is given as text, which cannot be checked.
+# Other table functions read files, describe the machine, or run SQL that is given as text, which cannot be checked.
 _TABLE_FUNCTIONS = {"range", "generate_series", "repeat", "json_each", "json_tree", "unnest"}
 
 
-def where(documents: RecordColumns, condition: str) -> tuple[Ints, int]:
+def where(columns: RecordColumns, condition: str) -> tuple[Ints, int]:
     """Return the positions of the records that meet a condition, and for how many others it is unknown."""
     if not isinstance(condition, str):
         raise TypeError(f"condition must be SQL text, not {type(condition).__name__}. For numbers or a mask, use take.")
@@ -51,15 +51,16 @@ def where(documents: RecordColumns, condition: str) -> tuple[Ints, int]:
             f"A condition must have 1 to {_MAX_CONDITION:,} characters, as in score > 0.7. For a long list of values, "
             "use `annotate --mark`."
         )
-    query, shown = f"SELECT {POSITION}, (\n{condition}\n) FROM documents", repr(condition[:300])
+    query = f"SELECT {POSITION}, (\n{condition}\n) FROM documents"
+    shown = repr(condition[:300])
     with Database() as database:
         nodes = _parsed(database, condition, query)
         mentioned = _mentioned(nodes, condition)
-        fields = [documents.field(name) for name in documents.names if {name.lower(), "*"} & mentioned.keys()]
+        fields = [columns.field(name) for name in columns.names if {name.lower(), "*"} & mentioned.keys()]
         for name in _NO_COLUMNS & mentioned.keys() - {field.name.lower() for field in fields}:
-            raise documents.unknown(name)
-        scanned = list(map(documents.compact, fields))
-        database.register("documents", [*scanned, _POSITION], lambda: documents.tables(scanned))
+            raise columns.unknown(name)
+        scanned = list(map(columns.compact, fields))
+        database.register("documents", [*scanned, _POSITION], lambda: columns.tables(scanned))
         try:
             kinds = [row[1] for row in database.rows(f"DESCRIBE {query}")][1:]
             if kinds != ["BOOLEAN"]:
@@ -67,16 +68,17 @@ def where(documents: RecordColumns, condition: str) -> tuple[Ints, int]:
                     f"The condition {shown} gives {' and '.join(kinds)}, but it must be true or false. Compare it with "
                     "something, as in score > 0.7."
                 )
-            refuse_text_order(documents, fields, nodes)
-            is_kept, unknown = np.zeros(documents.source.num_records, bool), 0
+            refuse_text_order(columns, fields, nodes)
+            is_kept = np.zeros(columns.source.num_records, bool)
+            unknown = 0
             for positions, answers in (batch.columns for batch in database.batches(query)):
                 is_kept[positions.to_numpy()] = answers.fill_null(False).to_numpy(zero_copy_only=False)
                 unknown += answers.null_count
         except QueryError as error:
-            known = {name.lower() for name in [*documents.names, POSITION]}
+            known = {name.lower() for name in [*columns.names, POSITION]}
             for lower, name in mentioned.items():
                 if lower not in known and f'"{lower}"' in str(error).lower():
-                    raise documents.unknown(name, _hint(name, condition)) from None
+                    raise columns.unknown(name, _hint(name, condition)) from None
             types = ", ".join(f"{field.name} is {'text' if field.type == TEXT else field.type}" for field in fields)
             if "GROUP BY" in str(error):
                 raise ColumnError(
@@ -151,23 +153,23 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
             waiting += node
 
 
-def _register(database: Database, documents: RecordColumns, field: Any, kind: Any) -> None:
+def _register(database: Database, columns: RecordColumns, field: Any, kind: Any) -> None:
     """Let queries read one column, as `value` of this type."""
     schema = pa.schema([("value", kind), _POSITION])
     database.register(
         "documents",
         schema,
-        lambda: (each.rename_columns(schema.names).cast(schema) for each in documents.tables([field])),
+        lambda: (each.rename_columns(schema.names).cast(schema) for each in columns.tables([field])),
     )
 
 
-def group(documents: RecordColumns, name: str) -> list[tuple[Any, Ints]]:
+def group(columns: RecordColumns, name: str) -> list[tuple[Any, Ints]]:
     """List each value of a column, with None last, and the positions of the records that have it."""
-    field = documents.field(name)
+    field = columns.field(name)
     if pa.types.is_nested(field.type):
         raise ColumnError(f"{name!r} holds lists, which make no groups. Try where with list_contains.")
     with Database() as database:
-        _register(database, documents, field, carrier(field.type))
+        _register(database, columns, field, carrier(field.type))
         counts = database.rows("SELECT value, count(*) FROM documents GROUP BY 1 ORDER BY 1 LIMIT ?", MAX_GROUPS + 1)
         if len(counts) > MAX_GROUPS:
             raise ColumnError(f"{name!r} has more than {MAX_GROUPS:,} different values. Group by a coarser column.")
@@ -177,12 +179,12 @@ def group(documents: RecordColumns, name: str) -> list[tuple[Any, Ints]]:
         return [(value, table.column(0).to_numpy()) for value, table in zip(values, tables, strict=True)]
 
 
-def summarize(database: Database, documents: RecordColumns, name: str) -> dict[str, Any]:
+def summarize(database: Database, columns: RecordColumns, name: str) -> dict[str, Any]:
     """Count a column's missing values. Give the range and mean of numbers, and the commonest of other values."""
-    field = documents.field(name)
+    field = columns.field(name)
     if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_decimal(field.type):
-        return _summary_of_numbers(table.column(0) for table in documents.tables([field]))
-    _register(database, documents, field, field.type)
+        return _summary_of_numbers(table.column(0) for table in columns.tables([field]))
+    _register(database, columns, field, field.type)
     rows = database.rows("""
         SELECT value, n, sum(n) FILTER (value IS NULL) OVER ()::BIGINT, count(value) OVER ()
         FROM (SELECT value::TEXT AS value, count(*) AS n FROM documents GROUP BY 1)

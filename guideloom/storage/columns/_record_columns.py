@@ -12,9 +12,9 @@ from guideloom._ingest.files import listed
 from guideloom._io import run
 from guideloom.errors import ColumnError
 from guideloom.storage.columns._arrow import TEXT, pa
-from guideloom.storage.columns._names import BUILT_IN, POSITION
-from guideloom.storage.columns._origins import has_text_ids, origins_of
-from guideloom.storage.columns._record import Column
+from guideloom.storage.columns._commit import Column
+from guideloom.storage.columns._names import BUILT_IN, ORIGIN_COLUMNS, POSITION
+from guideloom.storage.columns._origins import has_text_ids, origin_fields, origins_of
 from guideloom.storage.columns._store import ColumnStore
 from guideloom.storage.columns._types import for_sql, stored_field
 from guideloom.storage.columns._values import common_schema, from_parquet, table_of
@@ -26,27 +26,29 @@ T = TypeVar("T")
 _READERS = 2  # Shards that are read and decoded at once, while DuckDB works on another.
 
 
-class Part(NamedTuple):
+class ShardShare(NamedTuple):
     """The records that one shard contributes, in the order in which it stores them."""
 
     shard: int
-    within: Ints | None  # Their numbers there, or None for all of its records.
-    positions: Ints  # Their numbers in the source.
+    within: Ints | None  # The records' numbers within the shard, or None for all of its records.
+    positions: Ints  # The records' numbers in the source.
 
 
 class RecordColumns:
-    """A table with a row for each record of a source."""
+    """The built-in and the stored columns of a source's records, as a table with a row for each record."""
 
     def __init__(self, source: RecordSource, store: ColumnStore) -> None:
-        self.source, self.store, self._shards = source, store, source.shards
-        self._stored: dict[str, Column] = {}
+        self.source = source
+        self.store = store
+        self._shards = source.shards
+        self._stored: dict[str, Column] = {}  # The commits that were looked up, so that all shards are read from one.
 
     @cached_property
     def names(self) -> list[str]:
         return [*BUILT_IN, *(column.name for column in self.store.columns())]
 
     def reading(self, read: Callable[[], T]) -> T:
-        """Call a function that reads columns from here, and again if another process replaces one meanwhile."""
+        """Call a function that reads these columns. Call it again if another process replaces a column meanwhile."""
 
         def afresh() -> T:
             self._stored.clear()
@@ -75,7 +77,7 @@ class RecordColumns:
         return field.with_type(for_sql(field.type))
 
     def compact(self, field: Any) -> Any:
-        """Return the field in which to ask for a column, to scan it. Text that is very small on disk has few values."""
+        """Return the field to scan a column as. Text that is tiny on disk is read as a dictionary."""
         column = self._stored.get(field.name)
         if column and field.type == TEXT and sum(piece.size for piece in column.pieces) < 2 * self._shards.num_records:
             return field.with_type(pa.dictionary(pa.int32(), TEXT))
@@ -85,33 +87,37 @@ class RecordColumns:
     def _has_text_ids(self) -> bool:
         return has_text_ids(self._shards)
 
-    def parts(self) -> Iterator[Part]:
-        """Yield a part for every shard, even one that contributes nothing."""
-        chosen, first = run(self.source.chosen()), self._shards.first_record
+    def shares(self) -> Iterator[ShardShare]:
+        """Yield a share for every shard, even for a shard that contributes no record."""
+        chosen = run(self.source.chosen())
+        first = self._shards.first_record
         if chosen is None:
-            yield from (Part(shard, None, np.arange(*first[shard : shard + 2])) for shard in range(len(first) - 1))
+            yield from (
+                ShardShare(shard, None, np.arange(*first[shard : shard + 2])) for shard in range(len(first) - 1)
+            )
             return
         order = chosen.argsort(kind="stable")
         edges = chosen.searchsorted(first, sorter=order)
         for shard in range(len(first) - 1):
             positions = order[edges[shard] : edges[shard + 1]]
-            yield Part(shard, chosen[positions] - first[shard], positions)
+            yield ShardShare(shard, chosen[positions] - first[shard], positions)
 
     def tables(self, fields: Sequence[Any]) -> Iterator[Any]:
-        """Yield these columns, and then each record's position, for one part after another."""
+        """Yield a table for each shard's share. It has these columns, and then each record's position in the source."""
 
-        def read(part: Part) -> list[Any]:
-            table = self.shard_table(fields, part.shard)
-            columns = table.columns if part.within is None else [values.take(part.within) for values in table.columns]
-            return [pa.table([*columns, part.positions], [*table.column_names, POSITION])]
+        def read(share: ShardShare) -> list[Any]:
+            table = self.shard_table(fields, share.shard)
+            columns = table.columns if share.within is None else [values.take(share.within) for values in table.columns]
+            return [pa.table([*columns, share.positions], [*table.column_names, POSITION])]
 
-        parts = (part for part in self.parts() if len(part.positions))
-        return in_parallel(read, parts, workers=_READERS, method="thread", ahead=_READERS)
+        shares = (share for share in self.shares() if len(share.positions))
+        return in_parallel(read, shares, workers=_READERS, method="thread", ahead=_READERS)
 
     def shard_table(self, fields: Sequence[Any], shard: int) -> Any:
         """Read these columns for all of one shard's records."""
-        shards, columns = self._shards, []
-        origins = origins_of(shards, shard) if any(field.name in ("file", "line", "id") for field in fields) else []
+        shards = self._shards
+        columns = []
+        origins = origins_of(shards, shard) if any(field.name in ORIGIN_COLUMNS for field in fields) else []
         for field in fields:
             values: Any
             if field.name == "record":
@@ -131,15 +137,31 @@ class RecordColumns:
 
     def column(self, name: str) -> Any:
         """Read a whole column, in the source's order."""
-        return self.reading(lambda: self._column(name))
+        return self.table([name]).column(0)
 
-    def _column(self, name: str) -> Any:
-        field = self.field(name)
-        tables = list(self.tables([field]))
-        values = pa.chunked_array([chunk for table in tables for chunk in table.column(0).chunks], field.type)
-        if self.source.fingerprint == self._shards.table.fingerprint:
-            return values
-        return values.take(pa.concat_tables(tables)[POSITION].to_numpy().argsort())
+    def table(self, names: str | Iterable[str] | None) -> Any:
+        """Read whole columns, in the source's order. None reads every column that the dataset has values for."""
+        if not isinstance(names, Iterable | None):
+            raise TypeError(f"columns must be a list of column names, not {names!r}.")
+        if names is None:
+            return self.reading(lambda: self._table(self._names_with_values()))
+        wanted = [names] if isinstance(names, str) else list(names)
+        return self.reading(lambda: self._table(wanted))
+
+    def _names_with_values(self) -> list[str]:
+        present = origin_fields(self._shards)
+        built_in = [name for name in BUILT_IN if name in present or name not in ORIGIN_COLUMNS]
+        return [*built_in, *(column.name for column in self.store.columns())]
+
+    def _table(self, names: list[str]) -> Any:
+        fields = list(map(self.field, names))
+        if len({field.name for field in fields}) < len(fields):
+            raise ColumnError(f"columns names a column twice: {listed(names)}. Case makes no difference.")
+        schema = pa.schema([*fields, pa.field(POSITION, pa.int64())])
+        table = pa.concat_tables(list(self.tables(fields)) or [schema.empty_table()])
+        if self.source.fingerprint != self._shards.table.fingerprint:  # A selection may have an order of its own.
+            table = table.take(table[POSITION].to_numpy().argsort())
+        return table.drop_columns(POSITION)
 
     def check_writable(self, names: Iterable[str]) -> None:
         if self.source.has_repeats:
@@ -160,9 +182,11 @@ class RecordColumns:
                 f"There are {len(table):,} values of {name!r} for {self.source.num_records:,} records. Give one for "
                 "each, or match them by a key with join_columns."
             )
-        parts = list(self.parts())
-        how = Write(overwrite, rows=[part.within for part in parts])
-        write_columns(self.store, common_schema([table]), lambda: (table.take(part.positions) for part in parts), how)
+        shares = list(self.shares())
+        how = Write(overwrite, rows=[share.within for share in shares])
+        write_columns(
+            self.store, common_schema([table]), lambda: (table.take(share.positions) for share in shares), how
+        )
 
 
 Documents = RecordColumns  # OLD

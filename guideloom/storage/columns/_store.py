@@ -15,10 +15,10 @@ import xxhash
 from msgspec.structs import replace
 
 from guideloom.errors import ColumnError, ShardCorruptError
+from guideloom.storage.columns._commit import NO_PIECE, Column, DedupRun, Piece
 from guideloom.storage.columns._compared import look_up, seen_from
 from guideloom.storage.columns._folder import NAMES, ColumnFolder, OvertakenError
 from guideloom.storage.columns._names import checked_name, folder_of
-from guideloom.storage.columns._record import NO_PIECE, Column, DedupRun, Piece
 from guideloom.storage.shards import File, Location, Problem, ShardTable, Verification, checked_chunks, refuse_file
 
 T = TypeVar("T")
@@ -28,24 +28,29 @@ _TRIES = 1000  # Each try that fails means that another process has succeeded.
 
 
 class ColumnStore:
-    """The columns of a dataset. They lie in its own folder, if it has one, and in one of the user's.
+    """The stored columns of a dataset. They lie in the user's `columns_dir`, if any, and in the dataset's own folder.
 
-    `storage_options` open the other datasets that marks depend on. `reopen` describes the dataset as it is now.
+    `storage_options` open the other datasets that marks of duplicates depend on. `reopen` reads the dataset's table
+    again, to see whether the dataset has changed.
     """
 
     def __init__(
         self,
         location: Location,
         table: ShardTable,
-        users: Location | None = None,
+        columns_dir: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
         reopen: Callable[[], ShardTable] | None = None,
     ) -> None:
-        self.location, self.path, self.table = location, location.path, table
-        self._identities, self._storage_options, self._reopen = table.identities(), storage_options, reopen
+        self.location = location
+        self.path = location.path
+        self.table = table
+        self._identities = table.identities()
+        self._storage_options = storage_options
+        self._reopen = reopen
         own = location.child(COLUMNS) if table.layout == "guideloom" else None
-        self._folders = [ColumnFolder(place) for place in (users, own) if place]
-        self._has_users_folder = users is not None
+        self._folders = [ColumnFolder(place) for place in (columns_dir, own) if place]
+        self._has_columns_dir = columns_dir is not None
         self._found_in: dict[str, ColumnFolder] = {}
 
     @staticmethod
@@ -59,7 +64,7 @@ class ColumnStore:
         return sorted(filter(None, found), key=lambda column: column.name)
 
     def how_to_add(self) -> str:
-        if self.table.layout != "guideloom" or self._has_users_folder:
+        if self.table.layout != "guideloom" or self._has_columns_dir:
             return "Check --columns-dir, the folder that its columns are in."
         return "`build --keep` and `annotate` add columns."
 
@@ -67,7 +72,7 @@ class ColumnStore:
         return self._read_record(folder_of(name))
 
     def latest(self, name: str) -> tuple[int, Column | None]:
-        """Return the number of a column's newest commit, and the column that a writer starts from, if it is sound."""
+        """Return the number of a column's newest commit, and the column, or None if it is absent or damaged."""
         key = folder_of(name)
         generation, column = self.home.catch_up(key)
         if column:
@@ -85,6 +90,7 @@ class ColumnStore:
         return None
 
     def is_at_home(self, column: Column) -> bool:
+        """Say whether a column was found in the folder that new columns go to."""
         return self._found_in[folder_of(column.name)] is self.home
 
     def describes(self, column: Column, shard: int) -> bool:
@@ -97,15 +103,17 @@ class ColumnStore:
         return any(shard >= len(self._identities) or not self.describes(column, shard) for shard in written)
 
     def refuse_stale(self, column: Column) -> None:
+        """Raise unless a column describes every shard, and any datasets that its marks depend on are unchanged."""
         run = column.dedup_run()
-        reason, advice = self._lacking_shards(column), "Write it again with --overwrite"
+        reason = self._lacking_shards(column)
+        advice = "Write it again with --overwrite"
         if run:
             reason = reason or self._flaw_of(run)
             advice = "Run dedup again with --overwrite, naming any held-out data first"
         elif reason and not self.has_outlived_shards(column):
             advice = "Add their values, with `annotate` or through a selection of them"
         if reason:
-            shared = " But check first that --columns-dir is not another dataset's." if self._has_users_folder else ""
+            shared = " But check first that --columns-dir is not another dataset's." if self._has_columns_dir else ""
             raise ColumnError(
                 f"The column {column.name!r} of {self.path} is stale: {reason}. {advice}, or remove it with "
                 f"`annotate --drop`.{shared}"
@@ -117,7 +125,8 @@ class ColumnStore:
             if len(column.pieces) > len(self._identities):
                 return f"it describes {len(column.pieces):,} shards, and the dataset has {len(self._identities):,}"
             return None
-        first, count = int(self.table.records[: lacking[0]].sum()), int(self.table.records[lacking].sum())
+        first = int(self.table.records[: lacking[0]].sum())
+        count = int(self.table.records[lacking].sum())
         more = f" and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
         return f"it was not written for shard {lacking[0]}{more}, with {count:,} records from number {first:,} on"
 
@@ -138,7 +147,8 @@ class ColumnStore:
         return b"".join(self._chunks(column, shard))
 
     def _chunks(self, column: Column, shard: int) -> Iterator[memoryview]:
-        piece, key = column.pieces[shard], folder_of(column.name)
+        piece = column.pieces[shard]
+        key = folder_of(column.name)
         folder = self._found_in[key]
         path = self._piece_path(column, shard)
         try:
@@ -155,14 +165,14 @@ class ColumnStore:
         return self._found_in[key].pieces(key).directory().file(column.pieces[shard].name(shard))
 
     def reading(self, read: Callable[[], T]) -> T:
-        """Call a function that reads columns. If one is replaced meanwhile, wait for the writers and call it again."""
+        """Call a function that reads columns. If a column is replaced meanwhile, wait for the writers and retry."""
         with suppress(OvertakenError):
             return read()
         with self.home.turn(to_write=False):
             return _until_not_overtaken(read)
 
     def writing(self, write: Callable[[], T]) -> T:
-        """Call a function that reads some columns and commits them, until no other writer comes in between."""
+        """Call a function that reads and commits columns. Call it again whenever another writer commits first."""
         with self.home.turn():
             try:
                 return _until_not_overtaken(write)
@@ -192,7 +202,7 @@ class ColumnStore:
 
     @property
     def home(self) -> ColumnFolder:
-        """Where new columns go."""
+        """The folder that new columns go to."""
         if not self._folders:
             raise ColumnError(
                 f"{self.path} holds another tool's files, which are never written to. Name a folder for their columns "
@@ -201,13 +211,14 @@ class ColumnStore:
         return self._folders[0]
 
     def work_folder(self, name: str) -> Location:
-        """Where a job that makes this column may keep its notes."""
+        """Return the folder in which a job that makes this column may keep its partial results."""
         return self.home.location.child(f"{folder_of(name)}.work")
 
     def check_writable(self, name: str) -> None:
         """Raise now, before any work is done, if no column of this name can be stored."""
         checked_name(name)
-        nearest = home = self.home.location
+        home = self.home.location
+        nearest = home
         refuse_file(home)
         while not (nearest.is_url or os.path.exists(nearest.path)):
             nearest = nearest.split()[0]
@@ -221,18 +232,18 @@ class ColumnStore:
         return ColumnError(f"{self.path} has a column {column.name!r}. Choose another name, or give --overwrite.")
 
     def refuse_changed_dataset(self) -> None:
-        """Raise if values for the shards as they were opened would replace those for newer ones."""
+        """Raise if the shards have changed since they were opened. The new values would describe the old shards."""
         if self._reopen and self._reopen().identities() != self._identities:
             raise ColumnError(f"{self.path} has changed while values for it were made. Write them again.")
 
     def put(self, name: str, shard: int, data: bytes) -> Piece:
-        """Store one shard's Parquet file, which counts once it is committed."""
+        """Store one shard's Parquet file. Readers ignore it until a commit lists it."""
         piece = Piece(self._identities[shard], len(data), xxhash.xxh3_64_hexdigest(data))
         self.home.pieces(folder_of(name)).directory().publish(piece.name(shard), data, replace=True)
         return piece
 
     def drop(self, name: str) -> bool:
-        """Remove a column, even a damaged one, and say whether there was one."""
+        """Remove a column, even if it is damaged. Return whether it existed."""
         key = folder_of(name)
         folder = next((folder for folder in self._folders if key in folder.all_keys()), None)
         if folder is None:

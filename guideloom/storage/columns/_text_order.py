@@ -21,8 +21,8 @@ _ISO = r"\d{4}(-\d\d(-\d\d([T ].*)?)?)?"
 _SORTED_SHAPE = re.compile(r"0+(\.0+)?|0000[/.]00[/.]00.*")
 
 
-def refuse_text_order(documents: RecordColumns, fields: Iterable[Any], nodes: Iterable[dict[str, Any]]) -> None:
-    """`fields` are the columns that a condition uses, and `nodes` all of its syntax tree."""
+def refuse_text_order(columns: RecordColumns, fields: Iterable[Any], nodes: Iterable[dict[str, Any]]) -> None:
+    """Raise if a condition, whose syntax tree has these `nodes`, orders a text column that holds numbers or dates."""
     texts = {field.name.lower(): field for field in fields if field.type == TEXT and field.name not in BUILT_IN}
     bounds: dict[str, list[str]] = {}  # For each column that is ordered, the literals that it is compared with.
     for node in nodes:
@@ -31,7 +31,7 @@ def refuse_text_order(documents: RecordColumns, fields: Iterable[Any], nodes: It
         for name in texts.keys() & set(_bare_columns(operands)):
             bounds.setdefault(name, []).extend(literals)
     for name in sorted(bounds):
-        _refuse_figures(documents, texts[name], bounds[name])
+        _refuse_figures(columns, texts[name], bounds[name])
 
 
 def _ordered_by(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -48,7 +48,7 @@ def _ordered_by(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _bare_columns(expressions: list[dict[str, Any]]) -> Iterator[str]:
-    """A cast or a function says how the user means a column."""
+    """Yield the columns that are used as they are. A cast or a function shows that the user has chosen an order."""
     for expression in expressions:
         if expression.get("type") == "OPERATOR_COALESCE":
             yield from _bare_columns(expression["children"])
@@ -56,9 +56,11 @@ def _bare_columns(expressions: list[dict[str, Any]]) -> Iterator[str]:
             yield expression["column_names"][-1].lower()
 
 
-def _refuse_figures(documents: RecordColumns, field: Any, literals: list[str]) -> None:
-    count, figures, example = 0, 0, None
-    shapes, are_iso = set[str](), True
+def _refuse_figures(columns: RecordColumns, field: Any, literals: list[str]) -> None:
+    count = figures = 0
+    example = None
+    shapes: set[str] = set()
+    are_iso = True
 
     def look_at(texts: Any) -> None:
         nonlocal are_iso
@@ -67,11 +69,12 @@ def _refuse_figures(documents: RecordColumns, field: Any, literals: list[str]) -
             shapes.update(pc.replace_substring_regex(texts, r"\d", "0").unique()[:2].to_pylist())
 
     look_at(pa.array(filter(None, literals), TEXT))
-    for table in documents.tables([field]):
+    for table in columns.tables([field]):
         texts = pc.utf8_trim_whitespace(table.column(0))
         texts = texts.filter(pc.not_equal(texts, ""))
         found = texts.filter(_matches(texts, f"{_NUMBER}|{_DATE}|{_ISO}"))
-        count, figures = count + len(texts), figures + len(found)
+        count += len(texts)
+        figures += len(found)
         example = example or (found[0].as_py() if len(found) else None)
         look_at(texts)
     is_sorted = are_iso or (len(shapes) == 1 and _SORTED_SHAPE.fullmatch(shapes.pop()))

@@ -1,4 +1,4 @@
-"""The Arrow types of columns: which can be stored, which hold the values of others, and which DuckDB gives back."""
+"""The Arrow types of columns: which can be stored, which type holds several others, and which survive DuckDB."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ import numpy as np
 
 from guideloom.errors import ColumnError
 from guideloom.storage.columns._arrow import TEXT, pa
-from guideloom.storage.columns._record import Column
+from guideloom.storage.columns._commit import Column
 
 TEXT_LIST = pa.list_(TEXT)
 
@@ -43,7 +43,7 @@ def is_storable(kind: Any) -> bool:
 
 
 def for_sql(kind: Any) -> Any:
-    """Replace the types that DuckDB lacks by ones that hold the same values, where there are any."""
+    """Replace a type that DuckDB lacks by a type that holds the same values, if there is one."""
 
     def change(items: Any) -> Any:
         if pa.types.is_dictionary(items):
@@ -57,7 +57,7 @@ def for_sql(kind: Any) -> Any:
 
 
 def carrier(kind: Any) -> Any:
-    """Return a type in which values pass through DuckDB unchanged. It has other units and types for times."""
+    """Return a type in which values pass through DuckDB unchanged. Times go as integers, to keep their unit."""
 
     def change(items: Any) -> Any:
         if pa.types.is_temporal(items):
@@ -68,7 +68,7 @@ def carrier(kind: Any) -> Any:
 
 
 def with_text_for_null(kind: Any) -> Any:
-    """A column without values is stored as text."""
+    """Replace the type null by text, which is how a column without values is stored."""
     return _with_items(kind, lambda items: TEXT if pa.types.is_null(items) else items)
 
 

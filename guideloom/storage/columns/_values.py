@@ -21,7 +21,7 @@ from guideloom._core import is_tensor
 from guideloom._ingest.files import Cell
 from guideloom.errors import ColumnError
 from guideloom.storage.columns._arrow import TEXT, pa, pc, pq
-from guideloom.storage.columns._cells import Spelling, Survey, parsed
+from guideloom.storage.columns._cells import CellSurvey, Spelling, parsed
 from guideloom.storage.columns._types import (
     TEXT_LIST,
     as_text,
@@ -51,6 +51,7 @@ def table_of(columns: Mapping[str, Any]) -> Any:
 
 
 def _converted(name: str, values: Any) -> tuple[Any, dict[bytes, bytes] | None]:
+    """Return a column as an Arrow array, and the metadata for its field."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return _storable(name, values), None
     if is_tensor(values):
@@ -98,7 +99,7 @@ def _kinds(values: Iterable[Any]) -> set[type]:
 
 def _is_missing(value: Any) -> bool:
     is_nan = isinstance(value, float | np.floating) and value != value
-    return is_nan or type(value).__name__ in ("NAType", "NaTType")  # Those of pandas.
+    return is_nan or type(value).__name__ in ("NAType", "NaTType")  # The missing values of pandas.
 
 
 def _are_of_one_family(values: Any) -> bool:
@@ -133,14 +134,14 @@ def _storable(name: str, array: Any) -> Any:
 
 
 def common_schema(tables: Iterable[Any], spelling: Spelling | None = None, keys: Collection[str] = ()) -> Any:
-    """Find a type for each column that holds its values in all of the tables. One without values has the type null.
+    """Find a type for each column that holds its values in all the tables. A column without values has the type null.
 
-    Where no type does, or cells are in doubt, the column is text. That is an error if the user has had a say, by a
-    `spelling`, and otherwise gives a warning. `keys` are only compared, so text is right for them.
+    If no type fits, or the meaning of CSV cells is in doubt, the column becomes text, with a warning. Given a
+    `spelling`, by which the user could have settled the doubt, that is an error. `keys` may be text without either.
     """
     decimal = spelling.decimal if spelling else None
     kinds: dict[str, set[Any]] = defaultdict(set)
-    surveys: dict[str, Survey] = defaultdict(lambda: Survey(decimal))
+    surveys: dict[str, CellSurvey] = defaultdict(lambda: CellSurvey(decimal))
     mixed, signed = set(), set()
     for table in tables:
         for field, values in zip(table.schema, table.columns, strict=True):
@@ -157,7 +158,8 @@ def common_schema(tables: Iterable[Any], spelling: Spelling | None = None, keys:
             kinds[field.name].add(kind)
     fields = []
     for name, found in kinds.items():
-        kind, doubt = common_type(found), surveys[name].doubt() if name in surveys else None
+        kind = common_type(found)
+        doubt = surveys[name].doubt() if name in surveys else None
         if kind is None and all(map(is_list, found - {pa.null()})):
             kind = TEXT_LIST
         if name in mixed or (kind is None and name not in surveys) or (kind == pa.uint64() and name in signed):
@@ -183,7 +185,7 @@ def _report(name: str, doubt: str, *, refuse: bool) -> None:
 
 
 def conformed(table: Any, schema: Any, decimal: str | None = None) -> Any:
-    """Give a table the columns and types of a schema. Those that it lacks have no values."""
+    """Give a table the columns and types of a schema. The columns that it lacks are filled with nulls."""
     present = {field.name: (field, values) for field, values in zip(table.schema, table.columns, strict=True)}
     columns = []
     for field in schema:
@@ -199,7 +201,7 @@ def boolean_schema(name: str) -> Any:
 
 
 def to_numpy(values: Any) -> NDArray[Any]:
-    """Missing values become NaN among floats and None among objects. Any other array that lacks some is masked."""
+    """Convert a column. A missing value is NaN among floats, None among objects, and masked among other types."""
     kind = values.type
     if values.null_count and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
         filled = values.fill_null(pa.scalar(0).cast(kind))

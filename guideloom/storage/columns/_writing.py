@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from guideloom._core import Ints, running_total
 from guideloom.errors import ColumnError, ShardCorruptError
 from guideloom.storage.columns._arrow import TEXT, pa
+from guideloom.storage.columns._commit import NO_PIECE, Column, DedupRun, Piece
 from guideloom.storage.columns._folder import OvertakenError
 from guideloom.storage.columns._names import folder_of
-from guideloom.storage.columns._record import NO_PIECE, Column, DedupRun, Piece
 from guideloom.storage.columns._store import ColumnStore
 from guideloom.storage.columns._types import cast_to, common_type, stored_field, with_text_for_null
 from guideloom.storage.columns._values import conformed, from_parquet, to_parquet
@@ -20,13 +20,13 @@ from guideloom.storage.columns._values import conformed, from_parquet, to_parque
 
 @dataclass(frozen=True)
 class Write:
-    """How to write. Without `overwrite` no stored value may change, so a repeated write is harmless."""
+    """How to write columns. Without `overwrite` no stored value may change, so a repeated write is harmless."""
 
     overwrite: bool
-    job: str | None = None  # A job may replace its own columns. Those of others it takes only if they are equal.
+    job: str | None = None  # A job may replace its own columns, and take over a column that has the same values.
     dedup_runs: Mapping[str, DedupRun | None] = field(default_factory=dict)  # By column.
     rows: Sequence[Ints | None] | None = None  # For each shard, which of its records the values are for. None is all.
-    only_adds: bool = False  # Whether a missing value leaves the stored one, unless that is overwritten.
+    only_adds: bool = False  # Whether a missing value keeps the stored value. It never does with `overwrite`.
 
 
 def write_columns(store: ColumnStore, schema: Any, tables: Callable[[], Iterable[Any]], how: Write) -> None:
@@ -57,17 +57,21 @@ def write_columns(store: ColumnStore, schema: Any, tables: Callable[[], Iterable
 
 
 class _ColumnWriter:
-    """One try at one column. It takes the values of every shard in turn, and then commits them."""
+    """One attempt to write one column. It takes the values of every shard in turn, and then commits them."""
 
     def __init__(self, store: ColumnStore, given: Any, how: Write) -> None:
-        self._store, self._how, self._name = store, how, given.name
-        self._key, self._records = folder_of(given.name), store.table.records.tolist()
+        self._store = store
+        self._how = how
+        self._name = given.name
+        self._key = folder_of(given.name)
+        self._records = store.table.records.tolist()
         self._first_record = running_total(self._records)
         self._rows = how.rows or [None] * len(self._records)
         self._is_whole = all(map(self._covers, range(len(self._records))))
         last_generation, old = store.latest(given.name)
         self._generation = last_generation + 1
-        self._old = old = old or self._column_elsewhere()
+        old = old or self._column_elsewhere()
+        self._old = old
         self.must_compare = old is not None and not (how.overwrite or (how.job and old.job == how.job))
         if old and self.must_compare and (old.name != given.name or store.has_outlived_shards(old)):
             raise store.name_is_taken(old)
@@ -84,7 +88,7 @@ class _ColumnWriter:
         return rows is None or len(rows) == self._records[shard]
 
     def _refuse_gaps(self, old: Column) -> None:
-        """The records of a replaced shard may lie in any new one, and would lose their values without a trace."""
+        """Raise unless the write covers every new shard, where the records of a replaced shard may lie."""
         for shard, count in enumerate(self._records):
             if not self._store.describes(old, shard) and not self._covers(shard):
                 first = int(self._first_record[shard])
@@ -96,7 +100,7 @@ class _ColumnWriter:
                 )
 
     def _column_elsewhere(self) -> Column | None:
-        """Find a column of the dataset's own that the user's folder is to hide. Raises if values would be lost."""
+        """Find the dataset's own column of this name, which a new column in `columns_dir` will hide."""
         try:
             column = self._store.find(self._name)
         except ShardCorruptError:
@@ -108,7 +112,7 @@ class _ColumnWriter:
         return column
 
     def _type_with(self, old: Column, given: Any) -> Any:
-        """Find a type that holds the given values and those that stay."""
+        """Find a type that holds both the given values and the stored values that stay."""
         described = [count for shard, count in enumerate(self._records) if self._store.describes(old, shard)]
         if not described or (old.missing == sum(described) and not self._store.has_outlived_shards(old)):
             return given
@@ -136,7 +140,8 @@ class _ColumnWriter:
 
     def _merged(self, shard: int, given: Any, old: Any) -> tuple[Any, Any]:
         """Return a shard's values before and after this write."""
-        count, rows = self._records[shard], self._rows[shard]
+        count = self._records[shard]
+        rows = self._rows[shard]
         before = old.column(1) if old is not None and self._keeps_values else pa.chunked_array([pa.nulls(count)])
         before, given = (cast_to(values, self._type, self._name) for values in (before, given))
         keeps_gaps = self._how.only_adds and self.must_compare
@@ -149,6 +154,7 @@ class _ColumnWriter:
         return before, pa.chunked_array([*before.chunks, *given.chunks], self._type).take(sources)
 
     def refuse_change(self, shard: int, given: Any) -> None:
+        """Raise if this write would change a stored value that it may not change."""
         if self._old and self.must_compare and (old := self._old_table(shard)) is not None:
             before, after = self._merged(shard, given, old)
             if self._how.job is None:  # The user may fill gaps.
@@ -172,11 +178,12 @@ class _ColumnWriter:
         self._new_files.add(self._pieces[-1].name(shard))
 
     def _is_stale_at(self, shard: int) -> bool:
-        """A shard that came after the column, and gets no values now, must not seem to have missing ones."""
+        """Say whether a shard is newer than the column. If it gets no values, the column must stay stale for it."""
         return self._old is not None and not self._store.describes(self._old, shard)
 
     def commit(self) -> None:
-        old, how = self._old, self._how
+        old = self._old
+        how = self._how
         schema = bytes(pa.schema([pa.field(self._name, self._type)]).serialize())
         kind = "text" if self._type == TEXT else str(self._type)
         run = old.dedup_run() if old and self._keeps_values and not how.job else how.dedup_runs.get(self._name)

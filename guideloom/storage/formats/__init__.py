@@ -1,4 +1,4 @@
-"""Formats, which turn objects into bytes and back."""
+"""Formats, which turn records into bytes or rows and back. `_base` has the classes that every format extends."""
 
 from guideloom.storage.formats._arrays import DocumentNumpyFormat
 from guideloom.storage.formats._base import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
@@ -17,4 +17,10 @@ from guideloom.storage.formats._rows import (
     stored_dtype,
     token_field,
 )
-from guideloom.storage.formats._streams import StreamNumpyFormat, StreamSpanFormat
+from guideloom.storage.formats._streams import (
+    StreamNumpyFormat,
+    StreamSpanFormat,
+    decode_joined_metadata,
+    encode_metadata,
+)
+from guideloom.storage.formats._undecoded import UndecodedDocuments, UndecodedSpans

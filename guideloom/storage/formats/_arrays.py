@@ -25,7 +25,8 @@ def padding(size: int) -> int:
 @lru_cache(maxsize=1024)
 def _parse_header(header: bytes) -> tuple[list[tuple[str, np.dtype[Any], list[int], int]], int]:
     """Return each array's name, dtype, shape and offset, and the record's size."""
-    arrays, offset = [], 4 + len(header)
+    arrays = []
+    offset = 4 + len(header)
     for name, text, shape in msgspec.json.decode(header, type=list[tuple[str, str, list[int]]]):
         dtype = stored_dtype(as_dtype(text))
         offset += padding(offset)

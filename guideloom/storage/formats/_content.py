@@ -1,4 +1,4 @@
-"""What makes two records of `DocumentFieldsFormat` the same. Users' validation splits depend on every bit of this."""
+"""The content of a `DocumentFieldsFormat` record, apart from its name. Stored splits depend on it: never change it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,11 +16,12 @@ def unpacked(data: Any) -> dict[str, Any]:
 
 
 def content_fields(record: Mapping[str, Any], id_field: str = "id") -> list[str]:
-    """Leave out the fields that only name a record: its id, a tar's key, and the names of an Arrow file's media."""
+    """List a record's fields, without its names: its id, a tar's key, and the paths of an Arrow file's media."""
     return [name for name in record if name not in (id_field, *_NAMES) and not name.endswith(".path")] or list(record)
 
 
 def packed(record: Mapping[str, Any], fields: Collection[str]) -> bytes:
+    """Encode these fields of a record, in the order of their names."""
     return _FORMAT.pack({name: record[name] for name in sorted(record) if name in fields})
 
 

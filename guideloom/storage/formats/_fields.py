@@ -4,7 +4,6 @@ A record is a MessagePack header and then its blocks: the bytes and the arrays, 
 them. So one call decodes the header, and each block is a view of the record.
 """
 
-import copyreg
 import math
 import struct
 from collections.abc import Callable, Mapping
@@ -27,7 +26,7 @@ from guideloom.storage.formats._rows import as_bytes, stored_dtype
 _BYTES, _ARRAY, _SCALAR, _TUPLE = range(4)  # MessagePack's extension codes.
 _MICROSECOND = timedelta(microseconds=1)
 
-# What is stored as text: its code, and the ways there and back.
+# The types that are stored as text: each type's code, and its functions to text and from text.
 _AS_TEXT: dict[type, tuple[int, Callable[[Any], str], Callable[[str], Any]]] = {
     int: (4, hex, partial(int, base=16)),  # Only beyond 64 bits.
     complex: (5, repr, complex),
@@ -160,14 +159,3 @@ def _parse_array(description: bytes) -> tuple[np.dtype[Any], list[int], int]:
         raise ValueError("it holds an array of an impossible shape")
     dtype = stored_dtype(as_dtype(name))
     return dtype, shape, math.prod(shape) * dtype.itemsize
-
-
-def _reduce_view(view: memoryview) -> tuple[Any, ...]:
-    if not view.readonly or view.format != "B" or view.ndim != 1:
-        raise TypeError("cannot pickle memoryview objects")
-    return memoryview, (view.tobytes(),)
-
-
-# Records must cross between processes, in our loaders and in any other, but Python neither pickles a memoryview nor
-# lets a subclass do so. Read-only views of plain bytes now go as copies. All others are refused, as before.
-copyreg.pickle(memoryview, _reduce_view)

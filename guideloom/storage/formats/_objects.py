@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from guideloom._core import is_small_float
+from guideloom._core import is_small_float, pickled
 from guideloom.errors import RecordError
 from guideloom.storage.formats._base import DocumentStorageFormat
 
@@ -25,7 +25,10 @@ class DocumentPickleFormat(DocumentStorageFormat[Any, Any]):
 
     def pack(self, data: Any) -> bytes:
         """Pickle one object."""
-        return pickle.dumps(data, protocol=5)
+        try:
+            return pickle.dumps(data, protocol=5)
+        except TypeError:  # A record of another format may hold memoryviews.
+            return pickled(data)
 
     def unpack(self, encoded_data: memoryview, shard: int) -> Any:
         """Unpickle one object."""
@@ -36,7 +39,7 @@ class DocumentPickleFormat(DocumentStorageFormat[Any, Any]):
 
 
 class _PlainFormat(DocumentStorageFormat[Any, Any]):
-    """Left alone, the encoders turn NaN into null, and dates, sets and keys into something else, without a word."""
+    """Checks values before it encodes them. msgspec would silently turn NaN into null, and change dates and sets."""
 
     _name: ClassVar[str]
     _leaves: ClassVar[frozenset[type]]

@@ -1,4 +1,4 @@
-"""Users' values into rows of a stored dtype, refusing whatever would change on the way."""
+"""Converting users' values to rows of a stored dtype. A value that would change on the way is an error."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,9 +28,10 @@ def stored_dtype(dtype: np.dtype[Any], field: str = "the stream") -> np.dtype[An
 
 
 def read_as(stored: np.dtype[Any], given: np.dtype[Any]) -> np.dtype[Any] | None:
-    """Return the rows that stored ones are read as when a user names a dtype, or None if that does not fit them.
+    """Return the row type to read stored rows as when a user gives a dtype, or None if that dtype does not fit.
 
-    It is the type of the rows or of their only field. Small floats may stand where their bits were saved.
+    The given dtype is the type of the rows, or of their only field. It may be a small float whose bits were stored as
+    integers or raw bytes.
     """
     if stored.names is None:
         is_raw = _is_raw(stored) and stored.itemsize == given.itemsize and not given.names
@@ -52,7 +53,7 @@ def _is_raw(dtype: np.dtype[Any]) -> bool:
 
 
 def _may_hold_bits(carrier: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
-    """Say whether this is how a small float is kept by tools that do not know it."""
+    """Say whether `dtype` is a small float, and `carrier` a type in which other tools store its bits."""
     return is_small_float(dtype) and carrier.itemsize == dtype.itemsize and (carrier.kind in "iu" or _is_raw(carrier))
 
 
@@ -77,7 +78,8 @@ def cast(values: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
         return cast(array.astype(np.float32), dtype, field)
     if is_small_float(dtype):
         return _to_small_floats(array, dtype, field)
-    source, target = array.dtype.kind, dtype.kind
+    source = array.dtype.kind
+    target = dtype.kind
     if source in "iu" and target in "iu":
         limits = np.iinfo(dtype)
         for extreme in (int(array.min()), int(array.max())):
@@ -125,7 +127,7 @@ def _to_small_floats(array: NDArray[Any], dtype: np.dtype[Any], field: str) -> N
 def check_text(values: Any, field: str, width: int | None = None) -> None:
     """Refuse Python values that an array of NumPy's strings would not give back.
 
-    It pads with zeros, and drops all of them on reading. Only a value that fills a declared `width` stays known.
+    NumPy pads with zeros, and drops all trailing zeros on reading. Only a value that fills the `width` is safe.
     """
     items = np.asarray(values, object).ravel().tolist()
     if len({isinstance(item, str) for item in items}) > 1 or not all(isinstance(item, str | bytes) for item in items):
@@ -147,7 +149,8 @@ def join_fields(fields: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]
     """Interleave one array for each field into rows."""
     names = dtype.names or ()
     if len(fields) != len(names) or not all(map(fields.__contains__, names)):
-        missing, unknown = [name for name in names if name not in fields], [key for key in fields if key not in names]
+        missing = [name for name in names if name not in fields]
+        unknown = [key for key in fields if key not in names]
         problems = [f"{word} {keys}" for word, keys in (("lacks", missing), ("has the unknown", unknown)) if keys]
         raise RecordError(f"The record {' and '.join(problems)}. Its fields must be exactly {list(names)}.")
     columns = {}
@@ -196,13 +199,13 @@ def split_fields(rows: NDArray[Any]) -> Any:
 
 
 def only_field(dtype: np.dtype[Any]) -> str | None:
-    """Name the field that is all there is to a row, if that is a single value: the rows are then an array of it."""
+    """Return the name of a row's only field, if that field is one value. The rows can then be viewed as an array."""
     names = dtype.names or ()
     return names[0] if len(names) == 1 and dtype[0].itemsize == dtype.itemsize and not dtype[0].shape else None
 
 
 def as_bytes(buffer: Any, source: str) -> memoryview:
-    """Return any buffer as flat bytes: `len` of a view of int32 would count a quarter of them."""
+    """Return any buffer as a flat view of bytes, so that `len` counts bytes and not items."""
     try:
         view = memoryview(buffer)
     except (TypeError, ValueError):

@@ -58,7 +58,7 @@ class StreamSpanFormat(StreamWithMetaStorageFormat[Mapping[str, Any], dict[str, 
             spans = [(length, metadata) for length, metadata in fields.pop("spans")]
         except (KeyError, TypeError, ValueError):
             raise RecordError("A record must be a dict of fields and 'spans', a list of (length, metadata).") from None
-        payloads = self._payloads([metadata for _, metadata in spans])
+        payloads = encode_metadata([metadata for _, metadata in spans])
         return join_fields(fields, self.stream_dtype), [length for length, _ in spans], payloads
 
     def unpack(
@@ -69,22 +69,23 @@ class StreamSpanFormat(StreamWithMetaStorageFormat[Mapping[str, Any], dict[str, 
         document_data: Sequence[memoryview],
     ) -> dict[str, Any]:
         """Return a view of each field, with the spans."""
-        spans = self._metadata(document_data, document_shard)
+        spans = _decode_metadata(document_data, document_shard)
         return {**split_fields(stream_data), "span_index": document_index, "spans": spans}
 
-    @staticmethod
-    def _payloads(metadata: Sequence[Any]) -> list[bytes]:
-        return _METADATA._pack_all(metadata)
 
-    @staticmethod
-    def _metadata(payloads: Sequence[memoryview], shards: Ints) -> list[Any]:
-        return list(map(_METADATA.unpack, payloads, shards.tolist()))
+def encode_metadata(metadata: Sequence[Any]) -> list[bytes]:
+    """Return each span's payload."""
+    return _METADATA._pack_all(metadata)
 
-    @classmethod
-    def _joined_metadata(cls, payloads: bytes, edges: Ints, shards: Ints) -> list[Any]:
-        """Decode the payloads between these edges in one call: behind a header, they are a MessagePack array."""
-        array = b"\xdd" + len(shards).to_bytes(4) + payloads[edges[0] : edges[-1]]
-        try:
-            return list(_METADATA.unpack(memoryview(array), 0))
-        except RecordError:  # One by one, the error names the right shard.
-            return cls._metadata([memoryview(payloads)[start:end] for start, end in pairwise(edges)], shards)
+
+def _decode_metadata(payloads: Sequence[memoryview], shards: Ints) -> list[Any]:
+    return list(map(_METADATA.unpack, payloads, shards.tolist()))
+
+
+def decode_joined_metadata(payloads: bytes, edges: Ints, shards: Ints) -> list[Any]:
+    """Decode the payloads between these edges in one call: behind a header, they are a MessagePack array."""
+    array = b"\xdd" + len(shards).to_bytes(4) + payloads[edges[0] : edges[-1]]
+    try:
+        return list(_METADATA.unpack(memoryview(array), 0))
+    except RecordError:  # Decoding them one by one gives an error that names the right shard.
+        return _decode_metadata([memoryview(payloads)[start:end] for start, end in pairwise(edges)], shards)

@@ -1,6 +1,6 @@
 """Lazy batches: the samples of several steps as they were read, made into a step's batch only when it is due.
 
-A read must be large to hide what a plan costs, but finished samples can be a dozen times the size of the stored ones,
+A read must be large to hide what a plan costs, but finished samples can be a dozen times their stored size,
 or thousands of objects for the garbage collector to walk. Made one step at a time, they stay in the processor's cache.
 """
 
@@ -26,17 +26,17 @@ _COPIED_AT_ONCE = 2**19  # Bytes: enough to hide the cost of a call, few enough 
 
 
 class LazyBatch(ABC):
-    """`count` samples. Each may be asked for once, by either method."""
+    """`count` samples that were read. Each sample may be asked for once, as part of a batch or as an item."""
 
     count: int
-    kind: Hashable = "samples"  # Lazy batches of one kind can be merged into one. Those of the kind None cannot.
+    kind: Hashable = "samples"  # Lazy batches of equal kinds can be merged, unless the kind is None.
 
     @abstractmethod
     def batch(self, start: int, stop: int) -> Any:
         """Make some samples into a batch: writable arrays, or a list if they are ragged."""
 
     def widened_batch(self, start: int, stop: int) -> Any:
-        """Make a batch for a caller that will turn the `WIDENED` types into int64. Any of them may be that already."""
+        """Make a batch in which the `WIDENED` types may be int64 already, for a caller that will widen the rest."""
         return self.batch(start, stop)
 
     @abstractmethod
@@ -45,12 +45,12 @@ class LazyBatch(ABC):
 
     @staticmethod
     def merge(parts: Sequence[Any], order: Ints) -> LazyBatch:
-        """Join lazy batches of this kind. Sample i of the result is number `order[i]` of them all."""
+        """Join lazy batches of this kind. Sample i of the result is sample `order[i]` of the parts end to end."""
         samples = list(chain.from_iterable(part.items(0, part.count) for part in parts))
         return listed([samples[number] for number in order.tolist()])
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """Cross to another process as a list of samples, since this one's memory cannot be reached from there."""
+        """Pickle as a list of samples, since another process cannot reach the buffers that were read."""
         return listed, (list(self.items(0, self.count)),)
 
 
@@ -58,7 +58,9 @@ class SampleBatch(LazyBatch):
     """Samples that `make(start, stop)` makes one by one, and that `collate` makes into a batch."""
 
     def __init__(self, count: int, make: Callable[[int, int], Iterable[Any]], collate: Collate) -> None:
-        self.count, self._make, self._collate = count, make, collate
+        self.count = count
+        self._make = make
+        self._collate = collate
 
     def batch(self, start: int, stop: int) -> Any:
         if start == stop and self.count:  # An empty batch has the fields and the shape of a full one.
@@ -81,15 +83,18 @@ def unstacked(batch: Any) -> list[Any]:
 
 
 class ArrayBatch(LazyBatch):
-    """Samples of `width` rows with a dtype, one in each buffer."""
+    """Samples that each have `width` rows of one dtype. Each buffer holds one sample."""
 
     def __init__(self, rows: Buffers, width: int, dtype: np.dtype[Any]) -> None:
-        self.count, self.kind = len(rows), (width, dtype)
-        self._rows, self._width, self._dtype = rows, width, dtype
+        self.count = len(rows)
+        self.kind = (width, dtype)
+        self._rows = rows
+        self._width = width
+        self._dtype = dtype
         self._field = only_field(dtype)
         self._values = dtype if self._field is None else dtype[self._field]
         self._at_once = _COPIED_AT_ONCE // (width * dtype.itemsize)
-        self._copied: tuple[int, int, Any] = (0, -1, None)  # The samples that were copied last, and their range.
+        self._copied: tuple[int, int, Any] = (0, -1, None)  # The range and the arrays of the last samples copied.
 
     def batch(self, start: int, stop: int) -> Any:
         first, last, columns = self._copied
@@ -120,7 +125,7 @@ class ArrayBatch(LazyBatch):
 
 
 def read_only(batch: Any) -> Any:
-    """Protect a batch's arrays, as all stored samples are protected."""
+    """Make a batch's arrays read-only, as all stored samples are."""
     for column in batch.values() if isinstance(batch, dict) else [batch]:
         if isinstance(column, np.ndarray):
             column.flags.writeable = False

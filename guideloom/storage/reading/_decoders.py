@@ -1,31 +1,41 @@
-"""Records joined to a format: from where rows lie to the samples that they make. Readers and views both use these."""
+"""Decoders read rows, and have a storage's format make samples of them. Readers and views both read through these."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from guideloom._core import Ints, running_total
 from guideloom._io import Buffers, Plan, both, coalesced
-from guideloom.storage.formats import StreamNumpyFormat, StreamSpanFormat, only_field, split_fields
+from guideloom.storage._tokenizer import stored_tokenizer
+from guideloom.storage.formats import (
+    StreamNumpyFormat,
+    StreamSpanFormat,
+    decode_joined_metadata,
+    only_field,
+    split_fields,
+)
 from guideloom.storage.reading._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, read_only, unstacked
 from guideloom.storage.shards import Extents, Kind, Location, RecordSource, Segments
 
+if TYPE_CHECKING:
+    from guideloom._ingest.tokenizers import Tokenizer
+
 
 class Reads(NamedTuple):
-    """Rows to make samples of, one for each read."""
+    """The rows to read. Each read of the `extents` becomes one sample."""
 
     extents: Extents
-    width: int | None = None  # The rows of each, if they are equal. A built-in format then decodes a batch at once.
+    width: int | None = None  # The rows in each sample, if all have as many. A batch is then decoded at once.
     collate: Collate = list  # Makes a batch of samples that are decoded one by one.
-    records: Ints | None = None  # The number of each, if they are whole records. Errors name it.
+    records: Ints | None = None  # The samples' record numbers, if they are whole records. Errors name them.
 
 
 class Decoder(ABC):
-    """An open storage."""
+    """An open storage: its records, and the format that decodes them."""
 
     has_array_batches = False  # Whether reads of one width give an `ArrayBatch`.
 
@@ -41,15 +51,25 @@ class Decoder(ABC):
     def close(self) -> None:
         self.source.close()
 
+    def tokenizer(self, given: Any = None) -> "Tokenizer | None":
+        """Return what `stored_tokenizer` does for this dataset. Only the first call reads or loads anything."""
+        if given is None:
+            return self._own_tokenizer
+        return stored_tokenizer(self.location, self.shards.table.schema.attributes, given)
+
+    @cached_property
+    def _own_tokenizer(self) -> "Tokenizer | None":
+        return stored_tokenizer(self.location, self.shards.table.schema.attributes, None)
+
     @abstractmethod
     def read(self, reads: Reads) -> Plan[LazyBatch]:
         """Read a sample for each read, to be decoded when it is due."""
 
     def _unpacked(self, reads: Reads, first: Callable[[int, int], Sequence[Any]], *others: Sequence[Any]) -> LazyBatch:
-        """Have the format's `unpack` make each sample, with one argument from each column.
+        """Have the format's `unpack` make each sample. `first` gives its first argument, and `others` the rest.
 
-        The first column holds the rows. It is asked for them only when they are due, since it checks them: they are
-        then still in the processor's cache when they are used.
+        `first` is called only when the samples are due, because it checks their rows against the checksums. The rows
+        are then still in the processor's cache when they are used.
         """
 
         def make(start: int, stop: int) -> Iterator[Any]:
@@ -85,13 +105,15 @@ class StreamDecoder(Decoder):
         self.has_array_batches = type(storage_format).unpack is StreamNumpyFormat.unpack
 
     def read(self, reads: Reads) -> Plan[LazyBatch]:
-        extents, width = reads.extents, reads.width if self.has_array_batches else None
+        extents = reads.extents
+        width = reads.width if self.has_array_batches else None
         rows = yield from self.shards.rows.read(extents, to_copy=bool(width))
         if width:
             return ArrayBatch(rows, width, self.dtype)
         if self.has_array_batches:
             return SampleBatch(extents.num_reads, partial(self._fields, rows, only_field(self.dtype)), reads.collate)
-        arrays, edges = partial(rows.arrays, self.dtype), extents.edges()
+        arrays = partial(rows.arrays, self.dtype)
+        edges = extents.edges()
         return self._unpacked(reads, arrays, _grouped(extents.lengths, edges), _grouped(extents.shards, edges))
 
     def _fields(self, rows: Buffers, only: str | None, start: int, stop: int) -> list[Any]:
@@ -102,7 +124,8 @@ class StreamDecoder(Decoder):
 
 class SpanDecoder(Decoder):
     def read(self, reads: Reads) -> Plan[LazyBatch]:
-        extents, width = reads.extents, reads.width if type(self.format).unpack is StreamSpanFormat.unpack else None
+        extents = reads.extents
+        width = reads.width if type(self.format).unpack is StreamSpanFormat.unpack else None
         reading = self.shards.rows.read(extents, to_copy=bool(width))
         rows, (spans, request) = yield from both(reading, self.shards.spans_in(extents))
         edges = spans.reads.searchsorted(np.arange(extents.num_reads + 1))  # Each read's first span.
@@ -111,7 +134,8 @@ class SpanDecoder(Decoder):
             fields = ArrayBatch(rows, width, self.dtype)
             return _SpanBatch(fields, width, spans, edges, payloads, running_total(request.sizes))
         views = (yield from request.read()).views()
-        arrays, shards = partial(rows.arrays, self.dtype), _grouped(spans.shards, edges)
+        arrays = partial(rows.arrays, self.dtype)
+        shards = _grouped(spans.shards, edges)
         indices = [read_only(np.arange(len(own), dtype=np.int32).repeat(own)) for own in _grouped(spans.lengths, edges)]
         return self._unpacked(reads, arrays, shards, indices, _grouped(views, edges))
 
@@ -133,15 +157,21 @@ class _SpanBatch(LazyBatch):
     def __init__(
         self, fields: ArrayBatch, width: int, spans: Segments, firsts: Ints, payloads: bytes, edges: Ints
     ) -> None:
-        self.count, self._fields, self._width = fields.count, fields, width
-        self._spans, self._firsts, self._payloads, self._edges = spans, firsts, payloads, edges
+        self.count = fields.count
+        self._fields = fields
+        self._width = width
+        self._spans = spans
+        self._firsts = firsts
+        self._payloads = payloads
+        self._edges = edges
         self._numbers = (np.arange(len(spans.reads)) - self._firsts[spans.reads]).astype(np.int32)
 
     def batch(self, start: int, stop: int) -> dict[str, Any]:
         first, last = self._firsts[start], self._firsts[stop]
         index = self._numbers[first:last].repeat(self._spans.lengths[first:last]).reshape(stop - start, self._width)
-        edges, shards = self._edges[first : last + 1], self._spans.shards[first:last]
-        metadata = StreamSpanFormat._joined_metadata(self._payloads, edges, shards)
+        edges = self._edges[first : last + 1]
+        shards = self._spans.shards[first:last]
+        metadata = decode_joined_metadata(self._payloads, edges, shards)
         spans = _grouped(metadata, (self._firsts[start : stop + 1] - first).tolist())
         return {**self._fields.batch(start, stop), "span_index": index, "spans": spans}
 

@@ -10,22 +10,24 @@ from guideloom._core import Ints, cut_evenly, running_total
 from guideloom._io import run
 from guideloom.storage.shards import Extents, RecordSource, ShardTable
 
-_PART_BYTES, _PART_RECORDS = 2**28, 2**20
+_PART_BYTES = 2**28
+_PART_RECORDS = 2**20
 _CHUNK_BYTES = 2**20
 
 
 class Part(NamedTuple):
     """A run of one shard's records: what a worker does at once."""
 
-    number: int
-    size: int
+    number: int  # Among the parts of all the job's datasets.
+    size: int  # Roughly, in bytes.
     dataset: int
     shard: int
-    first: int  # Within the dataset.
+    first: int  # The number of its first record within the dataset.
     stop: int
 
 
 def parts_of(tables: Sequence[ShardTable]) -> list[Part]:
+    """Cut some datasets into parts. Jobs store results by a part's number, so the cuts must never change."""
     parts: list[Part] = []
     for dataset, table in enumerate(tables):
         firsts = running_total(table.records).tolist()
@@ -40,7 +42,8 @@ def parts_of(tables: Sequence[ShardTable]) -> list[Part]:
 
 def read_part(source: RecordSource, part: Part, advance: Callable[[int], None]) -> Iterator[tuple[int, Any, Ints]]:
     """Yield a part in chunks: the first record's number, the rows, and where in them each record begins."""
-    shards, one = source.shards, np.array([part.shard])
+    shards = source.shards
+    one = np.array([part.shard])
     offsets = run(
         shards.record_offsets(part.shard, part.first - shards.first_record[part.shard], part.stop - part.first)
     )

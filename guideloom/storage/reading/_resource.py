@@ -14,7 +14,7 @@ R = TypeVar("R", bound=Closable)
 
 
 class Resource(Generic[R]):
-    """Holds what `opener` gives between open and close. Pickled while open, it opens itself again on arrival."""
+    """Holds what `opener` returns, from open until close. If it is pickled while open, it opens again when loaded."""
 
     def __init__(self, opener: Callable[[], R]) -> None:
         self._opener = opener
@@ -32,7 +32,8 @@ class Resource(Generic[R]):
             self._held = self._opener()
 
     def _release(self) -> None:
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         if held is not None:
             held.close()
 
@@ -40,7 +41,8 @@ class Resource(Generic[R]):
         return self._opener, self._held is not None
 
     def __setstate__(self, state: tuple[Any, bool]) -> None:
-        self._opener, self._held = state[0], state[0]() if state[1] else None
+        self._opener, was_open = state
+        self._held = self._opener() if was_open else None
 
 
 def held_by(resource: Resource[R]) -> R:

@@ -9,24 +9,26 @@ from msgspec.structs import replace
 
 from guideloom._core import Ints, Progress, cut_evenly
 from guideloom._io import run
-from guideloom.storage import columns as _columns
 from guideloom.storage._tokenizer import BUILD_FOLDER, TOKENIZER_FILE, tokenizer_copy
 from guideloom.storage.columns import ColumnStore
 from guideloom.storage.shards import Chunk, ChunkSource, Location, RecordSource, write_guideloom
 
 _JOB = "copy"
-_SHARD_BYTES, _CHUNK_BYTES = 2**28, 2**24
-_PER_RECORD = 64  # What a record counts for beyond its rows, so that a chunk of tiny ones is bounded too.
+_SHARD_BYTES = 2**28
+_CHUNK_BYTES = 2**24
+_PER_RECORD = 64  # Bytes that a record counts for beyond its rows, so that a chunk of tiny records is bounded too.
 
 
 def copy_records(
-    source: RecordSource, store: ColumnStore, target: Location, overwrite: bool, progress: Progress | None
+    source: RecordSource, store: ColumnStore, target: Location, overwrite: bool, progress: Progress
 ) -> None:
-    shards, dataset, columns = source.shards, store.location, store.columns()
+    """Write a source's records to `target`, with their origins, their columns and the dataset's tokenizer."""
+    shards = source.shards
+    columns = store.columns()
     for column in columns:
         store.refuse_stale(column)
-    row_bytes = run(source.record_starts()) * shards.dtype.itemsize
-    costs = row_bytes + _PER_RECORD * np.arange(len(row_bytes))
+    byte_offsets = run(source.record_starts()) * shards.dtype.itemsize
+    costs = byte_offsets + _PER_RECORD * np.arange(len(byte_offsets))
     edges = cut_evenly(costs, _SHARD_BYTES)
 
     def chunks(shard: int) -> Iterator[Chunk]:
@@ -35,33 +37,35 @@ def copy_records(
             yield _chunk(source, np.arange(start, stop))
 
     def finish() -> None:
-        if definition := tokenizer_copy(dataset):
+        if definition := tokenizer_copy(store.location):
             target.child(BUILD_FOLDER).directory().publish(TOKENIZER_FILE, definition, replace=True)
         if columns:
-            copied = ColumnStore.of(target, target.claimed_table())
-            for column in columns:
-                if dedup := store.dedup_run_for(column, target):  # Copies of two selections may share records.
-                    dedup = replace(dedup, name=f"{dedup.name} {source.fingerprint}")
-                how = _columns.Write(overwrite, _JOB, {column.name: dedup})
-                _write_column(
-                    copied, column.name, _columns.RecordColumns(source, store).column(column.name), edges, how
-                )
+            _copy_columns(source, store, columns, target, edges, overwrite)
 
-    sizes, name = np.diff(row_bytes[edges]).tolist(), source.fingerprint
-    schema = shards.table.schema
-    data = ChunkSource(dataset.path, schema, name, sizes, chunks, options=name, verb="copy", finish=finish)
+    sizes = np.diff(byte_offsets[edges]).tolist()
+    name = source.fingerprint
+    data = ChunkSource(store.path, shards.table.schema, name, sizes, chunks, options=name, verb="copy", finish=finish)
     write_guideloom(data, target, progress)
 
 
-def _write_column(store: ColumnStore, name: str, values: Any, edges: Ints, how: "_columns.Write") -> None:
-    table = _columns.table_of({name: values})
-    _columns.write_columns(
-        store, table.schema, lambda: (table[start:stop] for start, stop in pairwise(edges.tolist())), how
-    )
+def _copy_columns(
+    source: RecordSource, store: ColumnStore, columns: list[Any], target: Location, edges: Ints, overwrite: bool
+) -> None:
+    """Write the columns for the copy, whose shards begin at the records in `edges`."""
+    from guideloom.storage.columns import RecordColumns, Write, table_of, write_columns
+
+    copied = ColumnStore.of(target, target.claimed_table())
+    for column in columns:
+        if dedup := store.dedup_run_for(column, target):  # Copies of two selections may share records.
+            dedup = replace(dedup, name=f"{dedup.name} {source.fingerprint}")
+        table = table_of({column.name: RecordColumns(source, store).column(column.name)})
+        by_shard = [table[start:stop] for start, stop in pairwise(edges.tolist())]
+        write_columns(copied, table.schema, by_shard.copy, Write(overwrite, _JOB, {column.name: dedup}))
 
 
 def _chunk(source: RecordSource, positions: Ints) -> Chunk:
-    shards, extents = source.shards, run(source.records(positions))
+    shards = source.shards
+    extents = run(source.records(positions))
     rows = run(shards.rows.read_runs(extents)).joined(shards.dtype)
     origins = run(shards.stored_origins(run(source.numbers(positions))))
     chunk = Chunk(rows, extents.lengths.tolist(), origins=origins if any(origins) else None)

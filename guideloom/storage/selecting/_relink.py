@@ -31,7 +31,8 @@ def relink(
 
     Give `columns_dir` if the selection has a folder of columns, and that has moved too.
     """
-    home, place = Location(selection, storage_options), Location(dataset, storage_options)
+    home = Location(selection, storage_options)
+    place = Location(dataset, storage_options)
     with closing(home.open()) as shards:
         if shards.table.schema.format != SELECTION:
             raise SchemaError(f"{home.path} is no saved selection. Name the selection first, and then its dataset.")

@@ -1,6 +1,6 @@
-"""Many small records at once, for the built-in stream formats, whose cost is otherwise Python's for each record.
+"""Writing many records at once, which saves Python's overhead for each small record.
 
-This only ever takes a short cut. Whatever is unusual or wrong is left to `append`, which has the one set of rules.
+`encode_together` is only a shortcut. It leaves any unusual or wrong record to `_encoding`, which has all the rules.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._core import Ints, running_total
-from guideloom.storage.formats import StreamNumpyFormat, StreamSpanFormat, join_fields
+from guideloom.storage.formats import StreamNumpyFormat, StreamSpanFormat, encode_metadata, join_fields
 from guideloom.storage.writing._encoding import Encoded
 
 _MEAN_ROWS = 8192  # Records longer than this gain nothing from being joined.
@@ -54,13 +54,14 @@ def encode_together(storage_format: Any, records: Sequence[Any]) -> Encoded | No
         return None
     try:
         rows, lengths = _rows(records, storage_format.stream_dtype, extra_keys=1 if with_spans else 0)
-        spans, payloads = _spans(records, lengths, storage_format) if with_spans else ([], [])
+        spans, payloads = _spans(records, lengths) if with_spans else ([], [])
     except (ValueError, TypeError, KeyError):
         return None
     return rows, lengths, spans, payloads
 
 
 def _expect(usual: bool) -> None:
+    """Give up the shortcut unless the records are as usual."""
     if not usual:
         raise ValueError
 
@@ -68,7 +69,8 @@ def _expect(usual: bool) -> None:
 def _rows(records: Sequence[Any], dtype: np.dtype[Any], extra_keys: int) -> tuple[Any, list[int]]:
     names = dtype.names or ()
     _expect(bool(names) and {*map(type, records)} == {dict} and {*map(len, records)} == {len(names) + extra_keys})
-    fields, lengths = {}, list(map(len, map(itemgetter(names[0]), records)))
+    fields = {}
+    lengths = list(map(len, map(itemgetter(names[0]), records)))
     _expect(sum(lengths) < _MEAN_ROWS * len(records))
     for name in names:
         columns = list(map(itemgetter(name), records))
@@ -77,10 +79,10 @@ def _rows(records: Sequence[Any], dtype: np.dtype[Any], extra_keys: int) -> tupl
     return join_fields(fields, dtype), lengths
 
 
-def _spans(records: Sequence[Any], lengths: list[int], storage_format: StreamSpanFormat) -> tuple[list[int], list[Any]]:
+def _spans(records: Sequence[Any], lengths: list[int]) -> tuple[list[int], list[Any]]:
     lists = [record["spans"] for record in records]
     _expect({*map(type, lists)} == {list})
     spans, metadata = zip(*chain.from_iterable(lists), strict=True)
     _expect({*map(type, spans)} == {int} and 0 <= min(spans) <= max(spans) <= max(lengths))
     _expect(np.array_equal(running_total(spans)[running_total(list(map(len, lists)))], running_total(lengths)))
-    return list(spans), storage_format._payloads(metadata)
+    return list(spans), encode_metadata(metadata)

@@ -23,14 +23,17 @@ def checked_attributes(given: Mapping[str, Any] | None) -> tuple[dict[str, Any],
     """Return the attributes as they will be read back, and their tokenizer's tokenizer.json, if it has one."""
     if not isinstance(given, Mapping | None) or not all(type(name) is str for name in given or ()):
         raise TypeError(f"attributes must be a dict with string keys, not {reprlib.repr(given)}.")
-    attributes, definition = dict(given or {}), None
+    attributes = dict(given or {})
+    definition = None
     if not isinstance(attributes.get("tokenizer", {}), Mapping):
         from guideloom._ingest.tokenizers import load_tokenizer
 
         tokenizer = load_tokenizer(attributes["tokenizer"])
-        attributes["tokenizer"], definition = tokenizer.identity(), tokenizer.definition
+        attributes["tokenizer"] = tokenizer.identity()
+        definition = tokenizer.definition
     attributes = dict(map(_through_json, attributes.items()))
-    if (size := len(_JSON.pack(attributes))) > _MAX_ATTRIBUTES_BYTES:
+    size = len(_JSON.pack(attributes))
+    if size > _MAX_ATTRIBUTES_BYTES:
         raise ValueError(
             f"attributes take {size:,} bytes as JSON, and the limit is {_MAX_ATTRIBUTES_BYTES:,}. "
             "Keep large values in a file of their own."
@@ -71,7 +74,7 @@ class Origin(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=
 
 
 def encode_origin(origin: Any, name: str = "origin") -> bytes:
-    """Check a user's dict, and return it as JSON. None takes no bytes."""
+    """Check an origin that a user gave, and return it as JSON. None becomes no bytes."""
     if origin is None:
         return b""
     try:

@@ -1,4 +1,4 @@
-"""The writer that users hold: it has records encoded and checked, and hands them to the shard files."""
+"""The writer that users hold. It checks and encodes records, and hands them to a `ShardWriter`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -17,7 +17,9 @@ from guideloom.storage.writing._metadata import encode_origin, encode_origins, r
 In = TypeVar("In")
 
 _TOGETHER = 512  # Records of a list that are encoded at once.
-_ONE_EACH = "Call storage.sync_writer() in each process, with shards of its own, or send the records back to one."
+_USE_A_WRITER_EACH = (
+    "Call storage.sync_writer() in each process, with shards of its own, or send the records back to one."
+)
 
 
 class Writer(Generic[In]):
@@ -36,8 +38,12 @@ class Writer(Generic[In]):
         storage_format: Any,
         tokenizer_json: bytes | None,
     ) -> None:
-        self._location, self._schema, self._encode, self._overwrite = location, schema, encode, overwrite
-        self._format, self._tokenizer_json = storage_format, tokenizer_json
+        self._location = location
+        self._schema = schema
+        self._encode = encode
+        self._overwrite = overwrite
+        self._format = storage_format
+        self._tokenizer_json = tokenizer_json
         self._shards: ShardWriter | None = None
         self._owner = 0  # The process that opened it.
         self._written: dict[int, tuple[int, int]] | None = None  # Once closed, each committed shard's rows and records.
@@ -53,12 +59,14 @@ class Writer(Generic[In]):
     def _in_another_process(self) -> ClosedError:
         return ClosedError(
             f"The writer of {self._location.path} was opened by another process, which would never see these records. "
-            f"{_ONE_EACH}"
+            f"{_USE_A_WRITER_EACH}"
         )
 
     def __getstate__(self) -> dict[str, Any]:
         if self._shards is not None:
-            raise TypeError(f"The writer of {self._location.path} is open, so it cannot be pickled. {_ONE_EACH}")
+            raise TypeError(
+                f"The writer of {self._location.path} is open, so it cannot be pickled. {_USE_A_WRITER_EACH}"
+            )
         return self.__dict__
 
     def open(self) -> Self:
@@ -72,7 +80,8 @@ class Writer(Generic[In]):
             if self._tokenizer_json:
                 folder = self._location.child(BUILD_FOLDER).directory()
                 folder.publish(TOKENIZER_FILE, self._tokenizer_json, replace=True)
-            self._shards, self._owner = shards, os.getpid()
+            self._shards = shards
+            self._owner = os.getpid()
         elif self._owner != os.getpid():
             raise self._in_another_process()
         return self
@@ -82,16 +91,17 @@ class Writer(Generic[In]):
 
         `origin` has any of "file", "line" and "id". `trace` and `guideloom show` give it back.
         """
-        shards, origins = self._opened, None if origin is None else [encode_origin(origin)]
+        shards = self._opened
+        origins = None if origin is None else [encode_origin(origin)]
         rows, lengths, spans, payloads = self._encode(data)
         shards.add(shard, rows, lengths, spans=spans, payloads=payloads, origins=origins)
 
     def extend(
         self, shard: int, records: Iterable[In], *, origins: Iterable[Mapping[str, Any] | None] | None = None
     ) -> None:
-        """Append each record in turn. If one is refused, those before it stay. A list of them is quickest.
+        """Append each record in turn. If a record is refused, the earlier records stay. A list is quickest.
 
-        `origins` has an origin, or None, for each record. If `records` has a length, they are all checked first.
+        `origins` has an origin, or None, for each record. If `records` has a length, all origins are checked first.
         """
         for name, given in (("records", records), ("origins", origins)):
             if isinstance(given, str | bytes | Mapping):
@@ -104,12 +114,6 @@ class Writer(Generic[In]):
             own = None if encoded is None else encoded[start : start + len(lengths)]
             self._opened.add(shard, rows, lengths, spans=spans, payloads=payloads, origins=own)
             start += len(lengths)
-
-    def _extend_encoded(self, shard: int, records: list[Encoded], origins: list[Any]) -> None:
-        """Append records that this writer's storage has encoded already, one by one."""
-        shards, encoded = self._opened, encode_origins(origins, len(records))
-        for (rows, lengths, spans, payloads), origin in zip(records, encoded, strict=True):
-            shards.add(shard, rows, lengths, spans=spans, payloads=payloads, origins=[origin])
 
     def _extend_in_step(self, shard: int, records: Iterable[In], origins: Iterable[Any]) -> None:
         ended: Any = object()
@@ -151,10 +155,6 @@ class Writer(Generic[In]):
         """
         self._opened.commit(shard, may_go_on=True)
 
-    def _begin(self, shard: int) -> None:
-        """Open a shard, so that closing commits it even without records."""
-        self._opened.begin(shard)
-
     def close(self) -> None:
         """Commit every shard that is still open."""
         self._end(commit=True)
@@ -166,7 +166,8 @@ class Writer(Generic[In]):
             if commit:
                 raise self._in_another_process()
             return
-        shards, self._shards = self._shards, None
+        shards = self._shards
+        self._shards = None
         try:
             if commit:
                 shards.commit_all()

@@ -142,7 +142,7 @@ def test_tensors_of_bfloat16(storage):
 
 def test_an_interrupted_write_leaves_the_old_column(storage, monkeypatch):
     storage.add_column("score", [1, 2, 3, 4])
-    rename = gl.storage.shards._disk.rename
+    rename = gl.storage.shards.directory._disk.rename
 
     def stop_at_the_record(source, target):
         if target.endswith("score.json"):
@@ -150,7 +150,7 @@ def test_an_interrupted_write_leaves_the_old_column(storage, monkeypatch):
         rename(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(gl.storage.shards._disk, "rename", stop_at_the_record)
+        patch.setattr(gl.storage.shards.directory._disk, "rename", stop_at_the_record)
         storage.add_column("score", [5, 6, 7, 8], overwrite=True)
     assert storage.column("score").tolist() == [1, 2, 3, 4]
     assert gl.verify(storage.storage_dir) == []
@@ -206,3 +206,13 @@ def test_other_tools_files_keep_columns_in_a_folder_of_the_users(storage, tmp_pa
     assert gl.verify(tmp_path / "some") == []
     next((tmp_path / "notes" / "score").iterdir()).unlink()
     assert len(gl.verify(path, columns_dir=tmp_path / "notes")) == 1
+
+
+def test_a_join_reports_each_file_and_each_shard(tmp_path):
+    storage = token_storage(tmp_path / "data", [[[1]], [[2]], [[3]]])
+    (tmp_path / "a.csv").write_text("record,score\n0,5\n1,6\n")
+    (tmp_path / "b.csv").write_text("record,score\n2,7\n")
+    for _ in range(2):  # The second join goes through the shards twice, to compare the values first.
+        steps = []
+        storage.join_columns(tmp_path / "*.csv", on="record", progress=lambda *step: steps.append(step))  # noqa: B023
+        assert steps == sorted(steps) and set(steps) == {(done, 5) for done in range(6)}

@@ -14,9 +14,8 @@ import pytest
 from support import cli, token_storage
 
 import guideloom as gl
-from guideloom.storage.columns._store import ColumnStore
-from guideloom.storage.shards._bucket import BucketDirectory
-from guideloom.storage.shards._directory import LocalDirectory
+from guideloom.storage.columns import ColumnStore
+from guideloom.storage.shards.directory import BucketDirectory, LocalDirectory
 
 SHARDS = [[[1], [2]], [[3], [4]]]
 
@@ -214,7 +213,7 @@ def test_a_part_cannot_change_the_kind_of_the_other_values(storage):
 
 def test_a_join_that_stopped_between_two_columns_is_run_again_as_it_was(storage, monkeypatch):
     table = {"record": range(4), "a": [1, 2, 3, 4], "b": list("wxyz")}
-    rename = gl.storage.shards._disk.rename
+    rename = gl.storage.shards.directory._disk.rename
 
     def full_disk(source, target):
         if target.endswith("b.json"):
@@ -222,7 +221,7 @@ def test_a_join_that_stopped_between_two_columns_is_run_again_as_it_was(storage,
         rename(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
-        patch.setattr(gl.storage.shards._disk, "rename", full_disk)
+        patch.setattr(gl.storage.shards.directory._disk, "rename", full_disk)
         storage.join_columns(table, on="record")
     storage.join_columns(table, on="record")
     assert (storage.column("a").tolist(), storage.column("b").tolist()) == (table["a"], table["b"])
@@ -230,7 +229,7 @@ def test_a_join_that_stopped_between_two_columns_is_run_again_as_it_was(storage,
 
 def test_without_locks_one_of_two_copies_into_a_folder_is_refused(storage, tmp_path):
     with (
-        mock.patch("guideloom.storage.shards._disk.lock", return_value=None),
+        mock.patch("guideloom.storage.shards.directory._disk.lock", return_value=None),
         before_call(LocalDirectory, ["publish"], 0, lambda: storage.take([0]).save(tmp_path / "copy", copy=True)),
         pytest.raises(gl.ShardExistsError),
     ):

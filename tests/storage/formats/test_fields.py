@@ -1,6 +1,5 @@
 """`DocumentFieldsFormat` gives back what it was given, copies nothing large, and refuses the rest."""
 
-import copy
 import enum
 import io
 import pickle
@@ -8,6 +7,7 @@ import random
 import tracemalloc
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ def stored(folder, records):
 def test_everything_comes_back_as_it_was_without_an_argument(tmp_path):
     with stored(tmp_path, [RECORD, {}]).sync_reader() as reader:
         records = reader.read_many([0, 1])
-    for found in (records, pickle.loads(pickle.dumps(records)), copy.deepcopy(records)):
+    for found in (records, pickle.loads(ForkingPickler.dumps(records))):
         assert_same(found, [RECORD, {}])
 
 
@@ -139,10 +139,31 @@ def test_damaged_records_are_refused():
     assert refused > 1000
 
 
-def test_only_read_only_views_of_bytes_can_be_pickled():
+def test_only_multiprocessing_pickles_views_and_only_read_only_views_of_bytes(tmp_path):
+    record = stored(tmp_path, [{"file": b"PNG"}])[0]
+    with pytest.raises(TypeError, match="cannot pickle"):
+        pickle.dumps(record)
     for view in (memoryview(bytearray(4)), memoryview(bytes(4)).cast("i"), memoryview(bytes(4)).cast("B", (2, 2))):
         with pytest.raises(TypeError, match="cannot pickle"):
-            pickle.dumps(view)
+            ForkingPickler.dumps(view)
+
+
+def test_a_record_with_views_can_be_stored_as_a_pickle(tmp_path):
+    pickles = gl.DocumentStorage(tmp_path / "pickles", gl.DocumentPickleFormat())
+    with pickles.sync_writer() as writer:
+        writer.extend(0, stored(tmp_path / "fields", [{"file": b"PNG"}]))
+    assert_same(pickles[:], [{"file": b"PNG"}])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_views_come_back_from_torchs_workers(tmp_path, start_method):
+    torch = pytest.importorskip("torch")
+    records = [{"file": bytes([n]) * n} for n in range(4)]
+    storage = stored(tmp_path, records)
+    both = torch.utils.data.ConcatDataset([storage, gl.DocumentDataset(storage)])
+    options = {"num_workers": 1, "multiprocessing_context": start_method, "timeout": 300}
+    assert_same(list(torch.utils.data.DataLoader(both, 4, collate_fn=list, **options)), [records, records])
 
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "parallel_method": "process"}])

@@ -8,7 +8,7 @@ import xxhash
 from guideloom.errors import FormatVersionError, ShardCorruptError
 from guideloom.storage.shards import Field, Link
 
-DEDUP = "dedup"  # How the job of a column begins, if that marks copies across some datasets.
+DEDUP = "dedup"  # The start of `Column.job` for the columns that `dedup` writes.
 _VERSION = 1
 
 
@@ -39,16 +39,18 @@ class DedupRun(msgspec.Struct, frozen=True):
     """What marks of copies depend on, besides their own dataset."""
 
     name: str  # Equal in all datasets of one run.
-    earlier: list[Compared]  # The datasets that came before this one. Later ones decide none of its marks.
+    earlier: list[Compared]  # The datasets that came before this dataset. Later datasets decide none of its marks.
     flaw: str | None = None  # Why the marks are known to miss copies.
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One commit of a column."""
+
     name: str
     type: str  # For people to read.
     arrow_schema: bytes
-    missing: int
-    job: str | None  # Names the work that made it, if doing that again may replace it unasked.
+    missing: int  # How many records have no value.
+    job: str | None  # The job that wrote it. A rerun of that job may replace it without `overwrite`.
     pieces: list[Piece]
     generation: int = 0  # The number of its commit. Release 0.2.0 stored none.
     dedup: DedupRun | None = None
@@ -63,7 +65,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.dedup
 
 
-class _Envelope(msgspec.Struct):
+class _ColumnEnvelope(msgspec.Struct):
     version: int
     xxh3: str
     column: msgspec.Raw
@@ -71,12 +73,12 @@ class _Envelope(msgspec.Struct):
 
 def encode(column: Column) -> bytes:
     body = msgspec.json.encode(column)
-    return msgspec.json.encode(_Envelope(_VERSION, xxhash.xxh3_64_hexdigest(body), msgspec.Raw(body)))
+    return msgspec.json.encode(_ColumnEnvelope(_VERSION, xxhash.xxh3_64_hexdigest(body), msgspec.Raw(body)))
 
 
 def decode(data: bytes, path: str) -> Column:
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        envelope = msgspec.json.decode(data, type=_Envelope)
+        envelope = msgspec.json.decode(data, type=_ColumnEnvelope)
         if envelope.version > _VERSION:
             raise FormatVersionError(f"{path} has a column of version {envelope.version}. Upgrade GuideLoom.")
         if envelope.version == _VERSION and xxhash.xxh3_64_hexdigest(envelope.column) == envelope.xxh3:
