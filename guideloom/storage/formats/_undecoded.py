@@ -6,16 +6,24 @@ from guideloom.errors import SchemaError
 from guideloom.storage.formats._base import DocumentStorageFormat, StreamWithMetaStorageFormat
 
 
-def _refuse(*_: Any) -> NoReturn:
-    raise SchemaError(
+def _cannot_decode() -> SchemaError:
+    return SchemaError(
         "This storage was opened with decode=False, and its records are pickles or in a format of your own. To read "
         "or write them, open it with allow_pickle=True or with your storage_format."
     )
 
 
 class UndecodedDocuments(DocumentStorageFormat[Any, Any]):
-    pack = unpack = _refuse
+    def pack(self, data: Any) -> NoReturn:
+        raise _cannot_decode()
+
+    def unpack(self, encoded_data: memoryview, shard: int) -> NoReturn:
+        raise _cannot_decode()
 
 
 class UndecodedSpans(StreamWithMetaStorageFormat[Any, Any, Any]):
-    pack_spans = unpack = _refuse
+    def pack_spans(self, data: Any) -> NoReturn:
+        raise _cannot_decode()
+
+    def unpack(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise _cannot_decode()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -47,19 +47,19 @@ class Decoder(ABC):
         self.dtype = source.shards.dtype
         self.format = storage_format
         self.made_by = made_by  # How a selection's records were chosen, or None for a whole dataset.
+        self._own_tokenizer: Tokenizer | None = None
 
     def close(self) -> None:
         self.source.close()
 
     def tokenizer(self, given: Any = None) -> "Tokenizer | None":
         """Return what `stored_tokenizer` does for this dataset. Only the first call reads or loads anything."""
-        if given is None:
-            return self._own_tokenizer
-        return stored_tokenizer(self.location, self.shards.table.schema.attributes, given)
-
-    @cached_property
-    def _own_tokenizer(self) -> "Tokenizer | None":
-        return stored_tokenizer(self.location, self.shards.table.schema.attributes, None)
+        attributes = self.shards.table.schema.attributes
+        if given is not None:
+            return stored_tokenizer(self.location, attributes, given)
+        if self._own_tokenizer is None:
+            self._own_tokenizer = stored_tokenizer(self.location, attributes, None)
+        return self._own_tokenizer
 
     @abstractmethod
     def read(self, reads: Reads) -> Plan[LazyBatch]:
