@@ -1,9 +1,12 @@
-"""What knows nothing of datasets: argument checks, index arithmetic, collation, workers and the kernels."""
+"""What knows nothing of datasets: argument checks, index arithmetic, collation and progress bars.
 
+`workers` runs tasks on threads and processes, and its names are offered here too. `kernels` has the hot loops.
+"""
+
+from guideloom._core._allocator import keep_freed_memory
 from guideloom._core._callers import calling_frames
 from guideloom._core._checks import checked_indices, flag, whole_number
 from guideloom._core._collate import cut, is_arrays, map_leaves, pad, rebuild, stack, stack_leaves
-from guideloom._core._cpus import default_workers, usable_cpus
 from guideloom._core._dtypes import (
     SMALL_FLOATS,
     as_array,
@@ -17,15 +20,18 @@ from guideloom._core._dtypes import (
 from guideloom._core._imports import lazy_names, require
 from guideloom._core._indices import Ints, cut_evenly, distinct, groups, pick_groups, ranges, running_total
 from guideloom._core._paths import common_folder
-from guideloom._core._pickling import pickled, reduce_memoryview
-from guideloom._core._process import PerProcess, keep_freed_memory
+from guideloom._core._per_process import PerProcess
 from guideloom._core._progress import Progress, ProgressArgument, progress_bar, shown
-from guideloom._core._workers import (
+from guideloom._core.workers import (
     LastingProcesses,
     Workers,
+    default_workers,
     in_background,
     in_parallel,
     on_worker_thread,
+    pickled,
+    reduce_memoryview,
     seed_globals,
     seeded,
+    usable_cpus,
 )

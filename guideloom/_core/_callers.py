@@ -6,7 +6,7 @@ from types import FrameType
 
 
 def calling_frames(module: str) -> Iterator[FrameType]:
-    """Yield this thread's frames whose code belongs to a module, from the innermost on."""
+    """Yield the frames on this thread's stack whose code is in the named module, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_globals.get("__name__") == module:

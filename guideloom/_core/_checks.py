@@ -9,7 +9,7 @@ from guideloom._core._indices import Ints
 
 
 def whole_number(name: str, value: Any, minimum: int = 0, maximum: int | None = None) -> int:
-    """Return an argument as a Python int, or say what is wrong with it."""
+    """Return an integer argument as a Python int. Raise an error that names it if it is no integer, or out of range."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     number = operator.index(value)
@@ -21,14 +21,14 @@ def whole_number(name: str, value: Any, minimum: int = 0, maximum: int | None = 
 
 
 def flag(name: str, value: Any) -> bool:
-    """Return an argument that must be True or False: the string "false" would count as true."""
+    """Return an argument that must be True or False. Anything else is refused, since "false" would count as true."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
 
 def checked_indices(indices: Any, length: int, *, negative: bool = False) -> Ints:
-    """Return indices as an int64 array within [0, length). With `negative`, -1 is the last."""
+    """Return indices as an int64 array within [0, length). With `negative`, -1 stands for the last index."""
     array = np.asarray(indices if hasattr(indices, "__len__") or np.isscalar(indices) else [*indices])
     if array.size == 0:
         return array.astype(np.int64)

@@ -1,4 +1,4 @@
-"""Samples into batches, and batches into smaller ones."""
+"""Stacking samples into batches, and cutting batches into smaller batches."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,8 @@ _NUMBER = (int, float, complex, np.number, np.bool_)
 
 
 class _RaggedError(Exception):
+    """Samples differ in structure or shape, so they cannot be stacked."""
+
     pass
 
 
@@ -22,7 +24,7 @@ def is_arrays(sample: Any) -> bool:
 
 
 def rebuild(like: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
-    """Make a tuple of the same kind, named or not."""
+    """Return `values` as the same kind of tuple as `like`, which may be a named tuple."""
     return type(like)(*values) if hasattr(like, "_fields") else tuple(values)
 
 
@@ -55,8 +57,8 @@ def _stack(values: Sequence[Any]) -> Any:
         return np.stack(values) if isinstance(first, np.ndarray) else sys.modules["torch"].stack(list(values))
     if all(map(_is_number, values)):
         array = np.array(values)
-        exact = array.dtype != object and (array.dtype.kind != "f" or not all(type(value) is int for value in values))
-        return array if exact else list(values)
+        is_rounded = array.dtype.kind == "f" and all(type(value) is int for value in values)
+        return list(values) if is_rounded or array.dtype == object else array
     return list(values)
 
 
@@ -68,7 +70,7 @@ def _is_number(value: Any) -> bool:
 
 
 def cut(batch: Any, start: int, stop: int) -> Any:
-    """Return some samples of a stacked batch, without copying arrays."""
+    """Return the samples from `start` to `stop` of a stacked batch, without copying arrays."""
     if type(batch) is dict:
         return {key: cut(value, start, stop) for key, value in batch.items()}
     if isinstance(batch, tuple):
@@ -77,7 +79,7 @@ def cut(batch: Any, start: int, stop: int) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
-    """Apply a function to everything in nested dicts and tuples."""
+    """Apply a function to each value in nested dicts and tuples, and keep their structure."""
     if isinstance(batch, dict):
         return {key: map_leaves(function, value) for key, value in batch.items()}
     if isinstance(batch, tuple):
@@ -86,7 +88,7 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def stack_leaves(samples: Sequence[Any], *, number_lists: bool = True, path: str = "record") -> Any:
-    """Stack every leaf into a NumPy array, text and objects too, or say which leaf is ragged.
+    """Stack every leaf into a NumPy array, text and objects too. Raise an error that names a ragged leaf.
 
     Dicts, tuples and lists keep their structure, except that with `number_lists` a list of numbers is a leaf.
     """
@@ -121,14 +123,13 @@ def _stack_numbers(samples: Sequence[Any], path: str) -> Any:
     except ValueError:
         _check_alike(samples, np.shape, path, "shape")
         raise
-    # Numbers beside text would become text, and integers beyond int64 would be rounded.
-    changed = (array.dtype.kind in "SU" and isinstance(samples[0], _NUMBER)) or (
-        array.dtype.kind == "f" and all(type(sample) is int for sample in samples)
-    )
-    return np.fromiter(samples, object, len(samples)) if changed else array
+    became_text = array.dtype.kind in "SU" and isinstance(samples[0], _NUMBER)
+    is_rounded = array.dtype.kind == "f" and all(type(sample) is int for sample in samples)  # Beyond int64.
+    return np.fromiter(samples, object, len(samples)) if became_text or is_rounded else array
 
 
 def _check_alike(samples: Sequence[Any], feature: Callable[[Any], Any], path: str, name: str) -> None:
+    """Raise unless all samples agree in a feature, such as their keys or their shape."""
     expected = feature(samples[0])
     for sample in samples:
         if (found := feature(sample)) != expected:
@@ -139,7 +140,7 @@ def _check_alike(samples: Sequence[Any], feature: Callable[[Any], Any], path: st
 
 
 def pad(rows: Sequence[Any], fill: Any, shape: Sequence[int] | None = None) -> Any:
-    """Stack arrays, or tensors, of one rank, each filled out at the end of every axis to `shape` or to the largest."""
+    """Stack arrays or tensors of one rank. Each is padded at the end of every axis, to `shape` or to the largest."""
     shape = tuple(shape or map(max, zip(*(row.shape for row in rows), strict=True)))
     dtypes = {row.dtype for row in rows}
     if is_tensor(rows[0]):

@@ -1,6 +1,7 @@
-"""bfloat16 and the float8 types, which NumPy gets from ml_dtypes, and the arrays of torch and JAX.
+"""Types that NumPy does not handle by itself: the small floats, and the arrays of torch and JAX.
 
-NumPy's own ways do not tell these types apart: to it, most are of the kind "V", like raw bytes, and one is a float.
+The small floats are bfloat16 and the float8 types, which NumPy gets from ml_dtypes. `dtype.kind` cannot identify them:
+most have the kind "V", like raw bytes, and one has the kind "f".
 """
 
 import sys
@@ -26,7 +27,7 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 
 def as_dtype(given: DTypeLike) -> np.dtype[Any]:
-    """Do what `np.dtype` does, also for the names of the small floats."""
+    """Convert as `np.dtype` does, but also accept the names of the small floats."""
     try:
         return np.dtype(given)
     except TypeError:
@@ -35,24 +36,26 @@ def as_dtype(given: DTypeLike) -> np.dtype[Any]:
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """Name a type without fields, as it is stored."""
+    """Return the name under which a dtype without fields is stored."""
     return dtype.type.__name__ if is_small_float(dtype) else dtype.str
 
 
 def is_tensor(value: Any) -> bool:
+    """Say whether a value is a torch tensor, without importing torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """Do what `np.asarray` does, also for tensors that are small floats, need gradients or lie on another device."""
+    """Convert as `np.asarray` does, but also tensors that are small floats, need gradients or lie on another device."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, list | tuple) and value and is_tensor(value[0]):
         return np.asarray(list(map(as_array, value)))
     if not is_tensor(value):
         return np.asarray(value)
-    if (name := str(value.dtype).removeprefix("torch.")) not in SMALL_FLOATS:
+    name = str(value.dtype).removeprefix("torch.")
+    if name not in SMALL_FLOATS:
         return np.asarray(value.numpy(force=True))
     bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
     return np.asarray(value.detach().resolve_neg().view(bits).numpy(force=True)).view(as_dtype(name))

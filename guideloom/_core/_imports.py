@@ -8,7 +8,7 @@ from guideloom.errors import MissingExtraError
 
 
 def require(module: str, extra: str) -> Any:
-    """Import an optional dependency, or give the command that installs it."""
+    """Import an optional dependency. If it is missing, raise an error with the command that installs `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -20,9 +20,9 @@ def require(module: str, extra: str) -> Any:
 
 
 def lazy_names(package: str, modules: Mapping[str, str], extra: str | None = None) -> Callable[[str], Any]:
-    """Make a package's `__getattr__`, which takes each name from the submodule that `modules` gives for it.
+    """Make a package's `__getattr__`, which imports each name at first use from the submodule that `modules` gives.
 
-    A name that is its own submodule's gives that module. `extra` is a library that all of them need.
+    A name that maps to itself stands for the submodule. `extra` names a library that all the submodules need.
     """
 
     def find(name: str) -> Any:

@@ -19,29 +19,33 @@ def running_total(counts: Any) -> Ints:
 
 
 def distinct(values: Ints) -> Ints:
-    """Sort without repeats. `np.unique` is many times slower on integers, and its first call imports `numpy.ma`."""
+    """Return the values sorted, without repeats. `np.unique` is many times slower, and imports `numpy.ma`."""
     ordered = np.sort(values)
     return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
 
 
 def cut_evenly(offsets: Ints, size: int) -> Ints:
-    """Cut the items between these offsets into runs of about `size`. Return the runs' edges."""
+    """Group neighbouring items into runs of about `size` in all. Return the item numbers at the runs' edges.
+
+    `offsets` is the running total of the items' sizes.
+    """
     cuts = offsets.searchsorted(np.arange(offsets[0] + size, offsets[-1], size))
     return distinct(np.concatenate([[0], cuts, [len(offsets) - 1]]))
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
-    """Join `arange(start, start + count)` for all pairs."""
+    """Concatenate `arange(start, start + count)` for each start and its count."""
     joined: Ints = np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)
     return joined
 
 
 def pick_groups(edges: Sequence[Ints], order: Ints) -> tuple[Ints, Ints]:
-    """Reorder groups of items, given as the edges within each of several arrays that are then joined.
+    """Reorder groups of items that lie in several arrays, as if the arrays were concatenated.
 
+    `edges` has, for each array, the item numbers at which its groups start and end. `order` lists the wanted groups.
     Return the numbers of the items in their new order, and the new edges.
     """
-    counts = np.concatenate([own[1:] - own[:-1] for own in edges])
+    counts = np.concatenate([array[1:] - array[:-1] for array in edges])
     return ranges(running_total(counts)[order], counts[order]), running_total(counts[order])
 
 

@@ -1,39 +1,63 @@
-"""How a long job says how far it is."""
+"""How a long job says how far it is: to the user's function, or in a bar if somebody is watching."""
 
+import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeAlias
+
+from guideloom._core.workers import on_worker_thread
 
 Progress: TypeAlias = Callable[[int, int | None], None]  # Is called with the amount done, and the total if it is known.
 ProgressArgument: TypeAlias = Progress | bool | None  # What users pass to a long job as `progress=`.
 
+_outermost_job = threading.Lock()  # Nobody waits for it. A job that finds it taken draws no bar.
+
 
 @contextmanager
 def shown(progress: ProgressArgument, label: str, *, in_bytes: bool = True) -> Iterator[Progress]:
-    """Turn a job's `progress` argument into the function that the job reports to."""
-    if callable(progress):
-        yield progress
-    elif progress is False:
-        yield lambda done, total: None
-    else:
-        with progress_bar(label, in_bytes=in_bytes) as report:
-            yield report
+    """Turn a job's `progress` argument into a function that the job calls, from any thread and as often as it likes.
+
+    None or True draws a bar on a terminal or in a notebook, and False draws nothing. A function is given back as it is.
+    A job draws no bar in a worker, or while another job is running in this process.
+    """
+    if not (progress is None or isinstance(progress, bool) or callable(progress)):
+        raise TypeError(
+            "progress must be None (a bar on a terminal or in a notebook), False (no bar) or a function of the amount "
+            f"done and the total, not {type(progress).__name__}."
+        )
+    with ExitStack() as stack:
+        is_outermost = _outermost_job.acquire(blocking=False)
+        if is_outermost:
+            stack.callback(_outermost_job.release)
+        if callable(progress):
+            yield progress
+        elif progress is False or not is_outermost or _in_worker() or not (_in_notebook() or _on_terminal()):
+            yield lambda done, total: None
+        else:
+            from guideloom._core._progress_bar import NotebookOutput, TerminalLine, drawn_bar
+
+            screen = NotebookOutput() if _in_notebook() else TerminalLine()
+            yield stack.enter_context(drawn_bar(screen, label, in_bytes=in_bytes))
 
 
-@contextmanager
-def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Progress]:
-    """Give a function that takes the amount done and the total. The bar shows only on a terminal."""
-    from rich import progress
-    from rich.console import Console
+def progress_bar(label: str, *, in_bytes: bool = True):  # type: ignore[no-untyped-def]
+    return shown(None, label, in_bytes=in_bytes)
 
-    console = Console(stderr=True)
-    if not console.is_terminal:  # In older versions of rich, even a disabled bar prints an empty line.
-        yield lambda done, total: None
-        return
-    amounts = (
-        [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.MofNCompleteColumn()]
-    )
-    columns = [progress.TextColumn(label), progress.BarColumn(), *amounts, progress.TimeRemainingColumn()]
-    with progress.Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+def _in_worker() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return on_worker_thread() or (multiprocessing is not None and multiprocessing.parent_process() is not None)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _on_terminal() -> bool:
+    """Ask the descriptor. rich would also believe FORCE_COLOR, which is set for logs that a bar would flood."""
+    with suppress(AttributeError, OSError, ValueError):  # stderr may be missing, closed or no file at all.
+        return os.isatty(sys.stderr.fileno()) and os.environ.get("TERM") != "dumb"
+    return False

@@ -1,4 +1,8 @@
-"""The hot loops, which know nothing of shards or views. Each exists in NumPy and, where that was built, in C."""
+"""The hot loops, which know nothing of shards or views.
+
+`_numpy` defines and documents each kernel. `_compiled` has the same kernels in C, and is used if it was built.
+`_arguments` has the types that both take.
+"""
 
 import os
 from importlib.util import find_spec
@@ -14,7 +18,14 @@ if TYPE_CHECKING or _TURNED_OFF or WERE_NOT_BUILT:
 else:
     from guideloom._core.kernels import _compiled as _chosen
 
-KERNELS = _chosen.DESCRIPTION
-block_checksums, check, checksums = _chosen.block_checksums, _chosen.check, _chosen.checksums
-gather, gather_widened, next_token_batch = _chosen.gather, _chosen.gather_widened, _chosen.next_token_batch
-advise_ranges, read_ranges, flagged = _chosen.advise_ranges, _chosen.read_ranges, _chosen.flagged
+KERNELS = _chosen.DESCRIPTION  # Which kernels are in use: "NumPy", or "C" with the processor's features.
+
+advise_ranges = _chosen.advise_ranges
+block_checksums = _chosen.block_checksums
+check = _chosen.check
+checksums = _chosen.checksums
+flagged = _chosen.flagged
+gather = _chosen.gather
+gather_widened = _chosen.gather_widened
+next_token_batch = _chosen.next_token_batch
+read_ranges = _chosen.read_ranges

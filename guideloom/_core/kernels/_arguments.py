@@ -1,4 +1,4 @@
-"""What the kernels take. The C code reads these tuples by position."""
+"""The types of the kernels' arguments. The C code reads these tuples by position, so keep their fields in order."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ Objects: TypeAlias = NDArray[np.object_]
 
 
 def objects(values: Iterable[Any]) -> Objects:
-    """Make an array of objects, without looking into those that are tuples."""
+    """Make a one-dimensional array of objects. `np.array` would unpack values that are tuples."""
     return np.fromiter(values, object)
 
 
 class Memory(NamedTuple):
-    """Read-only bytes. If they come with the CRC32C of each block, every use of them is checked.
+    """Read-only bytes. If they come with the CRC32C of each block, the kernels check every block that they use.
 
-    `mismatch` makes the error for the block at an offset.
+    `mismatch` makes the error for a damaged block, given the block's offset.
     """
 
     data: memoryview
@@ -34,7 +34,7 @@ class Memory(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """Byte ranges, each of a `Memory`."""
+    """Byte ranges. Piece i is `sizes[i]` bytes of the `Memory` `memories[i]`, from `starts[i]` on."""
 
     memories: Objects
     starts: Ints
@@ -47,17 +47,17 @@ class Pieces(NamedTuple):
         return Pieces(objects(map(Memory, views)), np.zeros_like(sizes), sizes)
 
     def at(self, index: Any) -> Pieces:
-        """Pick some, by anything that indexes an array."""
+        """Select pieces by anything that indexes an array."""
         return Pieces(self.memories[index], self.starts[index], self.sizes[index])
 
     def views(self) -> list[memoryview]:
-        """Return their bytes, with no copy and no check."""
+        """Return each piece's bytes, with no copy and no check."""
         places = zip(self.memories.tolist(), self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
         return [memory[0][start:end] for memory, start, end in places]
 
 
-class Field(NamedTuple):
-    """A number in each row. `stride` is the size of a row, and `kind` is NumPy's letter."""
+class RowField(NamedTuple):
+    """Where a number lies in each row. `stride` is the size of a row, and `kind` is NumPy's letter for the type."""
 
     stride: int
     offset: int
@@ -65,30 +65,31 @@ class Field(NamedTuple):
     kind: str
 
 
-class Layout(NamedTuple):
-    """How stored rows hold their tokens, and the input that fills a sample whose rows end early."""
+class RowLayout(NamedTuple):
+    """Where stored rows hold their token and their loss mask, and the id that pads a sample whose rows end early."""
 
-    tokens: Field
-    loss_mask: Field | None
+    tokens: RowField
+    loss_mask: RowField | None
     pad_id: int
 
 
 @cache  # Samples that share one object are quicker to make.
-def layout_of(dtype: np.dtype[Any], tokens: str | None, pad_id: int, mask: str = "loss_mask") -> Layout:
-    """Describe rows whose tokens are the named field, or else the rows themselves."""
+def layout_of(dtype: np.dtype[Any], tokens: str | None, pad_id: int, mask: str = "loss_mask") -> RowLayout:
+    """Describe rows whose token is the field `tokens`. If that is None, each row is just a token."""
     fields: Any = dtype.fields or {}
 
-    def field(name: str | None) -> Field:
-        own, offset = (dtype, 0) if name is None else fields[name][:2]
-        return Field(dtype.itemsize, offset, own.itemsize, own.kind)
+    def field(name: str | None) -> RowField:
+        field_type, offset = (dtype, 0) if name is None else fields[name][:2]
+        return RowField(dtype.itemsize, offset, field_type.itemsize, field_type.kind)
 
-    return Layout(field(tokens), field(mask) if mask in fields else None, pad_id)
+    return RowLayout(field(tokens), field(mask) if mask in fields else None, pad_id)
 
 
 class TokenRows(NamedTuple):
-    """What some next-token samples are made of. Each is the next `counts` pieces, end to end, and then padding.
+    """The stored rows of some next-token samples. Sample i is the next `counts[i]` pieces, end to end, then padding.
 
-    `segments` are the lengths of the parts of documents that fill the samples, padding included. None is empty.
+    `layouts` has each sample's `RowLayout`. `segments` has the lengths of the parts of documents that fill the samples,
+    padding included, and no length is 0. Without `segments`, documents are not told apart.
     """
 
     pieces: Pieces

@@ -1,4 +1,4 @@
-"""The kernels of `_numpy.py`, done by the C code in `c/`. That fills arrays which are made here."""
+"""The kernels of `_numpy.py`, done by the C code in `c/`. The arrays are allocated here, and the C code fills them."""
 
 from array import array
 from typing import Any
@@ -42,13 +42,15 @@ def gather(pieces: Pieces) -> NDArray[np.uint8]:
 
 
 def gather_widened(pieces: Pieces, dtype: np.dtype[Any], count: int) -> Ints:
-    out, size = np.empty(count, np.int64), dtype.itemsize
+    out = np.empty(count, np.int64)
+    size = dtype.itemsize
     _native.gather_widened(_listed(pieces), (size, 0, size, dtype.kind), out)
     return out
 
 
 def flagged(ids: NDArray[Any], flags: NDArray[np.bool_]) -> Ints:
-    out, is_wide = np.empty(len(ids), np.int64), ids.dtype != np.uint16
+    out = np.empty(len(ids), np.int64)
+    is_wide = ids.dtype != np.uint16
     ids = np.require(ids, np.uint32 if is_wide else np.uint16, ["C_CONTIGUOUS", "ALIGNED"])
     return out[: _native.flagged(ids, is_wide, flags, out)]
 

@@ -1,7 +1,7 @@
 """CRC32C in NumPy, for many blocks at once.
 
-A CRC is linear: that of a block is the XOR of one term for each byte, which depends only on the byte's value and its
-distance from the end, and of one term for the block's length. So a table of those terms replaces the loop over bytes.
+A CRC is linear. A block's CRC is the XOR of one term for each byte and one term for the block's length, and a byte's
+term depends only on its value and its distance from the end. So a table of the terms replaces the loop over bytes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,6 +31,7 @@ def _tables() -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
 
 
 def _of_rows(rows: NDArray[np.uint8]) -> NDArray[np.uint32]:
+    """Return the checksum of each row. A row is at most one block long."""
     terms, lengths = _tables()
     places = 256 * np.arange(BLOCK - rows.shape[1], BLOCK)
     checksums: NDArray[np.uint32] = np.bitwise_xor.reduce(terms.take(places + rows), axis=1) ^ lengths[rows.shape[1]]
@@ -41,7 +42,8 @@ def crc32c(buffers: Sequence[memoryview]) -> NDArray[np.uint32]:
     """Return the checksum of each block of each buffer. A buffer's last block may be short."""
     found = []
     for group in _joined(buffers):
-        values, whole = np.frombuffer(group, np.uint8), len(group) // BLOCK
+        values = np.frombuffer(group, np.uint8)
+        whole = len(group) // BLOCK
         blocks, rest = values[: whole * BLOCK].reshape(whole, BLOCK), values[whole * BLOCK :]
         found += [_of_rows(blocks[first : first + _AT_ONCE]) for first in range(0, whole, _AT_ONCE)]
         if len(rest):

@@ -1,4 +1,4 @@
-"""The kernels in NumPy. They define what the compiled ones must do, and run where those were not built."""
+"""The kernels in NumPy. They define what the compiled kernels must do, and are used where those were not built."""
 
 import os
 from contextlib import suppress
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._core._indices import Ints, ranges, running_total
-from guideloom._core.kernels._arguments import BLOCK, IGNORED, Field, Layout, Pieces, TokenRows
+from guideloom._core.kernels._arguments import BLOCK, IGNORED, Pieces, RowField, RowLayout, TokenRows
 from guideloom._core.kernels._crc32c import crc32c
 
 DESCRIPTION = "NumPy"
@@ -50,17 +50,17 @@ def gather(pieces: Pieces) -> NDArray[np.uint8]:
 
 
 def gather_widened(pieces: Pieces, dtype: np.dtype[Any], count: int) -> Ints:
-    """Check pieces that hold `count` integers in all, and join those as int64."""
+    """Check pieces that hold `count` integers in all, and concatenate the integers as int64."""
     return np.frombuffer(gather(pieces), dtype, count).astype(np.int64)
 
 
 def flagged(ids: NDArray[Any], flags: NDArray[np.bool_]) -> Ints:
-    """Return the places of the ids whose flags are set. Ids count modulo the number of flags, a power of two."""
+    """Return the positions of the ids whose flag is set. Ids count modulo the number of flags, a power of two."""
     return flags.take(ids.astype(np.uint32) & (len(flags) - 1)).nonzero()[0]
 
 
 def read_ranges(ranges: Ints, out: memoryview) -> int:
-    """Read each row of (descriptor, start, size) into `out`, end to end. Return how many came before a failure."""
+    """Read each row of (descriptor, start, size) into `out`, end to end. Return the rows read before a failure."""
     done = 0
     for number, (descriptor, start, size) in enumerate(ranges.tolist()):
         try:
@@ -92,9 +92,9 @@ def next_token_batch(rows: TokenRows, length: int, shift: int) -> dict[str, Ints
     else:
         inputs, labels = (np.empty((len(kinds), length), np.int64) for _ in range(2))
         for layout in set(kinds):
-            own = np.array([kind == layout for kind in kinds])
-            some = pieces.at(ranges(running_total(counts)[:-1][own], counts[own]))
-            inputs[own], labels[own] = _inputs_and_labels(some, counts[own], layout, length, shift)
+            alike = np.array([kind == layout for kind in kinds])
+            their_pieces = pieces.at(ranges(running_total(counts)[:-1][alike], counts[alike]))
+            inputs[alike], labels[alike] = _inputs_and_labels(their_pieces, counts[alike], layout, length, shift)
     if segments is None:
         return {"input_ids": inputs, "labels": labels}
     samples, columns = np.divmod(segments.cumsum() - segments, length + shift)
@@ -106,17 +106,21 @@ def next_token_batch(rows: TokenRows, length: int, shift: int) -> dict[str, Ints
     return {"input_ids": inputs, "labels": labels, "position_ids": positions.astype(np.int64)}
 
 
-def _inputs_and_labels(pieces: Pieces, counts: Ints, layout: Layout, length: int, shift: int) -> tuple[Ints, Ints]:
-    views, stride, width = pieces.views(), layout.tokens.stride, length + shift
+def _inputs_and_labels(pieces: Pieces, counts: Ints, layout: RowLayout, length: int, shift: int) -> tuple[Ints, Ints]:
+    """Make the padded inputs and labels of samples that share one layout."""
+    views = pieces.views()
+    stride = layout.tokens.stride
+    width = length + shift
     short: list[tuple[int, int]] = []  # The samples that need padding, and how many tokens they have.
     if pieces.sizes.sum() < len(counts) * width * stride:
-        edges, zeros = running_total(counts), memoryview(bytes(width * stride))
+        edges = running_total(counts)
+        zeros = memoryview(bytes(width * stride))
         short = list(enumerate((np.diff(running_total(pieces.sizes)[edges]) // stride).tolist()))
         for sample, used in reversed(short):
             views.insert(edges[sample + 1], zeros[used * stride :])
     data = b"".join(views)
 
-    def column(field: Field) -> NDArray[Any]:
+    def column(field: RowField) -> NDArray[Any]:
         dtype = f"<{field.kind}{field.size}"
         return np.ndarray((len(counts), width), dtype, data, field.offset, (width * stride, stride))
 

@@ -2,10 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Generic, TypeVar
-
-import numpy as np
 
 T = TypeVar("T")
 
@@ -13,7 +10,7 @@ T = TypeVar("T")
 class PerProcess(Generic[T]):
     """A value that each process makes for itself. Neither a forked child nor a pickle gets the parent's."""
 
-    _made: tuple[int, T] | None = None
+    _made: tuple[int, T] | None = None  # The id of the process that made the value, and the value.
 
     def get(self, make: Callable[[], T]) -> T:
         """Return this process's value, and make it if there is none."""
@@ -29,13 +26,3 @@ class PerProcess(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PerProcess, ()
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Have glibc keep up to 16 MiB for reuse, which it does once it has seen a block that large freed.
-
-    Otherwise it can return the memory of each read or write to the kernel, and faulting it in again halves the speed.
-    Call this when a reader, a writer or a loader opens. Only the first call in a process does anything.
-    """
-    np.empty(16 * 2**20, np.uint8)

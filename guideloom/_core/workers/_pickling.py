@@ -29,6 +29,7 @@ def reduce_memoryview(view: memoryview) -> tuple[Any, ...]:
 
 
 def _reduce_tensor(tensor: Any) -> Any:
+    """Pickle a tensor of a newer type as integers of the same width, which are viewed as that type on arrival."""
     if not str(tensor.dtype).startswith(_NEW_TYPES):
         return tensor.__reduce_ex__(5)
     torch = sys.modules["torch"]
