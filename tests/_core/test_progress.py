@@ -63,7 +63,7 @@ class Terminal:
         return "\n".join(line.rstrip() for line in self.screen.display).rstrip().splitlines()
 
     def _read(self):
-        assert select.select([self._reader], [], [], 120)[0], f"The program hangs at {self.lines}"
+        assert select.select([self._reader], [], [], 60)[0], f"The program hangs at {self.lines}"
         with suppress(OSError):  # Linux's way to say that the program has closed the terminal.
             data = os.read(self._reader, 2**16)
             self.written += data

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import multiprocessing
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import threading
 import traceback
 from functools import partial
+from unittest.mock import mock_open
 
 import numpy as np
 import psutil
@@ -14,6 +16,7 @@ import pytest
 from support import counting_storage, run
 
 from guideloom import BatchLoader
+from guideloom._core import default_workers, in_parallel
 from guideloom.errors import WorkerError
 
 MODES = {
@@ -216,3 +219,24 @@ def test_kept_batches_never_change(tmp_path, mode):
     assert len(kept) == 5000 and psutil.Process().num_fds() <= before
     kept[1000][:] = 0
     assert np.flatnonzero(np.ravel(kept) != np.arange(40_000)).tolist() == list(range(8000, 8008))
+
+
+def test_default_workers_follow_the_quota_and_the_affinity(monkeypatch):
+    """The machine has 64 cores, of which this process may use 4. There are a quarter more workers than CPUs."""
+    context, exists = importlib.import_module("loky.backend.context"), os.path.exists
+    monkeypatch.delenv("LOKY_MAX_CPU_COUNT", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)), raising=False)
+    monkeypatch.setattr(os.path, "exists", lambda path: path == "/sys/fs/cgroup/cpu.max" or exists(path))
+    for quota, workers in [("150000", 3), ("50000", 2), ("6400000", 5), ("max", 5)]:
+        monkeypatch.setattr(context, "open", mock_open(read_data=f"{quota} 100000\n"), raising=False)
+        assert default_workers() == workers
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_memoryviews_go_to_a_process_and_come_back(method):
+    tasks = [[memoryview(b"warp and weft")[5:8]], [memoryview(b"")]]
+    views = list(in_parallel(list, tasks, workers=1, method=method, ahead=2))
+    assert [(type(view), bytes(view)) for view in views] == [(memoryview, b"and"), (memoryview, b"")]
+    with pytest.raises(TypeError, match="cannot pickle memoryview"):  # A copy would not see later changes.
+        list(in_parallel(list, [[memoryview(bytearray(2))]], workers=1, method="fork", ahead=1))
