@@ -34,12 +34,12 @@ def watch(location: Location, backend: Backend | None, table: ShardTable | None 
     """Watch a dataset. Another tool's files have no catalog, so they need the `table` that lists them."""
     if table is None or table.layout == "guideloom":
         if location.is_url:
-            return _RemoteCatalog(location, backend)
-        return _LocalPaths([location.path], [location.directory().file(MANIFEST)])
+            return _RemoteCatalogWatch(location, backend)
+        return _LocalWatch([location.path], [location.directory().file(MANIFEST)])
     files = [part.path(file) for part in table.parts.values() for file in range(len(part.sizes))]
     if location.is_url:
-        return _RemoteFiles(location, backend, table.layout, files)
-    return _LocalPaths(sorted({*_searched_folders(location.path), *map(os.path.dirname, files)}), files)
+        return _RemoteFilesWatch(location, backend, table.layout, files)
+    return _LocalWatch(sorted({*_searched_folders(location.path), *map(os.path.dirname, files)}), files)
 
 
 def _searched_folders(path: str) -> Iterator[str]:
@@ -54,7 +54,7 @@ def _searched_folders(path: str) -> Iterator[str]:
     yield pattern
 
 
-class _LocalPaths(Watch):
+class _LocalWatch(Watch):
     """Goes by timestamps. Every commit renames a file into the dataset's folder, and so changes the folder's."""
 
     def __init__(self, folders: list[str], files: list[str]) -> None:
@@ -83,7 +83,7 @@ class _LocalPaths(Watch):
         return versions
 
 
-class _RemoteCatalog(Watch):
+class _RemoteCatalogWatch(Watch):
     """Asks for the manifest's version. Without a version or a manifest, it reads what opening would read."""
 
     def __init__(self, location: Location, backend: Backend | None) -> None:
@@ -98,7 +98,7 @@ class _RemoteCatalog(Watch):
         return names, self._directory.read_many([name for name in names if name.endswith(".json")])
 
 
-class _RemoteFiles(Watch):
+class _RemoteFilesWatch(Watch):
     """Looks for another tool's files again, and asks for the version of each."""
 
     def __init__(self, location: Location, backend: Backend | None, layout: str, files: list[str]) -> None:

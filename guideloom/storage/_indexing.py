@@ -42,7 +42,7 @@ def iterate(spec: StorageSpec, read: ReadValues) -> Iterator[Any]:
         yield from _values(decoder, range(decoder.source.num_records), read)
 
 
-class Counts(NamedTuple):
+class StorageSize(NamedTuple):
     records: int
     rows: int
 
@@ -59,13 +59,13 @@ class KeptOpen:
     def __init__(self) -> None:
         self._opened: PerProcess[list[_Opened | None]] = PerProcess()
 
-    def count(self, spec: StorageSpec) -> Counts:
+    def count(self, spec: StorageSpec) -> StorageSize:
         """Count the records and their rows. Counting alone keeps nothing open."""
         opened = self._slot()[0]
         if opened and _is_current(opened):
-            return Counts(opened.decoder.source.num_records, opened.decoder.source.num_rows)
+            return StorageSize(opened.decoder.source.num_records, opened.decoder.source.num_rows)
         with closing(spec.open_records()) as source:
-            return Counts(source.num_records, source.num_rows)
+            return StorageSize(source.num_records, source.num_rows)
 
     def get(self, spec: StorageSpec, key: Any, read: ReadValues) -> Any:
         """Return the value of the record with this number or, for a slice, a list of values."""

@@ -79,6 +79,11 @@ def test_a_prompt_and_its_completion_are_joined(tmp_path):
     assert built(tmp_path / "data", [{"prompt": "1 + 1 =", "completion": " 2"}], **options).text(0) == "1 + 1 = 2"
 
 
+def test_a_pair_gives_the_chosen_text_and_then_the_rejected_text(tmp_path):
+    storage = built(tmp_path, [{"prompt": "1 + 1 =", "chosen": " 2", "rejected": " 3"}], schema="preference")
+    assert storage.text(0) == f"1 + 1 = 2{END}1 + 1 = 3"
+
+
 def test_data_that_names_no_tokenizer_needs_one(tmp_path):
     documents = [[*b"warp", 256], [256, *b"weft"], [], [*b"cut"]]
     foreign = gl.open_storage(files.megatron(tmp_path, "tokens", documents))

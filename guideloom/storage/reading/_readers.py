@@ -12,7 +12,7 @@ from guideloom.storage.reading._resource import AsyncResource, Resource, SyncRes
 Out = TypeVar("Out")
 
 
-class _Reader(Resource[Decoder]):
+class _StorageReader(Resource[Decoder]):
     @property
     def num_shards(self) -> int:
         """The number of shards, empty ones included. A selection counts as one."""
@@ -57,7 +57,7 @@ class _Reader(Resource[Decoder]):
         return list(samples.items(0, len(records)))
 
 
-class StreamReader(_Reader, SyncResource[Decoder], Generic[Out]):
+class StreamReader(_StorageReader, SyncResource[Decoder], Generic[Out]):
     """Reads any run of a stream's rows."""
 
     def read(self, global_index: int, global_length: int) -> Out:
@@ -66,7 +66,7 @@ class StreamReader(_Reader, SyncResource[Decoder], Generic[Out]):
         return sample
 
 
-class AsyncStreamReader(_Reader, AsyncResource[Decoder], Generic[Out]):
+class AsyncStreamReader(_StorageReader, AsyncResource[Decoder], Generic[Out]):
     """A `StreamReader` whose reads are awaited."""
 
     async def read(self, global_index: int, global_length: int) -> Out:
@@ -75,7 +75,7 @@ class AsyncStreamReader(_Reader, AsyncResource[Decoder], Generic[Out]):
         return sample
 
 
-class DocumentReader(_Reader, SyncResource[Decoder], Generic[Out]):
+class DocumentReader(_StorageReader, SyncResource[Decoder], Generic[Out]):
     """Reads documents by their number."""
 
     def read(self, global_index: int) -> Out:
@@ -87,7 +87,7 @@ class DocumentReader(_Reader, SyncResource[Decoder], Generic[Out]):
         return run(self._records(global_indexes))
 
 
-class AsyncDocumentReader(_Reader, AsyncResource[Decoder], Generic[Out]):
+class AsyncDocumentReader(_StorageReader, AsyncResource[Decoder], Generic[Out]):
     """A `DocumentReader` whose reads are awaited."""
 
     async def read(self, global_index: int) -> Out:
