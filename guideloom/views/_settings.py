@@ -10,7 +10,7 @@ Checks run again in `dataclasses.replace`, so a check must accept what it return
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, fields
 from enum import Enum, auto
-from functools import cache, partial
+from functools import partial
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
 
@@ -79,6 +79,9 @@ class Setting:
         return Mark.ADDED_LATER in self.marks and self.is_default(value)
 
 
+_FIELDS_BY_CLASS: dict[type, tuple[Setting, ...]] = {}
+
+
 def is_unset(value: Any) -> bool:
     return value is None or (isinstance(value, Mapping | tuple | list) and not value)
 
@@ -88,11 +91,12 @@ def between(minimum: int, maximum: int | None = None) -> Check:
     return partial(whole_number, minimum=minimum, maximum=maximum)
 
 
-@cache
 def fields_of(kind: type) -> tuple[Setting, ...]:
     """Return the fields that a dataclass's constructor takes, in their order."""
-    annotations = get_type_hints(kind, include_extras=True)
-    return tuple(_setting(field, annotations[field.name]) for field in fields(kind) if field.init)
+    if kind not in _FIELDS_BY_CLASS:
+        annotations = get_type_hints(kind, include_extras=True)
+        _FIELDS_BY_CLASS[kind] = tuple(_setting(field, annotations[field.name]) for field in fields(kind) if field.init)
+    return _FIELDS_BY_CLASS[kind]
 
 
 def settings_of(kind: type) -> list[Setting]:

@@ -61,7 +61,7 @@ class FrozenValue:
         return call_text(type(self).__name__, self, settings_of(type(self)), levels)
 
 
-def _fields_key(value: Any) -> Hashable:
+def _fields_key(value: Any) -> Any:
     if "__dataclass_fields__" not in vars(type(value)):
         return id(value)  # A subclass that is no dataclass may have state that its fields do not show.
     keys = []

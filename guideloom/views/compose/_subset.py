@@ -66,10 +66,12 @@ class Subset(WrapperView[T], tag="subset"):
 
     def _to_recipe(self, writer: RecipeWriter) -> dict[str, Any]:
         chosen = range(len(self.view))[self.indices] if isinstance(self.indices, slice) else self.indices
-        if isinstance(chosen, range):
-            bounds = {"start": chosen.start, "stop": None if chosen.stop < 0 else chosen.stop, "step": chosen.step}
-            return writer.arguments(self) | {"indices": bounds}
-        return writer.arguments(self)
+        if not isinstance(chosen, range):
+            return writer.arguments(self)
+        stop = chosen.stop if chosen else chosen.start
+        runs_down_to_zero = bool(chosen) and stop < 0  # As a slice's bound, -1 would be the last sample.
+        bounds = {"start": chosen.start, "stop": None if runs_down_to_zero else stop, "step": chosen.step}
+        return writer.arguments(self) | {"indices": bounds}
 
 
 def _checked_slice(start: Any = None, stop: Any = None, step: Any = None) -> slice:

@@ -29,5 +29,7 @@ def keys_of(kind: type[View[Any]]) -> dict[str, Setting | None]:
     form = _form_of(kind)
     if form is StorageView:
         return {setting.name: setting for setting in settings[1:]}
-    first, *others = (settings[1:] if form is WrapperView else settings) or [None]
-    return {str(kind.recipe_tag): first} | {setting.name: setting for setting in others if setting}
+    if form is WrapperView:
+        settings = settings[1:]
+    first = settings[0] if settings else None
+    return {str(kind.recipe_tag): first, **{setting.name: setting for setting in settings[1:]}}

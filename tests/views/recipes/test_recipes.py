@@ -287,3 +287,25 @@ def test_saved_record_numbers_are_refused_once_their_dataset_has_changed(data, t
     (tmp_path / "run" / "b").rename(tmp_path / "run" / "a")
     with pytest.raises(gl.RecipeError, match="has changed since the records"):
         gl.load_recipe(tmp_path / "run.yaml")
+
+
+def test_a_recipe_is_read_without_importing_its_functions(data, tmp_path):
+    steps = [{"map": "no_such_module:f", "name": "v1"}, {"random_map": f"{__name__}:with_noise", "seed": 0}]
+    recipe = tmp_path / "run" / "mapped.json"
+    recipe.write_text(json.dumps(MIX | {"then": steps}))
+    view = gl.load_recipe(recipe, import_functions=False)
+    assert view == pickle.loads(pickle.dumps(view)) and "no_such_module:f" in repr(view)
+    with view.sync_reader() as reader:
+        assert len(reader) == 8 and reader.trace(0)
+    for read in (lambda: view[0]), (lambda: list(gl.BatchLoader(view, num_workers=2))):
+        with pytest.raises(gl.UnsafeDataError, match="import_functions=False.*no_such_module:f"):
+            read()
+    gl.save_recipe(view, tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text())["then"] == steps
+
+
+@pytest.mark.parametrize("indices", [slice(-99, None, -1), range(5, -2), range(3, -1, -1), range(9, 2, -3), range(0)])
+def test_a_saved_range_has_the_same_samples_also_if_it_is_empty(data, tmp_path, indices):
+    view = gl.Subset(gl.CausalLMDataset(data[0], 2, shift_labels=True), indices)
+    gl.save_recipe(view, tmp_path / "run.json")
+    assert rows(gl.load_recipe(tmp_path / "run.json")) == rows(view)
