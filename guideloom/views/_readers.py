@@ -10,11 +10,24 @@ import numpy as np
 from guideloom._core import Ints, checked_indices
 from guideloom._io import Plan, ReadAhead, run, run_async
 from guideloom.storage import AsyncResource, Resource, SyncResource, held_by
-from guideloom.views._open_view import OpenView, Trace, read_pass
+from guideloom.views._open_view import Info, OpenView, Trace, read_pass
 from guideloom.views.order import MAX_LENGTH
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+def checked_sample_indices(info: Info, indices: Iterable[int], *, any_epoch: bool = False) -> Ints:
+    """Check a user's indices. With `any_epoch`, a mix's may go on past its length, as a loader's sample ids do."""
+    limit = info.length
+    if any_epoch and info.endless:
+        indices = np.asarray(indices if hasattr(indices, "__len__") else [*indices])
+        if indices.dtype.kind in "iu" and (indices >= 0).all():
+            limit = MAX_LENGTH
+    checked = checked_indices(indices, limit, negative=True)
+    if checked.ndim != 1:
+        raise TypeError(f"Give one index, or a flat list of them, not an array of shape {checked.shape}.")
+    return checked
 
 
 class _Indexed(Resource[OpenView]):
@@ -24,15 +37,7 @@ class _Indexed(Resource[OpenView]):
         return held_by(self).info.length
 
     def _indices(self, indices: Iterable[int], *, any_epoch: bool = False) -> Ints:
-        """Check indices. With `any_epoch`, those of a mix may go on past its length, as a loader's sample ids do."""
-        limit = len(self)
-        if any_epoch and held_by(self).info.endless:
-            indices = np.asarray(indices if hasattr(indices, "__len__") else [*indices])
-            limit = MAX_LENGTH if indices.dtype.kind in "iu" and (indices >= 0).all() else limit
-        checked = checked_indices(indices, limit, negative=True)
-        if checked.ndim != 1:
-            raise TypeError(f"Give one index, or a flat list of them, not an array of shape {checked.shape}.")
-        return checked
+        return checked_sample_indices(held_by(self).info, indices, any_epoch=any_epoch)
 
     def _items(self, indices: Ints) -> Plan[list[Any]]:
         return list((yield from read_pass(held_by(self), indices)).items(0, len(indices)))

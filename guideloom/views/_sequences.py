@@ -19,6 +19,7 @@ from guideloom.views._probes import fingerprint_of, probe_rows
 from guideloom.views._readers import ViewReader
 from guideloom.views._settings import Mark
 from guideloom.views._stored import OpenStorageView
+from guideloom.views._value import brief
 from guideloom.views._view import View, checked_name, description_of, open_view, shared_reader
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 def _checked_sequence(name: str, sequence: Any) -> Any:
     if isinstance(sequence, View | ViewReader | Storage):
-        raise TypeError(f"{sequence!r} is GuideLoom's already. Use a view as it is, or DocumentDataset(storage).")
+        raise TypeError(f"{brief(sequence)} is GuideLoom's already. Use a view as it is, or DocumentDataset(storage).")
     return checked_source(name, sequence)
 
 

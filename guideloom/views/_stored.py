@@ -14,11 +14,12 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from guideloom._core import Ints, distinct
-from guideloom._io import Plan, run, without_secrets
+from guideloom._io import Plan, run
 from guideloom.errors import SchemaError
 from guideloom.storage import Decoder, Storage, spec_of
 from guideloom.storage.shards import Extents
 from guideloom.views._open_view import Info, OpenView, SampleType, Sought, Trace
+from guideloom.views._value import brief
 from guideloom.views._view import View, description_of, open_view
 
 T = TypeVar("T")
@@ -58,7 +59,7 @@ class StorageView(View[T]):
 
 def _checked_storage(view_name: str, storage: Any) -> Storage[Any, Any]:
     if not isinstance(storage, Storage):
-        raise TypeError(f"{view_name} needs a storage, not {without_secrets(repr(storage))}. Try open_storage(path).")
+        raise TypeError(f"{view_name} needs a storage, not {brief(storage)}. Try open_storage(path).")
     return storage
 
 
@@ -71,9 +72,7 @@ def _checked_stream(view_name: str, given: Any) -> Storage[Any, Any]:
         way_out = "Give it a storage, a selection, or a part from train_validation_split(storage, ...)."
     else:
         way_out = "Use DocumentDataset for it." if isinstance(given, Storage) else "Try open_storage(path)."
-    raise TypeError(
-        f"{view_name} needs a StreamStorage or StreamWithMetaStorage, not {without_secrets(repr(given))}. {way_out}"
-    )
+    raise TypeError(f"{view_name} needs a StreamStorage or StreamWithMetaStorage, not {brief(given)}. {way_out}")
 
 
 def _selection(view: View[Any], storage: Storage[Any, Any]) -> Storage[Any, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from guideloom._io import without_secrets
-from guideloom.storage import Storage
+from guideloom.storage import Storage, spec_of
 from guideloom.views._frozen import frozen
 from guideloom.views._settings import Mark, Setting, fields_of, settings_of
 
@@ -117,7 +117,7 @@ def field_text(value: Any, setting: Setting, levels: int = _MOST_LEVELS) -> str:
 
 
 def brief(value: Any, levels: int = _MOST_LEVELS) -> str:
-    """Return a repr of bounded length, without secrets."""
+    """Return a repr of bounded length, without secrets. It reads nothing, unlike a storage's own repr."""
     if isinstance(value, FrozenValue):
         return value._as_call(levels)
     if is_instance_of_a_dataclass(value):
@@ -130,7 +130,7 @@ def brief(value: Any, levels: int = _MOST_LEVELS) -> str:
         return f"[{_listed((brief(item, inner) for item in value[:_MOST_ITEMS].tolist()), len(value))}]"
     if isinstance(value, list | tuple):
         return f"[{_listed((brief(item, inner) for item in value), len(value))}]"
-    text = without_secrets(repr(value))
+    text = without_secrets(spec_of(value).as_call() if isinstance(value, Storage) else repr(value))
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
 

@@ -15,22 +15,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from copy import copy
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar, overload
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from guideloom._core import PerProcess, calling_frames, whole_number
+from guideloom._core import PerProcess, ProgressArgument, calling_frames, whole_number
 from guideloom.storage import Storage, held_by
 from guideloom.views._descriptions import Description, described_settings
 from guideloom.views._frozen import FrozenDict
 from guideloom.views._mapped import OpenMap
 from guideloom.views._open_view import OpenView, refuse_flaws
-from guideloom.views._readers import AsyncViewReader, ViewReader
+from guideloom.views._readers import AsyncViewReader, ViewReader, checked_sample_indices
 from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
 from guideloom.views._settings import Mark, settings_of
+from guideloom.views._tree import children_by_field, with_children
 from guideloom.views._value import FrozenValue, brief, call_text, field_text
+
+if TYPE_CHECKING:
+    from guideloom.storage.looking import Hits
+    from guideloom.views.looking import Explanation, Explanations, Until, ViewSummary
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -78,34 +83,11 @@ class View(FrozenValue, ABC, Generic[T]):
     @property
     def children(self) -> Mapping[str, View[Any]]:
         """The views that this view is made of, by name. The only child of a map or a subset has the name ""."""
-        return FrozenDict({name: child for _, name, child in self._children_by_field()})
-
-    def _children_by_field(self) -> Iterator[tuple[str, str, View[Any]]]:
-        """Yield each child's field, its name among the children, and the child."""
-        holders = [setting.name for setting in settings_of(type(self)) if setting.holds(View)]
-        for field in holders:
-            value = getattr(self, field)
-            if isinstance(value, View):
-                yield field, "" if len(holders) == 1 else field, value
-            elif isinstance(value, Mapping):
-                yield from ((field, name, child) for name, child in value.items())
-            elif isinstance(value, tuple):
-                yield from ((field, f"{field}[{place}]", child) for place, child in enumerate(value))
+        return FrozenDict({name: child for _, name, child in children_by_field(self, View)})
 
     def _with_children(self, children: Mapping[str, View[Any]]) -> Self:
-        """Return the same view over other children. A list or a dict of views loses those that are not given."""
-        by_field: dict[str, dict[str, View[Any]]] = {}
-        for field, name, _ in self._children_by_field():
-            own = by_field.setdefault(field, {})
-            if name in children:
-                own[name] = children[name]
-        changes: dict[str, Any] = {}
-        for field, own in by_field.items():
-            if isinstance(getattr(self, field), View):
-                (changes[field],) = own.values()
-            else:
-                changes[field] = own if isinstance(getattr(self, field), Mapping) else list(own.values())
-        return replace(self, **changes)
+        """Return the same view over other children. A list or a dict of views loses the children that are not given."""
+        return with_children(self, View, children)  # type: ignore[no-any-return]
 
     def _records_storage(self) -> Storage[Any, T] | None:
         """Return the storage, if this view's samples are nothing but some of its records."""
@@ -140,6 +122,59 @@ class View(FrozenValue, ABC, Generic[T]):
         and each pass of a mix, and the same under any workers, batch size and world size, and after a restore.
         """
         return RandomMapped(self, function, name=name, seed=seed)
+
+    def describe(self, until: Until = None) -> ViewSummary:
+        """Return the tree of views and, for a mix, what its run takes from each source, as `guideloom inspect` does.
+
+        `until` is a position, a loader's state, or the path of a JSON state or of a trainer's checkpoint. By default it
+        is the view's length.
+        """
+        from guideloom.views.looking import describe_view
+
+        return describe_view(held_by(shared_reader(self)), until)
+
+    @overload
+    def explain(self, index: SupportsIndex, *, limit: int | None = ..., tokenizer: Any = ...) -> Explanation: ...
+    @overload
+    def explain(self, index: Iterable[int], *, limit: int | None = ..., tokenizer: Any = ...) -> Explanations: ...
+    def explain(self, index: Any, *, limit: int | None = 10_000, tokenizer: Any = None) -> Any:
+        """Return a sample's documents, with their origins, text and learned tokens: what `guideloom show` prints.
+
+        Several indices, such as a loader's sample ids, give a list. No map's function is run.
+
+        Args:
+            limit: The most tokens to read of one document, or None for all.
+            tokenizer: For data that does not name its own, anything that `build` takes as a tokenizer.
+        """
+        from guideloom.views.looking import explain_samples
+
+        opened = held_by(shared_reader(self))
+        is_single = not np.iterable(index)
+        indices = checked_sample_indices(opened.info, [index] if is_single else index, any_epoch=True)
+        explanations = explain_samples(opened, indices.tolist(), tokenizer, limit)
+        return explanations[0] if is_single else explanations
+
+    def find(
+        self,
+        texts: str | Iterable[str],
+        until: Until = None,
+        *,
+        limit: int | None = None,
+        times: int | None = None,
+        unselected: bool = False,
+        tokenizer: Any = None,
+        progress: ProgressArgument = None,
+    ) -> Hits:
+        """Return a `Hit` for each document and source that holds a text. Hits that the run saw come first.
+
+        A hit's `positions` are this view's samples or, for a mix, the run's positions before `until`, which is as in
+        `describe`. The other arguments are as in `Storage.find`.
+        """
+        from guideloom.storage.looking import Query
+        from guideloom.views.looking import find_in_view
+
+        query = Query(texts, tokenizer, limit, times, unselected, progress)
+        return find_in_view(held_by(shared_reader(self)), query, until)
 
     def sync_reader(self) -> ViewReader[T]:
         """Make a reader, to use in a `with` block."""
@@ -200,7 +235,7 @@ class View(FrozenValue, ABC, Generic[T]):
         """Show the fields in a notebook. Like `repr`, this opens nothing."""
         from guideloom.storage.looking import html_card
 
-        listed = {field for field, name, _ in self._children_by_field() if name}
+        listed = {field for field, name, _ in children_by_field(self, View) if name}
         facts = {each.name: field_text(self, each) for each in settings_of(type(self)) if each.name not in listed}
         named = [(name, child) for name, child in self.children.items() if name]
         rows = [(brief(name), repr(child)) for name, child in islice(named, _MOST_SOURCES_IN_HTML)]

@@ -52,7 +52,7 @@ class Every(WrapperView[Any], tag="every"):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    gl.corpus.build(["warp", "and weft", "shuttle"], folder / "data", workers=1)
+    gl.corpus.build(iter(["warp", "and weft", "shuttle"]), folder / "data", workers=1)
     return folder
 
 
@@ -95,7 +95,10 @@ def test_it_is_read_checked_and_shown(view, storage):
 
 def test_it_is_in_recipes(view, folder):
     step = {"then": [{"every": 3}]}
-    assert saved(view, folder) == {"version": 2, "path": "data", "view": "sliding", "sequence_length": 4, "stride": 2} | step
+    assert (
+        saved(view, folder)
+        == {"version": 2, "path": "data", "view": "sliding", "sequence_length": 4, "stride": 2} | step
+    )
     assert gl.load_recipe(folder / "saved.json") == view
     inherited = "view: sliding\nstride: 2\nconcat: [{path: data, sequence_length: 4, then: [{every: 3}]}]"
     assert loaded(folder, inherited) == gl.ConcatDataset([view])

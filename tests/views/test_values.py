@@ -65,7 +65,9 @@ def example(kind, folder):
         "recipe_flaws": ["A flaw."],
     }
     required = {field.name: 4 for field in dataclasses.fields(kind) if field.init and field.default is MISSING}
-    given = required | {field.name: arguments[field.name] for field in dataclasses.fields(kind) if field.name in arguments}
+    given = required | {
+        field.name: arguments[field.name] for field in dataclasses.fields(kind) if field.name in arguments
+    }
     return kind(**given), given
 
 

@@ -118,9 +118,10 @@ class _Writer:
     def _storage(self, storage: Storage[Any, Any]) -> dict[str, Any]:
         spec = spec_of(storage)
         if not _is_ours(spec.format) or type(spec.format).__name__ == "DocumentPickleFormat":
-            raise RecipeError(f"{storage!r} has a format that runs code of your own, which a recipe cannot name.")
+            raise RecipeError(f"{spec.as_call()} has a format that runs code of your own, which a recipe cannot name.")
         if spec.backend is not None or not spec.check:
-            warnings.warn(f"A recipe holds no read_interface or check, so {storage!r} gets the defaults.", stacklevel=1)
+            message = f"A recipe holds no read_interface or check, so {spec.as_call()} gets the defaults."
+            warnings.warn(message, stacklevel=1)
         columns = {"columns_dir": self._path(spec.columns_dir)} if spec.columns_dir else {}
         if spec.chosen is None:
             dtype = None if spec.dtype is None else json.loads(msgspec.json.encode(describe_dtype(spec.dtype)))
