@@ -57,8 +57,8 @@ class OpenMap(OpenView):
         return UserBatch(len(indices), partial(self._apply, samples, indices, draws), self.info.samples.pad or stack)
 
     def _apply(self, samples: LazyBatch, indices: Ints, draws: Ints, start: int, stop: int) -> Iterator[Any]:
-        own = zip(samples.items(start, stop), indices[start:stop].tolist(), draws[start:stop].tolist(), strict=True)
-        for sample, index, draw in own:
+        due = zip(samples.items(start, stop), indices[start:stop].tolist(), draws[start:stop].tolist(), strict=True)
+        for sample, index, draw in due:
             try:
                 if self._seed is None:
                     result = self.function(sample)

@@ -19,7 +19,7 @@ from guideloom.views._descriptions import hash_of
 _PROBES = 16
 
 
-def _joined(hashes: list[str]) -> str:
+def _joint_hash(hashes: list[str]) -> str:
     return hash_of(hashes) if any(hashes) else ""
 
 
@@ -32,9 +32,9 @@ def probe_rows(source: Any) -> str:
     if is_tensor(source):
         return fingerprint_of([source[index].flatten()[:256].tolist() for index in _probed_indices(source)])
     if _is_instance(source, "torch.utils.data", "TensorDataset"):
-        return _joined([probe_rows(tensor) for tensor in source.tensors])
+        return _joint_hash([probe_rows(tensor) for tensor in source.tensors])
     if _is_instance(source, "torch.utils.data", "ConcatDataset"):
-        return _joined([probe_rows(part) for part in source.datasets])
+        return _joint_hash([probe_rows(part) for part in source.datasets])
     if _is_instance(source, "torch.utils.data", "Subset"):  # As `random_split` gives.
         indices = [int(source.indices[index]) for index in _probed_indices(source.indices)]
         return hash_of(indices, fingerprint_of(source.dataset), probe_rows(source.dataset))
@@ -77,7 +77,7 @@ def fingerprint_of(source: Any) -> str:
 
 
 def _feed(digest: Any, value: Any, depth: int) -> None:
-    """Hash only what is the same in every process and release: other objects count as alike."""
+    """Add a sample to a hash. Only what is the same in every process and release counts, so other objects are alike."""
     if isinstance(value, np.ndarray | np.generic):
         value = np.asarray(value).flat[:256].tolist()
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Keeping attention within documents. These read a batch's `position_ids`, and answer in their kind of array."""
+"""Keeping attention within documents. Each function reads a batch's `position_ids`, and returns the same kind of array."""
 
 import sys
 from collections.abc import Mapping
@@ -19,7 +19,10 @@ def _positions(batch: Mapping[str, Any]) -> Any:
 
 
 def _starts(batch: Mapping[str, Any]) -> Any:
-    """Mark where documents begin. A row begins one at any position: `Pack` counts on in a record that it splits."""
+    """Mark where documents begin: at position 0, and at the start of every row.
+
+    A row may start at a later position, since `Pack` goes on counting in a record that it splits.
+    """
     zeros = _positions(batch) == 0
     row = zeros[:1] if zeros.ndim > 1 else zeros
     return zeros | ((row | True).cumsum(-1) == 1)  # With no assignment, which JAX's arrays would refuse.
@@ -35,15 +38,15 @@ def block_causal_mask(batch: Mapping[str, Any], dtype: Any = None) -> Any:
 
     With a floating-point `dtype`, it is a mask to add to the scores instead: 0 there, and the lowest value elsewhere.
     """
-    positions, segments = _positions(batch), segment_ids(batch)
+    positions = _positions(batch)
+    segments = segment_ids(batch)
     allowed = segments[..., None, :, None] == segments[..., None, None, :]
     allowed &= positions[..., None, :, None] >= positions[..., None, None, :]
     if dtype is None:
         return allowed
     if is_tensor(allowed):
-        return allowed.new_full(allowed.shape, sys.modules["torch"].finfo(dtype).min, dtype=dtype).masked_fill_(
-            allowed, 0
-        )
+        lowest = sys.modules["torch"].finfo(dtype).min
+        return allowed.new_full(allowed.shape, lowest, dtype=dtype).masked_fill_(allowed, 0)
     arrays = allowed.__array_namespace__()
     return arrays.where(allowed, 0, arrays.finfo(dtype).min).astype(dtype)
 

@@ -26,7 +26,10 @@ class Exclusion(NamedTuple):
 
 
 class ExcludedRecords:
-    """The records of one dataset that a source ever excludes. All its eras share this one table."""
+    """The records of one dataset that a mix's source ever excludes. All eras share this table.
+
+    An era is the part of a run between two amendments, and is given by its number.
+    """
 
     def __init__(self, by_era: Mapping[int, Ints]) -> None:
         eras = np.repeat([NEVER, *by_era], [1, *map(len, by_era.values())])
@@ -78,8 +81,9 @@ class _OpenBlanked(OpenView):
         return samples
 
     def _blanks(self, indices: Ints) -> Plan[dict[int, Blank]]:
-        """Find the blank rows of the samples that have any."""
-        view, source = self._source, self._source.source
+        """Return the blank rows of each sample that has any, by the sample's place in `indices`."""
+        view = self._source
+        source = view.source
         chosen = np.arange(len(indices)) if self._head else (yield from self._touching(indices))
         if not len(chosen):
             return {}
@@ -93,7 +97,7 @@ class _OpenBlanked(OpenView):
         return {sample: Blank(own, view.pad_id) for sample, own in zip(chosen.tolist(), rows, strict=True) if own.any()}
 
     def _touching(self, indices: Ints) -> Plan[Ints]:
-        """Pick the samples that reach into a record that any era excludes. That takes only those records' offsets."""
+        """Return the places of the samples that reach into a record that any era excludes. It reads only offsets."""
         shards = self._source.source.shards
         excluded = self._excluded
         if excluded.rows is None:
