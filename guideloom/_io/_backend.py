@@ -1,19 +1,32 @@
-"""Backends, which fetch byte ranges: the protocol that users implement, and the base of our own."""
+"""Backends, which fetch byte ranges of files.
+
+A user's backend implements the small `Backend` protocol. A built-in backend implements it too, but also opens `Files`
+of its own, which are faster. `open_files` gives `Files` for either kind, so nothing above this module tells them apart.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from guideloom._core import Ints
 from guideloom._io._buffers import Buffer, Buffers
-from guideloom._io._files import EMPTY, Files, Ranges, Wait, each_range
+from guideloom._io._files import EMPTY, Files, Plan, Ranges, Wait, each_range
 from guideloom._io._plan import ReadAhead
 from guideloom.errors import ReadError
 
-_Arguments = tuple[list[str], list[int], list[int]]  # Of `Backend.read`: paths, starts and sizes.
+_SCAN_BYTES = 4 * 2**20  # What `scan_file` reads at a time.
+_SCAN_DEPTH = 7  # How many of those reads it keeps under way.
+
+
+class _ReadArguments(NamedTuple):
+    """The arguments of `Backend.read`."""
+
+    paths: list[str]
+    starts: list[int]
+    sizes: list[int]
 
 
 @runtime_checkable
@@ -33,7 +46,7 @@ class Backend(Protocol):
 
 
 class BuiltInBackend(ABC):
-    """A backend of ours. It holds settings only: what is opened belongs to a `Files`, and so to a reader."""
+    """The base of the built-in backends. A backend holds only settings: open files belong to a reader's `Files`."""
 
     @classmethod
     def is_supported(cls) -> bool:
@@ -46,19 +59,21 @@ class BuiltInBackend(ABC):
 
     @abstractmethod
     def _describe(self, path: str) -> tuple[int, Any]:
-        """Return a file's size and its version, or None for that if the store gives none."""
+        """Return a file's size and its version. The version is None if the store gives none."""
 
     def read(self, paths: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[Buffer]:
         """Return the bytes of each range."""
         names, ids = np.unique(np.array(paths, object), return_inverse=True)
         files = self._open(names.__getitem__, np.array([self.size(name) for name in names], np.int64))
         try:
-            return files._read_now(Ranges(files, ids, np.array(starts, np.int64), np.array(sizes, np.int64))).views()
+            request = Ranges(files, ids, np.array(starts, np.int64), np.array(sizes, np.int64))
+            return files.read_now(request).views()
         finally:
             files.close()
 
     @abstractmethod
-    def _open(self, path: Callable[[int], str], sizes: Ints) -> Files: ...
+    def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
+        """Open numbered files, as `open_files` does."""
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -71,7 +86,7 @@ class BuiltInBackend(ABC):
 
 
 class _UserFiles(Files):
-    """Reads through the public `Backend` protocol, and takes nothing that comes back on trust."""
+    """Files that are read through a user's `Backend`. Every reply is checked, since the backend may have faults."""
 
     def __init__(self, backend: Backend, path: Callable[[int], str], sizes: Ints) -> None:
         super().__init__(path, sizes)
@@ -79,31 +94,34 @@ class _UserFiles(Files):
         self._paths: dict[int, str] = {}
 
     def _start(self, request: Ranges) -> Wait:
-        ranges = self._ranges(request)
-        if ranges[0] and hasattr(self._backend, "hint"):
+        ranges = self._read_arguments(request)
+        if ranges.paths and hasattr(self._backend, "hint"):
             self._backend.hint(*ranges)
-        return lambda: self._reply(request, ranges, self._backend.read(*ranges) if ranges[0] else [])
+        return lambda: self._reply(request, ranges, self._backend.read(*ranges) if ranges.paths else [])
 
     async def read_async(self, request: Ranges) -> Buffers:
         import asyncio
 
         if not hasattr(self._backend, "read_async"):
             return await super().read_async(request)
-        self._check(request)
-        ranges = await asyncio.to_thread(self._ranges, request)
-        return self._reply(request, ranges, await self._backend.read_async(*ranges) if ranges[0] else [])
+        self._check_request(request)
+        ranges = await asyncio.to_thread(self._read_arguments, request)
+        return self._reply(request, ranges, await self._backend.read_async(*ranges) if ranges.paths else [])
 
-    def _ranges(self, request: Ranges) -> _Arguments:
-        wanted = [item for item in each_range(request) if item[2]]
+    def _read_arguments(self, request: Ranges) -> _ReadArguments:
+        """Return the arguments for the backend, without empty ranges. Check each file's size at its first read."""
+        wanted = [(file, start, size) for file, start, size in each_range(request) if size]
         for file in {file for file, _, _ in wanted}.difference(self._paths):
-            self._check_present(file, self._backend.size)
+            self.check_present(file, self._backend.size)
             self._paths[file] = self.path(file)
-        return [self._paths[item[0]] for item in wanted], [item[1] for item in wanted], [item[2] for item in wanted]
+        paths = [self._paths[file] for file, _, _ in wanted]
+        return _ReadArguments(paths, [start for _, start, _ in wanted], [size for _, _, size in wanted])
 
-    def _reply(self, request: Ranges, ranges: _Arguments, buffers: Sequence[Any]) -> Buffers:
+    def _reply(self, request: Ranges, ranges: _ReadArguments, buffers: Sequence[Any]) -> Buffers:
+        """Check what the backend returned, and put the empty ranges back in."""
         name = type(self._backend).__name__
-        if len(buffers) != len(ranges[0]):
-            raise ReadError(f"{name}.read returned {len(buffers):,} buffers for {len(ranges[0]):,} ranges.")
+        if len(buffers) != len(ranges.paths):
+            raise ReadError(f"{name}.read returned {len(buffers):,} buffers for {len(ranges.paths):,} ranges.")
         views = map(partial(_checked_view, name), buffers, *ranges)
         return Buffers.of([next(views) if size else EMPTY for _, _, size in each_range(request)])
 
@@ -118,7 +136,11 @@ def _checked_view(backend: str, buffer: Any, path: str, start: int, size: int) -
 
 
 def open_files(backend: Backend, path: Callable[[int], str], sizes: Ints) -> Files:
-    """Open a set of files. A subclass of a built-in backend that overrides `read` gets its `read` called."""
+    """Open numbered files for reading. File i is at `path(i)`, and must have `sizes[i]` bytes.
+
+    A user's subclass of a built-in backend that overrides `read` is treated as a user's backend, so its `read` is
+    called.
+    """
     if isinstance(backend, BuiltInBackend) and type(backend).read is BuiltInBackend.read:
         return backend._open(path, sizes)
     return _UserFiles(backend, path, sizes)
@@ -132,12 +154,15 @@ def describe_file(backend: Backend, path: str) -> tuple[int, Any]:
 
 
 def scan_file(backend: Backend, path: str, size: int) -> Iterator[memoryview]:
-    """Read a whole file of known size, 4 MiB at a time."""
-    files, chunk = open_files(backend, lambda _: path, np.array([size])), 4 * 2**20
+    """Yield a whole file of known size, in parts."""
+    files = open_files(backend, lambda _: path, np.array([size]))
+
+    def read_part(start: int) -> Plan[Buffers]:
+        return Ranges(files, np.array([0]), np.array([start]), np.array([min(_SCAN_BYTES, size - start)])).read()
+
     try:
-        files._check_present(0, backend.size)
-        chunks = (np.array([[0], [start], [min(chunk, size - start)]]) for start in range(0, size, chunk))
-        for reply in ReadAhead((Ranges(files, *columns).read() for columns in chunks), depth=7):
+        files.check_present(0, backend.size)
+        for reply in ReadAhead(map(read_part, range(0, size, _SCAN_BYTES)), _SCAN_DEPTH):
             yield from reply.views()
     finally:
         files.close()

@@ -28,11 +28,12 @@ class Buffers:
 
     @staticmethod
     def of(views: Sequence[memoryview]) -> Buffers:
+        """Make one buffer of each view."""
         return Buffers(Pieces.of(views))
 
     @staticmethod
     def interleave(parts: Sequence[Buffers], order: Ints) -> Buffers:
-        """Join buffers without copying them. Number i of the result is number `order[i]` of them all."""
+        """Combine several `Buffers` without copying. Result i is buffer `order[i]` of their concatenation."""
         pieces = Pieces(*map(np.concatenate, zip(*(part.pieces for part in parts), strict=True)))
         picked, edges = pick_groups([part.edges for part in parts], order)
         return Buffers(pieces.at(picked), edges)
@@ -41,25 +42,29 @@ class Buffers:
         return len(self.edges) - 1
 
     def pieces_of(self, start: int, stop: int | None) -> Pieces:
-        """Return the pieces of some buffers. Only the kernels may use those, since they check them."""
+        """Return the pieces of a slice of the buffers. Their bytes are unchecked, so give them only to the kernels."""
         return self.pieces.at(slice(self.edges[start], self.edges[-1 if stop is None else stop]))
 
     def parts(self, numbers: Ints, offsets: Ints, sizes: Ints | int) -> Buffers:
-        """Cut a range out of each of the numbered pieces."""
+        """Cut one range out of each of the pieces `numbers`, and return those ranges as buffers."""
         starts = self.pieces.starts[numbers] + offsets
         return Buffers(Pieces(self.pieces.memories[numbers], starts, np.full_like(starts, sizes)))
 
     def grouped(self, edges: Ints) -> Buffers:
-        """Make one buffer of those from each edge to the next."""
+        """Join neighbouring buffers without copying: result i is the buffers from `edges[i]` to `edges[i + 1]`."""
         return Buffers(self.pieces, self.edges[edges])
 
     def stable(self) -> Buffers:
-        """Return buffers that may be used later. These are copied now if their file could change before then."""
+        """Return buffers that are safe to use later. They are copied now if their file could change meanwhile."""
         return self
 
     def views(self, start: int = 0, stop: int | None = None) -> list[memoryview]:
-        """Return some of the buffers. A small one that the user keeps must not keep a large reply alive."""
-        pieces, edges = self.pieces_of(start, stop), self.edges[start : None if stop is None else stop + 1]
+        """Return a slice of the buffers as checked views.
+
+        A part of a larger reply is copied, so that a small record that the user keeps does not keep the reply alive.
+        """
+        pieces = self.pieces_of(start, stop)
+        edges = self.edges[start : None if stop is None else stop + 1]
         check(pieces)
         views = pieces.views()
         if len(views) > len(edges) - 1:
@@ -68,11 +73,11 @@ class Buffers:
         return [view if len(view) == len(memory.data) else memoryview(view.tobytes()) for view, memory in owned]
 
     def arrays(self, dtype: np.dtype[Any], start: int, stop: int) -> list[NDArray[Any]]:
-        """Return some of the buffers as read-only arrays."""
+        """Return a slice of the buffers as read-only arrays."""
         return [np.frombuffer(view, dtype) for view in self.views(start, stop)]
 
     def joined(self, dtype: Any = np.uint8, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Return some of the buffers, end to end, as one writable array."""
+        """Return a slice of the buffers, end to end, as one writable array."""
         return np.frombuffer(gather(self.pieces_of(start, stop)), dtype)
 
 
@@ -80,7 +85,8 @@ class JoinedBuffers(Buffers):
     """Buffers that lie end to end in an array of their own, and so need no copy to be joined."""
 
     def __init__(self, array: NDArray[np.uint8], sizes: Ints) -> None:
-        self._array, self._offsets = array, running_total(sizes)
+        self._array = array
+        self._offsets = running_total(sizes)
         memories = objects([Memory(array.data.toreadonly())]).repeat(len(sizes))
         super().__init__(Pieces(memories, self._offsets[:-1], sizes))
 

@@ -20,18 +20,23 @@ _LONGEST = 8 * 2**20  # A longer run comes faster in several parts, side by side
 
 
 def coalesced(request: Ranges) -> Ranges:
-    """Ask for the same bytes in the same order, with ranges that follow on from each other as one."""
+    """Return a request for the same bytes in the same order, in which adjacent ranges have become one range."""
     files, ids, starts, sizes = request
-    ends, begins = starts + sizes, np.ones(len(ids), bool)
+    ends = starts + sizes
+    begins = np.ones(len(ids), bool)
     begins[1:] = (ids[1:] != ids[:-1]) | (starts[1:] != ends[:-1])
     heads = begins.nonzero()[0]
     return Ranges(files, ids[heads], starts[heads], np.add.reduceat(ends - starts, heads))
 
 
 def runs_of(request: Ranges) -> tuple[Ranges, Ints]:
-    """Merge each range that begins within the one before it, or at its end. Return also the run that holds each."""
+    """Merge each range that begins within the previous range, or at its end, into a run.
+
+    Return the request for the runs and, for each original range, the number of the run that holds it.
+    """
     files, ids, starts, sizes = request
-    ends, begins = starts + sizes, np.ones(len(ids), bool)
+    ends = starts + sizes
+    begins = np.ones(len(ids), bool)
     begins[1:] = (ids[1:] != ids[:-1]) | (starts[1:] < starts[:-1]) | (starts[1:] > ends[:-1])
     heads = begins.nonzero()[0]
     runs = Ranges(files, ids[heads], starts[heads], np.maximum.reduceat(ends, heads) - starts[heads])
@@ -39,9 +44,10 @@ def runs_of(request: Ranges) -> tuple[Ranges, Ints]:
 
 
 class CoalescedRead:
-    """Covers some requests to the same files, in any order and across small gaps.
+    """One read that covers several requests to the same files, in any order and across small gaps.
 
-    `request` reads the cover. It has no empty range.
+    Read `request`, which has no empty range, and pass the result to `receive`. Then `reply` answers each original
+    request.
     """
 
     def __init__(self, requests: Sequence[Ranges]) -> None:
@@ -72,13 +78,13 @@ class CoalescedRead:
         self._cover = cover.stable() if len(cover) else Buffers.of([EMPTY])
 
     def reply(self, number: int) -> Buffers:
-        """Cut out the reply to one of the requests."""
-        own = slice(*self._edges[number : number + 2])
-        return self._cover.parts(self._covers[own], self._offsets[own], self._sizes[own])
+        """Cut the reply to one of the original requests out of the cover."""
+        asked = slice(*self._edges[number : number + 2])
+        return self._cover.parts(self._covers[asked], self._offsets[asked], self._sizes[asked])
 
 
 class _Round:
-    """Collects the requests of many plans, to read them as one."""
+    """Collects one round of requests from many plans, to read them with one `CoalescedRead` for each `Files`."""
 
     def __init__(self) -> None:
         self._requests: dict[Files, list[Ranges]] = defaultdict(list)
@@ -97,20 +103,22 @@ class _Round:
 
 
 def jointly(plans: Iterable[Plan[T]]) -> Plan[list[Callable[[], T]]]:
-    """Read for many plans at once, and return for each the function that finishes it.
+    """Read for many plans at once, and return for each plan the function that finishes it and gives its result.
 
-    Each plan's last step is left to that function, so that what waits in memory is bytes as they are stored. Which
-    round is the last shows only afterwards, so one plan goes ahead to find out. Any that needs more reads by itself.
+    A plan's last step is left to that function, so that what waits in memory is bytes as they are stored. Which round
+    is the last shows only afterwards, so one plan, the scout, goes ahead to find out. A plan that needs more rounds
+    than the scout reads them by itself.
     """
     round_ = _Round()
-    runs = waiting = [StartedPlan(plan, round_.add) for plan in plans]
-    while waiting := [run for run in waiting if run.requests]:
+    started = waiting = [StartedPlan(plan, round_.add) for plan in plans]
+    while waiting := [plan for plan in waiting if plan.requests]:
         yield from round_.read()
-        round_, scout = _Round(), max(waiting, key=lambda run: run.requests)
+        round_ = _Round()
+        scout = max(waiting, key=lambda plan: plan.requests)
         scout.advance(round_.add)
         if not scout.requests:
             break
-        for run in waiting:
-            if run is not scout:
-                run.advance(round_.add)
-    return [run.result for run in runs]
+        for plan in waiting:
+            if plan is not scout:
+                plan.advance(round_.add)
+    return [plan.result for plan in started]

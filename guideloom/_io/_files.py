@@ -23,11 +23,11 @@ EMPTY = memoryview(b"")
 
 
 class DeniedError(ReadError):
-    """The store answered 403. Without the right to list, many stores say that of a missing file too."""
+    """The store answered 403. To a client without the right to list, many stores answer so for a missing file too."""
 
 
 class HiddenError(DeniedError):
-    """The store answered 403, as it does for a file that is known not to exist."""
+    """The store answered 403, and does so for a made-up name too. So the file may simply be missing."""
 
 
 def repair_for(path: str) -> str:
@@ -36,7 +36,10 @@ def repair_for(path: str) -> str:
 
 
 class Ranges(NamedTuple):
-    """A request for byte ranges of numbered files. If `sizes` is one number, all ranges have that size."""
+    """A request for byte ranges: range i is `sizes[i]` bytes of file `ids[i]`, from `starts[i]` on.
+
+    If `sizes` is one number, all ranges have that size.
+    """
 
     files: Files
     ids: Ints
@@ -47,11 +50,12 @@ class Ranges(NamedTuple):
         return np.full(len(self.ids), self.sizes, np.int64) if isinstance(self.sizes, int) else self.sizes
 
     def read(self) -> Plan[Buffers]:
-        """Make the plan that reads just this."""
+        """Return the plan that makes just this request."""
         (reply,) = yield [self]
         return reply
 
 
+# A plan yields a round of requests, is sent their replies, and in the end returns a T. See `_plan`.
 Plan: TypeAlias = Generator[Sequence[Ranges], list[Buffers], T]
 Wait: TypeAlias = Callable[[], Buffers]  # Waits for the reply to a request that has been started.
 
@@ -62,9 +66,10 @@ def each_range(request: Ranges) -> Iterator[tuple[int, int, int]]:
 
 
 class Files(ABC):
-    """Opens each file at its first read, and checks then that it has the size and the version it should.
+    """The numbered files of one reader. File i is at `path(i)`, and has `sizes[i]` bytes.
 
-    No request reaches a subclass unless it lies within those sizes. Safe to use from several threads.
+    A file is opened at its first read, and its size and version are checked then. No request reaches a subclass unless
+    it lies within the files. Several threads may read at once. A subclass implements `_start`.
     """
 
     is_remote = False  # Tells loaders to read far ahead.
@@ -77,25 +82,29 @@ class Files(ABC):
         self._closed = False
 
     def start(self, request: Ranges) -> Wait:
-        """Set a read going, as far as the backend can, and return the function that waits for its reply."""
-        self._check(request)
+        """Start a read, as far as the backend can without waiting, and return the function that waits for the reply."""
+        self._check_request(request)
         return self._start(request)
 
     async def read_async(self, request: Ranges) -> Buffers:
+        """Read without blocking the event loop."""
         import asyncio
 
-        return await asyncio.to_thread(self._read_now, request)
+        return await asyncio.to_thread(self.read_now, request)
 
     def close(self) -> None:
         self._closed = True
 
     @abstractmethod
-    def _start(self, request: Ranges) -> Wait: ...
+    def _start(self, request: Ranges) -> Wait:
+        """Do the work of `start`, for a request that has been checked."""
 
-    def _read_now(self, request: Ranges) -> Buffers:
+    def read_now(self, request: Ranges) -> Buffers:
+        """Read on this thread, and wait for the reply."""
         return self.start(request)()
 
-    def _check(self, request: Ranges) -> None:
+    def _check_request(self, request: Ranges) -> None:
+        """Raise if the files are closed, or if a range lies outside its file."""
         if self._closed:
             raise ClosedError("The reader was closed during a read.")
         _, ids, starts, sizes = request
@@ -106,10 +115,12 @@ class Files(ABC):
 
     def _check_size(self, file: int, size: int) -> None:
         if size != self.sizes[file]:
-            path, committed = self.path(file), self.sizes[file]
+            path = self.path(file)
+            committed = self.sizes[file]
             raise ShardCorruptError(f"{path} has {size:,} bytes, but {committed:,} were committed. {repair_for(path)}")
 
-    def _check_present(self, file: int, size_of: Callable[[str], int]) -> None:
+    def check_present(self, file: int, size_of: Callable[[str], int]) -> None:
+        """Raise unless a file exists and has its expected size."""
         try:
             self._check_size(file, size_of(self.path(file)))
         except FileNotFoundError:

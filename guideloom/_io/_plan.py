@@ -1,7 +1,7 @@
-"""Reads as plans, and the drivers that run them.
+"""Reads as plans, and the functions that run them.
 
-A plan is a generator that does no IO. It yields a round of requests, is sent their replies, and returns its result.
-So each read is written once, and can be run blocking, awaiting, or a few rounds ahead of its turn.
+A plan is a generator that does no IO. It yields a round of requests, is sent their replies, and returns its result. So
+each read is written once, and can be run blocking, awaiting, or a few rounds ahead of its turn.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ U = TypeVar("U")
 
 
 def ready(result: T) -> Plan[T]:
-    """Make a plan that reads nothing."""
+    """Return a plan that reads nothing, and gives `result`."""
     yield from ()
     return result
 
 
 def together(plans: Sequence[Plan[T]]) -> Plan[list[T]]:
-    """Run plans side by side, sharing their rounds."""
+    """Combine plans into one plan. Each of its rounds holds the next round of every plan that has not finished."""
     results: list[Any] = [None] * len(plans)
     replies: dict[int, Any] = dict.fromkeys(range(len(plans)))
     while True:
@@ -41,7 +41,7 @@ def together(plans: Sequence[Plan[T]]) -> Plan[list[T]]:
 
 
 def both(first: Plan[T], second: Plan[U]) -> Plan[tuple[T, U]]:
-    """Run two plans with results of different types side by side."""
+    """Combine two plans as `together` does, and keep the types of their results."""
     plans: list[Plan[Any]] = [first, second]
     one, other = yield from together(plans)
     return one, other
@@ -57,12 +57,12 @@ class StartedPlan(Generic[T]):
     def __init__(self, plan: Plan[T], start: Callable[[Ranges], Wait] = _start) -> None:
         self._plan = plan
         self._waits: list[Wait] | None = None
-        self._outcome: Exception | None = None
+        self._outcome: Exception | None = None  # The plan's error, or the `StopIteration` that holds its result.
         self.advance(start)
 
     @property
     def requests(self) -> int:
-        """How many requests it is waiting for."""
+        """The number of requests that the plan is waiting for."""
         return len(self._waits or ())
 
     def advance(self, start: Callable[[Ranges], Wait] = _start) -> None:
@@ -77,11 +77,12 @@ class StartedPlan(Generic[T]):
                 self._outcome = outcome.with_traceback(None) if isinstance(outcome, StopIteration) else outcome
 
     def poll(self) -> None:
-        """Advance if the replies are known to have arrived. A backend shows that by a method `done`."""
+        """Advance if the replies are known to have arrived. A backend shows that by giving its `Wait` a `done()`."""
         if self._waits and all(hasattr(wait, "done") and wait.done() for wait in self._waits):
             self.advance()
 
     def result(self) -> T:
+        """Run the remaining rounds. Return the plan's result, or raise its error."""
         while self._outcome is None:
             self.advance()
         if isinstance(self._outcome, StopIteration):
@@ -96,10 +97,11 @@ def run(plan: Plan[T]) -> T:
 
 
 class ReadAhead(Iterator[T]):
-    """Runs plans in order. While one's result is in use, the reads of the next `depth` are under way."""
+    """Yields the results of plans in order. While a result is in use, the next `depth` plans are already reading."""
 
     def __init__(self, plans: Iterable[Plan[T]], depth: int = 1) -> None:
-        self._plans, self._depth = iter(plans), depth
+        self._plans = iter(plans)
+        self._depth = depth
         self._started: deque[StartedPlan[T]] = deque()
 
     def __next__(self) -> T:

@@ -23,17 +23,18 @@ def is_url(path: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """Take the password and the query out of every URL in a text."""
+    """Return a text with the login and the query taken out of every URL in it, so that it is safe to show or log."""
     return _URL_IN_TEXT.sub(lambda found: Url(found[0]).path if re.search("[@?]", found[0]) else found[0], text)
 
 
 def _links(url: str) -> tuple[list[str], int]:
-    """Split a chain such as "zip://folder::s3://bucket/a.zip", and say which link holds the path."""
+    """Split a chain such as "zip://folder::s3://bucket/a.zip". Return its links, and which link holds the path."""
     links = _CHAIN.split(url) if is_url(url) else [url]
     return links, next((place for place, link in enumerate(links) if "://" in link), 0)
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Yield every string in nested options."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -42,7 +43,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 class Url:
-    """`path` has no password and no query. Those and the options are used only to make requests."""
+    """A URL and its storage options. `path` has no login and no query: the secrets are used only to make requests."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(options or {})
@@ -60,18 +61,21 @@ class Url:
         self.path = "::".join(links)
 
     def at(self, path: str) -> Url:
-        """Return another path, with these options and, on the same host, this login and query."""
+        """Return the URL of another path, with the same options. On the same host, it keeps the login and query too."""
         url = Url(path, self.options)
-        for root, own in url._hidden.items():
-            url._hidden[root] = own if any(own) else self._hidden.get(root, own)
+        for root, secrets in url._hidden.items():
+            if not any(secrets):
+                url._hidden[root] = self._hidden.get(root, secrets)
         return url
 
     def join(self, name: str) -> str:
+        """Return the path of a file or folder within this folder."""
         links, main = _links(self.path)
         links[main] += name if links[main].endswith("://") else f"/{name}"
         return "::".join(links)
 
     def split(self) -> tuple[Url, str]:
+        """Return the parent folder and the last name. A host or bucket has no parent, and gives itself and ""."""
         links, main = _links(self.path)
         protocol, _, rest = links[main].partition("://")
         parent, slash, name = rest.rpartition("/")
@@ -85,10 +89,11 @@ class Url:
         return [link.partition("://")[0].lower() for link in _links(self.path)[0]] if is_url(self.path) else ["file"]
 
     def filesystem_options(self) -> dict[str, Any]:
-        """Return the options or, if they are keyed by protocol, those of this one. fsspec does so for a chain."""
+        """Return the options for fsspec. If they are keyed by protocol, pick this URL's, as fsspec does for a chain."""
         import fsspec
 
-        known, options = fsspec.available_protocols(), self.options
+        known = fsspec.available_protocols()
+        options = self.options
         if len(self.protocols) == 1 and all(key in known and isinstance(options[key], Mapping) for key in options):
             return dict(options.get(self.protocols[0], {}))
         return options
@@ -98,7 +103,7 @@ class Url:
         return self.protocols[0] in ("http", "https")
 
     def root(self) -> str:
-        """Return what all URLs that can share a connection have in common, secrets included."""
+        """Return the part that all URLs on one connection share, such as "s3://bucket". It includes secrets."""
         links, main = self._real_links()
         if not is_url(self.path):
             return "file://"
@@ -109,11 +114,12 @@ class Url:
         return "::".join(links)
 
     def target(self) -> str:
-        """Return what to ask that connection for, secrets included."""
+        """Return the name to request from the connection to `root`. It includes secrets."""
         links, main = self._real_links()
         return links[main]
 
     def _real_links(self) -> tuple[list[str], int]:
+        """Split the path as `_links` does, with each link's login and query put back."""
         links, main = _links(self.path)
         for place, link in enumerate(links):
             if root := _ROOT.match(link):
@@ -122,7 +128,7 @@ class Url:
         return links, main
 
     def without_login(self, text: str) -> str:
-        """Take this URL's login out of a name from its store, where it may have become part of the path."""
+        """Take this URL's login out of a name that its store listed, where it may have become part of the path."""
         for login, _ in self._hidden.values():
             text = text.replace(login, "")
         return text

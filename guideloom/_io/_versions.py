@@ -1,8 +1,8 @@
 """Noticing that a file was replaced under its reader.
 
-A file's version is what its store says of it that changes with its content, such as an ETag or a modification time.
-Another tool's file must keep the version that it had when the dataset was opened. One of ours is named by its
-checksum, so it may get a new version, as it does when it is copied again, if it still has that checksum.
+A file's version is a value from its store that changes with the content, such as an ETag or a modification time.
+Another tool's file must keep the version that it had when the dataset was opened. A GuideLoom file is named by its
+checksum. So it may get a new version, as it does when it is copied again, as long as it still has that checksum.
 """
 
 import os
@@ -20,7 +20,7 @@ _BURST = 0.1  # Seconds of checks that can be saved up.
 
 
 def checksum_in(path: str) -> str | None:
-    """Return the checksum in the name of one of our own files."""
+    """Return the checksum in the name of a GuideLoom file, or None for another tool's file."""
     match = _CHECKSUM_IN_NAME.search(path)
     return match[0] if match else None
 
@@ -31,6 +31,8 @@ def version_in(info: Mapping[str, Any]) -> str | None:
 
 
 class LocalVersion(NamedTuple):
+    """The version of a local file."""
+
     modified: int
     inode: int
     changed: int
@@ -40,7 +42,11 @@ class LocalVersion(NamedTuple):
         return cls(status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
 
     def differs(self, other: Self) -> bool:
-        """Neither of the last two counts alone: FUSE mounts renumber files, and `chmod` sets the change time."""
+        """Say whether the content may have changed.
+
+        Neither the inode nor the change time counts alone: FUSE mounts renumber files, and `chmod` sets the change
+        time.
+        """
         return self.modified != other.modified or (self.inode != other.inode and self.changed != other.changed)
 
 
@@ -62,10 +68,12 @@ class CheckBudget:
         self._due = float("-inf")
 
     def allows(self) -> bool:
+        """Say whether there is time for another check."""
         return time.monotonic() >= self._due
 
     @contextmanager
     def spending(self) -> Iterator[None]:
+        """Charge the time that the block takes to the budget."""
         start = time.monotonic()
         yield
         saved_from = start - _BURST / _SHARE_OF_TIME

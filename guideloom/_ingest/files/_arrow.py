@@ -1,4 +1,4 @@
-"""Opening Arrow files, in the form for files and in that for streams, which is what `datasets` saves."""
+"""Opening Arrow files, in the IPC file format or in the stream format, which is what `datasets` saves."""
 
 import json
 import os
@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from guideloom._core import require
-from guideloom._ingest.files._content import CountingFile
-from guideloom._ingest.files._files import InputFile
-from guideloom._ingest.files._text import PARQUET
+from guideloom._ingest.files._decoding import PARQUET
+from guideloom._ingest.files._input_file import CountingFile, InputFile
 from guideloom.errors import GuideLoomError, RecordError
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _JSON = "arrow.json"
-_ROWS = 1024  # That become Python's objects at once.
+_ROWS = 1024  # How many rows become Python objects at once.
 
 
 @contextmanager
@@ -24,7 +23,8 @@ def open_arrow(
     """Give a file's schema and its batches of rows."""
     arrow = require("pyarrow", "text")
     with source.open() as file:
-        if (head := source.read(file, 6)).startswith(PARQUET):
+        head = source.read(file, 6)
+        if head.startswith(PARQUET):
             raise RecordError(f"{source.name} is Parquet, not Arrow. Load it with `datasets`, and use save_to_disk.")
         is_stream = head != b"ARROW1"
         size = file.seek(0, os.SEEK_END)
@@ -56,7 +56,7 @@ def open_arrow(
 
 
 def extension_name(field: Any) -> str:
-    """The name of a field's extension type is in its metadata, unless that type is registered with Arrow."""
+    """Return the name of a field's extension type, or "". An unregistered type has it in the field's metadata."""
     name = (
         getattr(field.type, "extension_name", "") or (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
     )
@@ -64,7 +64,7 @@ def extension_name(field: Any) -> str:
 
 
 def inner_fields(field: Any) -> list[Any]:
-    """Return the fields of a struct, or the one of a list or a map."""
+    """Return the fields of a struct, or the single field of a list or a map."""
     return [field.type.field(at) for at in range(field.type.num_fields)]
 
 

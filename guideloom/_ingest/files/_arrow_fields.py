@@ -10,7 +10,7 @@ import numpy as np
 
 from guideloom._core import require
 from guideloom._ingest.files._arrow import extension_name, holds_json, inner_fields, open_arrow, with_json_decoded
-from guideloom._ingest.files._files import InputFile
+from guideloom._ingest.files._input_file import InputFile
 from guideloom._ingest.files._records import NOTHING, Records, listed
 from guideloom.errors import RecordError
 
@@ -27,7 +27,10 @@ def class_names(source: InputFile) -> dict[str, list[str]]:
 
 
 def needs_decoding(source: InputFile) -> bool:
-    """Say whether a file has JSON, media within lists or structs, or permuted tensors, which release 0.2.0 misread."""
+    """Say whether a file has JSON, media within lists or structs, or permuted tensors.
+
+    Release 0.2.0 misread those, so shards that it made from such a file must not be kept.
+    """
 
     def is_affected(field: Any) -> bool:
         inner = inner_fields(field)
@@ -58,7 +61,7 @@ def arrow_records(source: InputFile, advance: Callable[[int], None]) -> Records:
 
 
 def _is_media(kind: Any) -> bool:
-    """An image, a sound or a video of `datasets` is its file's bytes and its name."""
+    """Say whether a type is an image, a sound or a video of `datasets`: a struct of a file's bytes and its path."""
     return require("pyarrow", "text").types.is_struct(kind) and {each.name for each in kind} == {"bytes", "path"}
 
 
@@ -85,6 +88,7 @@ def _put_bytes(row: dict[str, Any], fields: list[Any]) -> None:
 
 
 def _bytes_and_paths(value: Any, field: Any, name: str) -> tuple[Any, Any]:
+    """Split a value that holds media into the same structure of bytes, and the media's paths or None."""
     if value is None or isinstance(value, tuple):  # The entries of a map stay as they are.
         return value, None
     if _is_media(field.type):
@@ -109,6 +113,7 @@ def _is_tensor(field: Any) -> bool:
 
 
 def _values(array: Any, is_tensor: bool) -> list[Any]:
+    """Convert a column to a list of values. Numbers keep their type where NumPy has it and Python does not."""
     arrow = require("pyarrow", "text")
     kind, types = array.type, arrow.types
     if isinstance(kind, arrow.FixedShapeTensorType):
@@ -146,8 +151,9 @@ def _tensors(array: Any) -> list[Any]:
 
 
 def _lists(array: Any, is_tensor: bool) -> list[Any]:
-    """A list of numbers becomes an array, unless one is missing."""
-    types, items = require("pyarrow", "text").types, array.flatten()
+    """Convert a column of lists. A list of numbers becomes an array, unless one of its numbers is missing."""
+    types = require("pyarrow", "text").types
+    items = array.flatten()
     lengths = require("pyarrow.compute", "text").list_value_length(array).fill_null(0).to_pylist()
     edges = pairwise(accumulate(lengths, initial=0))
     if types.is_integer(items.type) or types.is_floating(items.type) or types.is_boolean(items.type):

@@ -1,7 +1,7 @@
 """All that is guessed about input: which files are data, and each one's format and header.
 
 These rules decide users' tokens, so they stay as they are. Add none: for a new kind of input, add an option, and an
-error that names it. What a file declares itself, its compression and byte-order mark, is for `io._text`.
+error that names it. What a file declares itself, its compression and byte-order mark, is for `_decoding`.
 """
 
 import csv
@@ -13,8 +13,9 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
-from guideloom._ingest.files._records import Format, ReadOptions, listed, other_schema
-from guideloom._ingest.files._text import COMPRESSED
+from guideloom._ingest.files._decoding import COMPRESSED
+from guideloom._ingest.files._options import InputFormat, ReadOptions
+from guideloom._ingest.files._records import listed, other_schema
 from guideloom.errors import RecordError
 
 # Telling data from the files that tools and people leave beside it, by name
@@ -35,15 +36,15 @@ _METADATA = re.compile(
 
 
 def is_clutter(path: str, pattern: str = "") -> bool:
-    """Say whether a path leads through anything hidden or a system's own, which the glob `pattern` does not spell."""
+    """Say whether a path has a hidden or system name in it, such as .git or __MACOSX, that the glob does not spell."""
     spelled = list(filter(CLUTTER.fullmatch, _SEPARATOR.split(pattern)))
     clutter = filter(CLUTTER.fullmatch, _SEPARATOR.split(path))
     return any(name not in spelled and not any(fnmatchcase(name, own) for own in spelled) for name in clutter)
 
 
 def without_metadata_files(paths: list[str]) -> list[str]:
-    """Leave out what only describes files of records, or a corpus of .txt files. Elsewhere a README may be a text."""
-    if not _DATA_SUFFIX.search("\n".join(paths)):  # Only quicker, among very many images say.
+    """Leave out READMEs, checksums and the like, beside files of records or .txt files. Elsewhere they may be texts."""
+    if not _DATA_SUFFIX.search("\n".join(paths)):  # A short cut, for folders of very many images.
         return paths
     data = [path for path in paths if not is_named_like(_METADATA, path)]
     if any(is_named_like(RECORDS, path) for path in data):
@@ -54,6 +55,7 @@ def without_metadata_files(paths: list[str]) -> list[str]:
 
 
 def first_few(names: list[str]) -> str:
+    """Return up to three names for a message, with a count of the rest."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
@@ -64,7 +66,7 @@ def is_named_like(kind: re.Pattern[str], path: str) -> bool:
 # A file's line ends and format, from its name and its first bytes
 
 _TWO_OBJECTS = re.compile(rb'\s*\{ ?"[^\n]*\}\s*\n\{ ?"')
-_SUFFIXES: dict[str, Format] = {
+_SUFFIXES: dict[str, InputFormat] = {
     "jsonl": "jsonl",
     "ndjson": "jsonl",
     "json": "json",
@@ -79,7 +81,8 @@ def ends_lines_with_cr(head: bytes) -> bool:
     return b"\n" not in head and b"\r" in head[:-1]
 
 
-def file_format(name: str, head: bytes, options: ReadOptions) -> Format:
+def file_format(name: str, head: bytes, options: ReadOptions) -> InputFormat:
+    """Return the format that the user gave, or else the format that the file's name and first bytes suggest."""
     format = options.format or _SUFFIXES.get(COMPRESSED.sub("", name).rpartition(".")[2].lower())
     first, _, rest = head.lstrip().partition(b"\n")
     if format is None:  # Taken for text, JSON Lines would be trained on with all their braces.
@@ -99,6 +102,8 @@ _TITLE_LINES = 50  # How far down a header is looked for.
 
 
 class Dialect(NamedTuple):
+    """How a table's lines are split into cells."""
+
     delimiter: str
     quoted: bool
     padded: bool  # Whether a space follows each delimiter, as in a table that was typed.
@@ -108,17 +113,24 @@ class Dialect(NamedTuple):
         return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True, skipinitialspace=self.padded)
 
     def cells(self, line: str) -> list[str]:
-        """Split a line, unless its quotes are malformed."""
+        """Split one line. A line with malformed quotes has no cells."""
         with suppress(csv.Error):
             return next(self.rows([line]))
         return []
 
 
-def header(lines: Iterator[str], format: Format, options: ReadOptions, name: str) -> tuple[list[str], Dialect] | None:
-    """Read up to the first line with a cell that names the text field. A blank file has no header."""
+def header(
+    lines: Iterator[str], format: InputFormat, options: ReadOptions, name: str
+) -> tuple[list[str], Dialect] | None:
+    """Read up to the first line with a cell that names the text field. Return its cells, and the table's dialect.
+
+    A blank file has no header, and gives None.
+    """
     delimiters = ",;\t|" if format == "csv" else "\t,;|"
-    widest, above = list[str](), list[str]()
-    field, hint = options.text_field, ""
+    field = options.text_field
+    above: list[str] = []  # The lines that were taken for a title.
+    widest: list[str] = []  # The most cells that any of those lines has, for the error.
+    hint = ""
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         dialects = [Dialect(delimiter, format != "tsv-unquoted", f"{delimiter} " in line) for delimiter in delimiters]
         attempts = [(dialect.cells(line), dialect) for dialect in dialects]
@@ -143,7 +155,7 @@ def header(lines: Iterator[str], format: Format, options: ReadOptions, name: str
 
 
 def _refuse_row_as_header(above: list[str], width: int, dialect: Dialect, options: ReadOptions, name: str) -> None:
-    """A cell of data can say "text" too. Then the real header is among the lines that were taken for a title."""
+    """Raise if a line above the supposed header looks like the real header: a cell of data can say "text" too."""
     for number, line in enumerate(above, 1):
         cells = dialect.cells(line)
         if width > 1:  # A title has fewer cells, or spaces after its commas.
@@ -159,5 +171,6 @@ def _refuse_row_as_header(above: list[str], width: int, dialect: Dialect, option
 
 
 def column(header: list[str], name: str) -> int | None:
+    """Return the position of a column. An exact name wins over a name that differs in case or surrounding spaces."""
     loosely = (at for at, cell in enumerate(header) if cell.strip().casefold() == name.casefold())
     return header.index(name) if name in header else next(loosely, None)

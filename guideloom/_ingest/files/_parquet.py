@@ -1,4 +1,4 @@
-"""The reader of Parquet, and of the same fields in Arrow."""
+"""The records of Parquet and Arrow files, with only the fields that a build asks for."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,9 +8,9 @@ import msgspec
 
 from guideloom._core import require
 from guideloom._ingest.files._arrow import holds_json, with_json_decoded
-from guideloom._ingest.files._content import CountingFile
-from guideloom._ingest.files._files import InputFile
-from guideloom._ingest.files._records import ReadOptions, Records, listed, not_unicode, other_schema
+from guideloom._ingest.files._input_file import CountingFile, InputFile
+from guideloom._ingest.files._options import ReadOptions
+from guideloom._ingest.files._records import Records, listed, not_unicode, other_schema
 from guideloom.errors import GuideLoomError, RecordError
 
 _BATCH_BYTES = 2**20
@@ -18,6 +18,7 @@ _BATCH_BYTES = 2**20
 
 @contextmanager
 def open_parquet(source: InputFile, advance: Callable[[int], None] = lambda _: None) -> Iterator[Any]:
+    """Give pyarrow's `ParquetFile`. Any damage that shows within the block is a `RecordError` that names the file."""
     arrow, parquet = require("pyarrow", "text"), require("pyarrow.parquet", "text")
     # With a buffer, a column is read page by page rather than whole.
     options = {"buffer_size": _BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
@@ -32,7 +33,8 @@ def open_parquet(source: InputFile, advance: Callable[[int], None] = lambda _: N
 
 def parquet_rows(file: Any, options: ReadOptions, name: str, start: int, end: int | None) -> Records:
     """Read the row groups from `start` to `end`. A row's number, from 1, stands for its line."""
-    metadata, columns = file.metadata, _columns(file.schema_arrow.names, options, name)
+    metadata = file.metadata
+    columns = _columns(file.schema_arrow.names, options, name)
     number = 1 + sum(metadata.row_group(group).num_rows for group in range(start))
     for group in range(start, metadata.num_row_groups if end is None else end):
         sizes = metadata.row_group(group)
@@ -42,6 +44,7 @@ def parquet_rows(file: Any, options: ReadOptions, name: str, start: int, end: in
 
 
 def arrow_rows(schema: Any, batches: Iterable[Any], options: ReadOptions, name: str) -> Records:
+    """Read the batches that `open_arrow` gave. A row's number, from 1, stands for its line."""
     columns = _columns(schema.names, options, name)
     return enumerate(_rows((batch.select(columns) for batch in batches), options), 1)
 
@@ -50,7 +53,8 @@ def _columns(names: list[str], options: ReadOptions, name: str) -> list[str]:
     """Choose the columns that hold the wanted fields."""
     columns = [field if field in names else field.partition(".")[0] for field in options.fields]
     if columns[0] not in names:
-        remedy = f"Give {hint}" if (hint := other_schema(names, columns[0])) else f"Name one with {options.text_option}"
+        hint = other_schema(names, columns[0])
+        remedy = f"Give {hint}" if hint else f"Name one with {options.text_option}"
         raise RecordError(f"{name} has no column {columns[0]!r}, but {listed(names)}. {remedy}.")
     if names.count(columns[0]) > 1:
         raise RecordError(f"{name} has two columns that are named {columns[0]!r}. Rename one.")
@@ -94,7 +98,7 @@ def _as_json(value: Any, kind: Any) -> Any:
 
 
 def _python_rows(batch: Any, options: ReadOptions) -> list[Any]:
-    """Convert a batch or, where that fails, each of its rows."""
+    """Convert a batch to dicts. If that fails, convert row by row, with an error in the place of each bad row."""
     try:
         rows: list[Any] = batch.to_pylist()
         for column in filter(holds_json, batch.schema):

@@ -1,6 +1,7 @@
 """The check that a folder or a glob brings only training data: no held-out split, second copy or stray file.
 
-It goes by names, and only refuses: it never changes what is read. What the user names as an input of its own is taken.
+The check goes by names, and only refuses: it never changes what is read. A file that the user names as an input of its
+own is always taken.
 """
 
 import glob
@@ -13,9 +14,9 @@ from fnmatch import fnmatchcase
 
 from guideloom._core import common_folder
 from guideloom._ingest._split_names import HELD_OUT, ONLY_HELD_OUT, TRAINING
-from guideloom._ingest.files._files import InputFile
+from guideloom._ingest.files._decoding import COMPRESSED
 from guideloom._ingest.files._guess import ARROW_CACHE, RECORDS, RECORDS_SUFFIX, TEXT, first_few, is_named_like
-from guideloom._ingest.files._text import COMPRESSED
+from guideloom._ingest.files._input_file import InputFile
 
 _FEW_TEXTS = 20  # So few .txt files are the parts of a corpus. More may be documents, which are named by their titles.
 _TAR = re.compile(r".*\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
@@ -41,7 +42,7 @@ def check_inputs(files: Sequence[InputFile], *, format_by_name: bool = False, to
     """Refuse a failed download, and a folder or a glob whose files should not all be trained on.
 
     Args:
-        files: Those that will be read, from one call of `find_files`.
+        files: The files that will be read, from one call of `find_files`.
         format_by_name: Whether a file that is not named as records would become a document of plain text.
         to_take_all: How the user can ask for all the files, if not by giving several inputs.
     """
@@ -53,13 +54,13 @@ def check_inputs(files: Sequence[InputFile], *, format_by_name: bool = False, to
     for found in by_input.values():
         if len(found) > 1 and (objection := _objection(found, format_by_name)):
             raise ValueError(f"{objection} To read them all, {to_take_all}.")
-    # The user asked for these. But it may have been the shell that named them, from a glob without quotes.
+    # Separate inputs only get a warning: the user named them, unless the shell expanded a glob without quotes.
     if len(by_input) > 1 and (objection := _objection(files, format_by_name)):
         warnings.warn(f"{objection} Since they were named one by one, all are read.", stacklevel=3)
 
 
 def _objection(files: list[InputFile], format_by_name: bool) -> str | None:
-    """Say what is wrong with reading these files together, and how to leave it out."""
+    """Return what is wrong with reading these files together and how to avoid it, or None if nothing is."""
     paths = [file.name for file in files]
     is_code = 2 * sum(is_named_like(_CODE, path) for path in paths) > len(paths)
     if held_out := _held_out(paths, is_code):
@@ -84,8 +85,9 @@ def _objection(files: list[InputFile], format_by_name: bool) -> str | None:
 
 
 def _leave_out(unwanted: Iterable[str], paths: list[str]) -> str:
-    """Advise the user, with a glob where the files' suffixes tell them apart."""
-    unwanted, root = set(unwanted), common_folder(paths)
+    """Tell the user how to leave files out: with a glob, if their suffix tells them from the wanted files."""
+    unwanted = set(unwanted)
+    root = common_folder(paths)
     wanted = [path for path in paths if path not in unwanted]
     suffix = re.search(r"(\.[^./\\]+)?(\.(gz|zst|bz2|xz))?$", wanted[0])
     pattern = f"*{suffix[0] if suffix else ''}"
@@ -103,10 +105,11 @@ def _glob(root: str, paths: list[str], name: str) -> str:
 
 
 def _held_out(paths: list[str], is_code: bool) -> str | None:
+    """Return a message if some of these files are named like a held-out split."""
     root = common_folder(paths)
-    packed = [path for path in paths if _is_packed(path)] if not is_code else []
+    record_files = [path for path in paths if _has_many_records(path)] if not is_code else []
     # The name of a file of many records tells what it is for. Any other may be a title, such as "Turing test.txt".
-    training, held_out = _splits(_entries(packed, root))
+    training, held_out = _splits(_entries(record_files, root))
     if not (training and held_out):
         training, held_out = _splits(_top_folders(paths, root) if is_code else _entries(paths, root))
         twins = {_without_split(path) for path in training} & {_without_split(path) for path in held_out}
@@ -114,7 +117,7 @@ def _held_out(paths: list[str], is_code: bool) -> str | None:
         held_out = [path for path in held_out if _without_split(path) in twins and not is_named_like(_CODE, path)]
     if not held_out:
         texts = [path for path in paths if is_named_like(TEXT, path)] if len(paths) <= _FEW_TEXTS else []
-        if not is_code and (held_out := _held_out_alone(sorted({*packed, *texts}), root)):
+        if not is_code and (held_out := _held_out_alone(sorted({*record_files, *texts}), root)):
             return f"The inputs include {first_few(held_out)}, named like held-out data. {_leave_out(held_out, paths)}"
         return None
     names = {os.path.basename(path) for path in training}
@@ -144,7 +147,8 @@ def _held_out_alone(paths: list[str], root: str) -> list[str]:
     return [path for path in paths if others and path not in others and is_held_out(path)]
 
 
-def _is_packed(path: str) -> bool:
+def _has_many_records(path: str) -> bool:
+    """Say whether a file is named like a file of many records."""
     return is_named_like(RECORDS, path) or is_named_like(_TAR, path)
 
 
@@ -159,7 +163,7 @@ def _entries(paths: list[str], root: str) -> list[str]:
 
 
 def _top_folders(paths: list[str], root: str) -> list[str]:
-    """List what is in the root, if all of it is named like a split. A program's tests and training code are not."""
+    """List the root's entries, if all are named like splits. In source code, `tests/` beside `src/` is no split."""
     names = {re.split(r"[/\\]", path[len(root) :])[0] for path in paths}
     are_splits = all(TRAINING.search(name) or HELD_OUT.search(name) for name in names)
     return sorted(root + name for name in names) if are_splits else []
@@ -189,7 +193,7 @@ def _without_split(path: str) -> tuple[str, str]:
 
 
 def _copies(files: list[InputFile]) -> dict[str, str]:
-    """Find the files that repeat another, each with that other."""
+    """Map the name of each file that repeats another file to the name of the original."""
     sizes = {file.name: file.size for file in files}
     first_of: dict[object, str] = {}
     copies = {}
@@ -197,7 +201,9 @@ def _copies(files: list[InputFile]) -> dict[str, str]:
         name = COMPRESSED.sub("", file.name)
         stem, suffix = os.path.splitext(name)
         keys: list[object] = [(stem, "records in any format") if RECORDS_SUFFIX.fullmatch(suffix) else name]
-        if file.inode and file.size and (_is_packed(name) or is_named_like(TEXT, name)):  # Equal media may be linked.
+        if (
+            file.inode and file.size and (_has_many_records(name) or is_named_like(TEXT, name))
+        ):  # Equal media may be linked.
             keys.append((file.inode, file.size, file.version))
         for key in keys:
             original = first_of.setdefault(key, file.name)
@@ -212,5 +218,5 @@ def _copies(files: list[InputFile]) -> dict[str, str]:
 def _scripts(paths: list[str]) -> list[str]:
     """Find the scripts that fetched or made the data, which often hold a token."""
     scripts = [path for path in paths if is_named_like(_SCRIPT, path)]
-    data = [path for path in paths if _is_packed(path) or is_named_like(TEXT, path)]
+    data = [path for path in paths if _has_many_records(path) or is_named_like(TEXT, path)]
     return scripts if len(scripts) <= len(data) == len(paths) - len(scripts) else []

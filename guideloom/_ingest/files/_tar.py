@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
-from guideloom._ingest.files._content import CountingFile
-from guideloom._ingest.files._files import InputFile, printable
+from guideloom._ingest.files._decoding import CHUNK, decompressed
 from guideloom._ingest.files._guess import is_clutter
-from guideloom._ingest.files._records import MAX_MEDIA_BYTES, NOTHING, Records
-from guideloom._ingest.files._text import CHUNK, decompressed
+from guideloom._ingest.files._input_file import CountingFile, InputFile, printable_name
+from guideloom._ingest.files._options import MAX_MEDIA_BYTES
+from guideloom._ingest.files._records import NOTHING, Records
 from guideloom.errors import GuideLoomError, RecordError
 
 KEY = "__key__"
@@ -24,7 +24,7 @@ _LONGEST_END = tarfile.RECORDSIZE // _BLOCK + 1  # Two blocks of zeros end a tar
 
 
 def tar_samples(source: InputFile, advance: Callable[[int], None] = lambda _: None) -> Records:
-    """Read the samples, which are adjacent members with one key. A sample's number, from 1, stands for its line."""
+    """Yield the samples. A sample is a run of members with one key, and its number, from 1, stands for its line."""
     seen: dict[str, frozenset[str]] = {}
     shapes: dict[frozenset[str], frozenset[str]] = {}  # Samples with the same fields share one set of them.
     number = 0
@@ -58,21 +58,23 @@ def tar_samples(source: InputFile, advance: Callable[[int], None] = lambda _: No
 
 
 def _value(key: str, name: str, data: bytes | str) -> Any:
-    """Decode a class, a text or JSON. All else stays as its bytes."""
+    """Decode a member that is a class, a text or JSON. Any other member stays as its bytes."""
     kind = name.rpartition(".")[2]
     if isinstance(data, str):
         raise RecordError(f"its {name[:60]!r} {data}, not a file that can be stored (the key is {key[:200]!r})")
     try:
         if kind == "cls":
             return int(data.decode("utf-8-sig"))
-        return json.loads(data) if kind == "json" else data.decode("utf-8-sig") if kind == "txt" else data
+        if kind == "txt":
+            return data.decode("utf-8-sig")
+        return json.loads(data) if kind == "json" else data
     except (ValueError, RecursionError) as error:
         wanted = {"cls": "an integer", "json": "JSON", "txt": "UTF-8"}[kind]
         raise RecordError(f"its {name[:60]!r} must be {wanted}, not that of {key[:200]!r} ({error})") from None
 
 
 def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tuple[str | None, str, bytes | str]]:
-    """Yield each member's key, its field, and its bytes or what it is instead. Without a key, the field is its path."""
+    """Yield each member's key, its field name and its content. A member without a key gives None and its path."""
     try:
         with source.open(seekable=False) as file:
             raw: io.BufferedReader = io.BufferedReader(CountingFile(source, file, advance), CHUNK)
@@ -81,7 +83,7 @@ def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tupl
                 tar.has_checksums = stream is not raw
                 while member := tar.next():
                     tar.members.clear()  # type: ignore[attr-defined]
-                    path = printable(member.name)
+                    path = printable_name(member.name)
                     if member.isdir() or is_clutter(path, "./..") or _OF_THE_TAR.fullmatch(path):
                         continue
                     name = _NAME.fullmatch(path)
@@ -102,6 +104,7 @@ def _members(source: InputFile, advance: Callable[[int], None]) -> Iterator[tupl
 
 
 def _content(tar: "_Tar", member: tarfile.TarInfo) -> bytes | str:
+    """Return a member's bytes or, if it cannot be stored, a text that says why."""
     if not member.isreg():
         return "is a link or a device (tar stores what links lead to with --dereference --hard-dereference)"
     if member.size > MAX_MEDIA_BYTES:
@@ -112,11 +115,11 @@ def _content(tar: "_Tar", member: tarfile.TarInfo) -> bytes | str:
 
 
 class _ZerosError(Exception):
-    """Holds the place of zeros that are not the end of a tar."""
+    """A tar has zeros that are not its end. The message is their position."""
 
 
-class _Header(tarfile.TarInfo):
-    """Left alone, tarfile takes a damaged or missing header for the archive's end, and says nothing."""
+class _StrictHeader(tarfile.TarInfo):
+    """Raises for a damaged header, which tarfile would silently take for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, tar: Any) -> Any:
@@ -137,13 +140,13 @@ class _Header(tarfile.TarInfo):
 
 
 class _Tar(tarfile.TarFile):
-    """Tells the zeros that end a tar, or stand between tars that were joined, from those that a disk has left."""
+    """Tells the zeros that end a tar, or stand between joined tars, from the zeros that a damaged disk leaves."""
 
-    tarinfo = _Header
-    has_checksums = False  # Those of its compression.
-    start = 0  # Of the last of the tars that were joined.
-    zero_blocks = 0  # Since the last member.
-    zeros_from = 0  # Where those begin, or the zeros at the end of that member.
+    tarinfo = _StrictHeader
+    has_checksums = False  # Whether it is compressed, so that the decompressor would notice damage.
+    start = 0  # Where the current tar begins, if several were joined.
+    zero_blocks = 0  # The blocks of zeros since the last member.
+    zeros_from = 0  # Where the zeros begin, counting any at the end of that member.
 
     def check_joint(self, offset: int) -> None:
         """Raise unless the zeros before the header at this offset are exactly the end of a tar."""
@@ -157,5 +160,5 @@ class _Tar(tarfile.TarFile):
     def check_end(self) -> None:
         if not self.zero_blocks:
             raise EOFError("its end is missing")
-        if self.zero_blocks > _LONGEST_END and not self.has_checksums:  # As a download leaves that reserved its space.
+        if self.zero_blocks > _LONGEST_END and not self.has_checksums:  # As an unfinished download leaves.
             raise _ZerosError(f"{self.zeros_from:,}")

@@ -1,4 +1,8 @@
-"""Reading YAML 1.2, through ruamel.yaml. Nothing in a file is executed, and a mapping's keys are text."""
+"""Reading YAML 1.2. Nothing in a file is executed, and a mapping's keys are text.
+
+ruamel.yaml parses the file into nodes. Its `load` is not used: it has no limit on what aliases repeat, and it forgets
+how a scalar was written, which recipes need for names such as `007` and for their meaning in YAML 1.1.
+"""
 
 import os
 import re
@@ -20,9 +24,10 @@ ruamel = require("ruamel.yaml", "text")
 
 
 def _setting(text: str, value: Any) -> Any:
-    """Read a file that other tools read too, mostly as YAML 1.1.
+    """Return a scalar's value in a trainer's config, which other tools read too, mostly as YAML 1.1.
 
-    There `yes` is true, and 0500 is 320 where it is 500 in YAML 1.2. So it stays text, which no number is taken from.
+    In YAML 1.1 `yes` is true, so it is true here. 0500 is 320 there and 500 in YAML 1.2, so it stays text, which a
+    numeric setting refuses.
     """
     return text if _OCTAL.fullmatch(text) else _SWITCHES.get(text.lower(), value)
 
@@ -49,14 +54,14 @@ def read_yaml(path: str | os.PathLike[str], unquoted: Callable[[str, Any], Any] 
         raise ValueError(f"{place} is not valid YAML: {error.problem}.{hint}") from None
     except ruamel.YAMLError as error:
         raise ValueError(f"The file is not text in UTF-8 ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
-    return None if root is None else _Expander(yaml.constructor, unquoted).value(root, 1)
+    return None if root is None else _PlainValues(yaml.constructor, unquoted).value(root, 1)
 
 
 def _too_deep() -> ValueError:
     return ValueError(f"The file is nested more than {MAX_DEPTH} levels deep.")
 
 
-class _Expander:
+class _PlainValues:
     """Turns the parser's nodes into plain values, and counts what aliases repeat."""
 
     def __init__(self, constructor: Any, unquoted: Callable[[str, Any], Any]) -> None:
@@ -65,7 +70,7 @@ class _Expander:
         self._repeated = 0
 
     def value(self, node: Any, depth: int) -> Any:
-        self._count(node)
+        self._visit(node)
         if depth > MAX_DEPTH:
             raise _too_deep()
         if not node.tag.startswith(_CORE) or "python/" in node.tag:
@@ -80,12 +85,13 @@ class _Expander:
             return node.value
         return self._unquoted(node.value, self._scalar(node))
 
-    def _count(self, node: Any) -> None:
+    def _visit(self, node: Any) -> None:
+        """Count a node that an alias repeats. Refuse a no-break space that would silently become part of a key."""
         if id(node) in self._seen:
             self._repeated += 1 + (len(node.value) // 100 if node.id == "scalar" else 0)
             if self._repeated > MAX_REPEATED:
                 raise ValueError(f"The file's aliases repeat more than {MAX_REPEATED:,} values. Use fewer of them.")
-        elif node.id == "scalar" and not node.style and _NO_BREAK.search(node.value):  # It would pass for a letter.
+        elif node.id == "scalar" and not node.style and _NO_BREAK.search(node.value):
             raise ValueError(f"Line {node.start_mark.line + 1} has no-break spaces: replace them with plain ones.")
         self._seen.add(id(node))
 
@@ -103,8 +109,9 @@ class _Expander:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, entry in node.value:
-            self._count(key)
-            value, line = self.value(entry, depth + 1), key.start_mark.line + 1
+            self._visit(key)
+            value = self.value(entry, depth + 1)
+            line = key.start_mark.line + 1
             if key.tag == f"{_CORE}merge":
                 for other in reversed(value) if isinstance(value, list) else [value]:
                     if not isinstance(other, dict):

@@ -1,4 +1,4 @@
-"""What every tokenizer offers, whichever library is behind it, and the simple ones: bytes, ids and tiktoken."""
+"""The interface of a tokenizer, whichever library is behind it, and the simple tokenizers: bytes, ids and tiktoken."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,11 +18,12 @@ Ids: TypeAlias = NDArray[np.integer[Any]]
 
 
 def digest(value: Any) -> str:
+    """Hash a value that JSON can hold. Datasets and builds store these hashes, so the method must never change."""
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(value, order="deterministic"))
 
 
 class Tokenizer(ABC):
-    """Picklable, and safe to share between threads. Nothing is ever cut or padded."""
+    """Turns text into ids and back, and never truncates or pads. It is picklable, and safe to share between threads."""
 
     name: str
     fingerprint: str  # A hash of what decides a text's ids. Datasets store it, so its recipe must never change.
@@ -39,10 +40,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """Spell ids out, special tokens too. They must be below `vocab_size`."""
+        """Return the text of ids, with special tokens spelled out. The ids must be below `vocab_size`."""
 
     def spellings(self) -> list[str]:
-        """Return what each id adds to a text that has begun. At a text's start, some lose their leading space."""
+        """Return the text that each id adds in mid-text. At a text's start, some ids lose their leading space."""
         lead = int(self.encode(["a"])[0][-1])
         skipped = len(self.decode([lead]))
         return [self.decode([lead, id])[skipped:] for id in range(self.vocab_size)]
@@ -57,6 +58,7 @@ class Tokenizer(ABC):
         return {name: getattr(self, name) for name in ("name", "fingerprint", "vocab_size", "eos_id")}
 
     def token_id(self, token: str) -> int | None:
+        """Return the id of a token, or None if the tokenizer has no such token."""
         return self.special_tokens.get(token)
 
     def encode_markup(self, texts: Sequence[str]) -> list[Ids]:
@@ -64,9 +66,9 @@ class Tokenizer(ABC):
         return self.encode(texts)
 
     def encode_parts(self, texts: Sequence[Sequence[str]]) -> list[tuple[Ids, list[int]]]:
-        """Encode texts that each consist of plain text and a special token by turns, with plain text at both ends.
+        """Encode texts that are each given as parts: plain text and a special token by turns, with text at both ends.
 
-        Return each one's ids, and where among them its special tokens are.
+        Return each text's ids, and the positions of its special tokens among the ids.
         """
         plain = iter(self.encode([part for parts in texts for part in parts[::2]]))
         found: list[tuple[Ids, list[int]]] = []
@@ -88,17 +90,20 @@ class Tokenizer(ABC):
         return {}
 
     def chat_templates(self) -> dict[str, str]:
-        """Return the templates that came with the tokenizer, by name. A single one is the "default"."""
+        """Return the templates that came with the tokenizer, by name. A single template is named "default"."""
         return {}
 
     def use_threads(self, count: int) -> None:  # noqa: B027
-        """Limit the library's threads. That holds for the whole process, so it is only for workers of our own."""
+        """Limit the library's threads. The limit holds for the whole process, so set it only in our own workers."""
 
 
 class ByteTokenizer(Tokenizer):
     """The bytes of UTF-8 as ids 0 to 255, and 256 for the end of a text."""
 
-    name, fingerprint, vocab_size, eos_id = "bytes", digest("bytes"), 257, 256
+    name = "bytes"
+    fingerprint = digest("bytes")
+    vocab_size = 257
+    eos_id = 256
 
     def __init__(self) -> None:
         self.special_tokens = {"<|endoftext|>": 256}
@@ -115,7 +120,9 @@ class IdsOnly(Tokenizer):
     """Stands for a tokenizer that is not at hand, of which only the size is known."""
 
     def __init__(self, vocab_size: int) -> None:
-        self.name, self.vocab_size, self.special_tokens = f"ids:{vocab_size}", vocab_size, {}
+        self.name = f"ids:{vocab_size}"
+        self.vocab_size = vocab_size
+        self.special_tokens = {}
         self.fingerprint = digest(self.name)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
@@ -128,9 +135,12 @@ class IdsOnly(Tokenizer):
 
 
 class Tiktoken(Tokenizer):
+    """A `tiktoken.Encoding`."""
+
     def __init__(self, encoding: Any) -> None:
         self._encoding = encoding
-        self.name, self.vocab_size = f"tiktoken:{encoding.name}", encoding.n_vocab
+        self.name = f"tiktoken:{encoding.name}"
+        self.vocab_size = encoding.n_vocab
         self.special_tokens = {token: encoding.encode_single_token(token) for token in encoding.special_tokens_set}
         self.eos_id = self.special_tokens.get("<|endoftext|>")
         self.fingerprint = digest([encoding._pat_str, sorted(encoding._mergeable_ranks.items()), self.special_tokens])

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache, partial
 from itertools import chain
 from operator import add
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import msgspec
 import numpy as np
@@ -31,8 +31,18 @@ _PROBES = (
 )
 
 
+class _Aliased(NamedTuple):
+    loaded: Any  # The library's tokenizer.
+    aliases: dict[str, str]  # Of each special token.
+    real_ids: Ids  # For each id of `loaded`, the real id. An alias has the bitwise inverse of its token's id.
+    separable: bool  # Whether a text may be cut before an alias without changing its ids.
+
+
 class HuggingFace(Tokenizer):
-    """`definition` is a tokenizer.json, and `companion` reads the files beside it, giving None for a missing one."""
+    """A tokenizer of the `tokenizers` library.
+
+    `definition` is its tokenizer.json. `companion` reads a file beside that by name, and gives None for a missing file.
+    """
 
     def __init__(self, name: str, definition: bytes, companion: Callable[[str], bytes | None]) -> None:
         self.name, self.definition, self._companion = name, definition, companion
@@ -87,7 +97,7 @@ class HuggingFace(Tokenizer):
 
     def encode_parts(self, texts: Sequence[Sequence[str]]) -> list[tuple[Ids, list[int]]]:
         loaded, aliases, real_ids, separable = self._aliased
-        # Each special token starts a piece. Those that recur, such as system prompts and tools, are encoded once.
+        # Each special token starts a piece. Pieces that recur, such as system prompts, are encoded once.
         split = [[parts[0], *map(add, map(aliases.get, parts[1::2]), parts[2::2])] for parts in texts]
         if any(_ALIAS in plain for parts in texts for plain in parts[::2]):
             raise RecordError("it holds the noncharacter U+10FFFF")
@@ -101,7 +111,8 @@ class HuggingFace(Tokenizer):
     def byte_lengths(self) -> Ids | None:
         if not self._is_byte_level:
             return None
-        vocabulary, lengths = self._plain.get_vocab(), np.zeros(self.vocab_size, np.int64)
+        vocabulary = self._plain.get_vocab()
+        lengths = np.zeros(self.vocab_size, np.int64)
         lengths[list(vocabulary.values())] = list(map(len, vocabulary))  # It spells each byte as one character.
         lengths[list(self._added)] = [len(text.encode()) for text in self._added.values()]
         return lengths
@@ -123,7 +134,9 @@ class HuggingFace(Tokenizer):
         templates = self._config.get("chat_template") or self._json("chat_template.json").get("chat_template")
         if isinstance(templates, list):
             return {entry["name"]: entry["template"] for entry in templates}
-        return templates if isinstance(templates, dict) else {"default": templates} if templates else {}
+        if isinstance(templates, dict):
+            return templates
+        return {"default": templates} if templates else {}
 
     def use_threads(self, count: int) -> None:
         if self._compiles:
@@ -135,6 +148,7 @@ class HuggingFace(Tokenizer):
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
     def _spec(self) -> dict[str, Any]:
+        """Parse the definition, with truncation, padding and dropout turned off."""
         try:
             spec = msgspec.json.decode((self.definition or b"").decode("utf-8-sig"), type=dict[str, Any])
             if spec["model"].get("dropout"):  # It would make the ids random.
@@ -161,14 +175,14 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def _markup(self) -> Any:
+        """The library's tokenizer in its default mode, in which text that spells a special token is that token."""
         return self._plain if self._compiles else self._load(self._spec(), specials_as_text=False)
 
     @cached_property
-    def _aliased(self) -> tuple[Any, dict[str, str], Ids, bool]:
-        """Load a tokenizer that takes special tokens as text, but knows an alias for each of them.
+    def _aliased(self) -> _Aliased:
+        """A tokenizer that takes special tokens as text, but knows an alias for each special token.
 
-        So text is encoded as it is after a special token, although not every special token in it counts. Return the
-        aliases too; for each id the real one, inverted for an alias; and whether text may be cut before an alias.
+        With it, a template's special tokens count as tokens, while the same spelling in a message stays text.
         """
         spec = msgspec.json.decode(self._text_spec, type=dict[str, msgspec.Raw])
         listed = msgspec.json.decode(spec.get("added_tokens", b"[]"))
@@ -184,7 +198,8 @@ class HuggingFace(Tokenizer):
         real_ids = np.arange(self.vocab_size + len(added))
         for token, alias in aliases.items():
             real_ids[loaded.token_to_id(alias)] = ~self.special_tokens[token]
-        return loaded, aliases, real_ids, not any(token["lstrip"] or token["single_word"] for token in tokens)
+        separable = not any(token["lstrip"] or token["single_word"] for token in tokens)
+        return _Aliased(loaded, aliases, real_ids, separable)
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -211,7 +226,7 @@ class HuggingFace(Tokenizer):
             return []
 
     def _affixes(self, vocabulary: dict[str, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """See what the post-processor puts around a text."""
+        """Return the ids that the post-processor puts before and after a text."""
         for text in chain("a", vocabulary):
             if text not in self.special_tokens and (bare := self._probe(text)):
                 full = self._probe(text, affixes=True)
@@ -234,6 +249,7 @@ class HuggingFace(Tokenizer):
         return type(self)(self.name, msgspec.json.encode(spec), self._companion)._with_eos()
 
     def _with_eos(self) -> Self:
+        """Choose the end-of-text: the config's, or else the id that the tokenizer appends, or else a usual token."""
         stated = self.token_id(_spelling(self._config.get("eos_token")) or "")
         candidates = (stated, *self.suffix[-1:], *map(self.token_id, _USUAL_EOS))
         self.eos_id = next((id for id in candidates if id is not None), None)
@@ -266,5 +282,6 @@ def _without_special_pieces(spec: dict[str, Any], specials: dict[str, int]) -> d
 
 
 def _spelling(token: Any) -> str | None:
+    """Return the text of a token in a config, which gives it as a string or as an object."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None

@@ -17,21 +17,23 @@ import numpy as np
 from guideloom._core import Ints, distinct, ranges
 from guideloom._core.kernels import advise_ranges
 from guideloom._io._files import Ranges
-from guideloom._io.local._memory import advise_together, libc
+from guideloom._io.local._libc import advise_together, libc
 
 _AFTER_DISK = 2**15  # Ranges that are still hinted after the last sign of disk activity: several reads' worth.
 _AT_FIRST = 2**11  # Ranges that are hinted before anything is known.
 _ONE_RANGE = 16 * 1024  # Longer ranges count as several, since a hint costs by the page.
 _NEAR = 128 * 1024  # A gap of up to this many bytes is cheaper to read through than to skip.
-_LONG = 64 * 2**20  # Beside a range of this size, what the kernel reads beyond its end does not count.
+_LONG = 64 * 2**20  # Beside a range of this size, the kernel's read-ahead beyond its end costs nothing.
 _LONGEST_HINT = 128 * 1024  # Linux cuts a hint to the device's read-ahead size, which is usually at least this.
-_MAX_VECTORS = 1024  # That one system call takes.
+_MAX_VECTORS = 1024  # The most ranges that one system call takes.
 _WORTH_A_THREAD = 64  # Ranges. Submitting a read costs the processor more than using its page does.
 _MAX_THREADS = 4
 _THREAD_NAME = "guideloom-hints"
 
 
 class _DiskWatch:
+    """Notices when this process reads from the disk, by its counts of major page faults and of input blocks."""
+
     def __init__(self) -> None:
         self._activity: int | None = None
         self._hints_left = _AT_FIRST
@@ -61,10 +63,10 @@ class ScanDetector:
     """Tells a pass in order, which the kernel's own read-ahead serves best, from scattered reads."""
 
     def __init__(self) -> None:
-        self._file, self._start, self._end = -1, 0, 0
+        self._file, self._start, self._end = -1, 0, 0  # The last range of the previous request.
 
     def is_scan(self, request: Ranges) -> bool:
-        """Say whether most ranges closely follow the one before them. The request must not be empty."""
+        """Say whether most ranges closely follow the previous range. The request must not be empty."""
         _, ids, starts, sizes = request
         ends: Ints = starts + sizes
         follows = (ids[1:] == ids[:-1]) & (starts[1:] >= starts[:-1]) & (starts[1:] <= ends[:-1] + _NEAR)
@@ -74,11 +76,12 @@ class ScanDetector:
 
 
 def in_parts(starts: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
-    """Cut ranges into parts that one hint can cover. Return the range, the start and the size of each."""
+    """Cut ranges into parts that one hint can cover. Return each part's range number, its start and its size."""
     counts = -(-sizes // _LONGEST_HINT)
     if (counts == 1).all():
         return np.arange(len(sizes)), starts, sizes
-    numbers, skipped = np.arange(len(sizes)).repeat(counts), _LONGEST_HINT * ranges(np.zeros_like(counts), counts)
+    numbers = np.arange(len(sizes)).repeat(counts)
+    skipped = _LONGEST_HINT * ranges(np.zeros_like(counts), counts)
     return numbers, starts[numbers] + skipped, np.minimum(sizes[numbers] - skipped, _LONGEST_HINT)
 
 
@@ -91,12 +94,12 @@ def will_need(addresses: Ints, sizes: Ints) -> None:
             libc().madvise(page, size, mmap.MADV_WILLNEED)
         return
     for first in range(0, len(vectors), _MAX_VECTORS):
-        some = vectors[first : first + _MAX_VECTORS]
-        _advise(partial(advise_together, some), len(some))
+        group = vectors[first : first + _MAX_VECTORS]
+        _advise(partial(advise_together, group), len(group))
 
 
 def will_need_once(addresses: Ints, sizes: Ints) -> None:
-    """Do the same for small ranges that share their pages, with one hint for each run of pages."""
+    """Hint as `will_need` does, for small ranges that share their pages: one hint for each run of pages."""
     firsts, lasts = addresses // mmap.PAGESIZE, (addresses + sizes - 1) // mmap.PAGESIZE
     pages = distinct(ranges(firsts, lasts - firsts + 1))
     heads = np.flatnonzero(np.diff(pages, prepend=-2) > 1)
@@ -104,11 +107,15 @@ def will_need_once(addresses: Ints, sizes: Ints) -> None:
 
 
 def will_read(ranges: Ints, descriptors: object) -> None:
-    """Do the same for rows of (descriptor, start, size). `descriptors` keeps those open for as long as it is held."""
+    """Have the kernel start to read rows of (descriptor, start, size).
+
+    `descriptors` is held until the hints have been given, which keeps the descriptors open.
+    """
     _advise(lambda: (advise_ranges(ranges), descriptors), len(ranges))
 
 
 def wait_for_hints() -> None:
+    """Wait until all threads that give hints have ended."""
     for thread in _threads():
         with suppress(RuntimeError):  # It is still being started, or is the caller itself.
             thread.join()
@@ -119,7 +126,10 @@ def _threads() -> list[threading.Thread]:
 
 
 def _advise(call: Callable[[], object], count: int) -> None:
-    """Give many hints on a thread that makes one call and ends: between two calls, it could wait long for the GIL."""
+    """Run a call that gives `count` hints, on a thread of its own if they are many.
+
+    The thread makes one call and ends: between two calls, it could wait long for the GIL.
+    """
     is_worker = threading.current_thread() is not threading.main_thread()
     if count >= _WORTH_A_THREAD and not is_worker and len(_threads()) < _MAX_THREADS:
         with suppress(RuntimeError):  # The system has no more threads, or Python is shutting down.
@@ -129,5 +139,5 @@ def _advise(call: Callable[[], object], count: int) -> None:
 
 @cache
 def _can_advise_together() -> bool:
-    """Linux allows that to every user from 6.13 on."""
+    """Say whether one system call can give many hints. Linux allows that to every user from 6.13 on."""
     return advise_together(np.zeros((1, 2), np.int64))

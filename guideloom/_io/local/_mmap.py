@@ -17,23 +17,25 @@ from guideloom._io._buffers import Buffers, JoinedBuffers
 from guideloom._io._checksums import UNCHECKED, CheckedFiles, Checksums, SelfCheckingFiles, mismatch
 from guideloom._io._files import EMPTY, Files, Ranges, Wait
 from guideloom._io.local._hints import ScanDetector, is_cold, wait_for_hints, will_need, will_need_once
-from guideloom._io.local._local import LocalBackend, LocalFiles
-from guideloom._io.local._memory import Mapping, mapping_budget
+from guideloom._io.local._libc import MappedFile, mapping_budget
+from guideloom._io.local._local_files import LocalBackend, LocalFiles
 from guideloom._io.local._positional import PreadFiles
 
-_UNOPENED, _REFUSED = 0, -1
-_EMPTY_FILE = 1  # Stands in for the address of a file that has nothing to map.
+# These stand in the place of a file's address.
+_REFUSED = -1  # It cannot be mapped.
+_UNOPENED = 0
+_EMPTY_FILE = 1  # It has nothing to map.
 
 _Places: TypeAlias = tuple[list[NDArray[Any]], list[int], list[int]]
 
 
 class _Maps:
-    """What a reader has mapped. A file's address is set last, so its other entries are there once that is."""
+    """What a reader has mapped, by file. A file's address is set last, so a thread that sees it sees the rest too."""
 
     def __init__(self, count: int) -> None:
         self.addresses = np.full(count, _UNOPENED, np.int64)
         self.memories = np.empty(count, object)
-        self.mappings: dict[int, Mapping] = {}
+        self.mappings: dict[int, MappedFile] = {}
         self.arrays: dict[np.dtype[Any], dict[int, NDArray[Any]]] = {}
 
 
@@ -67,15 +69,18 @@ class _MappedBuffers(Buffers):
             self._places[dtype] = self._find(dtype)
         if (found := self._places[dtype]) is None:
             return super().arrays(dtype, start, stop)
-        own = slice(start, stop)
+        wanted = slice(start, stop)
         if self._is_checked:
-            check(self.pieces.at(own))
+            check(self.pieces.at(wanted))
         arrays, firsts, lasts = found
-        return [array[first:last] for array, first, last in zip(arrays[own], firsts[own], lasts[own], strict=True)]
+        places = zip(arrays[wanted], firsts[wanted], lasts[wanted], strict=True)
+        return [array[first:last] for array, first, last in places]
 
     def _find(self, dtype: np.dtype[Any]) -> _Places | None:
-        """Return each range's file as an array, and where the range begins and ends in that, if all are aligned."""
-        size, arrays, ids = dtype.itemsize, self._maps.arrays.setdefault(dtype, {}), self._ids.tolist()
+        """Return each range's file as an array, and the range's bounds in that array. None if a range is unaligned."""
+        size = dtype.itemsize
+        arrays = self._maps.arrays.setdefault(dtype, {})
+        ids = self._ids.tolist()
         _, starts, sizes = self.pieces
         if (starts % size).any():
             return None
@@ -86,21 +91,26 @@ class _MappedBuffers(Buffers):
 
 
 class _MappedFiles(LocalFiles, SelfCheckingFiles):
-    """A request for any file that cannot be mapped, or that comes past the limits on mappings, is served by `pread`."""
+    """Files that are mapped at their first read.
+
+    A request falls back on `pread` if one of its files cannot be mapped, or would pass the limits on mappings.
+    """
 
     is_mapped = True
 
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         super().__init__(path, sizes)
-        self._maps, self._scans = _Maps(len(sizes)), ScanDetector()
+        self._maps = _Maps(len(sizes))
+        self._scans = ScanDetector()
         self._unmapped: Files = PreadFiles(path, sizes)
-        self._stored: Checksums | None = None
+        self._checksums: Checksums | None = None
 
-    def checked(self, stored: Checksums) -> Files:
-        """Give each mapped file its checksums, so that the kernels check it as they use it."""
-        if not isinstance(stored.files, _MappedFiles):
-            return CheckedFiles(self, stored)
-        self._stored, self._unmapped = stored, CheckedFiles(self._unmapped, stored)
+    def start_checking(self, checksums: Checksums) -> Files:
+        """Map each file together with its checksums, so that the kernels check each block as they use it."""
+        if not isinstance(checksums.files, _MappedFiles):
+            return CheckedFiles(self, checksums)
+        self._checksums = checksums
+        self._unmapped = CheckedFiles(self._unmapped, checksums)
         return self
 
     def close(self) -> None:
@@ -117,12 +127,14 @@ class _MappedFiles(LocalFiles, SelfCheckingFiles):
         return None if maps.addresses[file] == _REFUSED else maps.memories[file].data
 
     def _map(self, maps: _Maps, file: int) -> None:
-        descriptor, size = self._open(file), int(self.sizes[file])
+        descriptor = self._open(file)
+        size = int(self.sizes[file])
         if not size:
             maps.memories[file], maps.addresses[file] = Memory(EMPTY), _EMPTY_FILE
             return
         try:
-            mapping = maps.mappings.setdefault(file, Mapping(descriptor.number, size))  # Of two threads, one counts.
+            # If two threads map the file at once, both use the first mapping.
+            mapping = maps.mappings.setdefault(file, MappedFile(descriptor.number, size))
         except OSError:
             maps.addresses[file] = _REFUSED
             return
@@ -132,15 +144,15 @@ class _MappedFiles(LocalFiles, SelfCheckingFiles):
             maps.memories[file], maps.addresses[file] = memory, mapping.address
 
     def _with_checksums(self, file: int, data: memoryview) -> Memory | None:
-        """Return None if the file has checksums that cannot be mapped."""
-        if self._stored is None or self._stored.starts[file] == UNCHECKED:
+        """Pair a mapped file with its checksums, if it has any. Return None if the checksums cannot be mapped."""
+        if self._checksums is None or self._checksums.starts[file] == UNCHECKED:
             return Memory(data)
-        files, start = self._stored.files, int(self._stored.starts[file])
+        files, start = self._checksums.files, int(self._checksums.starts[file])
         assert isinstance(files, _MappedFiles)
         if (whole := files._mapped(file)) is None:
             return None
-        own = whole[start : start + 4 * -(-len(data) // BLOCK)]
-        return Memory(data, own, partial(mismatch, self.path(file), files.path(file)))
+        checksums = whole[start : start + 4 * -(-len(data) // BLOCK)]
+        return Memory(data, checksums, partial(mismatch, self.path(file), files.path(file)))
 
     def _start(self, request: Ranges) -> Wait:
         maps, ids = self._maps, request.ids
@@ -153,13 +165,14 @@ class _MappedFiles(LocalFiles, SelfCheckingFiles):
                 return self._unmapped.start(request)
         if is_cold(request):
             self._hint(maps, request)
-        return partial(_MappedBuffers, maps, request, self._stored is not None)
+        return partial(_MappedBuffers, maps, request, self._checksums is not None)
 
     def _hint(self, maps: _Maps, request: Ranges) -> None:
+        """Tell the kernel about the ranges that will be read, and about their checksums."""
         ids, starts, sizes = request.ids, request.starts, request.each_size()
-        if self._stored is not None:
-            own = self._stored.starts[ids] != UNCHECKED
-            stored = self._stored.of(ids[own], starts[own], sizes[own])
+        if self._checksums is not None:
+            checkable = self._checksums.starts[ids] != UNCHECKED
+            stored = self._checksums.of(ids[checkable], starts[checkable], sizes[checkable])
             assert isinstance(stored.files, _MappedFiles)
             will_need_once(stored.files._maps.addresses[stored.ids] + stored.starts, stored.each_size())
         scan = self._scans.is_scan(request)
@@ -169,14 +182,14 @@ class _MappedFiles(LocalFiles, SelfCheckingFiles):
             will_need(maps.addresses[ids] + starts, sizes)
 
     def _guarded(self, reply: Buffers, check_unchanged: Callable[[], None]) -> Buffers:
-        """Check again after a copy. The first check stays: copying from a map of a file that was cut is a bus error."""
+        """Check after a copy, and before it too: copying from a map of a shortened file is a bus error."""
         if isinstance(reply, _MappedBuffers):
             reply.check_unchanged = check_unchanged
         return super()._guarded(reply, check_unchanged)
 
-    def _read_now(self, request: Ranges) -> Buffers:
-        """Touch every page: page faults belong in this thread, not in the event loop's."""
-        reply = super()._read_now(request)
+    def read_now(self, request: Ranges) -> Buffers:
+        """Read, and touch every page, so that the page faults happen in this thread and not in the event loop's."""
+        reply = super().read_now(request)
         if isinstance(request.sizes, int):
             return JoinedBuffers(reply.joined(), reply.pieces.sizes)
         for view in reply.views():

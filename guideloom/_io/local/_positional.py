@@ -16,16 +16,18 @@ from guideloom._io._buffers import Buffers, JoinedBuffers
 from guideloom._io._coalescing import runs_of
 from guideloom._io._files import EMPTY, Files, Ranges, Wait, each_range
 from guideloom._io.local._hints import ScanDetector, in_parts, is_cold, wait_for_hints, will_read
-from guideloom._io.local._local import Descriptor, LocalBackend, LocalFiles, descriptor_budget
+from guideloom._io.local._local_files import Descriptor, LocalBackend, LocalFiles, descriptor_budget
 
 _FEW = 16  # Up to this many ranges cost least when they are read one by one.
 
 # One cache for the process, since a mix can hold hundreds of readers. Its single operations are atomic, so there is
-# no lock that a fork could leave held. Those of an OrderedDict are not, when they close a descriptor.
+# no lock that a fork could leave held. An OrderedDict's operations are not atomic when they close a descriptor.
 _descriptors: dict[tuple[object, int], Descriptor] = {}
 
 
 class PreadFiles(LocalFiles):
+    """Files that are read with `pread`, through the process's cache of descriptors."""
+
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         super().__init__(path, sizes)
         self._owner = object()
@@ -67,20 +69,25 @@ class PreadFiles(LocalFiles):
         return JoinedBuffers(data, runs.each_size()).parts(owners, request.starts - runs.starts[owners], request.sizes)
 
     def _with_descriptors(self, ids: Ints, starts: Ints, sizes: Ints) -> Iterator[tuple[Ints, list[Descriptor]]]:
-        """Yield rows of (descriptor, start, size) with what keeps those open, in groups that fit the budget."""
+        """Yield the ranges in groups that fit the budget of descriptors.
+
+        A group is its rows of (descriptor, start, size), and the objects that keep those descriptors open.
+        """
         # All threads together may hold a few times the budget, beyond what the cache does.
         most = max(1, min(self._most_descriptors, 4 * self._most_descriptors // threading.active_count()))
         step = len(ids) if len(set(ids.tolist())) <= most else most
         for first in range(0, len(ids), max(1, step)):
-            own = slice(first, first + step)
-            files, places = np.unique(ids[own], return_inverse=True)
+            group = slice(first, first + step)
+            files, places = np.unique(ids[group], return_inverse=True)
             held = list(map(self._descriptor, files.tolist()))
             numbers = np.array([descriptor.number for descriptor in held])[places]
-            yield np.stack([numbers, starts[own], sizes[own]], axis=1), held
+            yield np.stack([numbers, starts[group], sizes[group]], axis=1), held
             del held
 
     def _read_joined(self, ids: Ints, starts: Ints, sizes: Ints) -> NDArray[np.uint8]:
-        edges, done = running_total(sizes), 0
+        """Read ranges end to end into one array."""
+        edges = running_total(sizes)
+        done = 0
         data = np.empty(edges[-1], np.uint8)
         for ranges, _held in self._with_descriptors(ids, starts, sizes):
             first, last = done, done + len(ranges)

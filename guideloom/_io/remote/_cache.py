@@ -1,11 +1,11 @@
 """Chunks of remote files on a local disk, shared by any number of processes.
 
-A chunk's name is a hash of all that determines its bytes, so it is never out of date. It appears by a rename, and ends
-in a checksum for each block, which every read compares. So readers need no lock, and neither a power cut nor a bad disk
-leaves anything that would be served. Writers take turns, and keep the total size in the lock's own file.
+A chunk's name is a hash of all that determines its bytes, so a chunk is never out of date. It appears by a rename, and
+ends in a checksum for each block, which every read compares. So readers need no lock, and neither a power cut nor a bad
+disk leaves anything that would be served. Writers take turns by locking the ledger, a file that holds the total size.
 
-A reader evicts only chunks that nobody has used since it was opened. Epochs come round in cycles, so evicting the
-others would give up one certain hit for another, and download a whole chunk for every sample.
+A reader evicts only chunks that nobody has used since the reader was opened. Epochs come round in cycles, so evicting a
+used chunk would give up one certain hit for another, and download a whole chunk for every sample.
 """
 
 import os
@@ -20,7 +20,7 @@ import xxhash
 
 from guideloom._core.kernels import BLOCK, block_checksums
 
-_OURS = re.compile(r"[0-9a-f]{32}\.chunk")
+_CHUNK_NAME = re.compile(r"[0-9a-f]{32}\.chunk")
 
 
 def _checksums(key: str, data: bytes) -> bytes:
@@ -28,9 +28,12 @@ def _checksums(key: str, data: bytes) -> bytes:
     return bytes(np.frombuffer(block_checksums(data), np.uint32) ^ np.uint32(int(key[:8], 16)))
 
 
-class Cache:
+class ChunkCache:
+    """One reader's use of a cache folder, which holds at most `limit` bytes."""
+
     def __init__(self, folder: str, limit: int) -> None:
-        self._folder, self._limit = os.path.join(folder, "guideloom-cache"), limit
+        self._folder = os.path.join(folder, "guideloom-cache")
+        self._limit = limit
         self._opened = time.time_ns()
         self._used: set[str] = set()
         self.has_room = True
@@ -43,7 +46,7 @@ class Cache:
         return f"{self._folder}/{key}.chunk"
 
     def get(self, key: str, start: int, size: int) -> bytes | None:
-        """Return part of a chunk, if it is here and sound."""
+        """Return part of a chunk, or None if the chunk is missing or damaged."""
         first, last = start // BLOCK, -(-(start + size) // BLOCK)
         try:
             with open(self._path(key), "rb", buffering=0) as file:
@@ -62,6 +65,7 @@ class Cache:
         return data[start % BLOCK : start % BLOCK + size]
 
     def _use(self, key: str) -> None:
+        """Mark a chunk as used just now, by its modification time."""
         self._used.add(key)
         with suppress(OSError):
             os.utime(self._path(key), ns=(time.time_ns(),) * 2)
@@ -80,7 +84,8 @@ class Cache:
         if not self.has_room or self.get(key, 0, len(data)) == data:
             return
         checksums = _checksums(key, data)
-        size, noted = len(data) + len(checksums), os.pread(ledger, 20, 0)
+        size = len(data) + len(checksums)
+        noted = os.pread(ledger, 20, 0)
         used = int(noted) if noted.isdigit() else None
         if used is None or used + size > self._limit:
             used = self._evict(size)
@@ -99,12 +104,12 @@ class Cache:
             self._use(key)
 
     def _evict(self, wanted: int) -> int:
-        """Count what is here and, if need be, make room: a tenth at a time, since counting is slow."""
+        """Make room for `wanted` bytes, and return the bytes in use. Free a tenth at a time, since counting is slow."""
         with os.scandir(self._folder) as entries:
-            ours = [(entry.stat(), entry.path) for entry in entries if _OURS.fullmatch(entry.name)]
-        used = sum(status.st_size for status, _ in ours)
+            chunks = [(entry.stat(), entry.path) for entry in entries if _CHUNK_NAME.fullmatch(entry.name)]
+        used = sum(status.st_size for status, _ in chunks)
         if used + wanted > self._limit:
-            for status, path in sorted(ours, key=lambda chunk: chunk[0].st_mtime_ns):
+            for status, path in sorted(chunks, key=lambda chunk: chunk[0].st_mtime_ns):
                 if used + wanted <= (self._limit if status.st_mtime_ns >= self._opened else 0.9 * self._limit):
                     break
                 if status.st_mtime_ns < self._opened or used > self._limit:
@@ -114,6 +119,7 @@ class Cache:
 
     @contextmanager
     def _lock(self) -> Iterator[int]:
+        """Lock the ledger, and give its descriptor."""
         import fcntl  # Not on Windows, which has no cache.
 
         os.makedirs(self._folder, exist_ok=True)

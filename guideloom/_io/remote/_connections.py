@@ -20,8 +20,9 @@ from weakref import WeakValueDictionary
 import fsspec
 
 from guideloom._io._url import Url
-from guideloom._io.remote._drivers import BlockingDriver, Driver, Settings
+from guideloom._io.remote._drivers import BlockingDriver, FilesystemDriver
 from guideloom._io.remote._s3 import s3_driver
+from guideloom._io.remote._settings import RequestSettings
 from guideloom._io.remote._web import web_driver
 from guideloom.errors import MissingExtraError, ReadError
 
@@ -32,14 +33,16 @@ _REMOTE_THREADS = 8  # Each may log in, and an SSH server takes ten logins at a 
 _NAMES_ANOTHER = {"fo", "fs", "target_protocol"}  # The options by which an archive or a cache is given its source.
 
 
-class _Process:
+class _ProcessLoop:
+    """One process's event loop, and the connections that run on it."""
+
     def __init__(self) -> None:
         # An epoll set is shared with forked children, and one that closes its copy of a socket would deafen ours.
         self.loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
         self.connections: WeakValueDictionary[object, Connection] = WeakValueDictionary()
-        self.recent: deque[Connection] = deque(maxlen=8)  # Kept while no reader is open, since making one is slow.
+        self.recent: deque[Connection] = deque(maxlen=8)  # Kept after readers close, since connecting is slow.
 
-    def connection(self, key: object, url: Url, settings: Settings) -> Connection:
+    def connection(self, key: object, url: Url, settings: RequestSettings) -> Connection:
         connection = self.connections.get(key)
         if connection is None:
             connection = self.connections[key] = Connection(url, settings)
@@ -47,7 +50,7 @@ class _Process:
         return connection
 
 
-_processes: dict[int, _Process] = {}
+_processes: dict[int, _ProcessLoop] = {}
 _inherited: list[Connection] = []
 
 
@@ -61,9 +64,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_keep_inherited)
 
 
-def this_process() -> _Process:
+def process_loop() -> _ProcessLoop:
+    """Return this process's loop, and start its thread at the first call."""
     if os.getpid() not in _processes:
-        process = _Process()
+        process = _ProcessLoop()
         if _processes.setdefault(os.getpid(), process) is process:
             threading.Thread(target=process.loop.run_forever, name="guideloom-remote", daemon=True).start()
     return _processes[os.getpid()]
@@ -77,7 +81,7 @@ class LoopFuture(Generic[T]):
             return await work()
 
         self._owner = os.getpid()
-        self.future: Future[T] = asyncio.run_coroutine_threadsafe(start(), this_process().loop)
+        self.future: Future[T] = asyncio.run_coroutine_threadsafe(start(), process_loop().loop)
 
     def __call__(self) -> T:
         if self._owner != os.getpid():
@@ -90,7 +94,7 @@ class LoopFuture(Generic[T]):
 
 
 async def all_of(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run side by side. The first failure ends the others, and is raised as it is."""
+    """Run coroutines side by side. The first failure cancels the others, and is raised unwrapped."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         return await asyncio.gather(*tasks)
@@ -100,12 +104,13 @@ async def all_of(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 class SharedWork:
-    """Lets all who need the same thing at the same time share one request for it."""
+    """Lets all callers that need the same thing at the same time share one request for it."""
 
     def __init__(self) -> None:
         self._tasks: dict[tuple[int, object], asyncio.Task[Any]] = {}
 
     async def once(self, name: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Run `work`, unless work of this name is under way, and return its result."""
         key = (os.getpid(), name)
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(work())
@@ -122,24 +127,25 @@ class SharedWork:
 class Connection:
     """What all requests to one store share: its driver, and the limits on how many are in flight."""
 
-    def __init__(self, url: Url, settings: Settings) -> None:
+    def __init__(self, url: Url, settings: RequestSettings) -> None:
         self._url, self._settings = url, settings
         self._connecting = asyncio.Lock()
         self.slots = asyncio.Semaphore(settings.concurrency)  # First come, first served: earlier batches go first.
         self.chunks = asyncio.Semaphore(settings.concurrency)  # On their way into a cache, whose disk may be slow.
-        self.current: Driver | None = None
+        self.current: FilesystemDriver | None = None  # Set it to None to connect anew, with fresh credentials.
         self.has_answered = False
 
-    async def driver(self) -> Driver:
+    async def driver(self) -> FilesystemDriver:
         async with self._connecting:
             if self.current is None:
                 self.current = await asyncio.to_thread(_connect, self._url, self._settings, asyncio.get_running_loop())
             return self.current
 
 
-def _connect(url: Url, settings: Settings, loop: asyncio.AbstractEventLoop) -> Driver:
-    """Make a filesystem of our own: a shared one would bring a listing cache that never expires. This may block."""
-    protocol, options = url.protocols[0], {**url.filesystem_options(), "skip_instance_cache": True}
+def _connect(url: Url, settings: RequestSettings, loop: asyncio.AbstractEventLoop) -> FilesystemDriver:
+    """Make a driver, which may block. Its filesystem is new: a shared one has a listing cache that never expires."""
+    protocol = url.protocols[0]
+    options = {**url.filesystem_options(), "skip_instance_cache": True}
     try:
         if len(url.protocols) > 1:
             return _blocking_driver(url, options, settings)
@@ -149,7 +155,7 @@ def _connect(url: Url, settings: Settings, loop: asyncio.AbstractEventLoop) -> D
             return s3_driver(protocol, options | {"loop": loop}, settings)
         if fsspec.get_filesystem_class(protocol).async_impl:
             options |= {"loop": loop, "use_listings_cache": False}
-            return Driver(fsspec.url_to_fs(url.root(), **options)[0], settings.timeout)
+            return FilesystemDriver(fsspec.url_to_fs(url.root(), **options)[0], settings.timeout)
         return _blocking_driver(url, options, settings)
     except MissingExtraError:
         raise
@@ -157,7 +163,7 @@ def _connect(url: Url, settings: Settings, loop: asyncio.AbstractEventLoop) -> D
         raise MissingExtraError(f"{url.path} needs a package that is not installed: {error}") from None
 
 
-def _blocking_driver(url: Url, options: dict[str, Any], settings: Settings) -> Driver:
+def _blocking_driver(url: Url, options: dict[str, Any], settings: RequestSettings) -> FilesystemDriver:
     protocol = url.protocols[0]
     is_wrapper = len(url.protocols) > 1 or not _NAMES_ANOTHER.isdisjoint(options)
     threads = _LOCAL_THREADS if protocol == "file" else _REMOTE_THREADS

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from guideloom._io._files import DeniedError
 from guideloom._io._url import Url
 
-FEW = 2  # Retries for an error that is seldom transient.
-MANY = 2**31  # As many as the settings allow.
+FEW_RETRIES = 2  # Retries for an error that is seldom transient.
+MANY_RETRIES = 2**31  # As many as the settings allow.
 LONGEST_WAIT = 600  # Seconds that a server may ask one request to wait, in all. The Hub's limits last 300.
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
@@ -29,7 +29,7 @@ _NETWORK |= {"ServiceRequestError", "ServiceResponseError", "TransportError"}  #
 _CREDENTIALS = "Check the credentials and storage_options, and that they allow this."
 
 
-class WrongReply(Exception):
+class WrongReplyError(Exception):
     """The store answered, but not with what was asked for."""
 
 
@@ -53,7 +53,9 @@ class Diagnosis(NamedTuple):
 
     def is_final(self, retry: int, limit: int, has_answered: bool) -> bool:
         """Say whether to give up after `retry` retries. A store that has never answered is most likely mistyped."""
-        return retry >= min(self.retries, limit, limit if has_answered else FEW + 1)
+        if not has_answered:
+            limit = min(limit, FEW_RETRIES + 1)
+        return retry >= min(self.retries, limit)
 
 
 def backoff(retry: int) -> float:
@@ -62,6 +64,7 @@ def backoff(retry: int) -> float:
 
 
 def is_busy(status: int) -> bool:
+    """Say whether an HTTP status means "try again later"."""
     return status in (408, 429) or (status >= 500 and status != 501)
 
 
@@ -70,18 +73,18 @@ def _class_names(error: object) -> set[str]:
 
 
 def _status(error: BaseException) -> tuple[int | None, str]:
-    """Find the HTTP status and S3's code. The server's own text is left out, since it can repeat a signature."""
+    """Return the HTTP status and S3's error code. The server's text is left out, since it can repeat a signature."""
     for link in (error, error.__cause__):
-        if isinstance(response := getattr(link, "response", None), dict) and "ResponseMetadata" in response:
+        response = getattr(link, "response", None)
+        if isinstance(response, dict) and "ResponseMetadata" in response:
             code = str(response.get("Error", {}).get("Code", ""))
             return response["ResponseMetadata"].get("HTTPStatusCode"), code[:40] if code.isalpha() else ""
         if "PayloadEncodingError" in _class_names(link):  # aiohttp gives a reply that broke off a code of its own, 400.
             continue
-        for name in ("status", "status_code", "code"):
-            if isinstance(status := getattr(link, name, None), int) and 300 <= status < 600:
+        for owner, name in ((link, "status"), (link, "status_code"), (link, "code"), (response, "status_code")):
+            status = getattr(owner, name, None)
+            if isinstance(status, int) and 300 <= status < 600:
                 return status, ""
-        if isinstance(status := getattr(response, "status_code", None), int) and 300 <= status < 600:
-            return status, ""
     if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # All that gcsfs keeps of a 403.
         return 403, ""
     return None, ""
@@ -101,7 +104,7 @@ def _headers(error: BaseException) -> dict[str, str]:
 
 
 def _wait_asked_for(headers: Mapping[str, str]) -> float:
-    """Read Retry-After, which is seconds or a date, or else when the used-up limits in RateLimit are reset."""
+    """Return the seconds that the server asks to wait: by Retry-After, or else until a used-up RateLimit is reset."""
     after = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
         return float(after)
@@ -113,9 +116,11 @@ def _wait_asked_for(headers: Mapping[str, str]) -> float:
 
 
 def diagnose(error: Exception, url: Url) -> Diagnosis:
-    """Classify any library's error. Only a transient one gets `MANY` retries."""
-    if isinstance(error, WrongReply):
-        return Diagnosis(str(error), MANY, "If that goes on, copy the data to a server that answers range requests.")
+    """Classify any library's error. Only a transient error gets `MANY_RETRIES`."""
+    if isinstance(error, WrongReplyError):
+        return Diagnosis(
+            str(error), MANY_RETRIES, "If that goes on, copy the data to a server that answers range requests."
+        )
     status, code = _status(error)
     names = _class_names(error)
     text = url.scrub(f"{type(error).__name__}: {error}")[:300].rstrip(": .")
@@ -126,19 +131,19 @@ def diagnose(error: Exception, url: Url) -> Diagnosis:
     if status == 412 or isinstance(error, FileExistsError):
         return Diagnosis("it exists", 0, kind=FileExistsError)
     if code in _EXPIRED:
-        return Diagnosis(reason, MANY, "Renew the credentials.", renew=True)
+        return Diagnosis(reason, MANY_RETRIES, "Renew the credentials.", renew=True)
     if code in _BUSY or (status and is_busy(status)):
         remedy = "Try again later, or with a lower concurrency or more retries in FsspecIO."
-        return Diagnosis(reason, MANY, remedy, wait=_wait_asked_for(_headers(error)))
+        return Diagnosis(reason, MANY_RETRIES, remedy, wait=_wait_asked_for(_headers(error)))
     if status == 403 and code in ("", "AccessDenied"):
-        return Diagnosis(reason, FEW, _CREDENTIALS, renew=True, kind=DeniedError)
+        return Diagnosis(reason, FEW_RETRIES, _CREDENTIALS, renew=True, kind=DeniedError)
     # S3 answers a HEAD that has expired credentials with a bare 400.
     if status in (401, 403) or (status, code) == (400, "") or isinstance(error, PermissionError):
-        return Diagnosis(reason, FEW, _CREDENTIALS, renew=True)
+        return Diagnosis(reason, FEW_RETRIES, _CREDENTIALS, renew=True)
     if "NoCredentialsError" in names:
         return Diagnosis(reason, 0, 'Provide some or, for a public bucket, pass storage_options={"anon": True}.')
     if not status and (names & _NETWORK or (isinstance(error, OSError) and error.errno not in _PERMANENT)):
-        return Diagnosis(reason, MANY, answered=False)
+        return Diagnosis(reason, MANY_RETRIES, answered=False)
     return Diagnosis(reason, 0)
 
 

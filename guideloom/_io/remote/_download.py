@@ -1,4 +1,7 @@
-"""A file on a web server, read as a blocking stream. Unlike a shard, it need not have a known size or ranges."""
+"""A file on a web server, read as a blocking stream. Unlike a shard, it need not have a known size or ranges.
+
+fsspec's HTTP file is not used: it takes a gzip reply that broke off for the whole file, and never resumes a download.
+"""
 
 import asyncio
 import io
@@ -8,9 +11,9 @@ from typing import Any, cast
 
 from guideloom._io._url import Url
 from guideloom._io.remote._connections import T
-from guideloom._io.remote._diagnosis import WrongReply
+from guideloom._io.remote._diagnosis import WrongReplyError
 from guideloom._io.remote._drivers import FileInfo, receive
-from guideloom._io.remote._fsspec import store_at
+from guideloom._io.remote._store import RemoteStore
 from guideloom._io.remote._web import WebDriver, info_from, is_compressed
 from guideloom.errors import ReadError
 
@@ -19,7 +22,7 @@ _STEP = 2**18  # What is taken at a time from a reply that holds the whole file.
 
 
 class WebFile:
-    """A small, picklable description of a file. Making one asks the server, and may raise `FileNotFoundError`."""
+    """A small, picklable description of a file. The constructor asks the server, and may raise `FileNotFoundError`."""
 
     def __init__(self, address: str, url: Url) -> None:
         self._address, self.url = address, url  # The address is exactly as given: a final slash can matter.
@@ -28,8 +31,9 @@ class WebFile:
             raise ReadError(f"{url.path} is a folder's page on a web server. Give the URL of each file.")
 
     def request(self, attempt: Callable[[WebDriver, str], Awaitable[T]]) -> T:
-        """Make a request with the connections and the retries that all others have, and wait for it."""
-        remote, failure = store_at(self.url).remote(self.url.path), f"{self.url.path} cannot be read"
+        """Make a request, with the same connections and retries as any other request, and wait for it."""
+        remote = RemoteStore(self.url).remote(self.url.path)
+        failure = f"{self.url.path} cannot be read"
         return remote.run("read", lambda driver, _: attempt(cast(WebDriver, driver), self._address), failure)
 
     def has_ranges(self) -> bool:
@@ -37,16 +41,17 @@ class WebFile:
         return self.request(lambda driver, name: driver.has_ranges(name, size)) if size else False
 
     def open(self, *, in_ranges: bool) -> io.RawIOBase:
-        """Not every server answers for a range, so unless `in_ranges` is set, one request reads the whole file."""
+        """Open the file. Not every server answers range requests, so without `in_ranges` one request reads it all."""
         return _Download(self, in_ranges=in_ranges and self.info.size is not None)
 
 
-class _Reply:
+class _WholeFileReply:
     """A reply with the whole file, of which `position` bytes have been taken."""
 
     def __init__(self, driver: WebDriver, response: Any) -> None:
         self._driver, self._response = driver, response
-        self._loop, self._owner = asyncio.get_running_loop(), os.getpid()
+        self._loop = asyncio.get_running_loop()
+        self._owner = os.getpid()
         self.position = 0
 
     async def take(self) -> bytes:
@@ -65,10 +70,12 @@ class _Download(io.RawIOBase):
     """An open file whose reads go on, after a transient error, at the byte that they had reached."""
 
     def __init__(self, file: WebFile, *, in_ranges: bool) -> None:
-        self._file, self._size, self._in_ranges = file, file.info.size, in_ranges
+        self._file = file
+        self._size = file.info.size
+        self._in_ranges = in_ranges
         self._position = self._buffer_start = 0
         self._buffer = b""
-        self._reply: _Reply | None = None
+        self._reply: _WholeFileReply | None = None
         self._is_gzip = False
 
     def readable(self) -> bool:
@@ -81,7 +88,8 @@ class _Download(io.RawIOBase):
         if not 0 <= self._position - self._buffer_start < len(self._buffer):
             if self._in_ranges and self._position >= (self._size or 0):
                 return 0
-            self._buffer_start, self._buffer = self._position, self._file.request(self._fetch)
+            self._buffer = self._file.request(self._fetch)
+            self._buffer_start = self._position
         offset = self._position - self._buffer_start
         data = memoryview(self._buffer)[offset : offset + len(buffer)]
         buffer[: len(data)] = data
@@ -113,30 +121,32 @@ class _Download(io.RawIOBase):
         try:
             data = await self._from_whole_file(driver, name)
             if not data and left > 0:
-                raise WrongReply(f"the reply ended after {self._position:,} of {self._size:,} bytes")
+                raise WrongReplyError(f"the reply ended after {self._position:,} of {self._size:,} bytes")
         except BaseException:
             self._disconnect()
             raise
         return data
 
     async def _from_whole_file(self, driver: WebDriver, name: str) -> bytes:
+        """Return the next bytes from a reply that holds the whole file. After an error, request the file again."""
         if self._reply is None or self._reply.position > self._position:
             self._disconnect()
             response = await self._get(driver, name)
-            self._reply = _Reply(driver, response)
+            self._reply = _WholeFileReply(driver, response)
             if not is_compressed(response):  # Servers give a compressed reply an ETag of its own.
                 self._check(info_from(response.headers, None))
         reply = self._reply
         while (data := await reply.take()) and reply.position <= self._position:
             pass  # These were read before the error.
         if reply.position < self._position:
-            raise WrongReply("the reply was shorter than the one before")
+            raise WrongReplyError("the reply was shorter than the one before")
         return data[len(data) - (reply.position - self._position) :]
 
     async def _get(self, driver: WebDriver, name: str) -> Any:
-        """Without a size, only gzip's own ending shows that a reply is whole, and aiohttp does not check that.
+        """Request the whole file.
 
-        So the gzip is left on, for the reader of the text to take off.
+        Without a size, only gzip's own ending shows that a reply is whole, and aiohttp does not check that ending. So
+        the gzip is left on, for `open_text` to take off.
         """
         if self._size is not None:
             return await driver.send("GET", name, {})
@@ -144,7 +154,7 @@ class _Download(io.RawIOBase):
         is_gzip = response.headers.get("Content-Encoding", "").lower() == "gzip"
         if self._position and is_gzip != self._is_gzip:
             response.close()
-            raise WrongReply("the reply was not compressed as the one before was")
+            raise WrongReplyError("the reply was not compressed as the one before was")
         self._is_gzip = is_gzip
         if is_compressed(response) and not is_gzip:
             response.close()
@@ -152,6 +162,7 @@ class _Download(io.RawIOBase):
         return response
 
     def _check(self, info: FileInfo) -> None:
+        """Raise if a reply comes from another version of the file."""
         known = self._file.info
         has_new_version = known.settled_version and info.version and info.version != known.version
         if has_new_version or info.size not in (None, known.size):

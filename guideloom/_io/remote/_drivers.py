@@ -19,7 +19,7 @@ from fsspec import AbstractFileSystem
 
 from guideloom._io._url import Url
 from guideloom._io._versions import version_in
-from guideloom._io.remote._diagnosis import WrongReply
+from guideloom._io.remote._diagnosis import WrongReplyError
 
 _CONTENT_RANGE = re.compile(r"bytes[ =]([0-9]+)-[0-9]+/([0-9]+|\*)")
 _LEAST_PROGRESS = 32 * 1024  # The bytes that must come in each period of `timeout` seconds.
@@ -27,6 +27,8 @@ _WHOLE = 16 * 2**20  # Files up to this size are taken whole from a server that 
 
 
 class FileInfo(NamedTuple):
+    """What a store has said about a file. Either value is None if the store did not say."""
+
     size: int | None = None
     version: str | None = None
     is_recent: bool = False  # Whether the version is a date so recent that another change could share it.
@@ -37,15 +39,9 @@ class FileInfo(NamedTuple):
         return None if self.is_recent else self.version
 
 
-class Settings(NamedTuple):
-    concurrency: int
-    timeout: float
-    uploads: bool = False  # Leaves the library's retries on, since only they can repeat one part of a large upload.
-
-
 @asynccontextmanager
 async def deadline(timeout: float, size: int = 0) -> AsyncIterator[asyncio.Timeout]:
-    """Limit a step that brings `size` bytes, and whose progress cannot be seen."""
+    """Limit the time of a step that brings `size` bytes, and whose progress cannot be seen."""
     try:
         async with asyncio.timeout(timeout * (1 + size / _LEAST_PROGRESS)) as limit:
             yield limit
@@ -71,8 +67,8 @@ async def receive(stream: Any, limit: int, timeout: float) -> bytes:
     return b"".join(chunks)
 
 
-class Driver:
-    """Works for any asynchronous filesystem, through fsspec's documented methods alone."""
+class FilesystemDriver:
+    """Makes requests to any asynchronous fsspec filesystem, through fsspec's documented methods alone."""
 
     describes_replies = False  # Whether `range` also gives the object's size and version.
 
@@ -84,10 +80,12 @@ class Driver:
         return await getattr(self.fs, f"_{method}")(*arguments, **options)
 
     async def _call_in_time(self, size: int, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call one of the filesystem's methods, with the time limit for a reply of `size` bytes."""
         async with deadline(self.timeout, size):
             return await self.call(method, *arguments, **options)
 
     def name(self, url: Url) -> str:
+        """Return the name by which the filesystem knows a URL. The other methods take this name."""
         return str(self.fs._strip_protocol(url.target()))
 
     async def info(self, name: str) -> FileInfo:
@@ -97,6 +95,7 @@ class Driver:
         return FileInfo(info.get("size"), version_in(info))
 
     async def range(self, name: str, start: int, size: int) -> tuple[bytes, FileInfo]:
+        """Read a range. The reply may have another length than `size`."""
         data = await self._call_in_time(size, "cat_file", name, start=start, end=start + size)
         if isinstance(data, Exception):  # As a filesystem that is built on `cat_ranges` may do.
             raise data
@@ -109,29 +108,34 @@ class Driver:
         data, info = await self.range(name, start, size)
         check(info)
         if len(data) != size:
-            raise WrongReply(f"{len(data):,} bytes came for the {size:,} at byte {start:,}")
+            raise WrongReplyError(f"{len(data):,} bytes came for the {size:,} at byte {start:,}")
         return data, info
 
     async def whole(self, name: str, limit: int) -> bytes:
+        """Read a file from its start, up to `limit` bytes."""
         size = min((await self.info(name)).size or 0, limit)
         return (await self.range(name, 0, size))[0] if size else b""
 
     async def names(self, name: str) -> list[str]:
+        """List the names in a folder."""
         self.fs.invalidate_cache()
         paths = [str(path).strip("/") for path in await self.call("ls", name, detail=False)]
         return [path.rpartition("/")[2] for path in paths if path != name.strip("/")]
 
 
-class BlockingDriver(Driver):
-    """Runs a synchronous filesystem on threads. Few can be shared, so each call has an instance to itself.
+class BlockingDriver(FilesystemDriver):
+    """Runs a synchronous filesystem on threads. Few filesystems are thread-safe, so each call has its own instance.
 
     A filesystem that wraps another may fetch a whole file to give a part of it, so it gets no time-out.
     """
 
     def __init__(self, make: Callable[[], Any], timeout: float, threads: int, *, is_wrapper: bool) -> None:
         super().__init__(make(), timeout)
-        self._make, self._is_wrapper, self._can_make_more = make, is_wrapper, True
-        self._pool, self._turns = ThreadPoolExecutor(threads, "guideloom-fsspec"), asyncio.Semaphore(threads)
+        self._make = make
+        self._is_wrapper = is_wrapper
+        self._can_make_more = True
+        self._pool = ThreadPoolExecutor(threads, "guideloom-fsspec")
+        self._turns = asyncio.Semaphore(threads)
         self._idle: SimpleQueue[Any] = SimpleQueue()
         self._idle.put(self.fs)
 
@@ -156,6 +160,7 @@ class BlockingDriver(Driver):
             self._idle.put(filesystem)
 
     def _borrow(self) -> Any:
+        """Take an idle instance of the filesystem, or make a new instance, or else wait for one."""
         with suppress(Empty):
             return self._idle.get_nowait()
         if self._can_make_more:
@@ -174,12 +179,12 @@ def total_size(content_range: str, start: int) -> int | None:
     """Take the object's size from a Content-Range header, which must begin at `start`."""
     match = _CONTENT_RANGE.fullmatch(content_range)
     if not match or int(match[1]) != start:
-        raise WrongReply("the server sent another range than the one asked for")
+        raise WrongReplyError("the server sent another range than the one asked for")
     return None if match[2] == "*" else int(match[2])
 
 
 async def range_of_whole(body: Any, total: int | None, start: int, size: int, timeout: float) -> bytes:
-    """Cut a range out of a reply that holds the whole file, of `total` bytes. Refuse to download a large one."""
+    """Cut a range out of a reply that holds the whole file, of `total` bytes. Refuse to download a large file."""
     if total is None or total > _WHOLE:
         raise NotImplementedError("the server ignores Range, and would send the whole file for every read")
     if total > _WHOLE // 16:

@@ -1,4 +1,4 @@
-"""The backend for URLs. It holds settings only, and loads fsspec when it is first used."""
+"""The backend for URLs. It holds only settings, and imports fsspec when it is first used."""
 
 import os
 import re
@@ -12,9 +12,10 @@ from guideloom._io._files import Files
 from guideloom._io._url import Url
 from guideloom._io._versions import VersionedPaths
 from guideloom._io.local import LocalBackend
+from guideloom._io.remote._settings import DEFAULTS, RequestSettings
 
 if TYPE_CHECKING:
-    from guideloom._io.remote._store import Remote, Store
+    from guideloom._io.remote._store import RemotePath, RemoteStore
 
 _SMALLEST_CACHE = 2 * 2**20
 
@@ -45,9 +46,9 @@ class FsspecIO(BuiltInBackend):
     def __init__(
         self,
         *,
-        concurrency: int = 128,
-        retries: int = 10,
-        timeout: float = 30.0,
+        concurrency: int = DEFAULTS.concurrency,
+        retries: int = DEFAULTS.retries,
+        timeout: float = DEFAULTS.timeout,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
     ) -> None:
@@ -55,10 +56,10 @@ class FsspecIO(BuiltInBackend):
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         if (cache_dir is None) != (cache_size is None):
             raise ValueError("Give cache_dir and cache_size together, such as cache_dir='cache', cache_size='50GB'.")
-        self._concurrency = whole_number("concurrency", concurrency, 1, 4096)
-        self._retries, self._timeout = whole_number("retries", retries), timeout
-        self._cache: tuple[str, int] | None = None
-        self._home = Url("")
+        concurrency = whole_number("concurrency", concurrency, 1, 4096)
+        self._requests = RequestSettings(concurrency, whole_number("retries", retries), timeout)
+        self._cache: tuple[str, int] | None = None  # Its folder and its size.
+        self._home = Url("")  # The storage's URL, with its options and secrets. `backend_for` sets it.
         if cache_dir is not None and cache_size is not None:
             if os.name != "posix" or "://" in os.fspath(cache_dir) or not os.fspath(cache_dir):
                 raise ValueError("cache_dir must be a local folder, on Linux or macOS.")
@@ -68,30 +69,33 @@ class FsspecIO(BuiltInBackend):
         return store_at(self._home, self).describe(path)
 
     def _open(self, path: Callable[[int], str], sizes: Ints) -> Files:
-        from guideloom._io.remote._cache import Cache
+        from guideloom._io.remote._cache import ChunkCache
         from guideloom._io.remote._cached_files import CachedFiles
-        from guideloom._io.remote._files import RemoteFiles
+        from guideloom._io.remote._remote_files import RemoteFiles
 
         def without_secrets(file: int) -> str:
             return Url(path(file)).path
 
-        shown = path if isinstance(path, VersionedPaths) else without_secrets  # Paths that were found hold none.
+        shown = path if isinstance(path, VersionedPaths) else without_secrets  # Listed paths hold no secrets.
 
-        def remote(file: int) -> "Remote":
+        def remote(file: int) -> "RemotePath":
             return store_at(self._home, self).remote(path(file))
 
         if self._cache is None:
             return RemoteFiles(shown, sizes, remote)
-        return CachedFiles(shown, sizes, remote, Cache(*self._cache))
+        return CachedFiles(shown, sizes, remote, ChunkCache(*self._cache))
 
     def __repr__(self) -> str:
         cache = f", cache_dir={self._cache[0]!r}, cache_size={self._cache[1]}" if self._cache else ""
-        settings = f"concurrency={self._concurrency}, retries={self._retries}, timeout={self._timeout}"
-        return f"{type(self).__name__}({settings}{cache})"
+        concurrency, retries, timeout, _ = self._requests
+        return f"{type(self).__name__}({concurrency=}, {retries=}, timeout={timeout}{cache})"
 
 
 def backend_for(home: Url, chosen: Backend | None) -> Backend:
-    """Fit the user's backend, or the default, to a storage's URL. An `FsspecIO` gets its options and secrets."""
+    """Return the backend that reads a storage at a URL: `chosen`, or else the default.
+
+    An `FsspecIO` is copied, and the copy gets the URL's options and secrets.
+    """
     if isinstance(chosen, LocalBackend):
         raise ValueError(f"{chosen!r} reads local files, but {home.path} is a URL. Leave read_interface out.")
     backend = FsspecIO() if chosen is None else chosen
@@ -101,10 +105,11 @@ def backend_for(home: Url, chosen: Backend | None) -> Backend:
     return backend
 
 
-def store_at(home: Url, backend: Backend | None = None) -> "Store":
-    """Make the store at a URL. If `backend` is an `FsspecIO`, it lends its concurrency, time-out and retries."""
-    from guideloom._io.remote._drivers import Settings
-    from guideloom._io.remote._store import Store
+def store_at(home: Url, backend: Backend | None = None) -> "RemoteStore":
+    """Return the store at a URL, for listing, reading and writing whole files.
 
-    chosen = backend if isinstance(backend, FsspecIO) else FsspecIO()
-    return Store(home, Settings(chosen._concurrency, chosen._timeout), chosen._retries)
+    Its requests have the settings of `backend` if that is an `FsspecIO`, and otherwise the default settings.
+    """
+    from guideloom._io.remote._store import RemoteStore
+
+    return RemoteStore(home, backend._requests if isinstance(backend, FsspecIO) else DEFAULTS)

@@ -1,8 +1,9 @@
 """Single requests to S3.
 
-botocore spends milliseconds on building, signing and parsing each request, which would limit a full shuffle. So once an
-ordinary read has worked, ranges go to presigned URLs, through the client's own session and thus with its proxies and
-certificates. If such a request is refused, an ordinary read finds out what is wrong.
+Reading a range through s3fs alone takes over twice the CPU, which would limit a full shuffle: botocore builds, signs
+and parses every request. So once an ordinary read has worked, ranges go to presigned URLs, through the client's own
+session and thus with its proxies and certificates. If a presigned request is refused, an ordinary read finds out what
+is wrong.
 """
 
 import time
@@ -15,23 +16,23 @@ import fsspec
 from guideloom._core import require
 from guideloom._io.remote._diagnosis import StatusError, is_busy
 from guideloom._io.remote._drivers import (
-    Driver,
     FileInfo,
-    Settings,
+    FilesystemDriver,
     byte_range,
     deadline,
     range_of_whole,
     receive,
     total_size,
 )
+from guideloom._io.remote._settings import RequestSettings
 
 _SIGNED_SECONDS = 60  # Temporary credentials are renewed well over a minute before they end.
 _COOLDOWNS = (0, 16, 256, 4096)  # Ordinary reads until presigning is tried again, by the number of refusals in a row.
 _USED_OF_S3FS = ("_call_s3", "get_s3", "set_session", "split_path", "req_kw")
 
 
-def s3_driver(protocol: str, options: dict[str, Any], settings: Settings) -> Driver:
-    """Make a driver, which reads through fsspec's own methods if this s3fs lacks something that `_S3` uses."""
+def s3_driver(protocol: str, options: dict[str, Any], settings: RequestSettings) -> FilesystemDriver:
+    """Make the driver for S3. If this s3fs lacks something that `_S3Driver` uses, make the general driver."""
     require("s3fs", "remote")
     config: dict[str, Any] = {"max_pool_connections": settings.concurrency, "read_timeout": settings.timeout}
     if not settings.uploads:
@@ -41,11 +42,11 @@ def s3_driver(protocol: str, options: dict[str, Any], settings: Settings) -> Dri
     if not settings.uploads:
         filesystem.retries = 1
     is_known = all(hasattr(filesystem, name) for name in _USED_OF_S3FS)
-    return (_S3 if is_known else Driver)(filesystem, config["read_timeout"] or settings.timeout)
+    return (_S3Driver if is_known else FilesystemDriver)(filesystem, config["read_timeout"] or settings.timeout)
 
 
 class _Signing:
-    """Has botocore presign as it signs. Left alone, it would use version 2, and not the region of the bucket."""
+    """Makes botocore presign the way it signs. Left alone, it would use version 2, and not the bucket's region."""
 
     def __init__(self) -> None:
         self._regions: dict[str, str] = {}  # Of each bucket, as botocore has learned it from redirects.
@@ -67,14 +68,16 @@ class _Signing:
         return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
 
 
-class _S3(Driver):
+class _S3Driver(FilesystemDriver):
     describes_replies = True
 
     def __init__(self, filesystem: Any, timeout: float) -> None:
         super().__init__(filesystem, timeout)
-        self._signing, self._split_path = _Signing(), lru_cache(4096)(filesystem.split_path)
-        self._signed: dict[str, tuple[str, float]] = {}
-        self._is_working, self._can_presign = False, True
+        self._signing = _Signing()
+        self._split_path = lru_cache(4096)(filesystem.split_path)
+        self._signed: dict[str, tuple[str, float]] = {}  # Each object's presigned URL, and when to sign it anew.
+        self._is_working = False  # Whether an ordinary read has worked since the last refusal.
+        self._can_presign = True
         self._refusals = self._cooldown = 0
 
     def _parameters(self, name: str) -> dict[str, str]:
@@ -85,6 +88,7 @@ class _S3(Driver):
         return {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {}), **self.fs.req_kw}
 
     async def _object(self, method: str, name: str, **options: Any) -> Any:
+        """Make an ordinary request about one object, such as "get_object"."""
         parameters = self._parameters(name)
         await self.fs.set_session()  # Making a client is slow, and is no part of the request's time.
         async with deadline(self.timeout):
@@ -109,7 +113,7 @@ class _S3(Driver):
         return result
 
     async def _signed_range(self, name: str, start: int, size: int) -> tuple[bytes, FileInfo] | None:
-        """Return None if the request is refused."""
+        """Read a range through a presigned URL. Return None if the request is refused."""
         async with deadline(self.timeout):
             reply = await self._send_signed(name, byte_range(start, size))
         async with reply.raw as raw:
@@ -127,7 +131,8 @@ class _S3(Driver):
         """A policy may forbid presigned URLs, so try them less and less often. Denied credentials count double."""
         if self._is_working:  # Requests that were in flight together count once.
             self._refusals = min(self._refusals + (2 if is_denied else 1), len(_COOLDOWNS))
-            self._is_working, self._cooldown = False, _COOLDOWNS[self._refusals - 1]
+            self._is_working = False
+            self._cooldown = _COOLDOWNS[self._refusals - 1]
             self._signed.clear()
 
     async def _send_signed(self, name: str, wanted: str) -> Any:

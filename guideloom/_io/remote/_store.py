@@ -1,4 +1,4 @@
-"""Requests to a store, with their retries. No library's own error gets out of here, since it may hold a secret."""
+"""Requests to a store, with retries. No library's own error leaves this module, since it may hold a secret."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -7,31 +7,40 @@ from itertools import count
 
 from guideloom._io._files import DeniedError, HiddenError
 from guideloom._io._url import Url
-from guideloom._io.remote._connections import Connection, LoopFuture, T, all_of, this_process
+from guideloom._io.remote._connections import Connection, LoopFuture, T, all_of, process_loop
 from guideloom._io.remote._diagnosis import LONGEST_WAIT, backoff, diagnose
-from guideloom._io.remote._drivers import Driver, FileInfo, Settings
+from guideloom._io.remote._drivers import FileInfo, FilesystemDriver
+from guideloom._io.remote._settings import DEFAULTS, RequestSettings
 from guideloom.errors import GuideLoomError, ReadError
 
 _ABSENT = "guideloom-no-such-file"
 
 
-class Remote:
-    """One object or folder of a store. Its coroutines must run on the loop, through `LoopFuture`."""
+class RemotePath:
+    """One object or folder of a store. Its coroutines must run on the process's loop, through `LoopFuture`."""
 
-    def __init__(self, url: Url, settings: Settings, retries: int) -> None:
-        self.url, self._settings, self._retries = url, settings, retries
-        self._key = (url.root(), repr(url.options), settings)
+    def __init__(self, url: Url, settings: RequestSettings) -> None:
+        self.url = url
+        self._settings = settings
+        self._key = (url.root(), repr(url.options), settings._replace(retries=0))  # Equal keys share a connection.
         self._name: str | None = None
         self._kept: Connection | None = None  # A connection lives as long as somebody holds it.
 
     @property
     def connection(self) -> Connection:
-        self._kept = this_process().connection(self._key, self.url, self._settings)
+        self._kept = process_loop().connection(self._key, self.url, self._settings)
         return self._kept
 
-    async def request(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]], failure: str = "") -> T:
-        """Make a request until it works or is hopeless. `failure` replaces the first words of the error."""
-        connection, driver, waited = self.connection, None, 0.0
+    async def request(
+        self, verb: str, attempt: Callable[[FilesystemDriver, str], Awaitable[T]], failure: str = ""
+    ) -> T:
+        """Call `attempt` with the driver and the object's name, until it works or retrying is hopeless.
+
+        An error begins with `failure` or, by default, with "Could not" and the `verb`.
+        """
+        connection = self.connection
+        driver = None
+        waited = 0.0
         async with connection.slots:  # Held while pausing too, which eases the load on a store that is struggling.
             for retry in count():
                 try:
@@ -46,7 +55,7 @@ class Remote:
                     connection.has_answered = True
                     return result
                 connection.has_answered |= diagnosis.answered
-                if diagnosis.is_final(retry, self._retries, connection.has_answered):
+                if diagnosis.is_final(retry, self._settings.retries, connection.has_answered):
                     break
                 waited += diagnosis.wait
                 if waited > LONGEST_WAIT:
@@ -61,14 +70,14 @@ class Remote:
         failure = failure or f"Could not {verb} {self.url.path}{tries}"
         raise kind(f"{failure}: {diagnosis.reason}. {diagnosis.remedy}")
 
-    def run(self, verb: str, attempt: Callable[[Driver, str], Awaitable[T]], failure: str = "") -> T:
+    def run(self, verb: str, attempt: Callable[[FilesystemDriver, str], Awaitable[T]], failure: str = "") -> T:
         """Make a request from outside the loop, and wait for it."""
         return LoopFuture(lambda: self.request(verb, attempt, failure))()
 
     async def describes_replies(self) -> bool:
         """Say whether each range comes with the object's size and version."""
 
-        async def attempt(driver: Driver, name: str) -> bool:
+        async def attempt(driver: FilesystemDriver, name: str) -> bool:
             return driver.describes_replies
 
         driver = self.connection.current
@@ -81,17 +90,18 @@ class Remote:
         return await self.request("read", lambda driver, name: driver.exact_range(name, start, size, check))
 
 
-class Store:
-    """Blocking requests for whole files, with the options and secrets of `home`. It is picklable."""
+class RemoteStore:
+    """Blocking requests for whole files, with the options and secrets of the URL `home`. It is picklable."""
 
-    def __init__(self, home: Url, settings: Settings, retries: int) -> None:
-        self._home, self._settings, self._retries = home, settings, retries
+    def __init__(self, home: Url, settings: RequestSettings = DEFAULTS) -> None:
+        self._home = home
+        self._settings = settings
 
-    def remote(self, path: str, *, uploads: bool = False) -> Remote:
-        return Remote(self._home.at(path), self._settings._replace(uploads=uploads), self._retries)
+    def remote(self, path: str, *, uploads: bool = False) -> RemotePath:
+        return RemotePath(self._home.at(path), self._settings._replace(uploads=uploads))
 
     def describe(self, path: str) -> tuple[int, str | None]:
-        """Return a file's size and its version, or None for that if the store gives none."""
+        """Return a file's size and its version. The version is None if the store gives none."""
         remote = self.remote(path)
         try:
             info = LoopFuture(remote.info)()
@@ -104,10 +114,10 @@ class Store:
         return info.size, info.settled_version
 
     def _denies_missing_files(self, url: Url) -> bool:
-        """Say whether a name beside this one, which no file has, gets a 403 too."""
+        """Say whether a made-up name in the same folder gets a 403 too."""
         absent = self._home.at(url.split()[0].join(_ABSENT))
         try:
-            LoopFuture(Remote(absent, self._settings, retries=0).info)()
+            LoopFuture(RemotePath(absent, self._settings._replace(retries=0)).info)()
         except OSError as error:
             return isinstance(error, DeniedError)
         return False
@@ -126,7 +136,7 @@ class Store:
         return LoopFuture(lambda: all_of(map(read, paths)))()
 
     def write(self, path: str, data: bytes, *, replace: bool = True) -> None:
-        """Without `replace`, ask the store to refuse a name that is taken, which is then a `FileExistsError`."""
+        """Write a file. Without `replace`, ask the store to refuse a name that is taken, as a `FileExistsError`."""
         mode = "overwrite" if replace else "create"
         self.remote(path).run("write", lambda driver, name: driver.call("pipe_file", name, data, mode=mode))
 
@@ -136,3 +146,6 @@ class Store:
 
     def delete(self, path: str) -> None:
         self.remote(path).run("delete", lambda driver, name: driver.call("rm_file", name))
+
+
+Store = RemoteStore

@@ -13,21 +13,21 @@ import fsspec
 
 from guideloom._core import require
 from guideloom._io.remote._drivers import (
-    Driver,
     FileInfo,
-    Settings,
+    FilesystemDriver,
     byte_range,
     deadline,
     range_of_whole,
     receive,
     total_size,
 )
+from guideloom._io.remote._settings import RequestSettings
 
-_INDEX_PAGE = 64 * 2**20
+_INDEX_PAGE = 64 * 2**20  # The most that is read of a folder's page.
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}
 
 
-def web_driver(protocol: str, options: dict[str, Any], settings: Settings) -> Driver:
+def web_driver(protocol: str, options: dict[str, Any], settings: RequestSettings) -> FilesystemDriver:
     aiohttp = require("aiohttp", "remote")
     given = (options.get("client_kwargs") or {}).get("timeout")
     timeout = getattr(given, "sock_read", None) or getattr(given, "total", None) or settings.timeout
@@ -42,6 +42,7 @@ def web_driver(protocol: str, options: dict[str, Any], settings: Settings) -> Dr
 
 
 def info_from(headers: Mapping[str, str], size: int | None) -> FileInfo:
+    """Take a file's version from a reply's headers: its ETag, or else its modification time."""
     if headers.get("ETag"):
         return FileInfo(size, headers["ETag"])
     is_recent = True
@@ -55,7 +56,9 @@ def is_compressed(reply: Any) -> bool:
     return reply.headers.get("Content-Encoding", "identity") not in ("identity", "")
 
 
-class WebDriver(Driver):
+class WebDriver(FilesystemDriver):
+    """Makes requests through the session of fsspec's HTTP filesystem, and reads the replies' headers."""
+
     describes_replies = True
 
     async def send(self, method: str, name: str, headers: Mapping[str, str], **settings: Any) -> Any:
@@ -69,8 +72,9 @@ class WebDriver(Driver):
         return reply
 
     def _url(self, name: str) -> Any:
-        """A query may sign the URL as it is spelled, so keep escapes such as %2F, which aiohttp would undo."""
-        url, given = self.fs.encode_url(name), urlsplit(name)
+        """Encode a URL. A query may sign it as it is spelled, so keep escapes such as %2F, which aiohttp would undo."""
+        url = self.fs.encode_url(name)
+        given = urlsplit(name)
         if not given.query:
             return url
         target = quote(f"{given.path or '/'}?{given.query}", safe=string.punctuation)
@@ -95,6 +99,7 @@ class WebDriver(Driver):
             return await range_of_whole(reply.content, info.size, start, size, self.timeout), info
 
     async def has_ranges(self, name: str, size: int) -> bool:
+        """Say whether the server answers range requests for a file of this size."""
         async with await self.send("GET", name, {"Range": byte_range(size - 1, 1), **_UNCOMPRESSED}) as reply:
             return reply.status == 206 and not is_compressed(reply)
 
@@ -119,7 +124,7 @@ class WebDriver(Driver):
             return await receive(reply.content, limit, self.timeout)
 
     async def names(self, name: str) -> list[str]:
-        """Take the links on the folder's index page."""
+        """List a folder, by the links on its index page."""
         folder, mark, query = name.partition("?")
         async with await self.send("GET", f"{folder}/{mark}{query}", {}) as reply:
             if reply.content_type != "text/html":

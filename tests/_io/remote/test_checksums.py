@@ -77,7 +77,7 @@ def test_a_shards_checksums_take_one_request_and_none_once_its_data_is_cached(we
 
 
 def test_checksums_that_are_too_many_to_keep_are_read_as_needed(web, tmp_path, expected, monkeypatch):
-    monkeypatch.setattr("guideloom._io.remote._checksums._KEPT_BYTES", 100)
+    monkeypatch.setattr("guideloom._io.remote._checksum_pages._KEPT_BYTES", 100)
     web.upload(tmp_path / "data")
     assert StreamDataset(web.open(), 512)[40]["tokens"][0] == 40
     assert [(seen.start, seen.size) for seen in web.front.data_requests(".checksums")] == [(32, 4)]

@@ -1,4 +1,4 @@
-"""Conversations into ids and a loss mask, through any chat template.
+"""Conversations into ids and a loss mask, through any chat template. Start reading at `Chat` in `_chat`.
 
 | Module | Its job |
 |---|---|
@@ -8,7 +8,7 @@
 | `_template` | Finding and running templates |
 | `_marks` | Where each text of a message lies in the rendered text |
 | `_turns` | Where each answer starts and stops |
-| `_outline` | A short cut past the last two, for plain conversations |
+| `_outline` | A short cut past `_marks` and `_turns`, for plain conversations |
 | `_encoding` | From characters to tokens |
 | `_chat` | All of these in turn |
 """

@@ -1,4 +1,4 @@
-"""A record into rendered text with its learned spans, and that into ids with a loss mask."""
+"""The two steps of a conversation: a record becomes text with learned spans, and the text becomes ids with a mask."""
 
 import json
 import os
@@ -13,9 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._ingest.tokenizers._base import Ids, Tokenizer, digest
-from guideloom._ingest.tokenizers.chat._encoding import MaskEncoder, Rendered, Specials
+from guideloom._ingest.tokenizers.chat._encoding import MaskEncoder, Rendered, SpecialTokens
 from guideloom._ingest.tokenizers.chat._marks import locate
-from guideloom._ingest.tokenizers.chat._messages import Form, Message, as_list, from_json, in_form, is_empty, is_learned
+from guideloom._ingest.tokenizers.chat._messages import (
+    Message,
+    MessageForm,
+    as_list,
+    from_json,
+    in_form,
+    is_empty,
+    is_learned,
+)
 from guideloom._ingest.tokenizers.chat._outline import Outline, blanks, is_plain
 from guideloom._ingest.tokenizers.chat._schemas import Completion, Conversation, SchemaName, prompt_alone, read
 from guideloom._ingest.tokenizers.chat._template import (
@@ -33,7 +41,7 @@ from guideloom.errors import RecordError
 
 TrainOn: TypeAlias = Literal["all", "last"]
 
-_OUTLINES = 1024
+_OUTLINES = 1024  # The most outlines that are kept.
 _RESERVED = ("messages", "add_generation_prompt")
 _PROMPT_ROLES = {"system", "developer", "user"}
 
@@ -47,7 +55,10 @@ class Choices(NamedTuple):
 
 
 class Chat:
-    """`templated` says that a prompt and a completion go through the template even if they are two texts."""
+    """Renders and encodes the records of one build.
+
+    With `templated`, a prompt and a completion go through the template even if they are two plain texts.
+    """
 
     def __init__(
         self,
@@ -60,7 +71,8 @@ class Chat:
         choices: Choices,
     ) -> None:
         self._schema, self._train_on, self._templated, self._choices = schema, train_on, templated, choices
-        self._prefix, eos_token = tokenizer.decode(tokenizer.prefix), tokenizer.decode([tokenizer.eos_id or 0])
+        self._prefix = tokenizer.decode(tokenizer.prefix)
+        eos_token = tokenizer.decode([tokenizer.eos_id or 0])
         self._tokens = {"bos_token": self._prefix, "eos_token": eos_token, **tokenizer.named_tokens()}
         self._templates = choose_templates(tokenizer.chat_templates, template)
         self._is_plain = not self._templates
@@ -72,14 +84,14 @@ class Chat:
         self._kwargs = _checked_kwargs(template_kwargs)
         self._refuse_unread_kwargs()
         _check_tokens(tokenizer, choices)
-        self._specials = Specials(tokenizer, choices.as_token)
+        self._specials = SpecialTokens(tokenizer, choices.as_token)
         self._encoder = MaskEncoder(tokenizer, self._specials)
-        self._outlines: dict[tuple[tuple[str, ...], frozenset[int]], tuple[Outline | None, Form]] = {}
+        self._outlines: dict[tuple[tuple[str, ...], frozenset[int]], tuple[Outline | None, MessageForm]] = {}
         self.unread = UnreadKeys(schema, choices.ignore)
         self.always_uses_template = templated or schema not in ("prompt-completion", "preference")
 
     def settings(self) -> dict[str, Any]:
-        """Return what decides the result besides the tokenizer. Builds store this, so defaults add nothing."""
+        """Return what decides the result besides the tokenizer. Builds store this, so a default adds no key."""
         default, *for_tools = self._templates.values()
         optional = {
             "the tool template's hash": for_tools and digest(for_tools),
@@ -92,7 +104,7 @@ class Chat:
         return required | {name: value for name, value in optional.items() if value}
 
     def template(self) -> str | dict[str, str]:
-        """Return what a dataset stores, in the form of `chat_template` on a tokenizer of transformers."""
+        """Return the template that a dataset stores, in the form of `chat_template` on a tokenizer of transformers."""
         for name, source in self._templates.items():
             if self._turns(source, self._tokens | self._kwargs, name == "tool_use").marks_leave_out_the_ending():
                 raise ValueError(
@@ -108,7 +120,7 @@ class Chat:
         return isinstance(read(self._schema, key, value, record, self._templated)[0], Conversation)
 
     def render(self, key: str, value: Any, record: dict[str, Any]) -> list[Rendered]:
-        """Check a record, which has `value` under `key`. Return its text, or both texts of a pair."""
+        """Check and render a record, whose main field `key` holds `value`. Return its text, or both texts of a pair."""
         sequences = read(self._schema, key, value, record, self._templated)
         first = sequences[0]
         self.unread.check({name: item for name, item in record.items() if name != key}, first)
@@ -123,6 +135,7 @@ class Chat:
         return rendered
 
     def encode(self, chats: Sequence[Rendered]) -> Iterator[tuple[Ids, NDArray[np.uint8]]]:
+        """Yield each rendered text's ids and loss mask."""
         return self._encoder.encode(chats)
 
     @cached_property
@@ -137,6 +150,7 @@ class Chat:
                 raise ValueError(f"template_kwargs sets {name!r}, but the chat template has no such variable. {advice}")
 
     def _own_kwargs(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Return the template variables that a record sets for itself."""
         kwargs = from_json(record.get("chat_template_kwargs") or {})
         if not isinstance(kwargs, dict) or any(name in kwargs for name in _RESERVED):
             raise RecordError(f"its 'chat_template_kwargs' must be an object, without {' or '.join(_RESERVED)}")
@@ -171,7 +185,10 @@ class Chat:
         return Rendered(text, [(len(text) - len(sequence.completion), len(text))], escape, True, is_templated=False)
 
     def _refuse_undecided(self, spelled: set[str], sequence: Conversation | Completion) -> None:
-        """An answer may mean a special token, or only speak of it. So may a prompt that no template marks up."""
+        """Raise if a text spells a special token, and the user has not said whether it means the token or the text.
+
+        This concerns answers, and prompts that no template marks up. In other messages, a spelling stays text.
+        """
         as_token, as_text, _ = self._choices
         undecided = spelled - as_token - as_text
         if "all" in as_text or not undecided:
@@ -187,12 +204,13 @@ class Chat:
             )
 
     def _by_outline(self, messages: list[Message], learned: frozenset[int], escape: str) -> Rendered | None:
-        """Render a plain conversation just once, if it turns out like a blank one with the same roles."""
+        """Render a plain conversation only once. Return None unless it comes out like a blank one with its roles."""
         roles = tuple(message["role"] for message in messages)
         try:
             outline, form = self._outlines[roles, learned]
         except KeyError:
-            outline, form = None, self._turns(self._templates["default"], self._tokens | self._kwargs, False).form
+            form = self._turns(self._templates["default"], self._tokens | self._kwargs, False).form
+            outline = None
             with suppress(RecordError):
                 outline = Outline.of(self._conversation(blanks(roles), learned, None, {}, escape), len(roles))
             if len(self._outlines) >= _OUTLINES:
@@ -207,6 +225,7 @@ class Chat:
     def _conversation(
         self, messages: list[Message], learned: frozenset[int], tools: Any, kwargs: dict[str, Any], escape: str
     ) -> Rendered:
+        """Render any conversation, and find the spans of its `learned` messages."""
         template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
         variables = self._tokens | self._kwargs | kwargs
         turns = self._turns(template, variables, bool(tools))
@@ -233,8 +252,10 @@ class Chat:
         return Rendered(text, spans, escape, learn_eos, len(dropped))
 
     def _learned(self, conversation: Conversation) -> frozenset[int]:
+        """Return the positions of the messages that are learned. Raise if there is none."""
         messages, first = conversation
-        if "assistant" not in (roles := {message["role"] for message in messages[first:]}):
+        roles = {message["role"] for message in messages[first:]}
+        if "assistant" not in roles:
             if roles <= _PROMPT_ROLES:
                 raise prompt_alone("no message is an answer of the role 'assistant'")
             raise RecordError(

@@ -1,7 +1,8 @@
 """From a rendered conversation to ids, and from spans of characters to a mask of tokens.
 
-The ids are those of the whole text, as a model sees it in use. Not every library reports where its tokens lie. But a
-special token has a known place in both the text and the ids, and each edge of a span is found from the one before it.
+The ids are those of the whole text, as a model sees it in use. Not every library reports where its tokens lie in the
+text. But a special token has a known place in both the text and the ids, so each edge of a span is found by going on
+from the previous special token.
 """
 
 import json
@@ -25,7 +26,7 @@ _Edge: TypeAlias = tuple[int, bool]  # An offset in a text, and whether a span e
 
 
 class Rendered(NamedTuple):
-    """A conversation as text. Special tokens that its messages spell stand as their id between two `escape`s."""
+    """A conversation as text. Where a message only spells a special token, the text has its id between two `escape`s."""
 
     text: str
     spans: list[Span]  # What is learned, in order.
@@ -35,10 +36,10 @@ class Rendered(NamedTuple):
     is_templated: bool = True
 
 
-class Specials:
-    """Keeps the special tokens of a template apart from text that only spells one.
+class SpecialTokens:
+    """Keeps the special tokens of a template apart from text that only spells a special token.
 
-    Those in `as_token` are tokens wherever they stand.
+    The tokens in `as_token` count as tokens wherever they stand.
     """
 
     def __init__(self, tokenizer: Tokenizer, as_token: frozenset[str]) -> None:
@@ -54,6 +55,8 @@ class Specials:
         return {self._by_json[found] for found in self._in_json.findall(json_text)}
 
     def escaped(self, value: Any, escape: str) -> Any:
+        """Return a JSON value with each spelled special token replaced by its id between two `escape`s."""
+
         def replacement(token: re.Match[str]) -> str:
             return token[0] if token[0] in self._as_token else f"{escape}{self._ids[token[0]]}{escape}"
 
@@ -64,8 +67,12 @@ class Specials:
         return [self.escaped(item, escape) for item in value] if isinstance(value, list | tuple) else value
 
     def split(self, chat: Rendered) -> tuple[list[str], list[int]]:
-        """Return plain texts and special tokens by turns, and the edges of the spans in all of them together."""
-        parts, edges = self.pattern.split(chat.text), [edge for span in chat.spans for edge in span]
+        """Split a text into plain parts and special tokens by turns, and undo its escapes.
+
+        Return the parts, and the edges of the spans as offsets in the joined parts.
+        """
+        parts = self.pattern.split(chat.text)
+        edges = [edge for span in chat.spans for edge in span]
         if chat.escape not in chat.text:
             return parts, edges
         escaped = re.compile(f"{chat.escape}([0-9]+){chat.escape}")
@@ -79,12 +86,12 @@ class Specials:
 class MaskEncoder:
     """Turns rendered conversations into ids and loss masks."""
 
-    def __init__(self, tokenizer: Tokenizer, specials: Specials) -> None:
+    def __init__(self, tokenizer: Tokenizer, specials: SpecialTokens) -> None:
         self._tokenizer, self._specials = tokenizer, specials
         self._known: dict[tuple[str, str], list[int]] = {}  # Headings recur.
 
     def encode(self, chats: Sequence[Rendered]) -> Iterator[tuple[Ids, NDArray[np.uint8]]]:
-        """Yield each conversation's ids, which end in one end-of-text, and a mask that is 1 on the learned ones."""
+        """Yield each conversation's ids, which end in one end-of-text, and a mask that is 1 on the learned ids."""
         splits = list(map(self._specials.split, chats))
         encoded = self._tokenizer.encode_parts([parts for parts, _ in splits])
         for chat, (parts, edges), (ids, specials_at) in zip(chats, splits, encoded, strict=True):
@@ -99,7 +106,8 @@ class MaskEncoder:
 
     def _cuts(self, parts: list[str], edges: list[int], ids: Ids, specials_at: list[int]) -> Iterator[int]:
         """Turn the edges of spans into positions among the ids. A token that lies across an edge is learned."""
-        starts, bounds = [0, *accumulate(map(len, parts))], [-1, *specials_at, len(ids)]
+        starts = [0, *accumulate(map(len, parts))]
+        bounds = [-1, *specials_at, len(ids)]
         by_part: dict[int, list[_Edge]] = {}
         for number, edge in enumerate(edges):
             part = bisect_right(starts, edge, hi=len(parts)) - 1
@@ -110,15 +118,22 @@ class MaskEncoder:
                 at = bounds[part // 2 + 1] if part % 2 else bounds[part // 2] + 1
                 yield from [at + (is_end and offset > 0) for offset, is_end in inside]
                 continue
-            first, own = bounds[part // 2] + 1, ids[bounds[part // 2] + 1 : bounds[part // 2 + 1]]
-            cuts = self._by_lengths(parts[part], inside, own) if last > 2 * _CONTEXT else None
-            for cut in cuts or self._by_encoding(parts[part - 1] if part else "", parts[part], inside, own):
+            first = bounds[part // 2] + 1
+            part_ids = ids[first : bounds[part // 2 + 1]]
+            cuts = self._by_lengths(parts[part], inside, part_ids) if last > 2 * _CONTEXT else None
+            for cut in cuts or self._by_encoding(parts[part - 1] if part else "", parts[part], inside, part_ids):
                 yield first + cut
 
     def _by_lengths(self, text: str, edges: list[_Edge], ids: Ids) -> list[int] | None:
-        """Add up the lengths of the tokens, if they are known and the tokenizer has not changed the text."""
+        """Find the edges among the ids by adding up the tokens' lengths in bytes.
+
+        Return None if the lengths are not known, or if the tokenizer has changed the text.
+        """
         lengths = self._tokenizer.byte_lengths
-        if lengths is None or (starts := running_total(lengths[ids]))[-1] != len(text.encode()):
+        if lengths is None:
+            return None
+        starts = running_total(lengths[ids])
+        if starts[-1] != len(text.encode()):
             return None
         offsets = accumulate(len(text[a:b].encode()) for a, b in pairwise([0, *(offset for offset, _ in edges)]))
         return [
@@ -127,7 +142,7 @@ class MaskEncoder:
         ]
 
     def _by_encoding(self, special: str, text: str, edges: list[_Edge], ids: Ids) -> Iterator[int]:
-        """Encode the text up to each edge, and see how far that gives the same ids."""
+        """Find the edges among the ids by encoding the text up to each edge, and seeing how far the ids agree."""
         earlier = cut = 0
         for offset, is_end in edges:
             if offset in (0, len(text)):
@@ -139,7 +154,11 @@ class MaskEncoder:
             yield self._past(rest, ids, cut) if is_end and rest else cut
 
     def _onward(self, text: str, offset: int, ids: Ids, earlier: int, cut: int) -> tuple[int, list[int]] | None:
-        """Go on from an earlier edge in the same text, so that a template without special tokens takes linear time."""
+        """Encode only from the previous edge on, so that a template without special tokens takes linear time.
+
+        `earlier` is that edge's offset, and `cut` its position among the ids. Return what `_follow` does, or None if
+        the short stretch does not give the same ids as the whole text.
+        """
         if earlier <= _CONTEXT:
             return None
         context = self._ids_of("", text[earlier - _CONTEXT : earlier])
@@ -151,8 +170,9 @@ class MaskEncoder:
         return (cut, rest) if len(rest) <= 2 else None
 
     def _past(self, rest: list[int], ids: Ids, cut: int) -> int:
-        """Pass over as many ids as spell `rest`, and perhaps a little more."""
-        decode, end = self._tokenizer.decode, cut + 1
+        """Return the position after the ids from `cut` on that spell at least as much text as `rest` does."""
+        decode = self._tokenizer.decode
+        end = cut + 1
         length = len(decode(rest))
         while end < len(ids) and len(decode(ids[cut:end].tolist())) < length:
             end += 1
@@ -175,7 +195,7 @@ def _follow(stretch: list[int], ids: Ids, start: int) -> tuple[int, list[int]]:
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
-    """Count the ids with which both begin."""
+    """Return the length of the common prefix of two lists."""
     if first == second:
         return len(first)
     differences = (at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])

@@ -1,48 +1,51 @@
-"""Where each text of a conversation lies in what a template makes of it.
+"""Finding where each text of a conversation lies in the template's output.
 
-The conversation is rendered a second time, with a numbered mark in each text. If that gives the same result but for the
-marks, they show where the texts went, and a mark that is missing shows a text that the template left out.
+The conversation is rendered a second time, with a numbered mark in each text. If the two outputs differ only by the
+marks, the marks show where the texts went. A missing mark shows a text that the template left out.
 """
 
 import json
 import re
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from guideloom._ingest.tokenizers.chat._messages import Form, Message, function_of, in_form, with_function
+from guideloom._ingest.tokenizers.chat._messages import Message, MessageForm, function_of, in_form, with_function
 from guideloom._ingest.tokenizers.chat._template import render
 from guideloom.errors import RecordError
 
-Kind: TypeAlias = Literal["content", "reasoning", "tool call", "arguments", "tools"]
+TextKind: TypeAlias = Literal["content", "reasoning", "tool call", "arguments", "tools"]
 Span: TypeAlias = tuple[int, int]
 
-_LAST_WORD = re.compile(r".*\s", re.DOTALL)
+_UP_TO_LAST_WORD = re.compile(r".*\s", re.DOTALL)
 
 
 class MarkedText(NamedTuple):
-    """A text that was marked, without the whitespace around it."""
+    """A text that was marked: what stands `before` and `after` its mark, without the whitespace around the text."""
 
     message: int  # -1 for the list of tools.
-    kind: Kind
+    kind: TextKind
     before: str
     after: str
 
 
-class Place(NamedTuple):
-    """Where a text came out. If the template changed it, only its end is known, and `start` equals that."""
+class TextPlace(NamedTuple):
+    """Where a text lies in the output. If the template changed the text, only `end` is known, and `start` equals it."""
 
     start: int
     end: int
     source: MarkedText
 
 
-class Located(NamedTuple):
+class LocatedTexts(NamedTuple):
+    """A template's output, with the place of each text that went in."""
+
     text: str
-    places: list[Place]  # In the order of the text.
+    places: list[TextPlace]  # In the order of the text.
     missing: list[MarkedText]
     generated: list[Span]  # What the template itself puts between `generation` and `endgeneration`.
 
 
-def locate(template: str, variables: dict[str, Any], messages: list[Message], form: Form) -> Located:
+def locate(template: str, variables: dict[str, Any], messages: list[Message], form: MessageForm) -> LocatedTexts:
+    """Render a conversation, and find its texts in the output."""
     text = render(template, {**variables, "messages": [in_form(message, form) for message in messages]})
     number = 90417
     while (tag := f"~{number}~") in text:  # Digits survive a change of case, and being written as JSON.
@@ -59,8 +62,12 @@ def locate(template: str, variables: dict[str, Any], messages: list[Message], fo
     raise RecordError("the chat template does not show where its messages are: it writes them anew for any change")
 
 
-def _located(text: str, parts: list[str], sources: list[MarkedText]) -> Located:
-    places, edges, seen, at = [], [], set(), 0
+def _located(text: str, parts: list[str], sources: list[MarkedText]) -> LocatedTexts:
+    """Read the marks. `parts` has pieces of the output and the labels of marks by turns."""
+    places = []
+    edges = []  # Of the template's own `generation` blocks, whose marks have no label.
+    seen = set()
+    at = 0
     for part, label in zip(parts[::2], parts[1::2], strict=False):
         at += len(part)
         if not label:
@@ -69,17 +76,18 @@ def _located(text: str, parts: list[str], sources: list[MarkedText]) -> Located:
             seen.add(number)
             places.append(_place(text, at, sources[number]))
     missing = [source for number, source in enumerate(sources) if number not in seen]
-    return Located(text, places, missing, list(zip(edges[::2], edges[1::2], strict=False)))
+    return LocatedTexts(text, places, missing, list(zip(edges[::2], edges[1::2], strict=False)))
 
 
-def _place(text: str, at: int, source: MarkedText) -> Place:
+def _place(text: str, at: int, source: MarkedText) -> TextPlace:
+    """Find the bounds of a text whose mark stood at `at`. The template may have written the text as JSON."""
     before, after = source.before, source.after
     if not (text.endswith(before, 0, at) and text.startswith(after, at)):
         as_json = [json.dumps(side, ensure_ascii=False)[1:-1] for side in (before, after)]
         before = before if text.endswith(before, 0, at) else as_json[0]
         after = after if text.startswith(after, at) else as_json[1]
     end = at + len(after) if text.startswith(after, at) else at
-    return Place(at - len(before) if text.endswith(before, 0, at) else end, end, source)
+    return TextPlace(at - len(before) if text.endswith(before, 0, at) else end, end, source)
 
 
 class _Marker:
@@ -123,11 +131,12 @@ class _Marker:
             return [self._arguments(item, at) for item in value]
         return self._text(value, at, "arguments") if isinstance(value, str) else value
 
-    def _text(self, text: str, message: int, kind: Kind) -> str:
+    def _text(self, text: str, message: int, kind: TextKind) -> str:
         if not (body := text.rstrip()):
             return text
         at = len(body)
         if self._inside:
-            at = head.end() if (head := _LAST_WORD.match(body)) and head[0].strip() else (at + 1) // 2
+            head = _UP_TO_LAST_WORD.match(body)
+            at = head.end() if head and head[0].strip() else (at + 1) // 2
         self.sources.append(MarkedText(message, kind, body[:at].lstrip(), body[at:]))
         return f"{text[:at]}{self._tag}{len(self.sources) - 1}~{text[at:]}"

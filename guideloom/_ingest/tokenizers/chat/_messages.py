@@ -1,4 +1,4 @@
-"""Messages: checked into one form of our own, and put into the form that a template reads."""
+"""Checking messages into one standard form, and converting them to the form that a template reads."""
 
 import json
 import re
@@ -21,8 +21,8 @@ class Unsupported(RecordError):
     """A record that has no mistake in it, but is of a kind that cannot be built."""
 
 
-class Form(NamedTuple):
-    """How a template wants its messages. The defaults are what most do."""
+class MessageForm(NamedTuple):
+    """How a template wants its messages. The defaults suit most templates."""
 
     parts: bool = False  # Content is a list of typed parts.
     reasoning_part: bool = False  # Reasoning is such a part too.
@@ -39,6 +39,7 @@ def from_json(value: Any) -> Any:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
+    """Return a list that may be stored as JSON text, as may its items. `what` names it in the error."""
     items = from_json(value)
     if not isinstance(items, list):
         broken = isinstance(items, str) and items.lstrip().startswith("[")
@@ -49,6 +50,7 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def checked(messages: list[Any]) -> list[Message]:
+    """Return messages in the standard form of `Message`, or raise for the first message that does not fit it."""
     if len(messages) > MAX_MESSAGES:
         raise RecordError(f"it has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
     return [_checked(message, number) for number, message in enumerate(messages, 1)]
@@ -108,15 +110,17 @@ def _checked_call(call: Any, number: int) -> dict[str, Any]:
 
 
 def function_of(call: Any) -> Any:
-    """Return the part of a call, or of a tool, that has its name. It may or may not be nested."""
+    """Return the dict that has a tool call's name, or a tool's. It may be nested under "function", or not."""
     return call.get("function") or call if isinstance(call, dict) else call
 
 
 def with_function(call: dict[str, Any], function: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool call, or a tool, with the dict that `function_of` finds replaced."""
     return {**call, "function": function} if call.get("function") else function
 
 
 def is_learned(message: Message, number: int) -> bool:
+    """Say whether a message is an answer that none of its keys turns off. `number` is for the error."""
     if message["role"] != "assistant":
         return False
     learned = True
@@ -136,7 +140,8 @@ def is_empty(messages: list[Message], at: int) -> bool:
     return not (goes_on and "reasoning_content" in message)
 
 
-def in_form(message: Message, form: Form) -> Message:
+def in_form(message: Message, form: MessageForm) -> Message:
+    """Convert a checked message to the form that a template reads."""
     if len(message) == 2 and "content" in message and not form.parts:
         return message
     message = dict(message)

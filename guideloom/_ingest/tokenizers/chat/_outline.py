@@ -13,7 +13,10 @@ _BLANK = re.compile("Blank([0-9]+)x")
 
 
 def is_plain(messages: list[Message]) -> bool:
-    """Say whether these are a few bare texts, of which no answer begins as the end of a generation prompt might."""
+    """Say whether a conversation is short and has only bare texts.
+
+    An answer must not begin with a tag or whitespace, which could be the end of a generation prompt.
+    """
     return len(messages) <= _MAX_MESSAGES and all(
         len(message) == 2
         and message.get("content", "").strip()
@@ -23,28 +26,33 @@ def is_plain(messages: list[Message]) -> bool:
 
 
 def blanks(roles: tuple[str, ...]) -> list[Message]:
+    """Return a conversation with these roles, whose texts are numbered placeholders."""
     return [{"role": role, "content": f"Blank{at}x"} for at, role in enumerate(roles)]
 
 
 class Outline(NamedTuple):
-    """What a template puts around the messages of one sequence of roles, and what of it is learned."""
+    """What a template puts around the messages of one sequence of roles, and which spans are learned."""
 
     between: list[str]
-    edges: list[tuple[int, int]]  # For each edge of a span: the messages before it, and the other characters.
+    edges: list[tuple[int, int]]  # For each edge of a span: how many messages, and template characters, precede it.
     learn_eos: bool
 
     @classmethod
     def of(cls, rendered: Rendered, count: int) -> Self | None:
-        """Outline what became of `count` blanks, if each came out once and in its place."""
+        """Make the outline of `count` rendered blanks. Return None unless each blank came out once, and in order."""
         found = list(_BLANK.finditer(rendered.text))
         if [int(blank[1]) for blank in found] != list(range(count)):
             return None
-        ends, lengths = [blank.end() for blank in found], [0, *accumulate(len(blank[0]) for blank in found)]
-        edges = [(before := bisect_right(ends, edge), edge - lengths[before]) for edge in chain(*rendered.spans)]
+        ends = [blank.end() for blank in found]
+        lengths = [0, *accumulate(len(blank[0]) for blank in found)]
+        edges = []
+        for edge in chain(*rendered.spans):
+            before = bisect_right(ends, edge)
+            edges.append((before, edge - lengths[before]))
         return cls(_BLANK.split(rendered.text)[::2], edges, rendered.learn_eos)
 
     def fit(self, text: str, messages: list[Message], escape: str) -> Rendered | None:
-        """Find the spans of a rendered conversation, if its text is just this outline filled in."""
+        """Find the spans of a rendered conversation. Return None unless its text is this outline filled in."""
         contents = [message["content"] for message in messages]
         if text != "".join(chain.from_iterable(zip(self.between, [*contents, ""], strict=True))):
             return None

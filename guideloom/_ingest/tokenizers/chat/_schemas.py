@@ -15,7 +15,7 @@ _PROMPT_KEYS = ("prompt", "messages", "conversations", "question", "instruction"
 _ANSWER_KEYS = ("output", "completion", "chosen", "rejected")
 _SHARED_KEYS = ("system", "tools", "chat_template_kwargs")
 
-# The keys that each schema reads. Every record has the first, or another in its place that the user names.
+# The keys that each schema reads. Every record has the first key, or a key that the user names in its place.
 # "chosen" and "rejected" also tell pairs apart from two schemas whose first key they share.
 KEYS: dict[SchemaName, tuple[str, ...]] = {
     "messages": ("messages", *_SHARED_KEYS),
@@ -54,7 +54,7 @@ class Completion(NamedTuple):
 
 
 def schema_hint(keys: Collection[Any], given: str | None = None) -> str:
-    """Name the schema that these keys suggest, if that is not the given one. This is only for error messages."""
+    """Return the option for the schema that these keys suggest, or "" if that is the `given` one. Only errors use it."""
     needs = {
         "preference": ("chosen", "rejected"),
         "messages": ("messages",),
@@ -63,15 +63,18 @@ def schema_hint(keys: Collection[Any], given: str | None = None) -> str:
         "prompt-completion": ("prompt", "completion"),
     }
     schema = next((name for name, needed in needs.items() if all(key in keys for key in needed)), given)
-    return "" if schema == given else "--chat, or --schema messages" if schema == "messages" else f"--schema {schema}"
+    if schema == given:
+        return ""
+    return "--chat, or --schema messages" if schema == "messages" else f"--schema {schema}"
 
 
 def read(
     schema: SchemaName, key: str, value: Any, record: dict[str, Any], templated: bool
 ) -> list[Conversation | Completion]:
-    """Return the one sequence of a record, or the chosen and the rejected one.
+    """Return a record's one sequence or, for a preference pair, its chosen and its rejected sequence.
 
-    `value` is what it has under `key`, which stands for the schema's first. `templated` makes messages of two texts.
+    `key` is the record's name for the schema's first key, and `value` is what it holds. With `templated`, two plain
+    texts become messages.
     """
     if schema == "messages":
         return [_conversation(record, as_list(value, "the messages"))]
@@ -97,6 +100,7 @@ def read(
 
 
 def prompt_alone(finding: str) -> Unsupported:
+    """Make the error for a record that has no answer."""
     return Unsupported(f"{finding}, so nothing would be learned: a prompt without an answer is not supported")
 
 
@@ -116,7 +120,7 @@ def _text(record: dict[str, Any], key: str, schema: SchemaName) -> str:
 
 
 def _conversation(record: dict[str, Any], messages: list[Any], prompt_length: int = 0) -> Conversation:
-    """Check the messages, and put the record's own `system` before them unless they begin with it."""
+    """Check the messages, and put the record's `system` before them unless they already begin with it."""
     result = checked(messages)
     if system := record.get("system"):
         (first,) = checked([{"role": "system", "content": system}])
@@ -155,7 +159,7 @@ def _instruction(instruction: Any, record: dict[str, Any]) -> list[Message]:
 
 
 def _messages(value: Any, role: str) -> list[Any]:
-    """Return a text, a message or a list of messages as the last of these. They may be ShareGPT's."""
+    """Return a text, a message or a list of messages as a list of messages. ShareGPT's turns are converted."""
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     items = [value] if isinstance(value, dict) else as_list(value, "a prompt or answer that is not text")
@@ -167,6 +171,7 @@ def _answer(value: Any) -> list[Any]:
 
 
 def _completed(record: dict[str, Any], prompt: Any, answer: Any, templated: bool) -> Conversation | Completion:
+    """Join a prompt and an answer: as two plain texts if they are that and not `templated`, and else as messages."""
     prompt, answer = _unpacked(prompt), _unpacked(answer)
     if isinstance(prompt, str) and isinstance(answer, str) and not templated:
         if unused := [key for key in _SHARED_KEYS if record.get(key)]:
@@ -194,7 +199,7 @@ def _is_message(item: Any) -> bool:
 
 
 def _whole_prompt(given: Any, shared: list[Message]) -> list[Message]:
-    """Join a pair's prompt and the messages with which both answers begin. These usually repeat it."""
+    """Join a pair's prompt and the messages with which both answers begin, which usually repeat the prompt."""
     if isinstance(given, str) and not any(given.strip() in message.get("content", "") for message in shared):
         raise RecordError("its prompt is not among the messages with which 'chosen' and 'rejected' begin")
     before = checked(_messages(given, "user")) if given and not isinstance(given, str) else []
@@ -225,7 +230,7 @@ def _shared_text(chosen: str, rejected: str) -> str:
 
 
 def _pair(prompt: Any, answers: list[Any], templated: bool) -> tuple[Any, list[Any]]:
-    """Return the prompt and the two answers, which may each begin with the prompt."""
+    """Return a pair's prompt and its two answers. A prompt that the answers begin with is cut off them."""
     answers = list(map(_unpacked, answers))
     prompt = _without_answer(_unpacked(prompt), answers[0])
     if all(isinstance(answer, str) for answer in answers):

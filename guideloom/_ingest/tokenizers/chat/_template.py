@@ -1,4 +1,4 @@
-"""Chat templates: which ones a build uses, and running them in Jinja's sandbox."""
+"""Chat templates: choosing the templates of a build, and running them in Jinja's sandbox."""
 
 import json
 import os
@@ -37,9 +37,10 @@ class _TemplateFile(msgspec.Struct):
 def choose_templates(
     tokenizers_own: Callable[[], dict[str, str]], given: str | os.PathLike[str] | None
 ) -> dict[str, str]:
-    """Return the "default" template and perhaps one for "tool_use", or nothing if there is none to be had.
+    """Return the "default" template and perhaps a "tool_use" template, or an empty dict if there is none.
 
-    `given` is a template, a file, or the name of one of the tokenizer's own. Getting those may mean asking the Hub.
+    `given` is a template, a file, or the name of one of the tokenizer's templates. `tokenizers_own` is called only if
+    it is needed, since it may ask the Hub.
     """
     if given is not None and not isinstance(given, str | os.PathLike):
         raise TypeError(f"chat_template must be a Jinja template or the path of one, not {type(given).__name__}.")
@@ -65,7 +66,7 @@ def choose_templates(
 
 
 def standalone(plain: str, variables: dict[str, Any]) -> str:
-    """Make our plain template fit to be saved with a model: it names its tokens, and has a generation prompt."""
+    """Return the plain template in a form to save with a model: it sets its tokens, and has a generation prompt."""
     names = [name for name in ("bos_token", "eos_token") if name in plain]
     tokens = [f"{{% set {name} = {json.dumps(variables[name], ensure_ascii=False)} %}}" for name in names]
     return "".join(tokens) + plain + _PLAIN_PROMPT
@@ -87,6 +88,7 @@ def render(source: str, variables: dict[str, Any], mark: str = "") -> str:
 
 
 def _with_marks(source: str) -> str:
+    """Replace a template's `generation` blocks, which Jinja does not know, by a filter that puts marks around them."""
     source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1filter marked(_mark)\2", source)
     return re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endfilter\2", source)
 
@@ -108,7 +110,7 @@ def _environment() -> Any:
     verdicts: dict[tuple[type, str], bool] = {}
 
     class Sandbox(require("jinja2.sandbox", "text").ImmutableSandboxedEnvironment):  # type: ignore[misc]
-        """Allows just what its base does. Looking up attributes is most of a template's work, so that is quicker."""
+        """Allows just what its base does, but looks attributes up faster, which is most of a template's work."""
 
         def getattr(self, obj: Any, attribute: str) -> Any:
             if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:

@@ -1,8 +1,9 @@
-"""Where each answer starts and stops: after the generation prompt, and with the marker that ends a turn.
+"""Finding where each answer starts and stops: after the generation prompt, and with the marker that ends a turn.
 
-A template is asked once, with a few tiny conversations, what form of messages it reads, what its generation prompt is,
-and how it ends a turn. In a real conversation these are then looked for between the texts of the messages. So no prefix
-of a conversation is ever rendered, and it does not matter that earlier turns look different from the last.
+A template is probed once, with a few tiny conversations. They show what form of messages it reads, what its generation
+prompt is, and how it ends a turn. In a real conversation, the prompt and the ending are then looked for between the
+texts of the messages. So no prefix of a conversation is ever rendered, and earlier turns may look different from the
+last turn.
 """
 
 import re
@@ -11,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
-from guideloom._ingest.tokenizers.chat._marks import Located, MarkedText, Place, Span, locate
-from guideloom._ingest.tokenizers.chat._messages import Form, Message
+from guideloom._ingest.tokenizers.chat._marks import LocatedTexts, MarkedText, Span, TextPlace, locate
+from guideloom._ingest.tokenizers.chat._messages import Message, MessageForm
 from guideloom.errors import RecordError
 
 _TAG = r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]"
@@ -36,7 +37,7 @@ class Turns:
         self._marker = re.compile(f"{special}|{_TAG}")
         self._unit = re.compile(rf"{self._marker.pattern}|\w+|.", re.DOTALL)
         self._lead: list[Message] = []
-        if not any(self._try([_USER, _ANSWER], Form(parts)) for parts in (False, True)):
+        if not any(self._try([_USER, _ANSWER], MessageForm(parts)) for parts in (False, True)):
             self._lead = [_SYSTEM]  # It may insist on one.
         self.form = self._find_form()
         self._shows_reasoning = self._shows({"reasoning_content": "Thought"}, self.form)
@@ -49,7 +50,8 @@ class Turns:
             "assistant": prompts,
         }
         endings = self._endings()
-        self._ending, after_call = _any_of(endings), _any_of(self._call_endings(endings)).pattern
+        self._ending = _any_of(endings)
+        after_call = _any_of(self._call_endings(endings)).pattern
         # Some templates close the turn only after a second call, and then close the list of calls first.
         self._call_ending = re.compile(
             f"{self._ending.pattern}|(?:{after_call})(?:(?:{self._marker.pattern})?(?:{self._ending.pattern}))?"
@@ -57,8 +59,8 @@ class Turns:
 
     # Real conversations
 
-    def dropped_reasoning(self, located: Located, messages: list[Message], ignored: frozenset[str]) -> set[int]:
-        """Refuse a conversation of which something did not come out. Return the answers that lost only reasoning."""
+    def dropped_reasoning(self, located: LocatedTexts, messages: list[Message], ignored: frozenset[str]) -> set[int]:
+        """Return the positions of the answers whose reasoning the template left out. Raise if it left out more."""
         answers = set()
         for source in sorted(located.missing, key=lambda source: messages[source.message]["role"] != "assistant"):
             is_ignored = source.kind in ("reasoning", "tools") and source.kind in ignored
@@ -81,13 +83,15 @@ class Turns:
             return "tool_calls" in messages[source.message] and self._shows_text_beside_calls
         return source.kind == "reasoning" and self._shows_reasoning
 
-    def answers(self, located: Located, messages: list[Message]) -> Iterator[tuple[int, Span]]:
+    def answers(self, located: LocatedTexts, messages: list[Message]) -> Iterator[tuple[int, Span]]:
         """Yield the parts of the text that a model writes, each with the number of its message."""
         places = _with_empty_answers(located.places, messages)
         if located.generated:
             yield from _owners(located.generated, places, messages)
             return
-        text, done, previous = located.text, 0, -1
+        text = located.text
+        done = 0  # Where the previous message ends.
+        previous = -1  # Its position among the messages.
         groups = [(at, list(group)) for at, group in groupby(places, lambda place: place.source.message)]
         limits = [len(text)] * (len(groups) + 1)  # Where the next text begins. An empty answer has none.
         for index, (_, group) in reversed(list(enumerate(groups))):
@@ -99,20 +103,24 @@ class Turns:
             following = groups[index + 1][1][0] if index + 1 < len(groups) else None
             limit = limits[index + 1]
             role = messages[max(previous, at - 1)]["role"] if at or previous >= 0 else "user"
-            first = group[0] if group[0].source.before else Place(limit, limit, group[0].source)
+            first = group[0] if group[0].source.before else TextPlace(limit, limit, group[0].source)
             start = self._start(text, role, done, first)
             done = self._end(text, messages, at, max(start, group[-1].end), limit, following)
             previous = at
             yield at, (start, done)
 
-    def _start(self, text: str, role: str, low: int, first: Place) -> int:
+    def _start(self, text: str, role: str, low: int, first: TextPlace) -> int:
+        """Return where an answer starts: after its cue, between `low` and its first text. `role` spoke before it."""
         for cue in self._starts.get(role, self._starts["user"]):
             # The prompt may reach into the answer: both can hold the tag that opens reasoning.
             if 0 <= (found := text.find(cue, low, first.end)) < first.start:
                 return found + len(cue)
         return low if role == "assistant" or not first.source.before else max(low, first.start)
 
-    def _end(self, text: str, messages: list[Message], at: int, low: int, limit: int, following: Place | None) -> int:
+    def _end(
+        self, text: str, messages: list[Message], at: int, low: int, limit: int, following: TextPlace | None
+    ) -> int:
+        """Return where the answer `at` ends: after the marker that closes its turn, between `low` and `limit`."""
         ending = self._call_ending if "tool_calls" in messages[at] else self._ending
         if found := ending.search(text, low, limit):
             return found.end()
@@ -129,7 +137,7 @@ class Turns:
             "{% generation %} and {% endgeneration %} around the assistant's part"
         )
 
-    # Asking the template
+    # Probing the template
 
     def marks_leave_out_the_ending(self) -> bool:
         """Say whether the template's own `generation` tags close before whatever ends an answer."""
@@ -140,8 +148,8 @@ class Turns:
         inside, outside = found.text[found.places[-1].end : closed], found.text[closed:]
         return not inside.strip() or (not self._marker.search(inside) and bool(self._marker.match(outside.lstrip())))
 
-    def _try(self, messages: list[Message], form: Form, prompt: bool = False) -> Located | None:
-        """Render a conversation, if all of its messages come out."""
+    def _try(self, messages: list[Message], form: MessageForm, prompt: bool = False) -> LocatedTexts | None:
+        """Render a probe. Return None if the template refuses it, or leaves one of its messages out."""
         try:
             variables = self._variables | {"add_generation_prompt": prompt}
             found = locate(self._template, variables, self._lead + messages, form)
@@ -149,12 +157,16 @@ class Turns:
             return None
         return None if any(source.kind != "tools" for source in found.missing) else found
 
-    def _shows(self, extra: Message, form: Form) -> bool:
+    def _shows(self, extra: Message, form: MessageForm) -> bool:
+        """Say whether the template prints an answer that has these further keys."""
         return any(self._try([_USER, answer | extra], form) for answer in (_ANSWER, _CALL))
 
-    def _find_form(self) -> Form:
+    def _find_form(self) -> MessageForm:
+        """Try the forms of messages, and return the first that the template prints in full."""
         exchange = [_USER, _ANSWER]
-        form = Form(parts=not self._try(exchange, Form()) and bool(self._try(exchange, Form(parts=True))))
+        form = MessageForm(
+            parts=not self._try(exchange, MessageForm()) and bool(self._try(exchange, MessageForm(parts=True)))
+        )
         for_calls = (
             form._replace(arguments_as_text=as_text, no_content=no_content)
             for as_text in (False, True)
@@ -162,13 +174,15 @@ class Turns:
         )
         calls = (_CALL, _CALL | {"content": ""})
         form = next((form for form in for_calls if all(self._try([_USER, call], form) for call in calls)), form)
-        thought, as_part = {"reasoning_content": "Thought"}, form._replace(reasoning_part=True)
+        thought = {"reasoning_content": "Thought"}
+        as_part = form._replace(reasoning_part=True)
         if not self._shows(thought, form) and (found := self._try([_USER, _ANSWER | thought], as_part)):
-            return form if "'thinking'" in found.text or '"thinking"' in found.text else as_part  # A list, printed.
+            prints_the_list = "'thinking'" in found.text or '"thinking"' in found.text
+            return form if prints_the_list else as_part
         return form
 
     def _after(self, messages: list[Message], then: Message | None = None, prompt: bool = False) -> str | None:
-        """Return what follows the last text of these messages, up to that of a further one or to the end."""
+        """Return what the template puts after these messages' last text: up to the text of `then`, or to the end."""
         found = self._try([*messages, then] if then else messages, self.form, prompt)
         if found is None:
             return None
@@ -185,10 +199,11 @@ class Turns:
         return [unit[0] for unit in self._unit.finditer(text)]
 
     def _cues(self, messages: list[Message], ask_for_heading: bool = True) -> tuple[list[str], list[str]]:
-        """Return what an answer to these messages may follow, best first.
+        """Return the texts that can stand just before an answer to these messages, as two lists with the best first.
 
-        That is the generation prompt, or a beginning of it, since earlier turns often lack its last tags. Or else it is
-        what closes the last message, or an ending of that, since it may hold the id of a call.
+        The first list has the generation prompt and its prefixes, since earlier turns often lack the prompt's last
+        tags. The second has the closing of the last message and its suffixes, since a closing may hold the id of a tool
+        call.
         """
         alone, prompted = self._after(messages), self._after(messages, prompt=True)
         answered = self._after(messages, _ANSWER) or ""
@@ -203,7 +218,7 @@ class Turns:
         return [cue for cue in prompts if cue.strip()], closings
 
     def _endings(self) -> list[str]:
-        """Return the ways in which an answer in words ends."""
+        """Return the texts with which the template can end an answer that calls no tool."""
         exchange = [_USER, _ANSWER]
         last, earlier = self._after(exchange) or "", self._after(exchange, _USER)
         shared = self._common_units(last, last if earlier is None else earlier)
@@ -216,7 +231,7 @@ class Turns:
         return [self._first(text) for text in (last, earlier, self._after(exchange, _SYSTEM)) if text]
 
     def _call_endings(self, endings: list[str]) -> list[str]:
-        """Return further ways in which an answer that calls tools ends."""
+        """Return the further texts with which the template can end an answer that calls tools."""
         last = self._after([_USER, _CALL]) or ""
         if _any_of(endings).search(last):
             return []
@@ -235,6 +250,7 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 def _left_out(source: MarkedText, messages: list[Message]) -> RecordError:
+    """Make the error for a text that the template did not print."""
     remedy = "Give another template with --chat-template"
     if source.kind == "tools":
         return RecordError(
@@ -252,24 +268,24 @@ def _left_out(source: MarkedText, messages: list[Message]) -> RecordError:
     return RecordError(f"the chat template has no place for the {source.kind} of {message}. {remedy}")
 
 
-def _with_empty_answers(places: list[Place], messages: list[Message]) -> list[Place]:
-    """Give each answer without any text a place of no width, after those of the messages before it."""
+def _with_empty_answers(places: list[TextPlace], messages: list[Message]) -> list[TextPlace]:
+    """Add a place of no width for each answer that has no text, after the places of the messages before it."""
     shown = {place.source.message for place in places}
     empty = [at for at, message in enumerate(messages) if message["role"] == "assistant" and at not in shown][::-1]
     if not empty:
         return places
-    result: list[Place] = []
+    result: list[TextPlace] = []
     for place in [*places, None]:
         while empty and (place is None or empty[-1] < place.source.message):
             end = result[-1].end if result else 0
-            result.append(Place(end, end, MarkedText(empty.pop(), "content", "", "")))
+            result.append(TextPlace(end, end, MarkedText(empty.pop(), "content", "", "")))
         if place:
             result.append(place)
     return result
 
 
-def _owners(spans: list[Span], places: list[Place], messages: list[Message]) -> Iterator[tuple[int, Span]]:
-    """Match each span that a template marks with the answer in it, or else the one before it, or else the next."""
+def _owners(spans: list[Span], places: list[TextPlace], messages: list[Message]) -> Iterator[tuple[int, Span]]:
+    """Pair each span that a template marks with an answer: the answer in it, or else the previous, or else the next."""
     answers = [place for place in places if place.source.message >= 0]
     answers = [place for place in answers if messages[place.source.message]["role"] == "assistant"]
     ends = [place.end for place in answers]

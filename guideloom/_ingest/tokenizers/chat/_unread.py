@@ -32,7 +32,7 @@ _PROMPT_PARTS: dict[SchemaName, tuple[str, ...]] = {
 
 
 class UnreadKeys:
-    """Checks the records of one schema. `keys` are the keys that it looks at."""
+    """Checks records for keys that their schema does not read. `keys` are the keys that it looks at."""
 
     def __init__(self, schema: SchemaName, ignored: frozenset[str]) -> None:
         self._media = frozenset(_MEDIA) - ignored
@@ -42,7 +42,7 @@ class UnreadKeys:
         self.keys = self._media | self._labels | self._prompt_parts
 
     def telling(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        """Return those of `keys` that can make a record a bad one. Media may be any object, so True stands in."""
+        """Return the record's `keys` whose values could make it a bad record. True stands in for media."""
         found: dict[str, Any] = {}
         for key in sorted(self.keys.intersection(record)):
             value = record[key]
@@ -54,7 +54,7 @@ class UnreadKeys:
         return found
 
     def check(self, record: dict[str, Any], sequence: Conversation | Completion) -> None:
-        """Refuse a record that says more than `sequence`, which is what was read of it."""
+        """Refuse a record that holds more than `sequence`, which is what its schema has read of it."""
         if isinstance(sequence, Conversation):
             messages = sequence.messages
         else:
@@ -86,7 +86,7 @@ class UnreadKeys:
 
 
 def _has_placeholder(text: str) -> bool:
-    """It begins a text or has a line to itself. Within a sentence, it is more likely a tag of HTML."""
+    """Say whether <image> begins a text or has a line to itself. Within a sentence, it is more likely HTML."""
     return _PLACEHOLDER in text and (text.lstrip().startswith(_PLACEHOLDER) or _PLACEHOLDER in text.splitlines())
 
 
@@ -102,7 +102,7 @@ def _is_negative(label: Any) -> bool:
 
 
 def _is_blank(value: Any) -> bool:
-    """Say whether this stands for "none", as tables and exports spell that."""
+    """Say whether a value stands for "none", in any of the ways that tables and exports spell that."""
     value = from_json(value.tolist() if getattr(value, "size", None) == 0 else value)
     if isinstance(value, list | tuple):
         return all(map(_is_blank, value))
@@ -114,7 +114,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _is_included(value: Any, messages: Sequence[Message], tools: Any) -> bool:
-    """Say whether all texts in a value stand in the messages or tools, as when those were made from it."""
+    """Say whether every text in a value also stands in the messages or tools, so that leaving it out loses nothing."""
     known = "\n".join(_texts_in([*messages, from_json(tools)]))
     return any(all(text.strip() in known for text in _texts_in(form)) for form in (value, from_json(value)))
 

@@ -5,7 +5,8 @@ import io
 import re
 
 from guideloom._ingest.files import _guess
-from guideloom._ingest.files._records import HAS_NULS, Cell, Format, InputWarning, ReadOptions, Records
+from guideloom._ingest.files._options import InputFormat, ReadOptions
+from guideloom._ingest.files._records import HAS_NULS, Cell, InputWarning, Records
 from guideloom.errors import RecordError
 
 _UNQUOTED = "if quotes are ordinary characters here, give --format tsv-unquoted"
@@ -14,12 +15,13 @@ _ID_LIST = re.compile(r"\[\s*[0-9]+[,\s][0-9,.\s]*\]")  # As Python and NumPy pr
 _NUMBERS = re.compile(r"[\[({]\s*[0-9][0-9,.\s]*[\])}]|[0-9]+([,;\s]+[0-9]+){2,}")
 
 
-class Delimited:
-    """Reads a table under its header."""
+class CsvReader:
+    """Yields the rows of a CSV or TSV file as records, with the fields that its header names."""
 
-    def __init__(self, stream: io.BufferedReader, format: Format, options: ReadOptions, name: str) -> None:
+    def __init__(self, stream: io.BufferedReader, format: InputFormat, options: ReadOptions, name: str) -> None:
         self._stream, self._format, self._options, self._name = stream, format, options, name
-        self._line = self._size = 0
+        self._line = 0  # The number of the last line that was read.
+        self._size = 0  # The bytes of the current row so far.
         self._row_lines: list[str] = []
         csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes + 2, 2**31 - 1)))
 
@@ -33,10 +35,12 @@ class Delimited:
         if self._options.keep is None:
             kept = self._other_columns(header, columns[self._options.text_field])
         width = max(at for at, cell in enumerate(header) if cell.strip()) + 1
-        text_at, is_first_row = columns[self._options.text_field], True
+        text_at = columns[self._options.text_field]
+        is_first_row = True
         rows = dialect.rows(iter(self._next_line, ""))
         while True:
-            first, self._size, self._row_lines = self._line + 1, 0, []
+            first = self._line + 1
+            self._begin_row()
             try:
                 row = next(rows, None)
             except csv.Error as error:
@@ -62,6 +66,7 @@ class Delimited:
                 yield first, record | {name: Cell(row[at]) for name, at in kept.items()} if kept else record
 
     def _about_joined_rows(self, line: int) -> InputWarning:
+        """Raise for rows that stray quotes seem to have joined, or return a warning if the user gave `--format csv`."""
         if self._options.format == "csv":  # The user says that the table is quoted.
             return _JOINED
         remedy = "Correct the quotes, or save the table as JSON Lines."
@@ -73,7 +78,7 @@ class Delimited:
         )
 
     def _refuse_ids(self, cell: str, line: int, is_first_row: bool) -> None:
-        """A table has no lists, so token ids in it would be tokenized as the text that spells them."""
+        """Raise if a cell spells token ids. A table has no lists, so the ids would be tokenized as text."""
         options = self._options
         if not options.makes_documents or options.chat or options.text_field == "text":
             return
@@ -84,7 +89,7 @@ class Delimited:
             )
 
     def _other_columns(self, header: list[str], known: int) -> dict[str, int]:
-        """Find every column that has a name, apart from one."""
+        """Return the position of every named column, apart from the column at `known`."""
         named = [(cell.strip(), at) for at, cell in enumerate(header) if cell.strip() and at != known]
         columns = dict(named)
         for name, at in named:
@@ -93,13 +98,20 @@ class Delimited:
         return columns
 
     def _single_line(self) -> str:
-        self._size, self._row_lines = 0, []
+        """Return the next line, as a row of its own."""
+        self._begin_row()
         return self._next_line()
 
+    def _begin_row(self) -> None:
+        self._size = 0
+        self._row_lines = []
+
     def _next_line(self) -> str:
+        """Return the next line of the current row, or "" at the file's end."""
         limit = self._options.max_record_bytes
         line = self._stream.readline(limit + 3)
-        self._line, self._size = self._line + bool(line), self._size + len(line)
+        self._line += bool(line)
+        self._size += len(line)
         if self._size > limit + 2:
             raise RecordError(
                 f"{self._name}, line {self._line}: {self._options.too_large()}, or a quote is left open ({_UNQUOTED})."

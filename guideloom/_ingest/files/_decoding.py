@@ -1,4 +1,8 @@
-"""The one way to open text: a file's bytes, however compressed and encoded, as a stream of UTF-8."""
+"""The one way to open text: a file's bytes, however compressed and encoded, as a stream of UTF-8.
+
+Compression is told by a file's first bytes. fsspec's opener is not used: it goes by the suffix, which many URLs lack,
+and it silently ends a bzip2 or xz file at a damaged stream. The encoding is never guessed.
+"""
 
 import bz2
 import codecs
@@ -27,7 +31,7 @@ _COMPRESSION = re.compile(
 _ARCHIVE = re.compile(rb"PK\x03\x04|.{257}ustar(\x00|  \x00)", re.DOTALL)
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+(ext-\S+ \S+\s+)*oid \S+\s+size [0-9]+\s*")
 _ANNEX_POINTER = re.compile(rb"(/|(\.\./)*\.git/)annex/objects/\S+\s*")
-_MARKS = {  # UTF-32 comes first: one of its marks starts like one of UTF-16's.
+_BYTE_ORDER_MARKS = {  # UTF-32 comes first: one of its marks starts like one of UTF-16's.
     "utf-32-le": codecs.BOM_UTF32_LE,
     "utf-32-be": codecs.BOM_UTF32_BE,
     "utf-16-le": codecs.BOM_UTF16_LE,
@@ -53,7 +57,8 @@ def open_text(file: io.BufferedReader, name: str, encoding: str | None) -> tuple
         raise RecordError(f"{name} is a zip or tar archive. Unpack it, or leave it out.")
     if stream is not file and head.startswith(PARQUET):
         raise RecordError(f"{name} is Parquet that was compressed as a whole. Decompress it first.")
-    encoding = next((known for known, mark in _MARKS.items() if head.startswith(mark)), None) or encoding or "utf-8"
+    marked = next((known for known, mark in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
+    encoding = marked or encoding or "utf-8"
     if encoding in ("utf-16", "utf-32") and head:
         raise RecordError(
             f"{name} has no byte-order mark, so its encoding must name the order of bytes: {encoding}-le, as on "
@@ -72,12 +77,14 @@ def chunks_of(stream: IO[bytes], size: int = CHUNK) -> Iterator[bytes]:
 
 
 def stream_of(chunks: Iterator[bytes]) -> io.BufferedReader:
-    return io.BufferedReader(_Joined(chunks), CHUNK)
+    """Return a buffered stream of these chunks, end to end."""
+    return io.BufferedReader(_ChunkStream(chunks), CHUNK)
 
 
-class _Joined(io.RawIOBase):
+class _ChunkStream(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")  # Of the current chunk.
 
     def readable(self) -> bool:
         return True
@@ -86,13 +93,14 @@ class _Joined(io.RawIOBase):
         filled = 0
         while filled < len(buffer) and (rest := self._rest or memoryview(next(self._chunks, b""))):
             size = min(len(rest), len(buffer) - filled)
-            buffer[filled : filled + size], self._rest = rest[:size], rest[size:]
+            buffer[filled : filled + size] = rest[:size]
+            self._rest = rest[size:]
             filled += size
         return filled
 
 
 def decompressed(file: io.BufferedReader, name: str) -> io.BufferedReader:
-    """Undo any compression, with its checks. A file that has none is given back as it is."""
+    """Return a stream that decompresses a file, and raises if it is damaged. A plain file is given back as it is."""
     head = file.peek()
     if compression := _COMPRESSION.match(head):
         return stream_of(_checked_chunks(file, compression.lastgroup or "", name))
@@ -106,6 +114,7 @@ def decompressed(file: io.BufferedReader, name: str) -> io.BufferedReader:
 
 
 def _checked_chunks(file: IO[bytes], kind: str, name: str) -> Iterator[bytes]:
+    """Yield a compressed file's content. Any damage is a `RecordError` that names the file."""
     errors: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, lzma.LZMAError)
     opened: Any
     try:
@@ -119,7 +128,7 @@ def _checked_chunks(file: IO[bytes], kind: str, name: str) -> Iterator[bytes]:
             with zstd.open(file, options={window: window.bounds()[1]}) as opened:
                 yield from chunks_of(opened)
         else:
-            yield from _members(file, bz2.BZ2Decompressor if kind == "bzip2" else lzma.LZMADecompressor)
+            yield from _decompressed_streams(file, bz2.BZ2Decompressor if kind == "bzip2" else lzma.LZMADecompressor)
     except GuideLoomError:
         raise
     except errors as error:
@@ -129,8 +138,8 @@ def _checked_chunks(file: IO[bytes], kind: str, name: str) -> Iterator[bytes]:
         ) from None
 
 
-def _members(file: IO[bytes], new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
-    """Decompress one stream after another. `bz2.open` and `lzma.open` take a damaged later one for the file's end."""
+def _decompressed_streams(file: IO[bytes], new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """Decompress one stream after another. `bz2.open` and `lzma.open` take a damaged stream for the file's end."""
     decompressor = None
     for data in chunks_of(file, 2**15):
         while data:

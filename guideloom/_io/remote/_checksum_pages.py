@@ -1,7 +1,8 @@
 """The block checksums of remote files.
 
-Asking for each read's own would double the requests. So they are fetched in large pages and kept, if all of a dataset's
-fit into what is left of the process's allowance. With more of them, a page would be fetched for just one read.
+Requesting each read's checksums would double the requests. So checksums are fetched in large pages and kept, if all of
+a dataset's pages fit into what is left of the process's allowance. A larger dataset keeps none, since most pages would
+be fetched for just one read.
 """
 
 import weakref
@@ -21,7 +22,7 @@ _allowances: weakref.WeakKeyDictionary["ChecksumPages", int] = weakref.WeakKeyDi
 
 
 class ChecksumPages:
-    """What is kept of one dataset's files of checksums. Use it only on the event loop."""
+    """The pages that are kept of one dataset's checksum files. Use it only on the event loop."""
 
     def __init__(self, sizes: Ints) -> None:
         self._sizes = sizes
@@ -35,7 +36,7 @@ class ChecksumPages:
         return page[skipped : skipped + size] if skipped + size <= len(page) else b""
 
     async def read(self, download: Download, file: int, start: int, size: int, *, anew: bool) -> bytes:
-        """With `anew`, what was kept is in doubt, and is fetched again."""
+        """Return a range of a checksum file. With `anew`, the kept pages are in doubt, and are fetched again."""
         if self not in _allowances:
             needed = int(self._sizes.sum())
             _allowances[self] = needed if sum(_allowances.values()) + needed <= _KEPT_BYTES else 0

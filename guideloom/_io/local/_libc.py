@@ -1,4 +1,4 @@
-"""All that uses ctypes: memory maps through libc, and hints to the kernel.
+"""Calls into libc through ctypes: memory maps, and hints to the kernel.
 
 Python's own `mmap` objects keep a descriptor each before 3.13, which would limit a process to a few hundred shards.
 """
@@ -34,23 +34,24 @@ def mapping_budget() -> int:
     return _MAX_MAPPED_BYTES if limit == resource.RLIM_INFINITY else min(_MAX_MAPPED_BYTES, limit // 8)
 
 
-class Mapping:
-    """A whole file in memory, until the last array that was made from this is gone. It needs no open descriptor."""
+class MappedFile:
+    """A whole file, mapped until the last array that was made from this object is gone. It keeps no descriptor open."""
 
-    count = total_size = 0  # Of all in this process.
+    count = total_size = 0  # Of all mapped files in this process.
     address = 0
 
     def __init__(self, descriptor: int, size: int) -> None:
-        if Mapping.count >= _MAX_MAPPINGS or Mapping.total_size + size > mapping_budget():
+        if MappedFile.count >= _MAX_MAPPINGS or MappedFile.total_size + size > mapping_budget():
             raise OSError("too much is mapped")
         address = libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address == _FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._unmap = libc().munmap
-        self.address, self.size, self._scan = address, size, False
+        self.address, self.size = address, size
+        self._scan = False
         self.__array_interface__ = {"version": 3, "data": (address, True), "typestr": "|u1", "shape": (size,)}
-        Mapping.count += 1
-        Mapping.total_size += size
+        MappedFile.count += 1
+        MappedFile.total_size += size
         libc().madvise(address, size, mmap.MADV_RANDOM)
 
     def expect(self, *, scan: bool) -> None:
@@ -72,10 +73,11 @@ class Mapping:
 
 
 def advise_together(vectors: Ints) -> bool:
-    """Tell Linux that these (address, size) pairs will be needed, in one call and so without the GIL, if it allows."""
+    """Tell Linux in one call, without the GIL, that these (address, size) pairs will be needed. Say if it worked."""
     try:
         # Through libc, since builds of Python for older systems, such as conda's, lack `os.pidfd_open`.
-        advise, process = libc().process_madvise, libc().pidfd_open(os.getpid(), 0)
+        advise = libc().process_madvise
+        process = libc().pidfd_open(os.getpid(), 0)
     except AttributeError:
         return False
     if process < 0:

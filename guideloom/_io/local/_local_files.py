@@ -1,4 +1,4 @@
-"""What the local backends share: opening files, and noticing that one is not what it was."""
+"""What the local backends share: opening files, and noticing that a file has changed."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ from guideloom._io._versions import CheckBudget, LocalVersion, VersionedPaths, c
 from guideloom.errors import ReadError, ShardCorruptError
 
 _MOST_DESCRIPTORS = 2**16
-_SELECTABLE = 1024  # `select` takes only numbers below this, so the user's own descriptors should get those.
+_SELECTABLE = 1024  # `select` takes only descriptors below this, so the low numbers are left to the user.
 
 
 def descriptor_budget() -> int:
@@ -29,7 +29,7 @@ def descriptor_budget() -> int:
 
 
 class Descriptor:
-    """Closes when its last user lets go, so that no thread can read from a number that was reused."""
+    """An open file descriptor. It closes when its last user lets go, so no thread can read from a reused number."""
 
     number = -1
 
@@ -39,7 +39,8 @@ class Descriptor:
             import fcntl
 
             with suppress(OSError):  # The limit allows no higher number.
-                low, self.number = self.number, fcntl.fcntl(self.number, fcntl.F_DUPFD_CLOEXEC, _SELECTABLE)
+                low = self.number
+                self.number = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _SELECTABLE)
                 os.close(low)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
@@ -48,7 +49,7 @@ class Descriptor:
 
 
 class LocalFiles(Files):
-    """Checks a file whenever it is opened. Other tools rewrite theirs in place, so those are checked at reads too."""
+    """Checks a file whenever it is opened. Other tools rewrite their files in place, so reads check those files too."""
 
     def __init__(self, path: Callable[[int], str], sizes: Ints) -> None:
         super().__init__(path, sizes)
@@ -67,6 +68,7 @@ class LocalFiles(Files):
         return self._guarded(wait(), check_unchanged) if budget.allows() else wait()
 
     def _guarded(self, reply: Buffers, check_unchanged: Callable[[], None]) -> Buffers:
+        """Return a reply after checking that its files are unchanged. A subclass may check again later."""
         check_unchanged()
         return reply
 
@@ -79,10 +81,11 @@ class LocalFiles(Files):
         return descriptor
 
     def _check_unchanged(self, ids: Ints) -> None:
+        """Raise if any of these files has been cut short or replaced."""
         for file in self._versions.keys() & np.bincount(ids).nonzero()[0].tolist():
             try:
                 status = os.stat(self.path(file))
-            except FileNotFoundError:  # What is open of a deleted file stays as it was.
+            except FileNotFoundError:  # A deleted file that is open keeps its content.
                 continue
             except OSError as error:
                 raise self._failure(file, error) from None
@@ -106,7 +109,7 @@ class LocalFiles(Files):
             self._versions[file] = version
 
     def _failure(self, file: int, error: OSError) -> Exception:
-        """Return what to raise for an error of the system's."""
+        """Return the error to raise for an `OSError` from a file."""
         if isinstance(error, FileNotFoundError):
             return self._missing(file)
         if error.errno == errno.ESTALE:
@@ -120,6 +123,8 @@ class LocalFiles(Files):
 
 
 class LocalBackend(BuiltInBackend):
+    """The base of the backends for local files."""
+
     def _describe(self, path: str) -> tuple[int, LocalVersion]:
         status = os.stat(path)
         return status.st_size, LocalVersion.of(status)
