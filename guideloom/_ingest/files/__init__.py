@@ -12,9 +12,8 @@
 from typing import TYPE_CHECKING
 
 from guideloom._core import lazy_names
-from guideloom._ingest._split_names import HELD_OUT, TRAINING
 from guideloom._ingest.files._arrow import holds_json, open_arrow, with_json_decoded
-from guideloom._ingest.files._decoding import CHUNK, COMPRESSED, chunks_of, open_text, stream_of
+from guideloom._ingest.files._decoding import CHUNK, open_text
 from guideloom._ingest.files._finding import find_files
 from guideloom._ingest.files._guess import RECORDS, first_few, is_clutter, is_named_like
 from guideloom._ingest.files._input_file import InputFile, open_bytes, printable_name

@@ -61,7 +61,7 @@ def _local(given: str, output: str, real_folder: Callable[[str], str]) -> list[I
     given = os.path.expanduser(given)
     output = real_folder(output)
     if real(given) == output:
-        raise ValueError(f"{given} is both an input and the output. Build into a directory of its output_folder.")
+        raise ValueError(f"{given} is both an input and the output. Build into a directory of its own.")
     matches = [given] if os.path.lexists(given) else sorted(glob.glob(given, recursive=True))
     names: list[str] = []
     for match in matches:

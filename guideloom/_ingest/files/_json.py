@@ -142,7 +142,7 @@ class JsonReader:
         self._at = to
 
     def _read_more(self) -> bool:
-        """Read more text, and say whether there was any. The unparsed text doubles, so a long item takes linear time."""
+        """Read more text, and say if there was any. The unparsed text doubles, so a long item takes linear time."""
         data = self._stream.read(max(CHUNK, len(self._text) - self._at))
         if text := self._decoder.decode(data, final=not data):
             self._text, self._at = self._text[self._at :] + text, 0

@@ -21,7 +21,7 @@ MASK_KEYS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How files turn into records. Builds store the fields' names: never rename a field, and give a new one a default."""
+    """How files turn into records. Builds store the fields' names, so never rename one, and give new ones defaults."""
 
     text_field: str
     id_field: str

@@ -31,7 +31,7 @@ class CachedFiles(RemoteFiles):
         version = (await self._info(file)).settled_version
         path = self.path(file)
         checksum = checksum_in(path)
-        # The version counts for our of_one_range files too: a damaged one is mended by uploading it again.
+        # The version counts for GuideLoom's own files too: a damaged one is mended by uploading it again.
         identity = f"{checksum or path} {self.sizes[file]} {version}"
         if self._is_checked(file):  # Chunks that came in unchecked must never pass for checked ones.
             identity += " checked"

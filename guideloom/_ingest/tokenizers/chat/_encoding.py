@@ -26,7 +26,7 @@ _Edge: TypeAlias = tuple[int, bool]  # An offset in a text, and whether a span e
 
 
 class Rendered(NamedTuple):
-    """A conversation as text. Where a message only spells a special token, the text has its id between two `escape`s."""
+    """A conversation as text. Where a message only spells a special token, its id stands between two `escape`s."""
 
     text: str
     spans: list[Span]  # What is learned, in order.

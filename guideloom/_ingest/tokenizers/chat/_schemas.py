@@ -54,7 +54,7 @@ class Completion(NamedTuple):
 
 
 def schema_hint(keys: Collection[Any], given: str | None = None) -> str:
-    """Return the option for the schema that these keys suggest, or "" if that is the `given` one. Only errors use it."""
+    """Return, for an error, the option for the schema that these keys suggest. It is "" if that is `given`."""
     needs = {
         "preference": ("chosen", "rejected"),
         "messages": ("messages",),
