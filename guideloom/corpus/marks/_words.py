@@ -49,7 +49,7 @@ def _run_starts(words: NDArray[np.uint32], length: int) -> Ints:
     return np.flatnonzero(zeros[length:] == zeros[: max(0, len(zeros) - length)])
 
 
-class _Runs:
+class _SortedRuns:
     """Runs of one length among some words, sorted by their hashes."""
 
     def __init__(self, words: NDArray[np.uint32], starts: Ints, length: int) -> None:
@@ -92,7 +92,7 @@ class RunIndex:
         starts = {size: self._edges[:-1][sizes == size] for size in np.unique(sizes[sizes < length]).tolist()}
         if (sizes >= length).any():
             starts[length] = _run_starts(self._words, length)
-        self._runs = {size: _Runs(self._words, own, size) for size, own in starts.items()}
+        self._runs = {size: _SortedRuns(self._words, own, size) for size, own in starts.items()}
 
     def first_matches(self, texts: Iterable[Sequence[str]]) -> dict[int, int]:
         """Return, for each of these texts that shares a run, where the first such run lies in the index."""

@@ -4,17 +4,17 @@ The way of one record:
 
 1. `_options.py`: the job's arguments become `BuildOptions`. `_inputs.py` lists the input files.
 2. `_splits.py`: the record falls into a split (a file or a part of one), and the split into a `ShardInput`.
-3. `_driver.py`: `Build` asks `_reports.py` which shards are finished, and gives the others to a runner.
-4. `_shard_maker.py`: in a worker, `ShardMaker` has the job's `Encoder` (`_encoder.py`) read and encode the record. It
-   appends the rows to the training or the validation set, commits the shard, and publishes the shard's report.
-5. `_driver.py`: once every shard has a report, `Build` has `OutputDirectory` (`_output.py`) seal the dataset. The
-   reports add up to a `BuildSummary` (`_summary.py`).
+3. `_build_steps.py`: `Build` asks `_reports.py` which shards are finished, and gives the others to a runner.
+4. `_shard_maker.py`: in a worker, `ShardMaker` has the job's `RecordEncoder` (`_encoder.py`) read and encode the
+   record. It appends the rows to the training or the validation set, commits the shard, and publishes its report.
+5. `_output.py`: once every shard has a report, `Build` has `OutputDirectory` seal the dataset. The reports add up to a
+   `BuildSummary` (`_summary.py`).
 
-A rerun may meet the shards of an earlier release. `_rules.py` and `_older_releases.py` hold all that concerns them.
+A rerun may meet the shards of an earlier release. `_rules.py` and `_older_releases.py` decide which of them stay.
 """
 
-from guideloom.corpus.make.common._driver import Build
-from guideloom.corpus.make.common._encoder import Encoder
+from guideloom.corpus.make.common._build_steps import Build
+from guideloom.corpus.make.common._encoder import RecordEncoder
 from guideloom.corpus.make.common._format_encoder import FormatEncoder
 from guideloom.corpus.make.common._inputs import InputListing, list_inputs, paths_or_items
 from guideloom.corpus.make.common._options import BuildOptions, OnError, checked_choice, checked_key, kept_fields

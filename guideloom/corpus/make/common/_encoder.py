@@ -1,4 +1,4 @@
-"""`Encoder`: all that differs between the jobs that make a dataset."""
+"""`RecordEncoder`: all that differs between the jobs that make a dataset."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from guideloom.storage import EncodedRecords, JoinedRecords, Writer
 from guideloom.storage.shards import Location
 
 
-class Encoder(ABC):
+class RecordEncoder(ABC):
     """Says how records are read, prepared one by one, and encoded in batches. It is sent to the workers."""
 
     id_field: str

@@ -8,7 +8,7 @@ import numpy as np
 from guideloom._ingest.files import Records
 from guideloom._ingest.tokenizers import digest
 from guideloom.corpus.jobs import Advance
-from guideloom.corpus.make.common._encoder import Encoder
+from guideloom.corpus.make.common._encoder import RecordEncoder
 from guideloom.corpus.make.common._options import BuildOptions
 from guideloom.corpus.make.common._summary import Tally
 from guideloom.errors import RecordError
@@ -17,7 +17,7 @@ from guideloom.storage.formats import DocumentFieldsFormat, StreamNumpyFormat, S
 from guideloom.storage.shards import Location
 
 
-class FormatEncoder(Encoder):
+class FormatEncoder(RecordEncoder):
     """Stores the records that `read(split, advance)` yields. `settings` and `function_hash` stand for `read`."""
 
     def __init__(

@@ -12,7 +12,7 @@ import xxhash
 
 from guideloom._core import Progress
 from guideloom.corpus.jobs import Advance, Runner
-from guideloom.corpus.make.common._encoder import Encoder
+from guideloom.corpus.make.common._encoder import RecordEncoder
 from guideloom.corpus.make.common._output import OutputDirectory
 from guideloom.corpus.make.common._reports import first_report
 from guideloom.corpus.make.common._rules import Rules
@@ -24,7 +24,7 @@ from guideloom.storage.shards import read_record
 _REMEDY = "Give --overwrite to build it anew. To go on training on it as it is, open it without building it again."
 
 
-def older_rules_of_finished_build(output: OutputDirectory, encoder: Encoder) -> int | None:
+def older_rules_of_finished_build(output: OutputDirectory, encoder: RecordEncoder) -> int | None:
     """Return the rules that made the dataset, if it is finished and they are not the encoder's."""
     report = None if encoder.rules == Rules.PLAIN else first_report(output.location)
     if report is None or report.masks == encoder.rules or output.is_unfinished():

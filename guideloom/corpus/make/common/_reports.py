@@ -30,11 +30,11 @@ class ShardReport(msgspec.Struct, omit_defaults=True):
 
     input: str  # A hash of the shard's input and of the build's settings.
     commits: str  # A hash of the shard's commit records, in the training set and in any validation set.
-    limits: list[int] | None  # `Encoder.limits`, if records were skipped. Other limits may then give another shard.
+    limits: list[int] | None  # The encoder's, if records were skipped. Other limits may then give another shard.
     summary: BuildSummary
     concerns: list[WarningCount] = []  # The warnings, which are given by whichever run ends the build.
-    masks: int = 0  # `Encoder.rules`.
-    function: str = ""  # `Encoder.function_hash`.
+    masks: int = 0  # `RecordEncoder.rules`.
+    function: str = ""  # `RecordEncoder.function_hash`.
     side_files: dict[str, str] = {}  # The version of each file that a user's function read besides its input.
 
 

@@ -16,7 +16,7 @@ import xxhash
 from guideloom._core import usable_cpus
 from guideloom._ingest.files import MISSING, NOTHING, InputWarning, field, kept_value, not_unicode
 from guideloom.corpus.jobs import Advance
-from guideloom.corpus.make.common._encoder import Encoder
+from guideloom.corpus.make.common._encoder import RecordEncoder
 from guideloom.corpus.make.common._output import OutputDirectory
 from guideloom.corpus.make.common._reports import ShardReports
 from guideloom.corpus.make.common._side_files import watch_files_read
@@ -29,14 +29,14 @@ _BYTES_PER_RECORD = 128  # What a record counts for beyond its size, so that a b
 
 
 class _PreparedBatch(NamedTuple):
-    values: list[Any]  # From `Encoder.prepare`.
+    values: list[Any]  # From `RecordEncoder.prepare`.
     origins: list[Origin]
     kept_values: list[Any]  # Each record's values for the columns. Empty if there are no columns.
 
 
 class EncodedBatch(NamedTuple):
     dataset: int  # 0 for the training set, and 1 for the validation set.
-    records: Any  # From `Encoder.encode`.
+    records: Any  # From `RecordEncoder.encode`.
     origins: list[Origin]
     kept_values: list[Any]
 
@@ -47,7 +47,7 @@ class ShardMaker:
 
     output: OutputDirectory
     reports: ShardReports
-    encoder: Encoder
+    encoder: RecordEncoder
     validation: float
     skips_bad_records: bool
 

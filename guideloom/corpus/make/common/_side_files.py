@@ -70,12 +70,8 @@ def _add_audit_hook() -> None:
         file, _, flags = arguments
         if len(opened) < _MAX_FILES and not isinstance(file, int) and not flags & (os.O_WRONLY | os.O_RDWR):
             path = os.path.abspath(os.fsdecode(file))
-            if (
-                path not in inputs
-                and path.isprintable()
-                and not path.startswith(standard_library)
-                and not _NO_DATA.match(path)
-            ):
+            is_data = not path.startswith(standard_library) and not _NO_DATA.match(path)
+            if is_data and path not in inputs and path.isprintable():
                 opened.add(path)
 
     sys.addaudithook(note)

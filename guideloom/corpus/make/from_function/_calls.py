@@ -60,9 +60,8 @@ def default_shard_inputs(expected: int) -> Callable[[int], int]:
     files. Without a count, each shard takes three times as many inputs as all shards before it.
     """
     if expected:
-        power_of_two = (
-            1 << ((expected - 1) // _DEFAULT_SHARDS).bit_length()
-        )  # So that a few more inputs rarely move the cuts.
+        # With a power of two, a few more inputs rarely move the cuts.
+        power_of_two = 1 << ((expected - 1) // _DEFAULT_SHARDS).bit_length()
         return lambda first: min(_MAX_DEFAULT_INPUTS, power_of_two)
     return lambda first: min(_MAX_DEFAULT_INPUTS, max(1, 3 * (first - 1)))
 

@@ -34,7 +34,7 @@ from guideloom.corpus.make.common import (
     shards_of_text_files,
 )
 from guideloom.corpus.make.from_text._items import shards_of_items
-from guideloom.corpus.make.from_text._survey import Survey
+from guideloom.corpus.make.from_text._survey import InputSurvey
 from guideloom.corpus.make.from_text._token_encoder import TokenEncoder
 from guideloom.storage import Storage
 
@@ -136,7 +136,8 @@ def build(
         raise TypeError(f"inputs must be files or records, not {inputs!r}. For its texts, give storage.texts().")
     always_uses_template = flag("chat", chat) or chat_template is not None or template_kwargs is not None
     chat = bool(chat) or schema is not None
-    schema = checked_choice("schema", schema, (None, *get_args(SchemaName))) or "messages"
+    checked_choice("schema", schema, (None, *get_args(SchemaName)))
+    schema = schema or "messages"
     checked_choice("train_on", train_on, get_args(TrainOn))
     choices = Choices(_names("as_token", as_token), _names("as_text", as_text), _names("ignore", ignore))
     if not chat:
@@ -179,7 +180,7 @@ def build(
         else:
             items, copying = encoder.items_to_copy(items)
             shards = shards_of_items(items, copying, options.shard_bytes or ITEMS_SHARD_BYTES)
-        survey = Survey(shards)
+        survey = InputSurvey(shards)
         survey.require_kept_fields(reading, options.keep.values(), partial(options.runner.open, [options.output]))
         encoder.adapt(survey)
         return Build(options, encoder).run(survey.shards(), listing, progress)

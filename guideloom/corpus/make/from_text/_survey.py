@@ -20,7 +20,7 @@ FIRST_RECORDS = 1000
 _MAX_HELD_BYTES = 2**26  # Of an iterable, which cannot be read twice.
 
 
-class Survey:
+class InputSurvey:
     """Looks at the start of the input, as often as needed, without using an iterator of shards up."""
 
     def __init__(self, shards: Iterable[ShardInput]) -> None:

@@ -12,9 +12,9 @@ from guideloom._ingest.files import MISSING, ReadOptions, Records, field, no_fie
 from guideloom._ingest.tokenizers import Ids, Tokenizer
 from guideloom._ingest.tokenizers.chat import Chat, Choices, Rendered, prompt_alone, schema_hint
 from guideloom.corpus.jobs import Advance
-from guideloom.corpus.make.common import Encoder, FileSplit, Rules, Tally
+from guideloom.corpus.make.common import FileSplit, RecordEncoder, Rules, Tally
 from guideloom.corpus.make.from_text._items import ItemSplit
-from guideloom.corpus.make.from_text._survey import FIRST_RECORDS, Survey
+from guideloom.corpus.make.from_text._survey import FIRST_RECORDS, InputSurvey
 from guideloom.corpus.make.from_text._token_ids import IdsReader, Tokenized, is_ids
 from guideloom.errors import RecordError
 from guideloom.storage import JoinedRecords, StreamStorage, Writer
@@ -24,7 +24,7 @@ from guideloom.storage.shards import Location
 _BESIDE = "keys beside"  # Where an item of an iterable carries the keys that are not in `ReadOptions.fields`.
 
 
-class TokenEncoder(Encoder):
+class TokenEncoder(RecordEncoder):
     """Reads the records of text files, and tokenizes them. Call `adapt` before any shard is made.
 
     A prepared value is a text, a `Tokenized`, or a list of one or two rendered conversations. A loss mask comes from
@@ -75,7 +75,7 @@ class TokenEncoder(Encoder):
 
         return map(with_keys_beside, items), self._also_reading([_BESIDE])
 
-    def adapt(self, survey: Survey) -> None:
+    def adapt(self, survey: InputSurvey) -> None:
         """Decide what all shards must agree on: whether there is a loss mask, and whether a template is used."""
         records = map(_with_keys_restored, survey.first_records(self._reading))
         if not self.chat:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from guideloom._core import Progress
 from guideloom._ingest.files import NO_SEPARATOR
 from guideloom.corpus.jobs import Runner
-from guideloom.corpus.make.common._encoder import Encoder
+from guideloom.corpus.make.common._encoder import RecordEncoder
 from guideloom.corpus.make.common._inputs import InputListing, refuse_changed_inputs
 from guideloom.corpus.make.common._line_numbers import with_line_numbers
 from guideloom.corpus.make.common._older_releases import older_rules_of_finished_build, refuse_changed_shards
@@ -32,7 +32,7 @@ Reuse: TypeAlias = Literal["same function", "any function", "none"]
 class Build:
     """One call's share of making a dataset: all of it, or the shards of one array task. Call `run` once."""
 
-    def __init__(self, options: BuildOptions, encoder: Encoder, reuse: Reuse = "same function") -> None:
+    def __init__(self, options: BuildOptions, encoder: RecordEncoder, reuse: Reuse = "same function") -> None:
         self._options = options
         self._encoder = encoder
         self._task = options.task
@@ -195,7 +195,7 @@ class Build:
         return None
 
 
-def _settings(options: BuildOptions, encoder: Encoder) -> dict[str, Any]:
+def _settings(options: BuildOptions, encoder: RecordEncoder) -> dict[str, Any]:
     """Return all that decides a shard besides its input. The names and values are stored."""
     settings = {**encoder.settings(), "validation": options.validation}
     if options.keep:
