@@ -1,4 +1,4 @@
-"""The command line: arguments and display only. Progress goes to stderr, and results to stdout."""
+"""The command line: arguments and display only, on public names. Progress goes to stderr, and results to stdout."""
 
 import sys
 import warnings
@@ -9,16 +9,21 @@ import typer
 from guideloom import __version__
 from guideloom._core.kernels import KERNELS
 from guideloom._io import without_secrets
-from guideloom.cli import _bench, _build, _find, _inspect, _show
-from guideloom.cli._choosing import annotate, dedup, overlap, relink, select
+from guideloom.cli._bench import bench
 from guideloom.cli._display import note
-from guideloom.cli._filesystem import convert, merge, upgrade, verify
+from guideloom.cli._find import find
+from guideloom.cli._inspect import inspect
+from guideloom.cli._maintaining import merge, upgrade, verify
+from guideloom.cli._making import build, convert
+from guideloom.cli._marking import annotate, dedup, overlap
+from guideloom.cli._selecting import relink, select
+from guideloom.cli._show import show
 from guideloom.errors import GuideLoomError
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-_COMMANDS: list[Any] = [_build.build, _inspect.inspect, _show.show, _find.find, annotate, dedup, overlap, select]
-_COMMANDS += [relink, verify, upgrade, merge, convert, _bench.bench]
+_COMMANDS: list[Any] = [build, inspect, show, find, annotate, dedup, overlap, select]
+_COMMANDS += [relink, verify, upgrade, merge, convert, bench]
 for _command in _COMMANDS:
     _app.command()(_command)
 
@@ -30,7 +35,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @_app.callback()
-def _options(
+def _global_options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Build, check and look into datasets for training."""

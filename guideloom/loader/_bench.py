@@ -40,7 +40,7 @@ class BenchTrial:
     samples_per_second: float
 
 
-class _Candidate(NamedTuple):
+class _Setting(NamedTuple):
     backend: str
     options: dict[str, Any]
     make_loader: Callable[[], BatchLoader]
@@ -73,30 +73,28 @@ def bench(
     if isinstance(data, Storage):
         spec = spec_of(data)
         is_remote = spec.location.is_url
-        candidates = _storage_candidates(spec, sequence_length, batch_size, cold)
+        settings = _storage_settings(spec, sequence_length, batch_size, cold)
     elif isinstance(data, View):
         if cold or sequence_length is not None:
             raise ValueError("sequence_length and cold are for a storage. With a view, leave them out.")
         info = shared_view(data).info
         is_remote = info.is_remote
         make_loader = partial(BatchLoader, data, local_batch_size=batch_size, shuffle=not info.staged, world_size=1)
-        candidates = [_Candidate("default", options, partial(make_loader, **options)) for options in _WORKER_OPTIONS]
+        settings = [_Setting("default", options, partial(make_loader, **options)) for options in _WORKER_OPTIONS]
     else:
         raise TypeError(f"data must be a storage or a view, not {type(data).__name__}. For a path, use open_storage.")
     if seconds is None:
         seconds = 15 if is_remote else 1.5
     with shown(progress, "Trying settings", in_bytes=False) as progress:
-        rates = _median_rates(candidates, seconds, step_seconds, progress)
+        rates = _median_rates(settings, seconds, step_seconds, progress)
     trials = [
-        BenchTrial(candidate.backend, dict(candidate.options), batch_size * rate)
-        for candidate, rate in zip(candidates, rates, strict=True)
+        BenchTrial(setting.backend, dict(setting.options), batch_size * rate)
+        for setting, rate in zip(settings, rates, strict=True)
     ]
     return sorted(trials, key=lambda trial: -trial.samples_per_second)
 
 
-def _storage_candidates(
-    spec: StorageSpec, sequence_length: int | None, batch_size: int, cold: bool
-) -> list[_Candidate]:
+def _storage_settings(spec: StorageSpec, sequence_length: int | None, batch_size: int, cold: bool) -> list[_Setting]:
     if cold and (spec.location.is_url or not hasattr(os, "posix_fadvise")):
         raise ValueError("--cold needs local files on Linux. Leave it out.")
     if spec.kind == "documents" or sequence_length == 0:
@@ -112,17 +110,17 @@ def _storage_candidates(
             storage, sequence_length=sequence_length, local_batch_size=batch_size, world_size=1, **options
         )
 
-    settings = _remote_settings() if spec.location.is_url else _local_settings()
-    return [_Candidate(name, options, partial(make_loader, backend, options)) for name, backend, options in settings]
+    choices = _remote_backends() if spec.location.is_url else _local_backends()
+    return [_Setting(name, options, partial(make_loader, backend, options)) for name, backend, options in choices]
 
 
-def _local_settings() -> Iterator[tuple[str, Backend, dict[str, Any]]]:
+def _local_backends() -> Iterator[tuple[str, Backend, dict[str, Any]]]:
     for kind, workers in product((MmapIO, PosixPreadIO, SeekIO), _WORKER_OPTIONS):
         if kind.is_supported():
             yield repr(kind()), kind(), {"shuffle": True, **workers}
 
 
-def _remote_settings() -> Iterator[tuple[str, Backend, dict[str, Any]]]:
+def _remote_backends() -> Iterator[tuple[str, Backend, dict[str, Any]]]:
     for concurrency, shuffle, workers in product((64, 256), (True, BlockShuffle()), _WORKER_OPTIONS[:2]):
         yield f"FsspecIO(concurrency={concurrency})", FsspecIO(concurrency=concurrency), {"shuffle": shuffle, **workers}
 
@@ -135,19 +133,19 @@ def _evict_from_page_cache(spec: StorageSpec) -> None:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _median_rates(candidates: list[_Candidate], seconds: float, step_seconds: float, progress: Progress) -> list[float]:
-    """Run each candidate for about `seconds` in all, and return its steps per second.
+def _median_rates(settings: list[_Setting], seconds: float, step_seconds: float, progress: Progress) -> list[float]:
+    """Run each setting for about `seconds` in all, and return its steps per second.
 
-    The candidates take turns, each time in another epoch, so that none profits from what another left in a cache.
+    The settings take turns, each time in another epoch, so that none profits from what another left in a cache.
     """
     rates: list[float] = []
-    for turn, candidate in enumerate(candidates * _ROUNDS):
-        with candidate.make_loader() as loader:
+    for turn, setting in enumerate(settings * _ROUNDS):
+        with setting.make_loader() as loader:
             loader.load_state_dict(loader.state_dict())  # A trial is no new run, whose design would be checked.
             loader.set_epoch(turn)
             rates.append(_steps_per_second(loader, seconds / _ROUNDS, step_seconds))
-        progress(turn + 1, _ROUNDS * len(candidates))
-    return [float(np.median(rates[number :: len(candidates)])) for number in range(len(candidates))]
+        progress(turn + 1, _ROUNDS * len(settings))
+    return [float(np.median(rates[number :: len(settings)])) for number in range(len(settings))]
 
 
 def _steps_per_second(loader: BatchLoader, seconds: float, step_seconds: float) -> float:

@@ -1,16 +1,19 @@
-"""`guideloom build`."""
+"""The commands that make a dataset: `build` and `convert`."""
 
 import json
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
-from guideloom._core import progress_bar
-from guideloom.cli._display import say, say_json
+import guideloom
+from guideloom.cli._display import counted, say, say_json
 from guideloom.cli._options import (
+    Dataset,
+    DType,
     Json,
     OnError,
     Rebuild,
@@ -21,23 +24,23 @@ from guideloom.cli._options import (
     Tasks,
     Validation,
     Workers,
+    dtype_from,
     field_names,
     not_empty,
     output_option,
     storage_options_from,
+    undecoded_storage,
     valued,
 )
 
-_LISTED = 20
+_MAX_LISTED = 20
 
 
-def _variables(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(variables := json.loads(text), dict):
-            return variables
-    raise ValueError(
-        f"""--template-kwargs must be a JSON object, such as '{{"enable_thinking": false}}', not {text!r}."""
-    )
+class Target(StrEnum):
+    """The values of `convert --to`."""
+
+    guideloom = "guideloom"
+    megatron = "megatron"
 
 
 def build(
@@ -106,27 +109,94 @@ def build(
     if eos_token and eos_token.isdecimal():
         options["eos_token"] = int(eos_token)
     if template_kwargs is not None:
-        options["template_kwargs"] = _variables(template_kwargs)
+        options["template_kwargs"] = _template_variables(template_kwargs)
     options["keep"] = field_names(keep)
     options["ignore"] = field_names(ignore)
     options["storage_options"] = storage_options_from(storage_options)
     start = time.perf_counter()
-    with progress_bar("Building") as progress:
-        summary = corpus.build(progress=progress, **options)
-    say_summary(summary, "tokens", start, task, as_json)
+    summary = corpus.build(**options)
+    _say_summary(summary, "tokens", start, task, as_json)
 
 
-def say_summary(summary: Any, unit: str, start: float, task: int | None, as_json: bool) -> None:
+def convert(
+    context: typer.Context,
+    source: Dataset,
+    output: Annotated[str, output_option("A new directory or, for Megatron, a prefix.")],
+    to: Annotated[Target, typer.Option(help="The format to write.")] = Target.guideloom,
+    layout: Annotated[
+        str | None,
+        valued("NAME", "folders, webdataset, arrow, or that of token files.  [default: detected, except folders]"),
+    ] = None,
+    dtype: DType = None,
+    column: Annotated[str | None, typer.Option(help="The MDS column, or the field to export, with the tokens.")] = None,
+    eos_id: Annotated[int | None, typer.Option(help="Find documents by the token that ends each.")] = None,
+    bos_id: Annotated[int | None, typer.Option(help="Find documents by the token that begins each.")] = None,
+    keep: Annotated[list[str] | None, valued("KEY,...", "Fields to store as columns.  [default: the class]")] = None,
+    validation: Validation = 0.0,
+    on_error: OnError = "stop",
+    shard_bytes: ShardBytes = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    task: Task = None,
+    tasks: Tasks = None,
+    overwrite: Rebuild = False,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Copy token files, tars, class folders or Arrow into GuideLoom's format, or tokens into Megatron's."""
+    # Each option but --json is the argument of `convert` with the same name. Some must be parsed first.
+    options = {name: value for name, value in context.params.items() if name != "as_json"}
+    options["to"] = to.value
+    options["dtype"] = dtype_from(dtype)
+    options["keep"] = list(filter(None, field_names(keep))) if keep else None
+    options["storage_options"] = storage_options_from(storage_options)
+    start = time.perf_counter()
+    summary = guideloom.convert(**options)
+    if summary:
+        _say_summary(summary, "bytes", start, task, as_json)
+    else:
+        _say_converted_tokens(undecoded_storage(output, to.value, None, storage_options, None), to, as_json)
+
+
+def _template_variables(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(variables := json.loads(text), dict):
+            return variables
+    raise ValueError(
+        f"""--template-kwargs must be a JSON object, such as '{{"enable_thinking": false}}', not {text!r}."""
+    )
+
+
+def _say_converted_tokens(storage: Any, to: Target, as_json: bool) -> None:
+    facts = storage.describe()
+    records = storage.num_records
+    has_boundaries = facts.documents is not None
+    if as_json:
+        counts = {"shards": facts.shards, "records": records, "rows": facts.rows}
+        say_json({"path": facts.path, "kind": facts.kind, **counts, "document_boundaries": has_boundaries})
+        return
+    unit = "bytes" if facts.kind == "documents" else f"rows of {storage.storage_format.stream_dtype}"
+    place = facts.path
+    if to == Target.megatron:
+        prefix = place[:-4] if place.endswith((".bin", ".idx")) else place
+        place = f"{prefix}.bin and its .idx"
+    say(f"Wrote {counted(records, 'record')} ({facts.rows:,} {unit}) to {place}")
+    if not has_boundaries and facts.kind == "stream":
+        say("The source has no document boundaries, so each file is one record. --eos-id or --bos-id finds them.")
+
+
+def _say_summary(summary: Any, unit: str, start: float, task: int | None, as_json: bool) -> None:
     """Report a run that began at the time `start`. `unit` is what its rows are."""
     if as_json:
         say_json(asdict(summary))
         return
-    for record in summary.bad_records[:_LISTED]:
+    for record in summary.bad_records[:_MAX_LISTED]:
         say(f"Skipped {record}".replace("\n", "\\n"))
-    if summary.skipped > _LISTED:
-        say(f"... and {summary.skipped - _LISTED:,} more. --json lists the first 1,000.")
+    if summary.skipped > _MAX_LISTED:
+        say(f"... and {summary.skipped - _MAX_LISTED:,} more. --json lists the first 1,000.")
     kept = f", {summary.shards_kept:,} of them from an earlier run" if summary.shards_kept else ""
-    say(f"{'Built' if summary.complete else f'Finished task {task}'} in {time.perf_counter() - start:,.1f} s")
+    done = "Built" if summary.complete else f"Finished task {task}"
+    say(f"{done} in {time.perf_counter() - start:,.1f} s")
     say(f"  documents   {summary.documents:,}")
     say(f"  {unit:<12}{summary.tokens:,}")
     if summary.learned_tokens is not None:
