@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from functools import partial
+from functools import cache, partial
 from types import NoneType
 from typing import Any
 
@@ -56,7 +56,7 @@ def load_recipe(
             )
         return import_function(name)
 
-    function_named = imported if flag("import_functions", import_functions) else UnimportedFunction
+    function_named = imported if flag("import_functions", import_functions) else cache(UnimportedFunction)
     return read_recipe(path, function_named, storage_options)
 
 

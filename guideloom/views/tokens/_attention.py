@@ -1,4 +1,4 @@
-"""Keeping attention within documents. Each function reads a batch's `position_ids`, and returns the same kind of array."""
+"""Keeping attention within documents. Each function reads a batch's `position_ids`, and keeps its kind of array."""
 
 import sys
 from collections.abc import Mapping
