@@ -26,6 +26,7 @@ from guideloom.loader.engine import (
 from guideloom.storage import Storage
 from guideloom.views import DocumentDataset, Info, OpenView, StreamDataset, checked_source
 from guideloom.views.order import BoundOrder, EpochSteps, Order, order_from
+from guideloom.views.states import Notes, notes_of
 
 DEFAULT_SEED = NotGiven(0)
 
@@ -105,7 +106,7 @@ class BatchLoader(EpochLoader):
         drawn_seed = int.from_bytes(os.urandom(6), "little")  # 48 bits pass unharmed through any JSON library.
         self._seed = drawn_seed if settings.seed is None else settings.seed
         self._drop_last = settings.drop_last
-        self._saved_order = ""
+        self._restored_notes = Notes()
 
     @classmethod
     def from_storage(
@@ -246,8 +247,11 @@ class BatchLoader(EpochLoader):
             "drop_last": self._drops_last(),
         }
 
+    def _saved_notes(self) -> Notes:
+        return Notes(group_size=self._bound_order().group_size)
+
     def _settings_to_compare(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        order = self._bound_order(saved["order"])
+        order = self._bound_order(notes_of(saved))
         compared = self._saved_settings() | {"order": order.text}
         if order.is_same_as(saved["order"]):
             del compared["shuffle"], compared["order"]
@@ -262,7 +266,7 @@ class BatchLoader(EpochLoader):
             self._seed = saved["shuffle_seed"]
         if self._batch_settings.drop_last is None:
             self._drop_last = saved["drop_last"]
-        self._saved_order = saved["order"]
+        self._restored_notes = notes_of(saved)
         super()._restore_state(saved, strict)
 
     def _source_view(self) -> OpenView:
@@ -297,10 +301,10 @@ class BatchLoader(EpochLoader):
             return self._is_shuffled() or self._source_info().endless
         return self._drop_last
 
-    def _bound_order(self, saved_order: str | None = None) -> BoundOrder:
-        """Return the order of this run or, given the `order` of a state, the order that restoring it would give."""
+    def _bound_order(self, notes: Notes | None = None) -> BoundOrder:
+        """Return the order of this run or, given the notes of a state, the order that restoring it would give."""
         order = BoundOrder.of(self._batch_settings.order, self._source_info())
-        return order.for_state(saved_order or self._saved_order).for_batch(self._global_batch)
+        return order.for_state((notes or self._restored_notes).group_size).for_batch(self._global_batch)
 
     def _epoch_steps(self, offset: int = 0) -> EpochSteps:
         # Ranks are looked up each time: an early len(loader) must not fix them before the process group exists.

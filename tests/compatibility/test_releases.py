@@ -35,16 +35,29 @@ def upgraded(tmp_path_factory):
     return copies
 
 
+def as_saved_today(state, view):
+    """Return a state of version 1 as version 2 has it: `view` is a tree, which also takes in a recipe's sources."""
+    if state.get("view", "stream") == "stream":
+        return state | {"version": 2}
+    assert json.loads(view).keys() == {"checksum", "notes", "kinds", "views"}
+    return state | {"version": 2, "view": view, "data_fingerprint": state["data_fingerprint"].partition(" {")[0]}
+
+
 @each_entry("checkpoints")
 @pytest.mark.parametrize("data", ["as stored", "upgraded"])
 def test_a_checkpoint_resumes_with_the_batches_that_followed_it(release, key, data, upgraded):
     if key.startswith("torch"):
         pytest.importorskip("torch")
     expected = frozen(release, "checkpoints")[key]
-    run = runs.Run(runs.runs(upgraded[release] if data == "upgraded" else release)[key](), expected["state"])
-    assert run.state() == expected["state"]
+    make_loader = runs.runs(upgraded[release] if data == "upgraded" else release)[key]
+    run = runs.Run(make_loader(), expected["state"])
+    restored = run.state()
+    assert restored == as_saved_today(expected["state"], restored.get("view"))
     assert run.take(len(expected["batches"])) == expected["batches"]
-    assert run.state() == expected["last state"]
+    assert run.state() == as_saved_today(expected["last state"], restored.get("view"))
+
+    again = runs.Run(make_loader(), restored)
+    assert again.take(len(expected["batches"])) == expected["batches"]
 
 
 @for_each_release

@@ -127,7 +127,7 @@ def test_a_rest_too_small_for_the_new_batch_ends_the_epoch(make):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"sequence_length": 2}, r"sequence_length=1\).*sequence_length=2\)"),
+        ({"sequence_length": 2}, "sequence_length was 1 and is now 2"),
         ({"sequence_length": None}, "DocumentDataset"),
         ({"sizes": [104]}, "data_fingerprint.*num_samples was 103 and is now 104"),
         ({"shuffle_seed": 1}, "shuffle_seed was 0 and is now 1"),
@@ -171,7 +171,7 @@ def test_data_that_changes_under_a_loader_is_noticed(make):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "version 2.*up to 1"),
+        ({"version": 3}, "version 3.*up to 2"),
         ({"epoch": -1}, "epoch"),
         ({"observation_offset": "10"}, "observation_offset"),
         ({"observation_offset": 104}, "observation_offset"),

@@ -189,7 +189,11 @@ def test_a_checkpoint_knows_the_data_the_name_and_the_seed(folder):
         (code.map(dict), windows(folder, "prose").map(dict), "data_fingerprint"),
         (code.map(dict, name="v1"), code.map(dict, name="v2"), "'v1'.*'v2'"),
         (code.random_map(with_noise), code.random_map(with_noise, seed=1), "seed 1"),
-        (code_mix(folder), code_mix(folder, lambda view: view.map(dict, name="v2")), "'code' is .* mapped by 'v2'"),
+        (
+            code_mix(folder),
+            code_mix(folder, lambda view: view.map(dict, name="v2")),
+            "'code': a map named 'v2' was added",
+        ),
         (gl.SequenceDataset([1, 2], name="a"), gl.SequenceDataset([1, 2], name="b"), "'a'.*'b'"),
     ]:
         with pytest.raises(gl.CheckpointError, match=words):

@@ -117,7 +117,7 @@ def test_a_shorter_mix_goes_on_after_as_many_samples(views):
 
 def test_a_position_beyond_shorter_data_does_not_turn_the_epoch(views):
     loader = gl.BatchLoader(gl.Subset(views["news"], range(30)), local_batch_size=10)
-    with pytest.warns(UserWarning, match="num_samples was 200 and is now 30"):
+    with pytest.warns(UserWarning, match="a Subset was added"):
         loader.load_state_dict(state_after(views["news"], 5), strict=False)
     with pytest.raises(CheckpointError, match="50 samples into epoch 0.*only 30.*set_epoch"):
         next(iter(loader))
@@ -151,11 +151,11 @@ def refusal(state, view):
 def test_a_refused_restore_says_what_kind_of_thing_changed(views, tmp_path):
     state = state_after(mix(views, "news", "law"), 1)
     longer = refusal(state, mix({**views, "law": numbered(tmp_path, 1000, 201)}, "news", "law"))
-    assert "a source" in longer and "'law' is StreamDataset(sequence_length=1) of 201 samples" in longer
+    assert "source 'law' has other data: 200 samples then, and 201 now" in longer and "news" not in longer
     reweighted = refusal(state, mix(views, "news", law=2))
-    assert "other weights" in reweighted and "a source" not in reweighted
+    assert "source 'law': weight was 50%" in reweighted and "has other data" not in reweighted
     resized = refusal(state, mix(views, "news", "law", num_samples=70))
-    assert "num_samples was 60 and is now 70" in resized and "weights" not in resized and "a source" not in resized
+    assert "num_samples was 60 and is now 70" in resized and "weight" not in resized and "source" not in resized
 
 
 def test_reordered_sources_are_named_as_the_cause(views):

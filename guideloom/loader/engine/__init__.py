@@ -7,14 +7,11 @@ lists the hooks that a front end fills in. Batches of a view are read as `_sched
 
 from guideloom.loader.engine._batch_maker import BatchFinisher, BatchMaker, OpenedDataset
 from guideloom.loader.engine._checkpoint import (
-    STATE_VERSION,
+    changed_settings,
     check_offset,
-    check_planned_amendments,
+    check_restore,
     check_same_run,
     check_state,
-    differences,
-    identity,
-    split_advice,
 )
 from guideloom.loader.engine._cursor import Cursor, CursorState, ResumableBatches, RunLoop
 from guideloom.loader.engine._epoch_loader import EpochLoader

@@ -14,11 +14,11 @@ import numpy as np
 from guideloom._core import Ints, PerProcess, cut, reduce_memoryview, seeded
 from guideloom._io import Plan, run
 from guideloom.errors import ShardCorruptError
-from guideloom.loader.engine._checkpoint import identity
 from guideloom.storage import Collate, LazyBatch
 from guideloom.views import Info, OpenView, open_source, read_pass
 from guideloom.views.mix import source_ids
 from guideloom.views.order import derive_key
+from guideloom.views.states import changes_between
 
 BatchFinisher: TypeAlias = Callable[[Any], Any]  # What is done to each batch last, such as making tensors of it.
 
@@ -50,13 +50,9 @@ class OpenedDataset:
 
     def _open_unchanged(self) -> OpenView:
         view = open_source(self._dataset)
-        then = identity((self._info or view.info).description)
-        now = identity(view.info.description)
-        if then != now:
+        if self._info and (changes := changes_between(self._info.description, view.info.description)):
             view.close()
-            raise ShardCorruptError(
-                f"The data changed while a loader was using it: it was {then}, and is now {now}. Make a new loader."
-            )
+            raise ShardCorruptError(f"The data changed while a loader was using it: {changes}. Make a new loader.")
         self._info = view.info
         return view
 

@@ -6,17 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from guideloom._core import flag, keep_freed_memory, whole_number
-from guideloom.loader.engine._checkpoint import (
-    STATE_VERSION,
-    check_global_batch,
-    check_planned_amendments,
-    check_state,
-    differences,
-    identity,
-    position_in,
-    report_differences,
-    with_note,
-)
+from guideloom.loader.engine._checkpoint import check_global_batch, check_restore, check_state, position_in
 from guideloom.loader.engine._cursor import Cursor, CursorState, EpochIterator, ResumableBatches
 from guideloom.loader.engine._frameworks import (
     AccumulatedBatches,
@@ -28,7 +18,7 @@ from guideloom.loader.engine._frameworks import (
     lightning_resumes_within_an_epoch,
 )
 from guideloom.views import Info, OpenView, refuse_flaws
-from guideloom.views.mix import position_of
+from guideloom.views.states import STATE_VERSION, Notes, data_entries, position_of
 
 
 class EpochLoader(ABC):
@@ -57,6 +47,10 @@ class EpochLoader(ABC):
     @abstractmethod
     def _saved_settings(self) -> dict[str, Any]:
         """Return the state's entries for all that a position depends on, apart from the data."""
+
+    def _saved_notes(self) -> Notes:
+        """Return what the state must hold, but has no key for."""
+        return Notes()
 
     def _settings_to_compare(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that a saved state must share."""
@@ -168,11 +162,12 @@ class EpochLoader(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last delivered batch, as a flat, JSON-safe dict."""
         epoch, numbers = self._cursor.epoch, self._cursor.state
-        data = identity(info.description) if (info := self._source_info()) else {}
+        info = self._source_info()
+        notes = self._saved_notes()
         if lightning_is_calling():
             epoch, numbers = self._lightnings_position or (epoch, numbers)
-            if data:
-                data["data_fingerprint"] = with_note(data["data_fingerprint"], "global_batch", self._global_batch())
+            notes = notes._replace(global_batch=self._global_batch() if info else None)
+        data = data_entries(info.description, notes) if info else {}
         position = dict(zip(self._state_keys, numbers, strict=True))
         return {"version": STATE_VERSION, "epoch": epoch, **position, **self._saved_settings(), **data}
 
@@ -184,14 +179,10 @@ class EpochLoader(ABC):
         """
         saved, data = check_state(state, self.state_dict()), self._source_info()
         position = position_of("state", saved, in_any_order=True) if data and data.endless else None
-        changes = differences(saved, self._settings_to_compare(saved), data.description if data else None, position)
-        report_differences(changes, flag("strict", strict))
-        if data and not changes:
-            check_planned_amendments(saved, data.description, strict)
+        check_restore(saved, self._settings_to_compare(saved), data, position, flag("strict", strict))
         if data:
             if saved["observation_offset"] and lightning_resumes_within_an_epoch():
                 check_global_batch(saved, self._global_batch())
-            refuse_flaws(data.flaws_since(saved["view"]))
             saved["epoch"], saved["observation_offset"] = position_in(saved, data)
         self._restore_state(saved, strict)
         self._is_restored = True

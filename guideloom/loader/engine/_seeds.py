@@ -1,7 +1,6 @@
 """Noticing a seed that would change nothing."""
 
-from guideloom.loader.engine._checkpoint import innermost
-from guideloom.views import Info, Mix
+from guideloom.views import Info
 
 
 class NotGiven(int):
@@ -10,10 +9,12 @@ class NotGiven(int):
 
 def ignored_seed_flaws(data: Info, seed: int | None, argument: str) -> tuple[str, ...]:
     """Return why a loader must not be given this seed: a mix would ignore it, and every seed would give one order."""
-    mix = innermost(data.description)
-    if not (data.endless and isinstance(mix, Mix)) or seed == mix.seed:
+    mix = data.description
+    while mix.kind != "MixedDataset" and "" in mix.sources:
+        mix = mix.sources[""]
+    if not data.endless or mix.kind != "MixedDataset" or seed == mix.settings["seed"]:
         return ()
     return (
-        f"{argument} is {seed}, but a mix keeps its own order, which only the mix's seed ({mix.seed}) changes. Give "
-        f"the seed to MixedDataset(..., seed=) or to the recipe, and leave out {argument}.",
+        f"{argument} is {seed}, but a mix keeps its own order, which only the mix's seed ({mix.settings['seed']}) "
+        f"changes. Give the seed to MixedDataset(..., seed=) or to the recipe, and leave out {argument}.",
     )

@@ -34,6 +34,7 @@ from guideloom.views import (
     shared_view,
 )
 from guideloom.views.order import EpochSteps, derive_key
+from guideloom.views.states import STREAM_ENTRIES
 
 _NumberedRow: TypeAlias = tuple[Any, int]  # A row, and its number for errors.
 _DEFAULT_SEED = NotGiven(0)
@@ -218,7 +219,7 @@ class DataPipeline(StreamLoader):
         return flaws
 
     def _saved_settings(self) -> dict[str, Any]:
-        stream = {} if is_indexable(self.source) else {"view": "stream", "data_fingerprint": "", "num_samples": 0}
+        stream = {} if is_indexable(self.source) else STREAM_ENTRIES
         return {
             "shuffle_buffer": self._shuffle_buffer,
             "shuffle_seed": self._seed if self._shuffle_buffer else 0,

@@ -6,18 +6,11 @@ import sys
 from typing import Any
 
 from guideloom.errors import CheckpointError
-from guideloom.loader.engine import (
-    STATE_VERSION,
-    Cursor,
-    check_planned_amendments,
-    check_state,
-    differences,
-    identity,
-    split_advice,
-)
+from guideloom.loader.engine import Cursor, changed_settings, check_restore, check_state
 from guideloom.loader.records._chain import OperationChain
 from guideloom.loader.records._grain import GrainSampler
-from guideloom.views import Info, refuse_flaws
+from guideloom.views import Info
+from guideloom.views.states import STATE_VERSION, Notes, data_entries
 
 _LONGEST_STATE = 2**26
 
@@ -60,17 +53,11 @@ class PassPosition:
         # Operations that hold records back have used some beyond the offset, and a sampler may have used any.
         is_exact = self.info.endless and not any(saved["skips"]) and not isinstance(self.chain.order, GrainSampler)
         position = self.first + saved["offset"] if is_exact else None
-        if changes := differences(saved, self._pass_settings(), self.info.description, position):
-            raise CheckpointError(
-                f"The state belongs to other data or settings: {changes}. Change them back to resume."
-                + split_advice(changes)
-            )
+        check_restore(saved, self._pass_settings(), self.info, position, strict=None)
         self._check_shards(saved)
         skips = saved["skips"]
         if len(skips) != len(current["skips"]) or not all(type(skip) is int and skip >= 0 for skip in skips):
             raise CheckpointError(f"The state's skips must be {len(current['skips'])} whole numbers.")
-        check_planned_amendments(saved, self.info.description)
-        refuse_flaws(self.info.flaws_since(saved["view"]))
         self.cursor.state = (saved["offset"], *skips)
         self._first_offset = saved["offset"]
         self.is_restored = True
@@ -83,7 +70,7 @@ class PassPosition:
                 "processes. To divide the rest between them, pass shard_index and shard_count. For each to go on with "
                 "all of it, pass shard_count=1."
             )
-        if (changes := differences(saved, self._shard_entries())) and (culprit := self._out_of_step()):
+        if (changes := changed_settings(saved, self._shard_entries())) and (culprit := self._out_of_step()):
             raise CheckpointError(
                 f"The state belongs to another shard: {changes}. After {culprit}, each shard has a position "
                 "of its own, so keep the number of shards and give each the state that it saved."
@@ -96,7 +83,8 @@ class PassPosition:
             # Count a short last batch as whole. Otherwise a shard that ran out first would see the rest as unread.
             step = chain.shard_count * math.prod(operation._group_size or 1 for operation in chain.operations)
             offset += (self._first_offset - offset) % step
-        settings = identity(self.info.description) | self._pass_settings()
+        notes = Notes(pass_number=self.cursor.epoch if self.first else 0)
+        settings = data_entries(self.info.description, notes) | self._pass_settings()
         return {"version": STATE_VERSION, "offset": offset, "skips": skips, **self._shard_entries(), **settings}
 
     def _pass_settings(self) -> dict[str, Any]:

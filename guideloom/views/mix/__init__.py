@@ -1,8 +1,10 @@
-"""`MixedDataset`: several views in exact proportions, in a run that can be amended."""
+"""`MixedDataset`: several views in exact proportions, in a run that can be amended.
 
-from guideloom.views._mix_descriptions import Mix
-from guideloom.views.mix._amendments import position_of
-from guideloom.views.mix._exclusions import NumbersIn
-from guideloom.views.mix._mixed import MixedDataset
+Start with `_mixed.py`, the frozen value. Its amendments (`_amendment.py`) cut the run into eras (`_eras.py`), which are
+plain arithmetic and read no data. `_open_mix.py` opens the sources, and `_mix_order.py` says which sample of which
+source stands at each position.
+"""
+
+from guideloom.views.mix._mixed import MixedDataset, SourceReport
 from guideloom.views.mix._open_mix import mix_under, source_ids
-from guideloom.views.mix._weights import Stages
+from guideloom.views.states import position_of  # OLD: until the command line has switched.

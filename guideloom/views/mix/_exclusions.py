@@ -10,13 +10,14 @@ import numpy as np
 from guideloom._core import checked_indices, distinct
 from guideloom._io import run
 from guideloom.errors import SelectionError
-from guideloom.storage import Selection, Storage
+from guideloom.storage import Selection, Storage, spec_of
 from guideloom.views._view import View
-from guideloom.views.mix._eras import Source, innermost, is_mapped
-from guideloom.views.tokens import CausalLMDataset, Exclusion, PackedDataset
+from guideloom.views.mix._amendment import Exclusion
+from guideloom.views.mix._sources import MixSource, innermost, is_mapped
+from guideloom.views.tokens import CausalLMDataset, PackedDataset
 
 
-class NumbersIn(NamedTuple):
+class SavedNumbers(NamedTuple):
     """Record numbers as a saved recipe holds them: with the fingerprint of the dataset that they count in."""
 
     fingerprint: str
@@ -25,7 +26,7 @@ class NumbersIn(NamedTuple):
 
 
 def excludable_storage(name: str, view: View[Any]) -> Storage[Any, Any]:
-    """Return the storage under a view whose records can be excluded."""
+    """Return the storage under a view, and refuse a view whose records cannot be excluded."""
     inner = innermost(view)
     if not isinstance(inner, CausalLMDataset | PackedDataset):
         raise ValueError(
@@ -36,7 +37,8 @@ def excludable_storage(name: str, view: View[Any]) -> Storage[Any, Any]:
     return inner.storage
 
 
-def exclusion_of(name: str, source: Source, given: Any) -> Exclusion:
+def exclusion_of(name: str, source: MixSource, given: Any) -> Exclusion:
+    """Find the records that `exclude[name]` stands for."""
     storages = [excludable_storage(name, part) for part in source.parts]
     if any(map(is_mapped, source.parts)):
         warnings.warn(
@@ -49,27 +51,29 @@ def exclusion_of(name: str, source: Source, given: Any) -> Exclusion:
 
 
 def _selected(name: str, storages: list[Storage[Any, Any]], selection: Selection[Any]) -> Exclusion:
-    with closing(selection._open_records()) as chosen:
-        dataset, records = chosen.shards.table.fingerprint, run(chosen.chosen())
+    with closing(spec_of(selection).open_records()) as chosen:
+        dataset = chosen.shards.table.fingerprint
+        records = run(chosen.chosen())
     assert records is not None
     likeliest_first = sorted(storages, key=lambda storage: storage.storage_dir != selection.storage_dir)
     for storage in likeliest_first:
-        with closing(storage._open_shards()) as shards:
+        with closing(spec_of(storage).open_shards()) as shards:
             if shards.table.fingerprint == dataset:
-                return Exclusion(dataset, distinct(records))
+                return Exclusion(distinct(records), dataset, selection=selection)
     raise ValueError(f"exclude[{name!r}] is a selection of {selection.storage_dir}, which that source does not read.")
 
 
 def _numbered(name: str, storage: Storage[Any, Any], given: Any) -> Exclusion:
-    with closing(storage._open_shards()) as shards:
-        dataset, count = shards.table.fingerprint, shards.num_records
-    if isinstance(given, NumbersIn):
+    with closing(spec_of(storage).open_shards()) as shards:
+        dataset = shards.table.fingerprint
+        count = shards.num_records
+    if isinstance(given, SavedNumbers):
         if given.fingerprint != dataset:
             raise SelectionError(
                 f"{storage.storage_dir} has changed since the records of exclude[{name!r}] were numbered, so the "
                 "numbers may mean other records. Find the records again, and give their numbers as a plain list."
             )
-        return Exclusion(dataset, distinct(checked_indices(given.records, count)), given.is_mask)
+        return Exclusion(distinct(checked_indices(given.records, count)), dataset, given.is_mask)
     if isinstance(given, str | Storage):
         raise TypeError(
             f"exclude[{name!r}] must be record numbers, or a selection of the source's own data that is no copy, "
@@ -81,5 +85,6 @@ def _numbered(name: str, storage: Storage[Any, Any], given: Any) -> Exclusion:
                 f"exclude[{name!r}] has {given.size:,} booleans, but {storage.storage_dir} has {count:,} records. For "
                 "a mask over a selection, give selection.take(mask)."
             )
-        return Exclusion(dataset, given.nonzero()[0], is_mask=True)
-    return Exclusion(dataset, distinct(checked_indices(sorted(given) if isinstance(given, Set) else given, count)))
+        return Exclusion(given.nonzero()[0], dataset, is_mask=True)
+    numbers = sorted(given) if isinstance(given, Set) else given
+    return Exclusion(distinct(checked_indices(numbers, count)), dataset)

@@ -1,4 +1,8 @@
-"""Why no new run may start on a mix. Each flaw comes with the number of the era that brings it."""
+"""Why no new run may start on a mix.
+
+Each flaw comes with the number of the era that brings it. A restored run is refused only for the flaws of amendments
+that its state does not know.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -6,10 +10,18 @@ from functools import cached_property
 import numpy as np
 
 from guideloom.views._open_view import OpenView
-from guideloom.views.compose import Portion, _resolved, join_flaws, overlapping_portions, portions_of, shared_by_mixes
+from guideloom.views.compose import (
+    Portion,
+    join_flaws,
+    leaf_indices,
+    overlapping_portions,
+    portions_of,
+    shared_by_mixes,
+)
 from guideloom.views.mix._children import MixChildren
-from guideloom.views.mix._eras import Era, is_mapped
+from guideloom.views.mix._eras import Era
 from guideloom.views.mix._rebuilt import rebuilt_pairs
+from guideloom.views.mix._sources import is_mapped
 from guideloom.views.mix._weights import counts_of
 
 _CHUNK = 2**16
@@ -17,7 +29,10 @@ _CHUNK = 2**16
 
 class MixFlaws:
     def __init__(self, mix: OpenView, eras: Sequence[Era], children: MixChildren) -> None:
-        self._mix, self._eras, self._children, self._parts = mix, eras, children, children.parts
+        self._mix = mix
+        self._eras = eras
+        self._children = children
+        self._parts = children.parts
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         labels = list(self._children.views)
@@ -36,7 +51,8 @@ class MixFlaws:
         yield from self._doubtful_numbers()
 
     def _doubtful_numbers(self) -> Iterator[tuple[int, str]]:
-        for era, name, record in self._children.misses:
+        """Find excluded record numbers that may not mean the records that the user had in mind."""
+        for era, name, record in self._children.needless_exclusions:
             flaw = (
                 f"exclude[{name!r}] has record {record:,}, which that source's selection leaves out anyway. Numbers "
                 "must be those in the whole dataset, as traces give them, and not places in the selection. To exclude "
@@ -44,7 +60,8 @@ class MixFlaws:
             )
             yield era, flaw
         for name, (first, *later) in self._children.parts_of.items():
-            numbered = [number for number, era in enumerate(self._eras) if later and era.excludes_by_number(name)]
+            exclusions = [era.amendment.exclusion_from(name) for era in self._eras] if later else []
+            numbered = [era for era, exclusion in enumerate(exclusions) if exclusion and exclusion.is_by_number]
             if not numbered:
                 continue
             dataset = first.stored[0].table.fingerprint
@@ -66,11 +83,12 @@ class MixFlaws:
         return next((number for number in range(first, count) if name in self._weighted[number]), count)
 
     def _idle_sources(self) -> Iterator[tuple[int, str]]:
+        """Find weights that are above 0, but too small for one sample."""
         for number, era in enumerate(self._eras):
             if not number:
                 stages, end = era.stages, era.num_samples
-            elif era.change.keys() & {"weights", "num_samples"}:
-                stages = era.stages if "weights" in era.change else era.stages[-1:]
+            elif era.amendment.reschedules:
+                stages = era.stages[-1:] if era.amendment.weights is None else era.stages
                 end = stages[-1][0] + era.num_samples  # The last stage holds for whole epochs too.
             else:
                 continue
@@ -85,6 +103,7 @@ class MixFlaws:
                     yield number, flaw
 
     def _lost_maps(self) -> Iterator[tuple[int, str]]:
+        """Find views without a map that are appended to a mapped source."""
         for part in self._parts:
             given = self._eras[-1].sources[part.name].parts
             if is_mapped(given[0]) and not is_mapped(given[part.number]):
@@ -95,12 +114,13 @@ class MixFlaws:
                 yield part.era, flaw
 
     def _repeats(self) -> Iterator[tuple[int, str]]:
-        """Look at what each amendment brings, for data that the mix has given or will give from elsewhere."""
+        """Find data that an amendment brings, and that the mix has given or will give through another view."""
         portions = overlapping_portions([part.view for part in self._parts])
         for number, new in enumerate(portions):
             part = self._parts[new.owner]
             for old in portions[:number] if self._is_checked(part.era) else ():
-                if old.owner == new.owner or not old.meets(new) or (era := self._era_of_repeat(old, new)) is None:
+                era = self._era_of_repeat(old, new) if old.owner != new.owner and old.meets(new) else None
+                if era is None:
                     continue
                 flaw = (
                     f"The amendment at position {self._eras[part.era].start:,} gives source {part.name!r} data of "
@@ -113,6 +133,7 @@ class MixFlaws:
                     break
 
     def _rebuilt(self) -> Iterator[tuple[int, str]]:
+        """Find datasets that amendments bring, and that hold the mix's documents in other shards."""
         for old, new in rebuilt_pairs(portions_of([part.view for part in self._parts])):
             part = self._parts[new.owner]
             if self._is_checked(part.era):
@@ -125,7 +146,8 @@ class MixFlaws:
                 yield part.era, flaw
 
     def _is_checked(self, era: int) -> bool:
-        return era > 0 and not self._eras[era].change.get("allow_repeats")
+        """Say whether an era must not bring data that the mix has already."""
+        return era > 0 and not self._eras[era].amendment.allow_repeats
 
     def _era_of_repeat(self, old: Portion, new: Portion) -> int | None:
         """Return the era that makes the data of two portions come twice, if any does."""
@@ -136,13 +158,14 @@ class MixFlaws:
         return drawn_again if drawn_again < len(self._eras) and self._is_checked(drawn_again) else None
 
     def _was_read(self, old: Portion, new: Portion) -> bool:
-        """Say whether the old portion's source gave any of the new one before that came. The latest come first."""
-        old_part, children = self._parts[old.owner], list(self._mix.children.values())
+        """Say whether the old portion's source gave any of the new portion's data before the new portion came."""
+        old_part = self._parts[old.owner]
+        children = list(self._mix.children.values())
         is_own = np.array(self._children.source_names) == old_part.name
         first, last = self._eras[old_part.era].start, self._eras[self._parts[new.owner].era].start
-        for stop in range(last, first, -_CHUNK):
+        for stop in range(last, first, -_CHUNK):  # From the latest positions back.
             numbers, inner = self._mix.locate(np.arange(max(first, stop - _CHUNK), stop))
             for number in np.unique(numbers[is_own[numbers]]).tolist():
-                if any(new.has_any(*read) for read in _resolved(children[number], inner[numbers == number])):
+                if any(new.has_any(*read) for read in leaf_indices(children[number], inner[numbers == number])):
                     return True
         return False

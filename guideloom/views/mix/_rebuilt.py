@@ -1,6 +1,7 @@
 """Finding datasets that have the same documents in other shards, as when a corpus has grown and is built again.
 
-Comparing all documents is `dedup`'s job. This reads only those at each end, where such datasets almost always agree.
+Comparing all documents is `dedup`'s job. This module reads only the documents at each end of a dataset, where such
+datasets almost always agree.
 """
 
 from collections import defaultdict
@@ -25,7 +26,7 @@ Content = tuple[int, int]  # A record's length, and the hash of its first rows.
 def rebuilt_pairs(portions: Sequence[Portion]) -> Iterator[tuple[Portion, Portion]]:
     """Yield an earlier and a later portion that have documents in common, though their datasets share no shard."""
     ends: dict[str, dict[Content, int]] = {}
-    holders: dict[Content, dict[str, int]] = defaultdict(dict)  # The record that has it, by dataset.
+    holders: dict[Content, dict[str, int]] = defaultdict(dict)  # For each content, its record in each dataset.
     earlier: dict[str, list[Portion]] = defaultdict(list)
     for new in portions:
         if not isinstance(new.leaf, OpenStorageView):
@@ -45,6 +46,7 @@ def rebuilt_pairs(portions: Sequence[Portion]) -> Iterator[tuple[Portion, Portio
 
 
 def _records_at_the_ends(view: OpenStorageView) -> dict[Content, int]:
+    """Return the numbers of a dataset's first and last records, by their content."""
     source = AllRecords(view.source.shards)
     first = np.arange(min(_RECORDS_AT_AN_END, source.num_records))
     records = np.union1d(first, source.num_records - 1 - first)
@@ -55,6 +57,7 @@ def _records_at_the_ends(view: OpenStorageView) -> dict[Content, int]:
 
 
 def _both_hold(old: Portion, new: Portion, pairs: list[tuple[int, int]]) -> bool:
-    if old.owner == new.owner or np.isin(old.shards, new.shards).any():  # `Portion.meets` knows those exactly.
+    """Say whether two portions read both records of any pair of equal records."""
+    if old.owner == new.owner or np.isin(old.shards, new.shards).any():  # `Portion.meets` decides these cases exactly.
         return False
     return any(old.has_record(same) and new.has_record(record) for same, record in pairs)

@@ -1,4 +1,4 @@
-"""A mix's weights: checking them, and turning them into whole counts."""
+"""A mix's weights: checking them, and turning them into exact shares and whole counts."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,16 +8,26 @@ from typing import Any, TypeAlias
 from guideloom._core import whole_number
 from guideloom.views.order import apportion
 
-Weights: TypeAlias = Mapping[str, float]
-Stages: TypeAlias = list[tuple[int, list[Any]]]  # Each is a first position, and an exact weight for every source.
+Weights: TypeAlias = Mapping[str, float] | Sequence[tuple[int, Mapping[str, float]]]  # As a user writes them.
+Stages: TypeAlias = list[tuple[int, list[Any]]]  # Each is a first position, and every source's share as a `Fraction`.
 
 
-def checked_stages(weights: Any, names: Sequence[str], needed: Iterable[str], start: int, end: int) -> Stages:
-    """Read the user's weights for the positions from `start` to `end`. They must name the `needed` sources."""
+def checked_weights(name: str, weights: Any) -> Any:
+    """Check only the form of weights. `exact_stages` checks their names and numbers."""
+    if isinstance(weights, Mapping):
+        return weights
     try:
-        stages = [(start, weights)] if isinstance(weights, Mapping) else [(at, dict(each)) for at, each in weights]
+        return [(start, dict(each)) for start, each in weights]
     except (TypeError, ValueError):
-        raise TypeError("weights must be a dict by source name, or a list of (first_position, dict) stages.") from None
+        raise TypeError(f"{name} must be a dict by source name, or a list of (first_position, dict) stages.") from None
+
+
+def exact_stages(weights: Weights, names: Sequence[str], needed: Iterable[str], start: int, end: int) -> Stages:
+    """Turn a user's weights for the positions from `start` to `end` into shares, in the order of `names`.
+
+    The weights must mention every source in `needed`.
+    """
+    stages = [(start, weights)] if isinstance(weights, Mapping) else weights
     starts = [whole_number("A stage's first position", at) for at, _ in stages]
     if starts[:1] != [start] or starts != sorted(set(starts)) or starts[-1] >= end:
         raise ValueError(
@@ -31,16 +41,28 @@ def checked_stages(weights: Any, names: Sequence[str], needed: Iterable[str], st
     checked = []
     for at, (_, each) in zip(starts, stages, strict=True):
         exact = [_exact(name, each.get(name, 0)) for name in names]
-        if not any(exact):
+        total = sum(exact)
+        if not total:
             raise ValueError(f"All weights from position {at:,} on are 0. Give at least one source more.")
-        checked.append((at, [weight / sum(exact) for weight in exact]))
+        checked.append((at, [weight / total for weight in exact]))
     return checked
 
 
 def counts_of(stages: Stages, end: int) -> list[list[int]]:
     """Return each stage's number of samples from each source."""
     ends = [*(at for at, _ in stages[1:]), end]
-    return [apportion(weights, stop - at) for (at, weights), stop in zip(stages, ends, strict=True)]
+    return [apportion(shares, stop - at) for (at, shares), stop in zip(stages, ends, strict=True)]
+
+
+def plain_weights(weights: Weights) -> Any:
+    """Return weights as a recipe can hold them exactly: as they were written, if that was in ints and floats."""
+    if not isinstance(weights, Mapping):
+        return [[int(start), plain_weights(each)] for start, each in weights]
+    if all(type(weight) in (int, float) for weight in weights.values()):
+        return dict(weights)
+    exact = {name: _exact(name, weight) for name, weight in weights.items()}
+    common = math.lcm(*(weight.denominator for weight in exact.values()))
+    return {name: int(weight * common) for name, weight in exact.items()}
 
 
 def _exact(name: str, weight: Any) -> Any:

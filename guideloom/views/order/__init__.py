@@ -10,7 +10,7 @@ from guideloom.views.order._blocks import BlockRounds, BlockShuffle
 from guideloom.views.order._bound import BoundOrder
 from guideloom.views.order._feistel import MAX_LENGTH, FeistelShuffler
 from guideloom.views.order._keys import derive_key, generator_for
-from guideloom.views.order._lengths import LengthGrouped, saved_group_size
+from guideloom.views.order._lengths import LengthGrouped
 from guideloom.views.order._mix_passes import Passes, in_pass, source_key
 from guideloom.views.order._mix_rounds import MAX_ROUND, Rounds
 from guideloom.views.order._mix_schedule import MAX_SAMPLES, Handover, Mixture, apportion

@@ -38,9 +38,9 @@ class BoundOrder:
     def of(cls, order: Order, info: _OrderedInfo) -> Self:
         return cls(order, info.length, info.endless, info.staged)
 
-    def for_state(self, saved_order: str) -> Self:
-        """Take the settings that a restored run must keep from the `text` in its state. Call it before `for_batch`."""
-        return replace(self, order=self.order._for_state(saved_order))
+    def for_state(self, group_size: int | None) -> Self:
+        """Take the `group_size` that a restored run must keep, from its state. Call it before `for_batch`."""
+        return replace(self, order=self.order._for_state(group_size))
 
     def for_batch(self, global_batch: Callable[[], int]) -> Self:
         """Fill in the settings that follow the batch.
@@ -53,6 +53,11 @@ class BoundOrder:
     def text(self) -> str:
         """What a state stores for the order."""
         return repr(self.order)
+
+    @property
+    def group_size(self) -> int | None:
+        """The size of the groups that the order forms, which a state stores beside `text`. None if it forms none."""
+        return self.order._size_of_groups()
 
     @property
     def changes_a_mix(self) -> bool:

@@ -4,7 +4,6 @@ A shuffled epoch is cut into pools. Each pool is sorted by length and cut into g
 samples that fill no group end the epoch. They are chosen before sorting, so `drop_last` favours no length.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -47,9 +46,11 @@ class LengthGrouped(FullShuffle):
     def _for_batch(self, global_batch: Callable[[], int]) -> Self:
         return self if self.group_size else replace(self, group_size=min(global_batch(), _MAX_GROUP))
 
-    def _for_state(self, saved_order: str) -> Self:
-        saved_size = saved_group_size(saved_order)
-        return self if saved_size is None else self._for_batch(lambda: saved_size)
+    def _size_of_groups(self) -> int | None:
+        return self.group_size
+
+    def _for_state(self, group_size: int | None) -> Self:
+        return self if self.group_size else replace(self, group_size=group_size)
 
     def _regrouped(
         self, permutation: Permutation, lengths: SampleLengths, length: int, seed: int, epoch: int
@@ -75,12 +76,3 @@ class LengthGrouped(FullShuffle):
             return samples
 
         return regrouped
-
-
-def saved_group_size(saved_order: str) -> int | None:
-    """Return the group size in a state's `order`, or None if that run was not grouped by length.
-
-    A state has no other place for the size, since it can gain no key. Nothing else reads into that text.
-    """
-    match = re.fullmatch(r"LengthGrouped\(group_size=([1-9][0-9]{0,5})\)", saved_order)
-    return int(match[1]) if match else None

@@ -37,8 +37,12 @@ class Order(ABC):
         """Fill in the settings that follow the number of samples in a step over all ranks."""
         return self
 
-    def _for_state(self, saved_order: str) -> Self:
-        """Fill in the settings that a restored run must keep. `saved_order` is the repr in its state."""
+    def _size_of_groups(self) -> int | None:
+        """Return the size of the groups that `_regrouped` forms. A state stores it."""
+        return None
+
+    def _for_state(self, group_size: int | None) -> Self:
+        """Fill in the size of the groups that a restored run had, if this order leaves it open."""
         return self
 
     def _read_groups(self, steps: EpochSteps, sample_bytes: int) -> Iterator[EpochSteps] | None:

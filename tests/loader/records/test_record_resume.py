@@ -149,7 +149,7 @@ def test_a_function_that_now_gives_less_is_noticed():
 def test_malformed_states_are_refused():
     iterator = iter(DataLoader([1], operations=[BatchMap(list, 2)]))
     good = json.loads(iterator.get_state())
-    edits = [{"offset": -1}, {"offset": "1"}, {"skips": []}, {"skips": [None]}, {"version": 2}]
+    edits = [{"offset": -1}, {"offset": "1"}, {"skips": []}, {"skips": [None]}, {"version": 3}]
     for state in [None, good, b"", b"\xff", b"[]", b"[" * 10**5, *(json.dumps(good | edit) for edit in edits)]:
         with pytest.raises(CheckpointError):
             iterator.set_state(state)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from states_support import version_1_state
 from support import python, token_storage
 from training_support import numbered_view, numbers
 
@@ -46,7 +47,8 @@ def test_a_checkpoint_knows_the_part(view):
     parts += [ConcatDataset([Subset(view, [a]), Subset(view, range(3))]) for a in (0, 1)]
     states = [BatchLoader(part).state_dict() for part in parts]
     assert len({json.dumps(state) for state in states}) == len(parts)
-    assert [states[number]["view"].replace(BatchLoader(view).state_dict()["view"], "V") for number in (1, 2, 4, 6)] == [
+    texts = [version_1_state(parts[number])["view"] for number in (1, 2, 4, 6)]
+    assert [text.replace(version_1_state(view)["view"], "V") for text in texts] == [
         "Subset(V, 4 from 1 by 1)",
         "Subset(V, 4 indices af54ed86f089394f)",
         "Subset(Subset(V, shuffled by seed 0), 4 from 0 by 1)",

@@ -1,8 +1,7 @@
 """Users' classes and functions around views hide nothing that matters from a checkpoint, a split or a mix."""
 
-import re
-
 import pytest
+from states_support import version_1_state
 from support import token_storage
 from training_support import answer_storage, restored
 
@@ -35,8 +34,7 @@ def state_of(view):
 
 def old_state_of(view):
     """As release 0.2.0 stored it."""
-    state = state_of(view)
-    return state | {"data_fingerprint": re.sub(r" \[rows=\w+\]", "", state["data_fingerprint"])}
+    return version_1_state(Wrapper(view))
 
 
 def test_a_checkpoint_knows_the_settings_of_a_wrapped_view(storage):

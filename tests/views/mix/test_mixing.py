@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from states_support import version_1_state
 from support import cli, counting_storage, token_storage
 from training_support import as_lists, masked_storage, numbered_documents, numbered_view, numbers
 
@@ -68,7 +69,7 @@ def test_the_order_is_frozen(views):
     assert drawn(mix, range(32)) == first + second
     huge = mix_of(views, {"a": 1, "b": 2, "c": 4}, 2**50)
     assert drawn(huge, range(2**49, 2**49 + 6)) == [22081, 10031, 20485, 4, 24143, 10027]
-    state = BatchLoader(mix).state_dict()
+    state = version_1_state(mix)
     assert state["view"] == "MixedDataset(num_samples=16, seed=3, weights=a4b3522eed475d94)"
     assert state["data_fingerprint"] == "219b645fcb72ee68bb96af52abd1b1ca"
 

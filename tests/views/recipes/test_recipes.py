@@ -165,8 +165,9 @@ def test_what_cannot_be_written_leaves_no_file(data, tmp_path):
     [
         ({"a": "a", "b": {"path": "b", "where": "length > 2"}}, "source 'b' has other data: 21 samples then, and 20"),
         ({"a": "a", "b": "c"}, "source 'b' has other data"),
-        ({"a": "a", "b": {"path": "b", "view": "packed"}}, r"source 'b' was CausalLMDataset\(.* is now PackedDataset"),
-        ({"a": "a", "c": "b", "d": "c"}, "source 'b' is gone .*; source 'c' is new"),
+        ({"a": "a", "b": {"path": "b", "view": "packed"}}, "source 'b' was a CausalLMDataset and is now a Packed"),
+        ({"a": "a", "c": "c"}, "source 'b' is gone .*; source 'c' is new"),
+        ({"a": "a", "c": "b", "d": "c"}, "source 'b' was renamed to 'c'; source 'd' is new"),
     ],
 )
 def test_a_refused_restore_names_the_source(data, tmp_path, sources, message):

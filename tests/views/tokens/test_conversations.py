@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from states_support import version_1_state
 from support import cli, token_storage
 from training_support import MASKED, answer_storage, as_lists, restored
 
@@ -102,10 +103,11 @@ def test_plain_text_is_still_cut_by_default(tmp_path):
 def test_a_run_that_kept_rows_without_targets_goes_on_only_with_them(answers, pairs, kind):
     make = {"packed": partial(PACKED, answers), "padded": partial(PADDED, answers)}.get(kind)
     make = make or partial(gl.PreferenceDataset, pairs)
-    state = gl.BatchLoader(make(8, overflow="truncate_all")).state_dict()
-    assert "overflow='truncate'," in state["view"]  # As release 0.2.0 stored it.
-    with pytest.raises(gl.CheckpointError, match="truncate_all"):
-        gl.BatchLoader(make(8, overflow="truncate")).load_state_dict(state)
+    kept = make(8, overflow="truncate_all")
+    assert "overflow='truncate'," in version_1_state(kept)["view"]  # As release 0.2.0 stored it.
+    for state in version_1_state(kept), gl.BatchLoader(kept).state_dict():
+        with pytest.raises(gl.CheckpointError, match="truncate_all"):
+            gl.BatchLoader(make(8, overflow="truncate")).load_state_dict(state)
     for overflow in None, "truncate":  # Where nothing is too long, nothing has changed.
         old_default = "split" if overflow is None and kind == "packed" else "truncate_all"
         state = gl.BatchLoader(make(30, overflow=old_default)).state_dict()

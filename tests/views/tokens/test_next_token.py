@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from states_support import version_1_state
 from support import token_storage
 from training_support import MASKED, as_lists, masked_storage
 
@@ -121,10 +122,12 @@ def test_trace_includes_the_token_that_is_only_a_label(tmp_path):
 @pytest.mark.parametrize("change", [{"shift_labels": False}, {"document_masking": True}])
 def test_a_checkpoint_knows_the_settings(tmp_path, change):
     storage = token_storage(tmp_path, [[range(50)]])
-    state = BatchLoader(CausalLMDataset(storage, 4, shift_labels=True)).state_dict()
-    assert state["view"] == "CausalLMDataset(sequence_length=4, shift_labels=True, document_masking=False)"
-    with pytest.raises(CheckpointError, match=next(iter(change))):
-        BatchLoader(CausalLMDataset(storage, 4, **{"shift_labels": True, **change})).load_state_dict(state)
+    view = CausalLMDataset(storage, 4, shift_labels=True)
+    old_state = version_1_state(view)
+    assert old_state["view"] == "CausalLMDataset(sequence_length=4, shift_labels=True, document_masking=False)"
+    for state in old_state, BatchLoader(view).state_dict():
+        with pytest.raises(CheckpointError, match=f"{next(iter(change))} was"):
+            BatchLoader(CausalLMDataset(storage, 4, **{"shift_labels": True, **change})).load_state_dict(state)
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])

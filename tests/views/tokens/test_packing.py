@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from states_support import version_1_state
 from support import token_storage
 from training_support import as_lists, masked_storage, numbered_documents
 
-from guideloom import BatchLoader, PackedDataset, PackingReport, segment_ids
+from guideloom import PackedDataset, PackingReport, segment_ids
 from guideloom.errors import RecordError
 
 SHARDS = st.lists(st.lists(st.integers(0, 40), max_size=25), min_size=1, max_size=3)
@@ -43,7 +44,7 @@ def test_the_packs_are_frozen(tmp_path):
         "position_ids": [0, 1, 2, 0, 1, 0, 1, 2, 3],
     }
     description = "PackedDataset(sequence_length=8, shift_labels=True, overflow='split', pad_id=77)"
-    assert BatchLoader(view).state_dict()["view"] == description
+    assert version_1_state(view)["view"] == description
 
 
 def test_ties_are_frozen(tmp_path):
