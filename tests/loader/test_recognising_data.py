@@ -66,3 +66,15 @@ def test_transforms_and_the_folders_of_files_do_not_count():
 
     failing = files("there").with_transform(lambda batch: 1 / 0)
     gl.BatchLoader(failing).load_state_dict(gl.BatchLoader(files("here")).state_dict())
+
+
+def test_the_rows_of_a_source_that_an_amendment_adds_count_too():
+    def loader(seed):
+        added = {"more": gl.SequenceDataset(rows(seed))}
+        return gl.BatchLoader(mixed(1).amend(0, add=added, weights={"rows": 1, "more": 1}), list)
+
+    begun = loader(2)
+    next(iter(begun))
+    loader(2).load_state_dict(begun.state_dict())
+    with pytest.raises(gl.CheckpointError, match="position 0 > added source 'more' has other rows"):
+        loader(3).load_state_dict(begun.state_dict())
