@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from guideloom._ingest import HELD_OUT, TRAINING
-from guideloom._ingest.files import MAX_MEDIA_BYTES, InputFile, Records, first_few, is_clutter, printable
+from guideloom._ingest.files import MAX_MEDIA_BYTES, InputFile, Records, first_few, is_clutter, printable_name
 from guideloom._io import Url
 from guideloom.corpus.jobs import Advance
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError
@@ -76,7 +76,11 @@ def _root(path: str, file: InputFile) -> str:
 
 def _names_from_root(root: str, file: InputFile) -> list[str]:
     """Return the names that lead from the root to a file."""
-    return printable(os.path.abspath(file.path if file.url else file.address)[len(root) :]).strip(os.sep).split(os.sep)
+    return (
+        printable_name(os.path.abspath(file.path if file.url else file.address)[len(root) :])
+        .strip(os.sep)
+        .split(os.sep)
+    )
 
 
 def _suffix(file: InputFile) -> str:
@@ -144,7 +148,7 @@ def _local_classes(root: str, output: str) -> set[str]:
         is_output = f"{os.path.realpath(output)}{os.sep}".startswith(os.path.realpath(entry) + os.sep)
         is_dataset = any(os.path.exists(os.path.join(entry, name)) for name in (MANIFEST, INCOMPLETE))
         if entry.is_dir() and not (is_output or is_dataset or _is_system_file(f"/{entry.name}/")):
-            names.add(printable(entry.name))
+            names.add(printable_name(entry.name))
     return names
 
 
