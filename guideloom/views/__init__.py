@@ -5,11 +5,12 @@ Start with _view.py (`View`) and _open_view.py (`OpenView`). _plain.py has the t
 - What a view's fields give: _settings.py (declaring them), _value.py (checks, equality, repr), _descriptions.py
   (identity in checkpoints), and recipes/.
 - The views: tokens/ (inputs and labels), compose/ (subsets, concatenations, splits), mix/, and _sequences.py.
+- states/ compares checkpoints, and looking/ has `describe`, `explain` and `find`.
 - order/ has the shuffles, which know nothing of views.
 """
 
-from guideloom.views._descriptions import Description, hash_of, joint_fingerprint
-from guideloom.views._open_view import AMENDMENT, Info, OpenView, Sought, Trace, read_pass, refuse_flaws
+from guideloom.views._descriptions import Description
+from guideloom.views._open_view import Info, OpenView, Sought, Trace, read_pass, refuse_flaws
 from guideloom.views._plain import DocumentDataset, StreamDataset
 from guideloom.views._probes import fingerprint_of
 from guideloom.views._readers import AsyncViewReader, ViewReader
@@ -26,11 +27,3 @@ from guideloom.views._stored import OpenStorageView
 from guideloom.views._view import View, shared_reader
 
 StoredView = OpenStorageView  # OLD: until the other packages have switched.
-
-
-def __getattr__(name: str) -> object:  # OLD: until the loader has switched.
-    if name != "Mix":
-        raise AttributeError(name)
-    from guideloom.views.mix import Mix
-
-    return Mix

@@ -47,12 +47,6 @@ class Description:
         below = self.sources[""].fingerprint if is_wrapper else joint_fingerprint(self.sources.values())
         return hash_of(below, self.data) if self.data else below
 
-    @property
-    def pad_id(self) -> int:  # OLD: until the trainers have switched.
-        if "pad_id" not in self.settings:
-            raise AttributeError("pad_id")
-        return int(self.settings["pad_id"])
-
     def __post_init__(self) -> None:
         for source in self.sources.values():  # From the bottom up, so that a deep tree needs no deep recursion.
             source.text, source.fingerprint  # noqa: B018

@@ -7,7 +7,6 @@ threads can share it. Reading returns a *plan* (see `_io`), which the caller run
 from __future__ import annotations
 
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,8 +22,6 @@ from guideloom._io import Plan, ready
 from guideloom.storage import Collate, Decoder, LazyBatch
 from guideloom.views._descriptions import Description
 from guideloom.views.order import BlockRounds
-
-AMENDMENT = re.compile(r" amended at ([0-9]+) to ([0-9a-f]{16})")  # OLD: goes with `flaws_since`.
 
 
 @dataclass(frozen=True)
@@ -110,11 +107,6 @@ class Info(Struct, frozen=True, kw_only=True):
     @property
     def runs_user_code(self) -> bool:
         return self.samples.form is None
-
-    def flaws_since(self, saved_view: str) -> tuple[str, ...]:
-        """Return the flaws of the amendments that a state's `view` lacks. They are new, even to a restored run."""
-        saved, current = set(AMENDMENT.findall(saved_view)), AMENDMENT.findall(self.description.text)
-        return tuple(flaw for number, flaw in self.amendment_flaws if current[number] not in saved)
 
 
 class OpenView(ABC):

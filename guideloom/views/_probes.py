@@ -67,8 +67,6 @@ def fingerprint_of(source: Any) -> str:
 
     Reading any other sequence could be slow, random or have effects, so such a sequence is known by its length alone.
     """
-    if own := getattr(type(source), "_guideloom_fingerprint", None):  # OLD: until config registers its own.
-        return str(own(source))
     digest = xxhash.xxh3_128()
     if type(source) in (list, tuple, range) or isinstance(source, np.ndarray):
         for index in _probed_indices(source):

@@ -184,9 +184,6 @@ class View(FrozenValue, ABC, Generic[T]):
         """Make a reader, to use in an `async with` block."""
         return AsyncViewReader(self._open)
 
-    def _reader(self) -> ViewReader[T]:  # OLD: until the other packages use shared_reader.
-        return shared_reader(self)
-
     def _reader_for_a_run(self) -> ViewReader[T]:
         """Return the reader for indexing the view itself, which is how other libraries' loaders start a run on it."""
         reader = shared_reader(self)

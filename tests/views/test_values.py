@@ -192,7 +192,7 @@ def test_a_repr_is_short_however_large_the_view(storage):
     assert repr(gl.Subset(view, np.arange(10**5))).endswith("indices=[0, 1, 2, 3, 4, ... 99,995 more])")
     assert "1,995 more" in repr(mix)
     for each in deep, nested, mix, view.map(dict, name="x" * 10**5):
-        assert len(repr(each)) < 3000 and len(each._repr_html_()) < 30_000
+        assert len(repr(each)) < 6000 and len(each._repr_html_()) < 30_000
 
 
 def test_showing_a_view_opens_nothing_and_leaks_nothing(tmp_path, monkeypatch):

@@ -6,7 +6,6 @@
   _join_flaws.py (may a run start on these views together?).
 """
 
-from guideloom.views._view import checked_view  # OLD: until mix/ has switched.
 from guideloom.views.compose._concat import ConcatDataset
 from guideloom.views.compose._join_flaws import join_flaws, shared_by_mixes
 from guideloom.views.compose._joined import JoinedView, check_forms, check_tokens
@@ -14,5 +13,3 @@ from guideloom.views.compose._portions import Portion, overlapping_portions, por
 from guideloom.views.compose._repeats import leaf_indices
 from guideloom.views.compose._split import SPLIT_SOURCES_FIRST, train_validation_split
 from guideloom.views.compose._subset import OpenSubset, Subset
-
-_resolved = leaf_indices  # OLD: until mix/ has switched.

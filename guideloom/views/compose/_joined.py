@@ -57,7 +57,6 @@ class JoinedView(OpenView):
     def __init__(self, children: Mapping[str, OpenView]) -> None:
         self.children = children
         self._sources = list(children.values())
-        self.descriptions = {name: child.info.description for name, child in children.items()}
 
     def describe(self, description: Description, *, endless: bool = False, staged: bool = False) -> None:
         """Set `info`, without flaws. Every source in a read costs a plan, so more sources need a larger read."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +15,6 @@ from guideloom.views._view import WrapperView
 from guideloom.views.tokens._tokens import Blank, OpenTokenView, TokenBatch
 
 NEVER = np.iinfo(np.int64).max
-
-
-class Exclusion(NamedTuple):
-    """Some records of the dataset with a fingerprint, in rising order."""
-
-    dataset: str
-    records: Ints
-    is_mask: bool = False  # Whether they were given as a truth value for each record, and not by their numbers.
 
 
 class ExcludedRecords:
