@@ -1,37 +1,36 @@
-"""What the commands share: safe text, JSON output and a progress bar."""
+"""What the commands print with: text that is safe for a terminal, and JSON."""
 
 import json
 import os
-import re
 import sys
 from typing import Any
 
 from guideloom._io import without_secrets
-
-# Control characters other than newline and tab, marks that reorder text, and lone surrogates.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def _printable(text: str) -> str:
-    """Spell out whatever a terminal would act on, or could not encode."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text).encode(encoding, "backslashreplace").decode(encoding)
+from guideloom.storage.looking import printable
 
 
 def say(text: str = "") -> None:
-    print(_printable(text))
+    print(printable(text))
 
 
 def note(text: str) -> None:
-    print(_printable(text), file=sys.stderr)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+    print(printable(text), file=sys.stderr)
 
 
 def say_json(result: Any) -> None:
     print(json.dumps(result, indent=2, default=str))
+
+
+def say_result(result: Any, as_json: bool) -> None:
+    """Print what `describe` or `find` returned."""
+    if as_json:
+        say_json(result.to_dict())
+    else:
+        print(result)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def shown_path(path: str) -> str:

@@ -7,14 +7,12 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 import typer
 
-from guideloom._core import as_dtype
-from guideloom.errors import UnsafeDataError
-from guideloom.storage import open_storage, open_undecoded
-from guideloom.storage.shards import Location
+from guideloom import UnsafeDataError, open_storage
+from guideloom.cli._display import shown_path
 
 
 def not_empty(paths: Any) -> Any:
-    """An unset variable in a script leaves an empty argument."""
+    """Refuse an empty argument, which is what an unset variable in a script leaves."""
     if "" in ([paths] if isinstance(paths, str) else paths or ()):
         raise typer.BadParameter("it is empty. Give a path or a URL.")
     return paths
@@ -60,13 +58,17 @@ Rebuild: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace w
 
 
 def field_names(given: list[str] | None) -> list[str]:
-    """Read an option that may be given several times, or with commas."""
+    """Return the names in an option that may be given several times, or with commas."""
     return [name.strip() for names in given or () for name in names.split(",")]
 
 
 def dtype_from(text: str | None) -> np.dtype[Any] | None:
+    if text is None:
+        return None
+    import ml_dtypes  # noqa: F401 (Importing it tells NumPy the names of bfloat16 and the float8 types.)
+
     try:
-        return None if text is None else as_dtype(ast.literal_eval(text) if text.startswith("[") else text)
+        return np.dtype(ast.literal_eval(text) if text.startswith("[") else text)
     except (TypeError, ValueError, SyntaxError, RecursionError):
         raise ValueError(
             f"--dtype must be a NumPy type such as uint16, or fields such as \"[('tokens', 'u2')]\", not {text!r}."
@@ -93,7 +95,7 @@ def storage_from(
         )
     except UnsafeDataError:
         raise UnsafeDataError(
-            f"{Location(dataset).path} holds pickles, and reading them runs code. If you trust it, give --allow-pickle."
+            f"{shown_path(dataset)} holds pickles, and reading them runs code. If you trust it, give --allow-pickle."
         ) from None
 
 
@@ -101,8 +103,9 @@ def undecoded_storage(
     dataset: str, layout: str | None, dtype: str | None, storage_options: str | None, columns_dir: str | None
 ) -> Any:
     """Open data of any format, for a command that decodes nothing."""
-    return open_undecoded(
+    return open_storage(
         dataset,
+        decode=False,
         dtype=dtype_from(dtype),
         layout=layout,
         storage_options=storage_options_from(storage_options),

@@ -1,43 +1,26 @@
-"""`guideloom show`: finding the records behind a sample, or behind a training step."""
+"""`guideloom show`: the display of `explain`, for a document, a sample or a training step."""
 
+from dataclasses import fields, replace
 from enum import StrEnum
-from functools import cache
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-import guideloom as views
-from guideloom._core import whole_number
-from guideloom._io import run
+import guideloom
+from guideloom import BatchLoader, BlockShuffle, View
 from guideloom.cli._display import note, say, say_json
-from guideloom.cli._excerpts import Excerpts, lines_of
-from guideloom.cli._options import (
-    AllowPickle,
-    Dataset,
-    DType,
-    Json,
-    Layout,
-    StorageOptions,
-    storage_from,
-    storage_options_from,
-)
-from guideloom.cli._recipe import Recipe, is_recipe
-from guideloom.loader import BatchLoader
-from guideloom.storage import Decoder
-from guideloom.storage.columns import records_with_id
-from guideloom.storage.shards import Location
-from guideloom.views import StoredView
-from guideloom.views.order import BlockShuffle
+from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
+from guideloom.cli._recipe import is_recipe, mix_seed, recipe_from
 
-_MOST_SHOWN = 100
+_MOST_WITH_ONE_ID = 100
 
-
-class View(StrEnum):
-    documents = "documents"
-    windows = "windows"
-    causal = "causal"
-    packed = "packed"
+# The public views of one storage, by their names in recipes.
+_VIEWS: dict[str, Any] = {
+    kind.recipe_tag: kind
+    for kind in vars(guideloom).values()
+    if isinstance(kind, type) and issubclass(kind, View) and kind.recipe_tag and fields(kind)[0].name == "storage"
+}
+ViewName = StrEnum("ViewName", sorted(_VIEWS))  # type: ignore[misc]
 
 
 def show(
@@ -46,12 +29,12 @@ def show(
     id: Annotated[str | None, typer.Option("--id", help="Show the documents that have this id.")] = None,
     position: Annotated[int | None, typer.Option(help="Show the sample at this position of a recipe's mix.")] = None,
     step: Annotated[int | None, typer.Option(help="Show this step's batch, counting from 0 across epochs.")] = None,
-    view: Annotated[
-        View | None, typer.Option(help="DocumentDataset, StreamDataset, CausalLMDataset or PackedDataset.")
+    view: Annotated[ViewName | None, typer.Option(help="The view, by its name in recipes.")] = None,
+    sequence_length: Annotated[
+        int | None, typer.Option(help="As in the view, or its max_length. Alone, it means windows.")
     ] = None,
-    sequence_length: Annotated[int | None, typer.Option(help="As in the view. Alone, it means windows.")] = None,
-    shift_labels: Annotated[bool | None, typer.Option(help="As in the causal and packed views.")] = None,
-    overflow: Annotated[str | None, typer.Option(help="As in the packed view.")] = None,
+    shift_labels: Annotated[bool | None, typer.Option(help="As in the views that make labels.")] = None,
+    overflow: Annotated[str | None, typer.Option(help="As in the view.")] = None,
     batch_size: Annotated[int, typer.Option("--local-batch-size", "--batch-size", help="On each rank.")] = 1,
     shuffle: Annotated[bool, typer.Option("--shuffle", help="As in the loader.")] = False,
     block_shuffle: Annotated[
@@ -77,84 +60,76 @@ def show(
         raise ValueError("--id finds whole documents. It does not go with a number, --step or a view.")
     if seed is not None and not (shuffle or block_shuffle):
         raise ValueError("A seed has no effect without --shuffle. Give that too if the loader shuffled.")
-    recipe = Recipe(dataset, storage_options) if is_recipe(dataset) else None
-    if position is not None and (recipe is None or recipe.mix is None or (step, index) != (None, None)):
-        raise ValueError("--position is for a recipe that is a mix, and does not go with a number or --step.")
-    if recipe is not None and (id, view, sequence_length) != (None, None, None):
-        raise ValueError("A recipe has its own views, so leave out --id, --view and --sequence-length.")
-    if recipe is None:
+    indices = [position or index or 0]
+    own_seed = None
+    if is_recipe(dataset):
+        if (id, view, sequence_length) != (None, None, None):
+            raise ValueError("A recipe has its own views, so leave out --id, --view and --sequence-length.")
+        samples = recipe_from(dataset, storage_options)
+        own_seed = mix_seed(samples)
+    else:
         storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
         samples = _view(storage, view, sequence_length, shift_labels is not False, overflow)
-        if view is View.causal and step is not None and shift_labels is None:
-            _check_shift_changes_no_step(storage, samples)
-    else:
-        samples = recipe.view
-        if seed is not None and recipe.mix is not None and seed != recipe.mix.seed:
-            raise ValueError("A mix is its own order, which the recipe's `seed` decides. Leave out --seed.")
-    result: dict[str, Any] = {"samples": [{"index": position or index or 0}]}
-    with samples.sync_reader() as reader:
-        stored = {each.path: each for each in reader._opened.walk() if isinstance(each, StoredView)}
+        if step is not None and shift_labels is None:
+            _check_shift_changes_no_step(samples)
         if id is not None:
-            result = {"samples": [{"index": index} for index in _with_id(stored[storage.storage_dir].decoder, id)]}
-        if step is not None:
-            order = BlockShuffle(*_block_sizes(block_shuffle)) if block_shuffle else shuffle
-            settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed, "drop_last": drop_last}
-            given = {name: value for name, value in settings.items() if value is not None}
-            result = _batch(reader, step, epoch, rank, world_size, **given)
-        noun = "document" if all(each.table.has_boundaries for each in stored.values()) else "file"
-        options, limit = storage_options_from(storage_options), whole_number("--limit", limit, 1)
-        excerpts = cache(
-            lambda path: Excerpts(
-                Location(path, options) if recipe else storage._location, stored[path].decoder, tokenizer, limit
-            )
-        )
-        for sample in result["samples"]:
-            sample["documents"] = [excerpts(trace.path).of(trace) for trace in reader.trace(sample["index"])]
-            if recipe is not None:
-                sample["source"] = recipe.source_at(sample["index"])
-    if as_json:
-        say_json(result)
-        return
+            indices = _first_few(storage.indices_of(id))
+    if position is not None and (own_seed is None or (step, index) != (None, None)):
+        raise ValueError("--position is for a recipe that is a mix, and does not go with a number or --step.")
+    if None not in (seed, own_seed) and seed != own_seed:
+        raise ValueError("A mix is its own order, which the recipe's `seed` decides. Leave out --seed.")
+    batch: dict[str, Any] = {"samples": [{"index": index} for index in indices]}
     if step is not None:
-        say(f"step {result['step']} of epoch {result['epoch']}, which has {result['steps_per_epoch']:,} steps")
-    for sample in result["samples"]:
-        if step is not None:
+        order = BlockShuffle(*_block_sizes(block_shuffle)) if block_shuffle else shuffle
+        settings = {"local_batch_size": batch_size, "shuffle": order, "shuffle_seed": seed, "drop_last": drop_last}
+        given = {name: value for name, value in settings.items() if value is not None}
+        ordered = range(len(samples)) if own_seed is None else samples  # Only a mix's order needs more than a length.
+        batch = _batch(ordered, step, epoch, rank, world_size, given)
+    explanations = samples.explain([sample["index"] for sample in batch["samples"]], limit=limit, tokenizer=tokenizer)
+    if as_json:
+        _say_as_json(batch, explanations, is_recipe(dataset))
+    else:
+        _say_as_text(batch, explanations)
+
+
+def _say_as_json(batch: dict[str, Any], explanations: list[Any], has_sources: bool) -> None:
+    for sample, explanation in zip(batch["samples"], explanations, strict=True):
+        sample |= explanation.to_dict()
+        if not has_sources:
+            del sample["source"]
+    say_json(batch)
+
+
+def _say_as_text(batch: dict[str, Any], explanations: list[Any]) -> None:
+    if "step" in batch:
+        say(f"step {batch['step']} of epoch {batch['epoch']}, which has {batch['steps_per_epoch']:,} steps")
+    for sample, explanation in zip(batch["samples"], explanations, strict=True):
+        if "step" in batch:
             say(f"\n== sample {sample['index']}, row {sample['row']} on rank {sample['rank']}")
-        if sample.get("source") is not None:
-            say(f"from source {sample['source']!r}")
-        for excerpt in sample["documents"]:
-            say("\n".join(lines_of(excerpt, noun)))
+        print(explanation)
 
 
-def _view(storage: Any, view: View | None, length: int | None, shift_labels: bool, overflow: Any) -> views.View[Any]:
-    view = view or (View.documents if length is None else View.windows)
-    if view is View.documents and length is None:
-        return views.DocumentDataset(storage)
-    if view is View.documents or length is None:
-        raise ValueError("The views windows, causal and packed need --sequence-length, and documents has none.")
-    if view is View.windows:
-        return views.StreamDataset(storage, length)
-    if view is View.causal:
-        return views.CausalLMDataset(storage, length, shift_labels=shift_labels)
-    return views.PackedDataset(storage, length, shift_labels=shift_labels, overflow=overflow)
+def _view(storage: Any, name: str | None, length: int | None, shift_labels: bool, overflow: str | None) -> View[Any]:
+    """Make a view, with those of the settings that it has."""
+    kind = _VIEWS[name or ("documents" if length is None else "windows")]
+    own = {field.name for field in fields(kind)}
+    if own.isdisjoint({"sequence_length", "max_length"}) != (length is None):
+        raise ValueError("The view documents has no length, and the other views need --sequence-length.")
+    given = {"sequence_length": length, "max_length": length, "shift_labels": shift_labels, "overflow": overflow}
+    view: View[Any] = kind(storage, **{setting: value for setting, value in given.items() if setting in own})
+    return view
 
 
-def _check_shift_changes_no_step(storage: Any, shifted: Any) -> None:
+def _check_shift_changes_no_step(view: Any) -> None:
     """Shifted labels take one more token, which can cost the last window, and so change the whole order."""
-    if len(views.CausalLMDataset(storage, shifted.sequence_length, shift_labels=False)) != len(shifted):
+    if hasattr(view, "shift_labels") and len(view) != len(replace(view, shift_labels=False)):
         raise ValueError("Here the steps depend on the view's shift_labels. Give --shift-labels or --no-shift-labels.")
 
 
-def _with_id(decoder: Decoder, id: str) -> list[int]:
-    records, chosen = records_with_id(decoder.shards, id), run(decoder.source.chosen())
-    found = records if chosen is None else np.isin(chosen, records).nonzero()[0]
-    if not len(records):
-        raise ValueError(f"No document of {decoder.path} has the id {id!r}. Ids are stored by build, from --id-field.")
-    if not len(found):
-        raise ValueError(f"The id {id!r} is that of document {records[0]} of {decoder.path}, which is not selected.")
-    if len(found) > _MOST_SHOWN:
-        note(f"{len(found):,} documents have this id. These are the first {_MOST_SHOWN}.")
-    return list(found[:_MOST_SHOWN].tolist())
+def _first_few(indices: list[int]) -> list[int]:
+    if len(indices) > _MOST_WITH_ONE_ID:
+        note(f"{len(indices):,} documents have this id. These are the first {_MOST_WITH_ONE_ID}.")
+    return indices[:_MOST_WITH_ONE_ID]
 
 
 def _block_sizes(text: str) -> list[int]:
@@ -164,18 +139,21 @@ def _block_sizes(text: str) -> list[int]:
     return list(map(int, sizes))
 
 
-def _batch(reader: Any, step: int, epoch: int, rank: int | None, world_size: int, **settings: Any) -> dict[str, Any]:
-    """Ask real loaders, so that this cannot drift from what training saw."""
-    result: dict[str, Any] = {}
+def _batch(
+    data: Any, step: int, epoch: int, rank: int | None, world_size: int, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """Find a step's samples by asking real loaders, so that the answer cannot drift from what training saw."""
+    for flag, value, least in (("--step", step, 0), ("--epoch", epoch, 0), ("--world-size", world_size, 1)):
+        if value < least:
+            raise ValueError(f"{flag} must be at least {least}, not {value}.")
+    batch: dict[str, Any] = {}
     samples = []
-    for each in range(whole_number("--world-size", world_size, 1)) if rank is None else [rank]:
-        with BatchLoader(
-            reader if reader._opened.info.endless else range(len(reader)), rank=each, world_size=world_size, **settings
-        ) as loader:
+    for each in range(world_size) if rank is None else [rank]:
+        with BatchLoader(data, rank=each, world_size=world_size, **settings) as loader:
             if not len(loader):
-                raise ValueError(f"The view has {len(reader):,} samples, too few for one step. Check the settings.")
-            later, within = divmod(whole_number("--step", step), len(loader))
-            loader.set_epoch(whole_number("--epoch", epoch) + later)
-            result = {"epoch": loader.epoch, "step": within, "steps_per_epoch": len(loader)}
+                raise ValueError(f"The view has {len(data):,} samples, too few for one step. Check the settings.")
+            later_epochs, within = divmod(step, len(loader))
+            loader.set_epoch(epoch + later_epochs)
+            batch = {"epoch": loader.epoch, "step": within, "steps_per_epoch": len(loader)}
             samples += [{"index": at, "rank": each, "row": row} for row, at in enumerate(loader.sample_ids(within))]
-    return {**result, "samples": samples}
+    return {**batch, "samples": samples}

@@ -2,11 +2,7 @@
 
 import json
 import os
-import pty
 import shutil
-import subprocess
-import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -48,28 +44,6 @@ def test_the_summary(tmp_path):
     assert " ".join(result.stdout.split()).endswith("documents 1 tokens 4 skipped 1 empty 1 shards 1")
     summary = as_json("build", file, "-o", tmp_path / "out", "--on-error", "skip")
     assert (summary["tokens"], summary["shards_kept"], summary["bad_records"][0]["line"]) == (4, 1, 3)
-
-
-@pytest.mark.slow
-def test_a_terminal_gets_a_progress_bar(tmp_path):
-    ours, theirs = pty.openpty()
-    arguments = [
-        sys.executable,
-        "-m",
-        "guideloom",
-        "build",
-        jsonl(tmp_path / "a.jsonl", prose(99)),
-        "-o",
-        tmp_path / "o",
-    ]
-    with subprocess.Popen(arguments, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}):
-        os.close(theirs)
-        shown = b""
-        with suppress(OSError):
-            while data := os.read(ours, 4096):
-                shown += data
-    os.close(ours)
-    assert b"Building" in shown and b"kB" in shown and b"0:00:00" in shown
 
 
 @pytest.mark.slow
@@ -134,6 +108,11 @@ def test_a_terminal_without_unicode(tmp_path):
             lambda s: gl.PackedDataset(s, 64, shift_labels=True, overflow="truncate"),
             True,
             "--view packed --sequence-length 64 --overflow truncate --shuffle --seed 5",
+        ),
+        (
+            lambda s: gl.PaddedDataset(s, 64, shift_labels=False),
+            True,
+            "--view padded --sequence-length 64 --shuffle --seed 5",
         ),
     ],
 )

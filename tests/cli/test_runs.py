@@ -1,7 +1,6 @@
 """Questions about a recipe's run."""
 
 import json
-import random
 import tracemalloc
 from itertools import islice
 
@@ -9,10 +8,7 @@ import pytest
 from support import cli
 
 import guideloom as gl
-from guideloom._ingest.tokenizers._load import load_tokenizer
-from guideloom.corpus import search
-from guideloom.storage.shards._records import AllRecords
-from guideloom.views._stored import StoredView
+from guideloom._ingest.tokenizers import load_tokenizer
 
 RECIPE = """
 version: 2
@@ -93,26 +89,6 @@ def test_find_says_what_the_loss_left_out(tmp_path):
     assert "leaves out 4 of its 6 tokens" in text and "sample 0" in text
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["bytes", "openai-community/gpt2", "google-bert/bert-base-uncased"])
-def test_any_piece_of_a_text_is_found_whatever_its_tokens(tmp_path, name):
-    rng, words = (
-        random.Random(0),
-        ["the", "there", "weaver", "unweaving", "é", "naïve", "织布机", "🧵", "1234", ".", "\n"],
-    )
-    texts = ["".join(rng.choice(words) + rng.choice(["", " ", " "]) for _ in range(25)) for _ in range(30)]
-    gl.corpus.build(iter(texts), tmp_path, tokenizer=name, eos_token="[SEP]" if "bert" in name else None)
-    tokenizer, storage = load_tokenizer(name), gl.open_storage(tmp_path)
-    ids = [document["tokens"].tolist() for document in gl.DocumentDataset(storage)]
-    texts, spellings = list(map(tokenizer.decode, ids)), tokenizer.spellings()
-    tokenizer.spellings = lambda: spellings
-    for length in (1, 2, 3, 5, 8, 13, 40) * 2:
-        text = rng.choice(texts)[rng.randrange(20) :][:length]
-        matches = list(search(AllRecords(storage._open_shards()), "", tokenizer, text, ("loss_mask",), lambda *_: None))
-        assert [match.record for match in matches] == [at for at, each in enumerate(texts) if text in each], text
-        assert all(text in tokenizer.decode(ids[match.record][match.start : match.stop]) for match in matches)
-
-
 def recipe(folder, **keys):
     (folder / "run.json").write_text(json.dumps({"version": 2, "shift_labels": True, "sequence_length": 8, **keys}))
     return "run.json"
@@ -150,9 +126,9 @@ def test_find_decodes_and_traces_only_what_lies_near_the_text(tmp_path, monkeypa
     gl.corpus.build(iter(["hay " * 50_000 + "a needle"]), tmp_path / "stack")
     run = recipe(tmp_path, sources={"a": "stack"}, weights={"a": 1}, num_samples=25_001)
     kind, decoded, traced = type(load_tokenizer("bytes")), [], []
-    decode, trace = kind.decode, StoredView.trace_records
+    decode, trace = kind.decode, gl.Trace.__init__
     monkeypatch.setattr(kind, "decode", lambda self, ids: decoded.append(len(ids)) or decode(self, ids))
-    monkeypatch.setattr(StoredView, "trace_records", lambda *given: traced.append(1) or trace(*given))
+    monkeypatch.setattr(gl.Trace, "__init__", lambda *given: traced.append(1) or trace(*given))
     (document,) = ask(tmp_path, "find", run, "needle")["documents"]
     assert (document["start"], [each["whole"] for each in document["seen"]]) == (200_002, [True])
     assert sum(decoded) < 10_000 and len(traced) < 10

@@ -12,7 +12,6 @@ from guideloom._core import Ints, cut_evenly, in_parallel, running_total, usable
 from guideloom._ingest.tokenizers import IdsOnly
 from guideloom._io import run
 from guideloom.errors import SchemaError
-from guideloom.storage._tokenizer import stored_tokenizer
 from guideloom.storage.formats import token_field
 from guideloom.storage.looking._needles import Needle, Vocabulary
 from guideloom.storage.reading import Decoder, Part, parts_of, read_part
@@ -37,7 +36,7 @@ class Scan:
 
     def __init__(self, decoder: Decoder, tokenizer: Any) -> None:
         table = decoder.shards.table
-        found = stored_tokenizer(decoder.location, table.schema.attributes, tokenizer)
+        found = decoder.tokenizer(tokenizer)
         if found is None or isinstance(found, IdsOnly) or table.schema.kind == "documents":
             raise SchemaError(
                 f"{decoder.path} does not say how it becomes text. For tokens, give --tokenizer, or in Python "

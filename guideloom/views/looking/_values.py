@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._core import is_float
-from guideloom.cli._display import counted
+from guideloom.storage.looking import counted
 
 FEW = 16  # The most values, or bytes, that are shown as they are.
 
 
-class _Words:
+class _Placeholder:
     """Stands for a value, and so is printed without quotes."""
 
     def __init__(self, text: str) -> None:
@@ -21,18 +21,18 @@ class _Words:
         return f"<{self._text}>"
 
 
-def described(value: Any, within: tuple[int, ...] = ()) -> Any:
+def abridged(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Return a record with descriptions in place of its bytes and arrays."""
     if isinstance(value, bytes | bytearray | memoryview):
-        return _Words(f"{counted(len(value), 'byte')}: {bytes(value[:FEW])!r}{'...' if len(value) > FEW else ''}")
+        return _Placeholder(f"{counted(len(value), 'byte')}: {bytes(value[:FEW])!r}{'...' if len(value) > FEW else ''}")
     if isinstance(value, np.ndarray):
-        return _Words(f"{value.dtype} array of shape {value.shape}{_contents(value)}")
+        return _Placeholder(f"{value.dtype} array of shape {value.shape}{_contents(value)}")
     if type(value) not in (dict, list, tuple) or id(value) in within:  # A pickled record can contain itself.
         return value
     within = (*within, id(value))
     if isinstance(value, dict):
-        return {key: described(item, within) for key, item in value.items()}
-    return type(value)(described(item, within) for item in value)
+        return {key: abridged(item, within) for key, item in value.items()}
+    return type(value)(abridged(item, within) for item in value)
 
 
 def _contents(array: NDArray[Any]) -> str:

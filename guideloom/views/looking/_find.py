@@ -1,0 +1,58 @@
+"""`view.find()`: the samples or positions that hold a text, worked out without replaying the run."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+
+from guideloom._io import run
+from guideloom.errors import SchemaError
+from guideloom.storage.looking import DatasetUse, Hits, Query, TextMatch, find_hits
+from guideloom.views._open_view import OpenView, Sought
+from guideloom.views.looking._routes import first_equal, leaves, named_children, outermost_mix
+from guideloom.views.looking._until import Until, position_until
+
+
+def find_in_view(view: OpenView, query: Query, until: Until) -> Hits:
+    if until is not None and not view.info.endless:
+        raise ValueError("until needs a mix, since only a mix has its own order. Leave it out to search all samples.")
+    stop = position_until(until, view.info)
+    noun = "position" if view.info.endless else "sample"
+    return find_hits(query, _dataset_uses(view), partial(_sightings, view, stop), noun, stop)
+
+
+def _dataset_uses(view: OpenView) -> list[DatasetUse]:
+    mix = outermost_mix(view)
+    children = named_children(mix) if mix else [(None, view)]
+    found = [(source, leaf) for source, child in children for leaf in leaves(child)]
+    uses = [DatasetUse(leaf.decoder, source, leaf.masks) for source, leaf in found if leaf.decoder]
+    if not uses:
+        raise SchemaError("This view reads no storage, so it has no stored text to search. Build a dataset of it.")
+    if unsearched := list(dict.fromkeys(source for source, leaf in found if not leaf.decoder)):
+        where = f"the sources {unsearched}" if mix else "this view"
+        warnings.warn(f"Only storages are searched, so the sequences in {where} are not.", stacklevel=4)
+    return uses
+
+
+def _sightings(view: OpenView, stop: int, use: DatasetUse, match: TextMatch, most: int) -> tuple[list[int], list[bool]]:
+    """Return the first `most` samples before `stop` that hold any of a match's tokens, and which hold a whole text.
+
+    `view.find` may give too many samples, and traces decide. A sample that comes in many passes is traced once.
+    """
+    sought = Sought(use.decoder.path, match.record, match.spans, use.source)
+    lengths = match.spans[:, 1] - match.spans[:, 0]
+    positions: list[int] = []
+    whole: list[bool] = []
+    first = 0
+    while wanted := most - len(positions):
+        found = view.find(sought, range(first, stop), wanted)
+        traced, inverse = np.unique(first_equal(view, found), return_inverse=True)
+        held = [sought.rows_in(run(view.trace(position))) for position in found[traced].tolist()]
+        holds_any = np.array([rows.any() for rows in held], bool)[inverse]
+        holds_all = np.array([(rows == lengths).any() for rows in held], bool)[inverse]
+        positions += found[holds_any].tolist()
+        whole += holds_all[holds_any].tolist()
+        if len(found) < wanted:
+            break
+        first = int(found[-1]) + 1
+    return positions, whole

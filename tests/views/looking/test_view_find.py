@@ -1,0 +1,168 @@
+"""`view.find()`, and the argument `until`."""
+
+import json
+import random
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+from support import cli
+
+import guideloom as gl
+
+pytestmark = pytest.mark.filterwarnings("ignore:The map on source")
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    rng, folder = random.Random(0), tmp_path_factory.mktemp("searched")
+    texts = {}
+    for name in ("one", "two"):
+        texts[str(folder / name)] = ["".join(rng.choices("abc", k=rng.randint(2, 20))) for _ in range(10)]
+        gl.corpus.build(iter(texts[str(folder / name)]), folder / name)
+    return texts, *map(gl.open_storage, texts)
+
+
+def named(source, sample):
+    return {"source": source}
+
+
+def brute_force(view, texts, documents, stop, is_mix):
+    """Go through all samples. In a mix, a map on each source makes its samples say where they come from."""
+    expected = {}
+    with view.sync_reader() as reader:
+        for position in range(stop):
+            source = reader.read_batch([position])["source"][0] if is_mix else None
+            for part in reader.trace(position):
+                for item, text in enumerate(texts):
+                    for match in re.finditer(f"(?={text})", documents[part.path][part.record]):
+                        held = min(match.start() + len(text), part.start + part.length) - max(match.start(), part.start)
+                        if held > 0:
+                            seen = expected.setdefault((item, source, part.path, part.record), {})
+                            seen[position] = seen.get(position) or held == len(text)
+    return {key: list(seen.items()) for key, seen in expected.items()}
+
+
+def random_views(rng, one, two):
+    """Yield views, each with an `until` and whether it has sources."""
+    some = one.take(rng.choices(range(10), k=8))
+    windows = partial(gl.CausalLMDataset, sequence_length=4, shift_labels=rng.random() < 0.5)
+    packs = partial(gl.PackedDataset, sequence_length=8, shift_labels=True, overflow=rng.choice(["split", "truncate"]))
+    padded = partial(gl.PaddedDataset, max_length=8, shift_labels=True)
+    make = rng.choice([windows, packs, padded, gl.DocumentDataset, partial(gl.StreamDataset, sequence_length=5)])
+    yield gl.ConcatDataset([gl.Subset(make(some), [2, 0, 2]), make(two).map(dict)]), None, False
+    yield gl.train_validation_split(make(one), 0.3, by=rng.choice(["sample", "document"]))[0], None, False
+    make = rng.choice([windows, packs])
+    sources = {name: make(data).map(partial(named, name)) for name, data in {"all": one, "some": some}.items()}
+    mix = gl.MixedDataset(sources, {"all": 2, "some": 1}, num_samples=15, seed=rng.randrange(99), max_sequence_length=8)
+    mix = mix.amend(4, append={"all": make(two).map(partial(named, "all"))}, allow_repeats=True)
+    mix = mix.amend(9, exclude={"all": np.arange(10) % 3 == 0}, skip=2)
+    mix = mix.amend(12, sequence_length=8) if make is windows else mix
+    yield mix, 40, True
+    yield gl.Subset(mix.map(dict), range(3, 14, 2)), None, True
+    nested = gl.MixedDataset({"inner": mix.map(partial(named, "inner"))}, {"inner": 1}, num_samples=9)
+    yield nested, 20, True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_hits_are_those_of_brute_force(corpus, seed):
+    documents, one, two = corpus
+    rng = random.Random(seed)
+    for view, until, is_mix in random_views(rng, one, two):
+        texts = ["".join(rng.choices("abc", k=length)) for length in (3, 4)]
+        hits = view.find(texts, until)
+        found = {(h.item, h.source, h.path, h.record): list(zip(h.positions, h.whole, strict=True)) for h in hits}
+        assert len(found) == len(hits)
+        expected = brute_force(view, texts, documents, until or len(view), is_mix)
+        assert {key: seen for key, seen in found.items() if seen} == expected
+        assert all(hit.positions for hit in hits[: len(expected)])
+        assert all(texts[hit.item] == documents[hit.path][hit.record][hit.start : hit.stop] for hit in hits)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A recipe whose two sources share a dataset, and its mix."""
+    folder = tmp_path_factory.mktemp("shared")
+    gl.corpus.build((f"Page {n} has <i>a needle." for n in range(6)), folder / "pages")
+    gl.open_storage(folder / "pages").take([1, 2]).save(folder / "best")
+    gl.open_storage(folder / "pages").take(range(5)).save(folder / "most")
+    keys = {"sources": {"best": "best", "most": "most"}, "weights": {"best": 1, "most": 1}, "num_samples": 10}
+    (folder / "run.json").write_text(
+        json.dumps({"version": 2, "view": "packed", "sequence_length": 32, "shift_labels": True, **keys})
+    )
+    return folder / "run.json", gl.load_recipe(folder / "run.json")
+
+
+def test_a_document_that_two_sources_share_is_a_hit_of_each_and_is_shown_once(run):
+    recipe, mix = run
+    best, most = hits = mix.find("Page 1")
+    assert (best.source, best.positions) == ("best", mix.positions_of("best", 1))
+    assert (most.source, most.positions) == ("most", mix.positions_of("most", 1))
+    (document,) = hits.to_dict()["documents"]
+    assert [each["position"] for each in document["seen"]] == sorted(best.positions + most.positions)
+    assert hits.to_dict() == json.loads(cli("find", recipe, "Page 1", "--json").stdout)
+    assert f"{hits}\n" == cli("find", recipe, "Page 1").stdout
+    assert mix.find("Page 5") == [] and mix.find("Page 5", unselected=True).not_selected == 1
+    limited = mix.find("needle", limit=2, times=1)
+    assert ({hit.record for hit in limited}, limited.total, {len(hit.positions) for hit in limited}) == ({0, 1}, 5, {1})
+
+
+def test_steps_are_the_loaders(run):
+    _, mix = run
+    loader = gl.BatchLoader(mix, local_batch_size=2, rank=1, world_size=2)
+    hits = mix.find("<i>a needle", 20).with_steps(loader)
+    steps = {position: place.step for hit in hits for position, place in zip(hit.positions, hit.steps, strict=True)}
+    assert [steps[position] for position in range(20)] == [
+        *[0] * 4,
+        *[1] * 4,
+        None,
+        None,
+        *[2] * 4,
+        *[3] * 4,
+        None,
+        None,
+    ]
+    assert "in no step, by drop_last" in str(hits) and "step 0, rank 1, row 0" in hits._repr_html_()
+    with pytest.raises(ValueError, match="Only the hits of a mix"):
+        mix.sources["best"].find("needle").with_steps(loader)
+
+
+def test_until_is_a_position_a_state_or_a_file(corpus, tmp_path):
+    _, one, two = corpus
+    mix, other = (gl.MixedDataset({"a": gl.DocumentDataset(data)}, {"a": 1}, num_samples=10) for data in (one, two))
+    with gl.BatchLoader(mix, local_batch_size=3) as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    trainer = {"stateful_callbacks": {"GuideLoomPosition": {"attributes": {"position": state}}}}
+    (tmp_path / "trainer_state.json").write_text(json.dumps(trainer))
+    for until in (3, "3", state, trainer, tmp_path, str(tmp_path / "trainer_state.json")):
+        assert mix.find("a", until).until == mix.describe(until).samples == 3
+    assert not any(hit.positions for hit in mix.find("a", 0))
+    with pytest.raises(gl.CheckpointError, match="another run"):
+        other.find("a", state)
+    (tmp_path / "other.json").write_text("[]")
+    with pytest.raises(gl.CheckpointError, match="holds no loader's state"):
+        mix.find("a", tmp_path / "other.json")
+    with pytest.raises(ValueError, match="until needs a mix"):
+        gl.DocumentDataset(one).find("a", 3)
+
+
+def test_sequences_are_not_passed_over_in_silence(corpus):
+    own = gl.SequenceDataset(["abc"])
+    with pytest.raises(gl.SchemaError, match="reads no storage"):
+        own.find("a")
+    mix = gl.MixedDataset({"own": own, "stored": gl.DocumentDataset(corpus[1])}, {"own": 1, "stored": 1}, num_samples=4)
+    with pytest.warns(UserWarning, match=r"sources \['own'\]") as caught:
+        assert {hit.source for hit in mix.find("a")} == {"stored"}
+    assert caught[0].filename == __file__
+
+
+def test_a_sample_that_comes_in_many_passes_is_traced_once(corpus, monkeypatch):
+    documents, one, _ = corpus
+    mix = gl.MixedDataset({"a": gl.DocumentDataset(one.take([0, 1]))}, {"a": 1}, num_samples=2000)
+    traces, make = [], gl.Trace.__init__
+    monkeypatch.setattr(gl.Trace, "__init__", lambda *given: traces.append(1) or make(*given))
+    hit = mix.find(documents[one.storage_dir][0])[0]
+    assert len(hit.positions) == 1000 and 0 < len(traces) < 10
