@@ -25,5 +25,3 @@ from guideloom.views._sequences import (
 )
 from guideloom.views._stored import OpenStorageView
 from guideloom.views._view import View, shared_reader
-
-StoredView = OpenStorageView  # OLD: until the other packages have switched.

@@ -4,5 +4,5 @@ Nothing here knows a particular view. The keys follow from the views' fields and
 _migration.py names views, since it keeps what release 0.2.0 meant by a file.
 """
 
-from guideloom.views.recipes._reading import load_recipe, read_recipe
+from guideloom.views.recipes._reading import load_recipe
 from guideloom.views.recipes._writing import save_recipe

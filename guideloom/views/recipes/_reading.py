@@ -57,11 +57,7 @@ def load_recipe(
         return import_function(name)
 
     function_named = imported if flag("import_functions", import_functions) else cache(UnimportedFunction)
-    return read_recipe(path, function_named, storage_options)
-
-
-def read_recipe(path: PathLike, function: Callable[[str], Any], storage_options: Mapping[str, Any] | None) -> View[Any]:
-    reader = _Reader(local_file(path), function, storage_options)
+    reader = _Reader(local_file(path), function_named, storage_options)
     with reader.at():
         return reader.recipe()
 
