@@ -12,7 +12,7 @@ import xxhash
 
 from guideloom._core import Ints
 from guideloom._ingest.files import RECORDS, find_files, is_named_like, open_bytes, open_text, why_not_text
-from guideloom._ingest.tokenizers import Encoder
+from guideloom._ingest.tokenizers import UserTokenizer
 from guideloom._io import Url
 from guideloom.config._text_tokens import blocks_of, encoded_pieces, pieces_of
 from guideloom.errors import CheckpointError, RecordError
@@ -39,14 +39,14 @@ class TextSource:
                 "the packed file goes on with load_state_dict(state, strict=False)."
             )
         self._encoding = encoding
-        self._encoder = Encoder(tokenizer, prefer_encode=True)
+        self._user_tokenizer = UserTokenizer(tokenizer, prefer_encode=True)
 
     def blocks(self, size: int, start: CursorState) -> Iterator[tuple[Ints, CursorState]]:
         """Yield `size + 1` ids at every `size`-th id from a position on, each with the position after it."""
         character, skip = start
         is_empty = True
         with closing(self._text_parts(character)) as parts:
-            for block in blocks_of(encoded_pieces(parts, self._encoder.encode, character), size, skip):
+            for block in blocks_of(encoded_pieces(parts, self._user_tokenizer.encode, character), size, skip):
                 is_empty = False
                 yield block
         if is_empty and any(start):
@@ -62,7 +62,9 @@ class TextSource:
         return {
             "text_bytes": self.file.size or 0,
             "text_fingerprint": xxhash.xxh3_64_hexdigest(text.encode()),
-            "tokenizer_fingerprint": xxhash.xxh3_64_hexdigest(self._encoder.encode(text).astype("<i8").tobytes()),
+            "tokenizer_fingerprint": xxhash.xxh3_64_hexdigest(
+                self._user_tokenizer.encode(text).astype("<i8").tobytes()
+            ),
         }
 
     @cached_property

@@ -10,6 +10,7 @@ from guideloom.loader._place import BatchPlace
 from guideloom.loader._reprs import source_repr
 from guideloom.loader._settings import BatchSettings
 from guideloom.loader._stats import LoaderStats, WaitMeter
+from guideloom.loader._step_checks import check_steps
 from guideloom.loader.engine import (
     BatchFinisher,
     CursorState,
@@ -17,7 +18,6 @@ from guideloom.loader.engine import (
     NotGiven,
     OpenedDataset,
     ResumableBatches,
-    check_offset,
     check_ranks,
     ignored_seed_flaws,
     resolve_ranks,
@@ -217,13 +217,11 @@ class BatchLoader(EpochLoader):
     # The hooks of `EpochLoader`.
 
     def _epoch_batches(self, epoch: int, start: CursorState) -> ResumableBatches:
-        _check_has_a_step(self._epoch_steps())
         steps = self._epoch_steps(*start)
-        check_offset(epoch, steps.offset, steps.length)
+        check_steps(self._source_info(), epoch, steps)
         total = steps.total
         if not total:
             return
-        _check_lengths_change_between_steps(self._source_info(), epoch, steps)
         settings = self._batch_settings
         maker = settings.batch_maker(self._opened_dataset)
         made = run_epoch(maker, steps, self._bound_order(), self._seed, epoch, settings.workers, self._batch_finisher())
@@ -317,23 +315,3 @@ class BatchLoader(EpochLoader):
         permutation = self._bound_order().permutation(self._seed, epoch, self._opened_dataset.lengths)
         indices: list[int] = permutation(steps.positions(step, step + 1)).tolist()
         return indices
-
-
-def _check_has_a_step(steps: EpochSteps) -> None:
-    if not steps.length:
-        raise ValueError("The dataset has no samples. If it is a stream, is sequence_length longer than the data?")
-    if not steps.total:
-        raise ValueError(
-            f"The dataset has {steps.length:,} samples, fewer than one global batch of {steps.batch_size:,} x "
-            f"{steps.world_size:,} ranks. Lower local_batch_size, or pass drop_last=False."
-        )
-
-
-def _check_lengths_change_between_steps(info: Info, epoch: int, steps: EpochSteps) -> None:
-    for position in info.resized_at if info.endless else ():
-        offset = position - epoch * steps.length
-        if steps.offset < offset < steps.length and (offset - steps.offset) % steps.global_batch:
-            raise ValueError(
-                f"The mix's sequence_length changes at position {position:,}, which lies within a step of "
-                f"{steps.global_batch:,} samples. Amend it at a position where a step begins."
-            )

@@ -12,7 +12,7 @@ from guideloom.loader import DEFAULT_SEED, BatchLoader, LoaderControl
 from guideloom.loader.engine import BatchFinisher, EpochSetter
 from guideloom.pytorch._model_arguments import with_model_arguments
 from guideloom.pytorch._process_groups import ranks_in
-from guideloom.pytorch._tensors import choose_device, pinned, place, to_tensors
+from guideloom.pytorch._tensors import choose_device, on_device, pinned, to_tensors
 from guideloom.views.order import Order
 
 
@@ -99,9 +99,9 @@ class StatefulDataLoader(BatchLoader):
         device = choose_device(self._device)
         if self._adds_model_arguments and LoaderControl(self).info.samples.shifted is False:
             batches = with_model_arguments(batches)
-        return batches if device.type == "cpu" else _placed(batches, device)
+        return batches if device.type == "cpu" else _moved_to(batches, device)
 
 
-def _placed(batches: Generator[Any, None, None], device: torch.device) -> Generator[Any, None, None]:
+def _moved_to(batches: Generator[Any, None, None], device: torch.device) -> Generator[Any, None, None]:
     with closing(batches):
-        yield from place(batches, device)
+        yield from on_device(batches, device)

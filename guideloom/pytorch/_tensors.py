@@ -100,7 +100,7 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def place(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
+def on_device(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     """Move batches to a device. On CUDA, each is copied on a side stream while the batch before is in use."""
     if device.type != "cuda":
         return (_move(batch, device) for batch in batches)

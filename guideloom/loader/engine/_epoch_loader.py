@@ -177,13 +177,14 @@ class EpochLoader(ABC):
         If the data, the view or the order's settings differ from the saved ones, the position means other samples.
         That is an error or, if `strict` is False, a warning.
         """
-        saved, data = check_state(state, self.state_dict()), self._source_info()
-        position = position_of("state", saved, in_any_order=True) if data and data.endless else None
-        check_restore(saved, self._settings_to_compare(saved), data, position, flag("strict", strict))
-        if data:
+        saved = check_state(state, self.state_dict())
+        info = self._source_info()
+        position = position_of("state", saved, in_any_order=True) if info and info.endless else None
+        check_restore(saved, self._settings_to_compare(saved), info, position, flag("strict", strict))
+        if info:
             if saved["observation_offset"] and lightning_resumes_within_an_epoch():
                 check_global_batch(saved, self._global_batch())
-            saved["epoch"], saved["observation_offset"] = position_in(saved, data)
+            saved["epoch"], saved["observation_offset"] = position_in(saved, info)
         self._restore_state(saved, strict)
         self._is_restored = True
 

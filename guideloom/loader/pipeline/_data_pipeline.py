@@ -5,7 +5,7 @@ from itertools import islice, tee
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from guideloom._core import cut, flag, groups, whole_number
-from guideloom._ingest.tokenizers import Encoder
+from guideloom._ingest.tokenizers import UserTokenizer
 from guideloom.loader._reprs import source_repr
 from guideloom.loader.engine import (
     CursorState,
@@ -114,7 +114,7 @@ class DataPipeline(StreamLoader):
         self._seed_is_given = not isinstance(seed, NotGiven)
         self._given_ranks = check_ranks(rank, world_size)
         self._collate = RowCollator(
-            encoder=None if tokenizer is None else Encoder(tokenizer),
+            tokenizer=None if tokenizer is None else UserTokenizer(tokenizer),
             max_length=whole_number("max_length", max_length, 1),
             ids_only=mode == "lm" and label_column is None,
             text_column=text_column,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._core import Ints, as_array, is_float, pad
-from guideloom._ingest.tokenizers import Encoder, as_ids
+from guideloom._ingest.tokenizers import UserTokenizer, as_ids
 from guideloom.errors import RecordError
 
 _INT32 = np.iinfo(np.int32)
@@ -18,7 +18,7 @@ _INT32 = np.iinfo(np.int32)
 class RowCollator:
     """Makes a batch of rows. The fields are `DataPipeline`'s arguments."""
 
-    encoder: Encoder | None
+    tokenizer: UserTokenizer | None
     max_length: int
     ids_only: bool
     text_column: str
@@ -33,10 +33,10 @@ class RowCollator:
         texts = {number: content for number, content in enumerate(ids) if isinstance(content, str)}
         text_lengths = {}  # By row, the number of ids before a text was cut.
         if texts:
-            if self.encoder is None:
+            if self.tokenizer is None:
                 raise RecordError("The source has text, so the pipeline needs a tokenizer.")
-            for number, encoded in zip(texts, self.encoder.encode_batch(list(texts.values())), strict=True):
-                ids[number], text_lengths[number] = self.encoder.truncated(encoded, self.max_length), len(encoded)
+            for number, encoded in zip(texts, self.tokenizer.encode_batch(list(texts.values())), strict=True):
+                ids[number], text_lengths[number] = self.tokenizer.truncated(encoded, self.max_length), len(encoded)
         padded = self._padded(ids, self.pad_id)
         if padded.min() < _INT32.min or padded.max() > _INT32.max:
             raise RecordError(f"Token ids must fit 32 bits, but they range from {padded.min():,} to {padded.max():,}.")
@@ -80,8 +80,8 @@ class RowCollator:
     def _labels(self, rows: list[Any], text_lengths: dict[int, int]) -> NDArray[Any]:
         labels = [self._label(row) for row in rows]
         for number, length in text_lengths.items():
-            if self.encoder and labels[number].shape == (length,):  # A label for each token: cut as the ids were.
-                labels[number] = self.encoder.truncated(labels[number], self.max_length)
+            if self.tokenizer and labels[number].shape == (length,):  # A label for each token: cut as the ids were.
+                labels[number] = self.tokenizer.truncated(labels[number], self.max_length)
         if len({label.ndim for label in labels}) > 1:
             raise RecordError(f"The column {self.label_column!r} has a number in some rows and a list in others.")
         # Python's floats have become float32. NumPy's floats keep their type, and integers beside them take it.
