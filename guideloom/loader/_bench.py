@@ -1,5 +1,6 @@
 """`bench`: timing a loader on a user's own data, with each backend and several worker settings."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +72,9 @@ def bench(
     """
     batch_size = whole_number("batch_size", batch_size, 1)
     cold = flag("cold", cold)
+    for name, duration in (("step_seconds", step_seconds), ("seconds", seconds or 0)):
+        if not isinstance(duration, Real) or not 0 <= duration < math.inf:
+            raise ValueError(f"{name} must be a number from 0 up, not {duration!r}.")
     if isinstance(data, Storage):
         spec = spec_of(data)
         is_remote = spec.location.is_url

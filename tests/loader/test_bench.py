@@ -26,3 +26,5 @@ def test_mistakes(tmp_path):
         gl.bench(view, sequence_length=8)
     with pytest.raises(ValueError, match="batch_size"):
         gl.bench(view, batch_size=0)
+    with pytest.raises(ValueError, match="seconds must"):
+        gl.bench(view, seconds=float("nan"))

@@ -76,11 +76,8 @@ def _root(path: str, file: InputFile) -> str:
 
 def _names_from_root(root: str, file: InputFile) -> list[str]:
     """Return the names that lead from the root to a file."""
-    return (
-        printable_name(os.path.abspath(file.path if file.url else file.address)[len(root) :])
-        .strip(os.sep)
-        .split(os.sep)
-    )
+    path = os.path.abspath(file.path if file.url else file.address)
+    return printable_name(path[len(root) :]).strip(os.sep).split(os.sep)
 
 
 def _suffix(file: InputFile) -> str:
