@@ -17,7 +17,7 @@ from guideloom.cli._options import (
     storage_options_from,
     undecoded_storage,
 )
-from guideloom.cli._recipe import Recipe, is_recipe
+from guideloom.cli._recipe import is_recipe, recipe_from
 
 
 def verify(
@@ -25,7 +25,7 @@ def verify(
 ) -> None:
     """Check every byte of a dataset, or of a recipe's, and list each problem. The status is 1 if there is one."""
     options = storage_options_from(storage_options)
-    paths = list(Recipe(dataset, storage_options).datasets()) if is_recipe(dataset) else [dataset]
+    paths = recipe_from(dataset, storage_options).describe().datasets if is_recipe(dataset) else [dataset]
     results = [guideloom.verify(path, columns_dir=columns_dir, storage_options=options) for path in paths]
     problems = [problem for result in results for problem in result]
     if as_json:
