@@ -7,6 +7,7 @@ A check is called as `check(name, value)`. It raises an error that names the arg
 Checks run again in `dataclasses.replace`, so a check must accept what it returns.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, fields
 from enum import Enum, auto
@@ -102,6 +103,20 @@ def fields_of(kind: type) -> tuple[Setting, ...]:
 def settings_of(kind: type) -> list[Setting]:
     """Return the fields of a dataclass that are not internal."""
     return [setting for setting in fields_of(kind) if Mark.INTERNAL not in setting.marks]
+
+
+class PlainSignature:
+    """As a class's `__signature__`, has `help` show plain types: no checks, no marks and no internal fields."""
+
+    def __get__(self, _: object, kind: type) -> inspect.Signature | None:
+        if "__dataclass_fields__" not in vars(kind):
+            return None  # Python then looks at `__init__`.
+        types = get_type_hints(kind)
+        shown = {setting.name for setting in settings_of(kind)}
+        parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+        return inspect.Signature(
+            [each.replace(annotation=types[each.name]) for each in parameters if each.name in shown]
+        )
 
 
 def _setting(field: Field[Any], annotation: Any) -> Setting:

@@ -1,7 +1,7 @@
 """`FrozenValue`: a frozen dataclass whose fields give its checks, its equality and its repr."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import FrozenInstanceError, dataclass, is_dataclass
 from itertools import islice
 from types import BuiltinMethodType, MethodType
 from typing import Any
@@ -32,6 +32,9 @@ class FrozenValue:
 
     def __post_init__(self) -> None:
         """Check each field, and keep a frozen copy of it."""
+        kind: Any = type(self)
+        if _is_decorated(kind) and kind.__setattr__ is not _refuse_assignment:
+            kind.__setattr__ = _refuse_assignment  # `dataclass` forbids this in the class, and names no way out.
         for setting in fields_of(type(self)):
             value = getattr(self, setting.name)
             for check in setting.checks:
@@ -61,9 +64,23 @@ class FrozenValue:
         return call_text(type(self).__name__, self, settings_of(type(self)), levels)
 
 
+def _is_decorated(kind: type) -> bool:
+    """Say whether a class is a dataclass itself. A mere subclass of one may have state that its fields do not show."""
+    return "__dataclass_fields__" in vars(kind)
+
+
+def _refuse_assignment(self: Any, name: str, value: Any) -> None:
+    if name in self.__dataclass_fields__ or _is_decorated(type(self)):
+        raise FrozenInstanceError(
+            f"A view cannot be changed, so {name} cannot be assigned. Make another view, such as "
+            f"dataclasses.replace(view, {name if name in self.__dataclass_fields__ else 'FIELD'}=...)."
+        )
+    object.__setattr__(self, name, value)
+
+
 def _fields_key(value: Any) -> Any:
-    if "__dataclass_fields__" not in vars(type(value)):
-        return id(value)  # A subclass that is no dataclass may have state that its fields do not show.
+    if not _is_decorated(type(value)):
+        return id(value)
     keys = []
     for setting in fields_of(type(value)):
         field = getattr(value, setting.name)

@@ -29,7 +29,7 @@ from guideloom.views._mapped import OpenMap
 from guideloom.views._open_view import OpenView, refuse_flaws
 from guideloom.views._readers import AsyncViewReader, ViewReader, checked_sample_indices
 from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
-from guideloom.views._settings import Mark, settings_of
+from guideloom.views._settings import Mark, PlainSignature, settings_of
 from guideloom.views._tree import children_by_field, with_children
 from guideloom.views._value import FrozenValue, brief, call_text, field_text
 
@@ -60,6 +60,7 @@ class View(FrozenValue, ABC, Generic[T]):
     recipe_tag: ClassVar[str | None] = None
     """The name of this kind of view in recipes, such as "packed". None if a recipe cannot hold it."""
 
+    __signature__ = PlainSignature()
     _described_as: ClassVar[str] = ""
     _splits_through_children: ClassVar[bool] = False  # Whether its parts are the same view of its children's parts.
 

@@ -131,6 +131,29 @@ def test_a_variant_is_checked_and_has_its_own_reader(storage):
         replace(gl.PaddedDataset(storage, 4, shift_labels=False, columns="label"), fields={"label": "input"})
 
 
+def test_an_assignment_names_the_way_out(storage):
+    with pytest.raises(FrozenInstanceError, match=r"dataclasses.replace\(view, sequence_length=\.\.\.\)"):
+        windows(storage).sequence_length = 32
+
+
+def test_a_users_subclass_may_have_attributes_and_then_compares_by_identity(storage):
+    class Named(gl.DocumentDataset):
+        def __init__(self, storage, name):
+            super().__init__(storage)
+            self.name = name
+
+    gl.DocumentDataset(storage)
+    one, other = Named(storage, "one"), Named(storage, "other")
+    assert one != other and len(one) == 8 and list(inspect.signature(Named).parameters) == ["storage", "name"]
+    with pytest.raises(FrozenInstanceError):
+        one.storage = storage
+
+
+def test_help_shows_plain_arguments():
+    assert "sequence_length: int, *, shift_labels: bool | None = None" in str(inspect.signature(gl.CausalLMDataset))
+    assert not [name for name in inspect.signature(gl.MixedDataset).parameters if name.startswith("_")]
+
+
 def test_a_variant_keeps_the_flaws_of_its_recipe(folder):
     (folder / "old.yaml").write_text("{path: data, sequence_length: 4}")
     view = replace(gl.load_recipe(folder / "old.yaml"), sequence_length=2)
