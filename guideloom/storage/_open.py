@@ -77,10 +77,6 @@ def open_storage(
     return storage_from(replace(spec, columns_dir=columns, storage_options=options, chosen=chosen))
 
 
-def open_undecoded(path: PathLike, **options: Any) -> Any:  # OLD
-    return open_storage(path, decode=False, **options)  # OLD
-
-
 def _table_at(location: Location, layout: str | None, dtype: DTypeLike | None, backend: Backend | None) -> ShardTable:
     with closing(open_at(location, layout, dtype, backend)) as shards:
         return shards.table

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, SupportsIndex, TypeVar, overload
 
@@ -82,10 +81,6 @@ class Storage(Generic[In, Out]):
     def read_interface(self) -> Backend | None:
         """The backend that was given to read the files, or None if the default is used."""
         return self._spec.backend
-
-    @read_interface.setter  # OLD
-    def read_interface(self, backend: Backend | None) -> None:  # OLD
-        self._spec, self._kept_open = replace(self._spec, backend=backend), KeptOpen()  # OLD
 
     @property
     def num_records(self) -> int:
@@ -312,28 +307,6 @@ class Storage(Generic[In, Out]):
         from guideloom.storage._reprs import storage_html
 
         return storage_html(self._spec)
-
-    # OLD: until the other packages use spec_of.
-    _kind: Any = property(lambda self: self._spec.kind)
-    _location: Any = property(lambda self: self._spec.location)
-    _dtype: Any = property(lambda self: self._spec.row_dtype)
-    _columns_dir: Any = property(lambda self: self._spec.columns_dir)
-    _encode: Any = property(lambda self: self._spec.encode)
-    _open: Any = property(lambda self: self._spec.open_decoder)
-    _open_shards: Any = property(lambda self: self._spec.open_shards)
-    _open_records: Any = property(lambda self: self._spec.open_records)
-    _described: Any = property(lambda self: self._spec.records_and_store)
-    _column_store: Any = property(lambda self: self._spec.column_store)
-    _list: Any = property(lambda self: self._spec.chosen.records)
-    _facts: Any = property(lambda self: self._spec.chosen.facts)
-    _made_by: Any = property(lambda self: self._spec.chosen.made_by)
-    _foreign: Any = property(
-        lambda self: (self._spec.layout, self._spec.dtype) if self._spec.is_foreign or self._spec.layout else None
-    )
-    _check: Any = property(
-        lambda self: self._spec.check, lambda self, check: setattr(self, "_spec", replace(self._spec, check=check))
-    )
-    # END OLD
 
 
 class Selection(Storage[Any, Out]):

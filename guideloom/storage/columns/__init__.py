@@ -42,7 +42,6 @@ else:
             "Database": "_database",
             "RecordColumns": "_record_columns",
             **dict.fromkeys(["JoinOptions", "join"], "_join"),
-            "Documents": "_record_columns",  # OLD
             **dict.fromkeys(["group", "summarize", "where"], "_queries"),
             **dict.fromkeys(["common_schema", "from_parquet", "table_of"], "_values"),
             **dict.fromkeys(["boolean_schema", "to_numpy", "to_parquet"], "_values"),

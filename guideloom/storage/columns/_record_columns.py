@@ -187,6 +187,3 @@ class RecordColumns:
         write_columns(
             self.store, common_schema([table]), lambda: (table.take(share.positions) for share in shares), how
         )
-
-
-Documents = RecordColumns  # OLD

@@ -166,6 +166,21 @@ def test_views_come_back_from_torchs_workers(tmp_path, start_method):
     assert_same(list(torch.utils.data.DataLoader(both, 4, collate_fn=list, **options)), [records, records])
 
 
+@pytest.mark.slow
+def test_views_reach_dasks_workers(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    records = [{"file": bytes([n]) * n} for n in range(1, 4)]
+    storage = stored(tmp_path / "data", records)
+
+    def keep(record):
+        yield {"file": record["file"], "is_view": isinstance(record["file"], memoryview)}
+
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "scheduler_port": 0, "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, worker_dashboard_address="127.0.0.1:0", **loopback) as cluster:
+        gl.corpus.write(storage, tmp_path / "copy", keep, scheduler=cluster.scheduler_address)
+    assert_same(gl.open_storage(tmp_path / "copy")[:], [record | {"is_view": True} for record in records])
+
+
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "parallel_method": "process"}])
 def test_batches_of_bytes(tmp_path, workers):
     records = [{"file": bytes([n]) * 100 * n, "label": n} for n in range(8)]

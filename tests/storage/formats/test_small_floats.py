@@ -133,7 +133,7 @@ def test_jax_arrays_go_in_and_a_jitted_function_takes_the_batches(tmp_path):
     pytest.importorskip("jax")
     program = """
         import pathlib, sys, jax, numpy as np, guideloom as gl
-        from storage_format.test_small_floats import NAMES, assert_same_bits, every_value, in_every_format
+        from storage.formats.test_small_floats import NAMES, assert_same_bits, every_value, in_every_format
         for name in NAMES:
             values = every_value(name)
             for storage in in_every_format(pathlib.Path(sys.argv[1], name), name, jax.numpy.asarray(values)):

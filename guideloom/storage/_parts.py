@@ -1,2 +1,0 @@
-# ruff: noqa
-from guideloom.storage.reading import Part, parts_of, read_part
