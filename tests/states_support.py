@@ -116,7 +116,7 @@ class RandomTrees:
             plan = self._leaf(self.rng.choice(list(SETTINGS)))
         steps = [("map", "first"), ("random_map", 3), ("map", None)]
         if kind == "leaf" or depth == 2:  # A mix cannot draw from a subset of a mix that has stages.
-            steps += [("subset", range(1, 7)), ("subset", [4, 0, 2, 5, 1, 3])]
+            steps += [("subset", range(5, -1, -1)), ("subset", [4, 0, 2, 5, 1, 3])]
         return plan | {"steps": self.rng.sample(steps, self.rng.choice([0, 0, 1, 2]))}
 
     def _leaf(self, kind):

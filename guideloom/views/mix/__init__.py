@@ -6,5 +6,4 @@ source stands at each position.
 """
 
 from guideloom.views.mix._mixed import MixedDataset, SourceReport
-from guideloom.views.mix._open_mix import mix_under, source_ids
-from guideloom.views.states import position_of  # OLD: until the command line has switched.
+from guideloom.views.mix._open_mix import source_ids

@@ -45,10 +45,6 @@ class Era:
         schedule = Mixture(counts_of(stages, num_samples), seed)
         return Era(Amendment(0), 0, num_samples, sources, schedule, stages, period=num_samples)
 
-    @property
-    def change(self) -> tuple[str, ...]:  # OLD: until the command line has switched.
-        return self.amendment.given
-
     def slots(self, positions: Any) -> Any:
         """Return the slot of a position, or of each in an array."""
         return positions - self.start + self.first_slot

@@ -48,7 +48,7 @@ def _checked_sources(argument: str, sources: Any) -> Any:
 
 
 def _checked_cap(argument: str, passes: Any) -> Any:
-    if isinstance(passes, bool) or not isinstance(passes, Real) or not passes > 0:
+    if isinstance(passes, bool) or not isinstance(passes, Real) or not float(passes) > 0:
         raise ValueError(f"{argument} must be a number above 0, not {passes!r}.")
     return passes
 
@@ -100,7 +100,7 @@ class MixedDataset(View[T], tag="sources"):
     _first_num_samples: Annotated[int | None, Mark.INTERNAL] = None  # If an amendment has changed `num_samples`.
     _known_eras: InitVar[tuple[Era, ...]] = ()  # Its first eras, so that n amendments do not take n * n steps.
 
-    def __post_init__(self, _known_eras: tuple[Era, ...]) -> None:  # type: ignore[override]
+    def __post_init__(self, _known_eras: tuple[Era, ...]) -> None:
         super().__post_init__()
         eras = list(_known_eras or [self._first_era()])
         for amendment in self.amendments[len(eras) - 1 :]:

@@ -36,8 +36,7 @@ class OpenMix(JoinedView):
     def __init__(
         self, eras: Sequence[Era], settings: MixSettings, listed_names: Sequence[str], on_error: ExitStack
     ) -> None:
-        self.seed = settings.seed
-        self.shuffle = settings.shuffle
+        self._shuffle = settings.shuffle
         self.max_passes = settings.max_passes or math.inf
         self.amendments = [(era.start, era.amendment.given) for era in eras[1:]]
         self._eras = eras
@@ -69,7 +68,7 @@ class OpenMix(JoinedView):
     def _unit_edges(self, name: str) -> Ints:
         """Return where the units of each part of a source begin."""
         is_nested = self._is_nested[self._numbers[name]]
-        if self.shuffle and is_nested:
+        if self._shuffle and is_nested:
             raise ValueError(f"Source {name!r} is a mix, which a block shuffle cannot reorder. Mix its sources.")
         units = []
         for part in self._parts[name]:
@@ -113,9 +112,9 @@ class OpenMix(JoinedView):
         return children, inner, np.where(is_nested, draws, drawn.passes + draws * _PASS_STRIDE)
 
     def block_rounds(self, position: int) -> BlockRounds | None:
-        return None if self.shuffle is None else BlockRounds(self.shuffle, self.round_ends(position))
+        return None if self._shuffle is None else BlockRounds(self._shuffle, self._round_ends(position))
 
-    def round_ends(self, position: int) -> Iterator[int]:
+    def _round_ends(self, position: int) -> Iterator[int]:
         """Yield the later positions at which a round of the block shuffle ends."""
         while True:
             era = int(self._starts.searchsorted(position, "right")) - 1
@@ -246,19 +245,14 @@ class OpenMix(JoinedView):
         return found[:most]
 
 
-def mix_under(view: OpenView) -> OpenMix | None:
-    """Return the mix that a view is, or is a map or a subset of."""
-    while not isinstance(view, OpenMix) and list(view.children) == [""]:
-        view = view.children[""]
-    return view if isinstance(view, OpenMix) else None
-
-
 def source_ids(view: OpenView, indices: Ints) -> Ints | None:
     """Return the number of each sample's source if the view is a mix, or a map or a subset of a mix."""
-    mix = mix_under(view)
-    if mix is None:
-        return None
-    while view is not mix:
-        indices = view.locate(indices)[1]
+    wrappers = []
+    while not isinstance(view, OpenMix):
+        if list(view.children) != [""]:
+            return None
+        wrappers.append(view)
         view = view.children[""]
-    return mix.source_of[mix.locate(indices)[0]]
+    for wrapper in wrappers:
+        indices = wrapper.locate(indices)[1]
+    return view.source_of[view.locate(indices)[0]]

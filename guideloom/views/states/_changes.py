@@ -98,7 +98,8 @@ class _Comparison:
                 differing[name] = changes
         old = {name: node for name, node in then.items() if name in differing or name not in now}
         new = {name: node for name, node in now.items() if name in differing or name not in then}
-        found, moves = [], _moves(old, new)
+        found: list[Change] = []
+        moves = _moves(old, new)
         gone, came = old.keys() - moves.keys(), new.keys() - moves.values()
         for name in old | new:
             if name in moves:
@@ -131,7 +132,7 @@ class _Comparison:
     ) -> Iterator[Change]:
         """Compare amendments up to the first that clearly differs, since each builds on the one before."""
         for old, new in zip_longest(then, now):
-            old_at, new_at = (each and each.settings["at"] for each in (old, new))
+            old_at, new_at = (each.settings["at"] if each else None for each in (old, new))
             if position is not None and all(at is None or at >= position for at in (old_at, new_at)):
                 return
             if old_at != new_at:

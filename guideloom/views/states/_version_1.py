@@ -85,7 +85,7 @@ def _amendment_changes(then: list[tuple[int, str]], now: list[tuple[int, str]], 
     for old, new in zip_longest(then, now):
         if old == new:
             continue
-        old_at, new_at = (each and each[0] for each in (old, new))
+        old_at, new_at = (each[0] if each else None for each in (old, new))
         if position is not None and all(at is None or at >= position for at in (old_at, new_at)):
             return
         if old_at == new_at:

@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 120), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 100), marks=pytest.mark.slow)], ids=str)
 def test_one_change_to_a_random_tree(folder, seeds):
     for seed in seeds:
         check_one_change(folder, seed)

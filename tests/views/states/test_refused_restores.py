@@ -273,3 +273,40 @@ def test_a_recipes_state_of_version_1_names_the_source(data):
     assert changes(saved, mix(web=windows(data["code"])), state_of) == (
         "source 'web' has other data: 9 samples then, and 11 now"
     )
+
+
+def test_a_stored_state_of_version_2_stays_valid():
+    tree = (
+        '{"checksum":"8451715044701f74","notes":{},"kinds":[["SequenceDataset",{}],'
+        '["Subset",{"indices":{"start":0,"step":1,"stop":8}}],["map",{"name":"v1"}],'
+        '["MixedDataset",{"num_samples":16,"seed":0,"stages":[[0,{"a":0.75,"b":0.25}]],"weights":"a68207d245c126e7"}],'
+        '["add",{}],["Amendment",{"at":2,"skip":1,"stages":[[2,{"a":0.5,"c":0.5}]]}],["Amended",{}]],'
+        '"views":[[0,10,"c845827ca87911c3"],[1,8,"",{"":0}],[2,8,"",{"":1}],[0,10,"b52367928966f388"],'
+        '[3,16,"",{"a":2,"b":3}],[0,10,"d6f57d559578fa72"],[4,0,"",{"c":5}],[5,0,"08589a63260a1e78",{"add":6}],'
+        '[6,16,"",{"":4,"amendments[0]":7}]]}'
+    )
+    state = {"version": 2, "epoch": 0, "observation_offset": 4, "shuffle": False, "order": "sequential"}
+    state |= {"shuffle_seed": 0, "drop_last": True, "view": tree, "num_samples": 16}
+    state |= {"data_fingerprint": "b67e52ce4c30799457fb139e2b713b68"}
+    first = mix({"a": 3, "b": 1}, num_samples=16, a=gl.Subset(numbers(0), range(8)).map(abs, name="v1"), b=numbers(10))
+    view = first.amend(2, add={"c": numbers(20)}, weights={"a": 1, "b": 0, "c": 1}, skip=1)
+    loader = gl.BatchLoader(view, local_batch_size=4)
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    assert next(iter(loader)).tolist() == [29, 5, 1, 26]
+
+
+def test_what_a_state_has_no_key_for_is_in_its_notes(data):
+    padded = mix(web=gl.PaddedDataset(data["web"], 8, shift_labels=True))
+    grouped = gl.BatchLoader(padded, local_batch_size=6, shuffle=gl.LengthGrouped()).state_dict()
+    assert json.loads(grouped["view"])["notes"] == {"group_size": 6}
+    for state in grouped | {"order": "?"}, version_1_state(padded, local_batch_size=6, shuffle=gl.LengthGrouped()):
+        with pytest.raises(gl.CheckpointError, match="grouped by length"):
+            padded.amend(state, skip=1)
+
+    records = gl.data.DataLoader(mix(), num_epochs=2)
+    records.sampler.set_epoch(3)
+    state = json.loads(iter(records).get_state())
+    assert json.loads(state["view"])["notes"] == {"pass_number": 3}
+    for each in state | {"order": "?"}, state | {"version": 1, "view": version_1_state(mix())["view"]}:
+        assert mix().amend(json.dumps(each).encode(), skip=1).amendments[0].at == 3 * 2 * 600
