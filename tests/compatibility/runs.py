@@ -8,7 +8,7 @@ import numpy as np
 from compatibility import runs_0_2
 
 import guideloom as gl
-from guideloom.loader import records as ops
+from guideloom import data as ops
 
 NAMES = ("web", "code", "chat")
 
