@@ -20,11 +20,3 @@ def recipe_from(path: str, storage_options: str | None) -> View[Any]:
 def mix_seed(view: View[Any]) -> int | None:
     """Return the seed of a view that is its own order, as a mix is. Return None if a loader decides the order."""
     return view.describe(until=0).seed
-
-
-class Recipe:  # OLD: until verify uses recipe_from.
-    def __init__(self, path: str, storage_options: str | None) -> None:
-        self.view = recipe_from(path, storage_options)
-
-    def datasets(self) -> list[str]:
-        return self.view.describe().datasets

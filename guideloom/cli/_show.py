@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-import guideloom
 from guideloom import BatchLoader, BlockShuffle, View
 from guideloom.cli._display import note, say, say_json
 from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
@@ -14,12 +13,18 @@ from guideloom.cli._recipe import is_recipe, mix_seed, recipe_from
 
 _MOST_WITH_ONE_ID = 100
 
-# The public views of one storage, by their names in recipes.
-_VIEWS: dict[str, Any] = {
-    kind.recipe_tag: kind
-    for kind in vars(guideloom).values()
-    if isinstance(kind, type) and issubclass(kind, View) and kind.recipe_tag and fields(kind)[0].name == "storage"
-}
+
+def _views_of_a_storage(base: type[Any]) -> dict[str, Any]:
+    """Find the kinds of view that read one storage, by their names in recipes."""
+    found = {}
+    for kind in base.__subclasses__():
+        if "recipe_tag" in vars(kind) and "storage" in {field.name for field in fields(kind)}:
+            found[kind.recipe_tag] = kind
+        found |= _views_of_a_storage(kind)
+    return found
+
+
+_VIEWS = _views_of_a_storage(View)
 ViewName = StrEnum("ViewName", sorted(_VIEWS))  # type: ignore[misc]
 
 

@@ -8,15 +8,13 @@ from guideloom.storage.looking._describe import describe_storage
 from guideloom.storage.looking._find import DatasetUse, Query, find_hits, find_in_storage, indices_with_id
 from guideloom.storage.looking._hits import Hit, Hits, origin_in_words
 from guideloom.storage.looking._html import (
-    GREEN,
-    GREY,
-    RED,
     Html,
     Share,
     caption,
     card,
     fact_table,
     html_card,
+    indented,
     passage,
     share_chart,
     table,

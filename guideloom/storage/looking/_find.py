@@ -16,7 +16,7 @@ from guideloom._core import Ints, ProgressArgument, distinct, flag, running_tota
 from guideloom._io import run
 from guideloom.storage._spec import StorageSpec
 from guideloom.storage.columns import records_with_id
-from guideloom.storage.looking._hits import Hit, Hits, Search
+from guideloom.storage.looking._hits import Hit, Hits, PositionNoun, Search
 from guideloom.storage.looking._scan import Scan, TextMatch
 from guideloom.storage.reading import Decoder
 from guideloom.storage.shards import AllRecords
@@ -85,8 +85,10 @@ def find_in_storage(spec: StorageSpec, query: Query) -> Hits:
         return find_hits(query, [use], sightings, "index", None)
 
 
-def find_hits(query: Query, uses: Sequence[DatasetUse], sightings: Sightings, noun: Any, until: int | None) -> Hits:
-    """Search the datasets of some uses, each dataset once. `noun` and `until` are as in `Search`."""
+def find_hits(
+    query: Query, uses: Sequence[DatasetUse], sightings: Sightings, noun: PositionNoun, until: int | None
+) -> Hits:
+    """Search each dataset once, however many uses it has. `noun` and `until` only say how to show the hits."""
     texts = _checked_texts(query.texts)
     limit = None if query.limit is None else whole_number("limit", query.limit, 1)
     times = None if query.times is None else whole_number("times", query.times, 1)
@@ -130,7 +132,7 @@ def _matches(query: Query, texts: list[str], uses: Sequence[DatasetUse]) -> list
     scans = [Scan(own[0].decoder, query.tokenizer) for own in by_path.values()]
     total = sum(scan.size for scan in scans)
     done = 0
-    found = []
+    found: list[tuple[DatasetUse, TextMatch, bool]] = []
     with shown(query.progress, "Searching") as progress:
 
         def advance(size: int) -> None:

@@ -6,7 +6,7 @@ its sources in order.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from guideloom.storage.looking._html import Html, caption, card, table
 from guideloom.storage.looking._result import Result
@@ -15,6 +15,8 @@ from guideloom.storage.looking._text import counted
 # What is shown of hits that the caller did not limit.
 _DOCUMENTS_SHOWN, _POSITIONS_SHOWN = 20, 100
 _POSITIONS_IN_HTML = 8
+
+PositionNoun: TypeAlias = Literal["index", "sample", "position"]  # What `positions` count: in a storage, view or run.
 
 
 class _Locator(Protocol):
@@ -75,7 +77,7 @@ class Search(NamedTuple):
     """What a call of `find` was asked, and how many documents it found, including any beyond `limit`."""
 
     texts: list[str]
-    noun: Literal["index", "sample", "position"]  # What the hits' `positions` count.
+    noun: PositionNoun
     until: int | None  # None for a storage.
     limit: int | None
     times: int | None

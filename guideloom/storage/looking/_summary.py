@@ -113,7 +113,8 @@ class StorageSummary(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON values that `guideloom inspect --json` prints."""
-        values = asdict(self) | {"columns": list(map(_column_values, self.columns))}
+        values = asdict(self)
+        values["columns"] = list(map(_column_values, self.columns))
         if self.lengths:
             values["lengths"]["histogram"] = [
                 {"from": bucket.shortest, "to": bucket.longest, "documents": bucket.documents}

@@ -80,10 +80,10 @@ class _ExcerptReader:
         }
         excerpt = replace(excerpt, cut=part.length - length, fields=fields, arrays=arrays or None)
         try:
-            ids = fields[token_field(part.path, self._decoder.dtype) or "values"]
+            ids = stored[token_field(part.path, self._decoder.dtype) or "values"].tolist()
         except SchemaError:  # The rows are not tokens.
             return excerpt
-        return self._with_text(excerpt, stored, list(ids), targets)
+        return self._with_text(excerpt, stored, ids, targets)
 
     def _decoded(self, extents: Extents) -> Any:
         (sample,) = run(self._decoder.read(Reads(extents))).items(0, 1)

@@ -1,22 +1,10 @@
 """`Explanation`: what `view.explain()` returns, and how it is shown."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
-from guideloom.storage.looking import (
-    GREEN,
-    GREY,
-    RED,
-    Html,
-    Result,
-    caption,
-    card,
-    counted,
-    fact_table,
-    origin_in_words,
-    passage,
-)
+from guideloom.storage.looking import Html, Result, caption, card, counted, fact_table, origin_in_words, passage
 from guideloom.views._open_view import Trace
 
 
@@ -125,18 +113,18 @@ class Explanations(Result, list[Explanation]):
         return "".join(sample._repr_html_() for sample in self)
 
 
-_MARGINS = {"learned": "+", "rejected": "-", "other": "|"}
-_COLOURS = {"learned": GREEN, "rejected": RED, "other": GREY}
+_MARGINS = {"learned": "+", "rejected": "-", "not learned": "|"}
 
 
 def _role(part: TextPart) -> str:
     if part.learned:
         return "learned"
-    return "rejected" if part.rejected else "other"
+    return "rejected" if part.rejected else "not learned"
 
 
 def _part_values(part: TextPart) -> dict[str, Any]:
-    return asdict(part) if part.rejected else {"learned": part.learned, "text": part.text}
+    values = {"learned": part.learned, "text": part.text}
+    return values | {"rejected": True} if part.rejected else values
 
 
 def _heading(excerpt: Excerpt) -> str:
@@ -165,8 +153,7 @@ def _blocks(excerpt: Excerpt) -> Iterator[Html]:
         heading += f" ({sum(excerpt.learned):,} of {counted(len(excerpt.learned), 'token')} learned)"
     yield caption(heading)
     for part in _text_parts(excerpt):
-        role = _role(part)
-        yield passage(part.text, _COLOURS[role], None if role == "other" else role)
+        yield passage(part.text, None if excerpt.parts is None else _role(part))
     yield fact_table({name: str(values) for name, values in _other_fields(excerpt).items()})
     if excerpt.cut:
         yield caption(f"... and {excerpt.cut:,} more. See limit.")

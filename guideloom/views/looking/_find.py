@@ -17,8 +17,8 @@ def find_in_view(view: OpenView, query: Query, until: Until) -> Hits:
     if until is not None and not view.info.endless:
         raise ValueError("until needs a mix, since only a mix has its own order. Leave it out to search all samples.")
     stop = position_until(until, view.info)
-    noun = "position" if view.info.endless else "sample"
-    return find_hits(query, _dataset_uses(view), partial(_sightings, view, stop), noun, stop)
+    sightings = partial(_sightings, view, stop)
+    return find_hits(query, _dataset_uses(view), sightings, "position" if view.info.endless else "sample", stop)
 
 
 def _dataset_uses(view: OpenView) -> list[DatasetUse]:

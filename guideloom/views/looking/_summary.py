@@ -4,11 +4,22 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from guideloom.storage.looking import Html, Result, Share, caption, card, counted, fact_table, share_chart, table
+from guideloom.storage.looking import (
+    Html,
+    Result,
+    Share,
+    caption,
+    card,
+    counted,
+    fact_table,
+    indented,
+    share_chart,
+    table,
+)
 
-_STRIP_WIDTH = 24  # Characters from the start of a run to its end,
-_SHADES = " .:-=+*#"  # and what they are, from no share to all.
-_HTML_STRIP_WIDTH = 48
+_TEXT_CHART_COLUMNS = 24  # From the start of a run to its end.
+_HTML_CHART_COLUMNS = 48
+_SHADES = " .:-=+*#"  # From no share to all.
 _LONGEST_SETTING = 80
 
 
@@ -111,8 +122,7 @@ class ViewSummary(Result):
         blocks = [fact_table(_facts(self))]
         if self.stages:
             blocks += _run_tables(self)
-        indent = "\N{EM SPACE}"
-        views = [(indent * depth + _call(node), node.samples, _data(node)) for depth, node in _walk(self.tree)]
+        views = [(indented(_call(node), depth), node.samples, _data(node)) for depth, node in _walk(self.tree)]
         blocks.append(table(["view", "samples", "data"], views))
         blocks += [caption(f"No new run can start on this view: {flaw}") for flaw in self.flaws]
         return str(card(self.tree.kind, *blocks))
@@ -157,7 +167,7 @@ def _evenly_spaced_stages(summary: ViewSummary, count: int) -> Iterator[StageSum
 
 def _run_lines(summary: ViewSummary) -> Iterator[str]:
     width = max(map(len, [*summary.sources, "source"]))
-    stages = list(_evenly_spaced_stages(summary, _STRIP_WIDTH))
+    stages = list(_evenly_spaced_stages(summary, _TEXT_CHART_COLUMNS))
     yield ""
     yield f"  {'source':<{width}} {'samples':>15} {'tokens':>19} {'passes':>8}  share from start to end"
     for name, total in summary.sources.items():
@@ -181,7 +191,7 @@ def _shade(stage: StageSummary, source: str) -> str:
 
 def _run_tables(summary: ViewSummary) -> Iterator[Html]:
     header = ["source", "samples", "tokens", "passes"]
-    stages = list(_evenly_spaced_stages(summary, _HTML_STRIP_WIDTH))
+    stages = list(_evenly_spaced_stages(summary, _HTML_CHART_COLUMNS))
     totals = [
         (name, *asdict(total).values(), share_chart([stage.share(name) for stage in stages]))
         for name, total in summary.sources.items()
