@@ -6,6 +6,7 @@ its sources in order.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from guideloom.storage.looking._html import Html, caption, card, table
@@ -163,10 +164,9 @@ class Hits(Result, list[Hit]):
     def _repr_html_(self) -> str:
         sentence, documents = self._shown()
         blocks = []
-        for item, path in dict.fromkeys((document.get("item", 0), document["path"]) for document in documents):
-            own = [document for document in documents if (document.get("item", 0), document["path"]) == (item, path)]
+        for (item, path), own in groupby(documents, lambda document: (document.get("item", 0), document["path"])):
             blocks.append(caption(f"{self._search.texts[item][:200]!r} in {path}"))
-            blocks.append(_document_table(own, self._search.noun, self.until))
+            blocks.append(_document_table(list(own), self._search.noun, self.until))
         return str(card(sentence, *blocks))
 
 

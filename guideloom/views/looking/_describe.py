@@ -46,6 +46,9 @@ def _stages(mix: OpenView, milestones: list[Milestone]) -> Iterator[StageSummary
     for source, child in named_children(mix):
         leaves_by_source.setdefault(source, []).extend(leaves(child))
     lengths = {source: _common_length(own) for source, own in leaves_by_source.items()}
+    amended: dict[int, list[str]] = {}
+    for position, arguments in mix.amendments:
+        amended.setdefault(position, []).extend(arguments)
     for before, after in pairwise(milestones):
         first_leaf, _ = route(mix, before.position)[-1]
         stage_length = first_leaf.info.samples.rows
@@ -55,8 +58,7 @@ def _stages(mix: OpenView, milestones: list[Milestone]) -> Iterator[StageSummary
             # A source that the mix resizes has several lengths, and a stage has only one of them.
             rows = lengths[name] or (stage_length if mix.info.resized_at else None)
             sources[name] = SourceSummary(samples, rows and rows * samples, after.passes[name])
-        amended = [argument for at, arguments in mix.amendments if at == before.position for argument in arguments]
-        yield StageSummary(before.position, after.position, stage_length, amended, sources)
+        yield StageSummary(before.position, after.position, stage_length, amended.get(before.position, []), sources)
 
 
 def _common_length(views: Iterable[OpenView]) -> int | None:
