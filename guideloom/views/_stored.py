@@ -232,6 +232,3 @@ class OpenRecordView(OpenStorageView):
     def samples_with_record(self, record: int, spans: Ints | None) -> Ints:
         found, _, _ = run(self.source.find(record))
         return found if self.kept is None else np.isin(self.kept, found).nonzero()[0]
-
-
-StoredView = OpenStorageView  # OLD: until tests have switched.

@@ -14,7 +14,7 @@ from guideloom.views._plain import OpenWindows
 from guideloom.views._settings import Mark, between
 from guideloom.views._stored import StorageView
 from guideloom.views._view import WrapperView, description_of, open_view
-from guideloom.views.compose import JoinedView, OpenSubset
+from guideloom.views.compose import OpenJoin, OpenSubset
 
 # A view of a storage.
 
@@ -169,11 +169,11 @@ class Alternating(gl.View[Any], tag="alternate"):
         return OpenAlternating(self)
 
 
-class OpenAlternating(JoinedView):
+class OpenAlternating(OpenJoin):
     def __init__(self, view):
         super().__init__({name: open_view(child) for name, child in view.children.items()})
         length = len(self.children) * min(child.info.length for child in self.children.values())
-        self.describe(description_of(view, length, sources=self.children))
+        self.set_info(description_of(view, length, sources=self.children))
 
     def locate(self, indices):
         return indices % len(self.children), indices // len(self.children)

@@ -8,7 +8,7 @@
 
 from guideloom.views.compose._concat import ConcatDataset
 from guideloom.views.compose._join_flaws import join_flaws, shared_by_mixes
-from guideloom.views.compose._joined import JoinedView, check_forms, check_tokens
+from guideloom.views.compose._joined import OpenJoin, check_forms, check_tokens
 from guideloom.views.compose._portions import Portion, overlapping_portions, portions_of
 from guideloom.views.compose._repeats import leaf_indices
 from guideloom.views.compose._split import SPLIT_SOURCES_FIRST, train_validation_split

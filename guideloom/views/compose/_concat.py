@@ -15,7 +15,7 @@ from guideloom.storage import Storage
 from guideloom.views._open_view import OpenView, Sought
 from guideloom.views._view import View, checked_view, description_of, open_view
 from guideloom.views.compose._join_flaws import join_flaws, shared_by_mixes
-from guideloom.views.compose._joined import JoinedView, check_forms, check_tokens
+from guideloom.views.compose._joined import OpenJoin, check_forms, check_tokens
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class ConcatDataset(View[T], tag="concat"):
         return _OpenConcat(self)
 
 
-class _OpenConcat(JoinedView):
+class _OpenConcat(OpenJoin):
     def __init__(self, view: ConcatDataset[Any]) -> None:
         with ExitStack() as on_error:
             children = {name: on_error.enter_context(closing(open_view(each))) for name, each in view.children.items()}
@@ -52,7 +52,7 @@ class _OpenConcat(JoinedView):
             check_forms(infos)
             check_tokens(infos)
             self._edges = running_total([info.length for info in infos.values()])
-            self.describe(description_of(view, int(self._edges[-1]), sources=children))
+            self.set_info(description_of(view, int(self._edges[-1]), sources=children))
             flaws = [flaw for *_, flaw in (*join_flaws(children), *shared_by_mixes(children, in_a_mix=False))]
             self.info = replace(self.info, flaws=tuple(flaws))
             on_error.pop_all()

@@ -51,14 +51,14 @@ def check_tokens(sources: Mapping[str, Info]) -> None:
             )
 
 
-class JoinedView(OpenView):
-    """Reads from several open views at once."""
+class OpenJoin(OpenView):
+    """The base of open views of several others. A subclass calls `set_info`, and has `locate`."""
 
     def __init__(self, children: Mapping[str, OpenView]) -> None:
         self.children = children
         self._sources = list(children.values())
 
-    def describe(self, description: Description, *, endless: bool = False, staged: bool = False) -> None:
+    def set_info(self, description: Description, *, endless: bool = False, staged: bool = False) -> None:
         """Set `info`, without flaws. Every source in a read costs a plan, so more sources need a larger read."""
         infos = [source.info for source in self._sources]
         filled = [info for info in infos if info.length] or infos

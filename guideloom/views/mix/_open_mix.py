@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from guideloom._core import Ints, checked_indices, running_total, whole_number
 from guideloom._io import run
 from guideloom.views._open_view import Milestone, OpenView, Sought, Trace
-from guideloom.views.compose import SPLIT_SOURCES_FIRST, JoinedView, check_forms, check_tokens
+from guideloom.views.compose import SPLIT_SOURCES_FIRST, OpenJoin, check_forms, check_tokens
 from guideloom.views.mix._children import MixChildren
 from guideloom.views.mix._eras import Era, MixSettings
 from guideloom.views.mix._flaws import MixFlaws
@@ -30,7 +30,7 @@ _PASS_STRIDE = 0x5851F42D4C957F2D
 _ROUNDING = 1e-12  # Three epochs of two thirds of a pass are not more than two passes.
 
 
-class OpenMix(JoinedView):
+class OpenMix(OpenJoin):
     """`listed_names` are the sources in the user's order. Whatever is opened goes on the stack `on_error`."""
 
     def __init__(
@@ -81,7 +81,7 @@ class OpenMix(JoinedView):
 
     def _set_info(self, settings: MixSettings) -> None:
         is_staged = len(self._eras) > 1 or len(self._eras[0].stages) > 1
-        self.describe(describe_mix(self._eras, self._children.parts, settings), endless=True, staged=is_staged)
+        self.set_info(describe_mix(self._eras, self._children.parts, settings), endless=True, staged=is_staged)
         samples = self.info.samples
         types = [child.info.samples for child in self._sources]
         if len({each.form for each in types} - {None}) > 1 and all(each.rows or not each.form for each in types):

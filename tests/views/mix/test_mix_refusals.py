@@ -8,7 +8,7 @@ import pytest
 from support import token_storage
 
 import guideloom as gl
-from guideloom.views._stored import StoredView
+from guideloom.views._stored import OpenStorageView
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -277,7 +277,7 @@ def test_opening_grows_in_proportion_to_the_amendments(tmp_path):
             mix = mix.amend(n, append={"a": windows(storage.take(own))}).amend(n, exclude={"a": own[:50]})
         with mix.sync_reader() as reader:
             assert not any(number > 100 and (number - 1) % 100 < 50 for number in numbers(reader[count:]))
-            return sum(isinstance(view, StoredView) for view in reader._opened.walk())
+            return sum(isinstance(view, OpenStorageView) for view in reader._opened.walk())
 
     assert opened(20) <= 2 * 20
 
