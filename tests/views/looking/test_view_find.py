@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from remote.servers import Front
 from support import cli
 
 import guideloom as gl
@@ -166,3 +167,14 @@ def test_a_sample_that_comes_in_many_passes_is_traced_once(corpus, monkeypatch):
     monkeypatch.setattr(gl.Trace, "__init__", lambda *given: traces.append(1) or make(*given))
     hit = mix.find(documents[one.storage_dir][0])[0]
     assert len(hit.positions) == 1000 and 0 < len(traces) < 10
+
+
+def test_a_view_of_a_url_is_read_with_its_storage_options(run):
+    recipe, _ = run
+    with Front(folder=recipe.parent) as front:
+        options = {"headers": {"X-Key": "secret"}}
+        view = gl.DocumentDataset(gl.open_storage(f"http://127.0.0.1:{front.port}/best", storage_options=options))
+        results = view.describe(), view.explain(1), view.find("Page 2")
+    assert results[1].documents[0].text.startswith("Page 2") and results[2][0].positions == [1]
+    assert {seen.headers["X-Key"] for seen in front.seen} == {"secret"}
+    assert not any("secret" in f"{result} {result._repr_html_()} {result.to_dict()}" for result in results)
