@@ -21,7 +21,7 @@ from guideloom._core._imports import lazy_names, require
 from guideloom._core._indices import Ints, cut_evenly, distinct, groups, pick_groups, ranges, running_total
 from guideloom._core._paths import common_folder
 from guideloom._core._per_process import PerProcess
-from guideloom._core._progress import Progress, ProgressArgument, progress_bar, shown
+from guideloom._core._progress import Progress, ProgressArgument, shown
 from guideloom._core.workers import (
     LastingProcesses,
     Workers,

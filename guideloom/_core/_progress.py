@@ -42,10 +42,6 @@ def shown(progress: ProgressArgument, label: str, *, in_bytes: bool = True) -> I
             yield stack.enter_context(drawn_bar(screen, label, in_bytes=in_bytes))
 
 
-def progress_bar(label: str, *, in_bytes: bool = True):  # type: ignore[no-untyped-def]
-    return shown(None, label, in_bytes=in_bytes)
-
-
 def _in_worker() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
     return on_worker_thread() or (multiprocessing is not None and multiprocessing.parent_process() is not None)

@@ -56,7 +56,7 @@ class Pieces(NamedTuple):
         return [memory[0][start:end] for memory, start, end in places]
 
 
-class RowField(NamedTuple):
+class FieldPosition(NamedTuple):
     """Where a number lies in each row. `stride` is the size of a row, and `kind` is NumPy's letter for the type."""
 
     stride: int
@@ -68,8 +68,8 @@ class RowField(NamedTuple):
 class RowLayout(NamedTuple):
     """Where stored rows hold their token and their loss mask, and the id that pads a sample whose rows end early."""
 
-    tokens: RowField
-    loss_mask: RowField | None
+    tokens: FieldPosition
+    loss_mask: FieldPosition | None
     pad_id: int
 
 
@@ -78,9 +78,9 @@ def layout_of(dtype: np.dtype[Any], tokens: str | None, pad_id: int, mask: str =
     """Describe rows whose token is the field `tokens`. If that is None, each row is just a token."""
     fields: Any = dtype.fields or {}
 
-    def field(name: str | None) -> RowField:
+    def field(name: str | None) -> FieldPosition:
         field_type, offset = (dtype, 0) if name is None else fields[name][:2]
-        return RowField(dtype.itemsize, offset, field_type.itemsize, field_type.kind)
+        return FieldPosition(dtype.itemsize, offset, field_type.itemsize, field_type.kind)
 
     return RowLayout(field(tokens), field(mask) if mask in fields else None, pad_id)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guideloom._core._indices import Ints, ranges, running_total
-from guideloom._core.kernels._arguments import BLOCK, IGNORED, Pieces, RowField, RowLayout, TokenRows
+from guideloom._core.kernels._arguments import BLOCK, IGNORED, FieldPosition, Pieces, RowLayout, TokenRows
 from guideloom._core.kernels._crc32c import crc32c
 
 DESCRIPTION = "NumPy"
@@ -120,7 +120,7 @@ def _inputs_and_labels(pieces: Pieces, counts: Ints, layout: RowLayout, length: 
             views.insert(edges[sample + 1], zeros[used * stride :])
     data = b"".join(views)
 
-    def column(field: RowField) -> NDArray[Any]:
+    def column(field: FieldPosition) -> NDArray[Any]:
         dtype = f"<{field.kind}{field.size}"
         return np.ndarray((len(counts), width), dtype, data, field.offset, (width * stride, stride))
 

@@ -60,6 +60,3 @@ else:
             "read_yaml": "_yaml",
         },
     )
-
-Format = InputFormat
-printable = printable_name

@@ -8,5 +8,3 @@ from guideloom._ingest.tokenizers._base import Ids, IdsOnly, Tokenizer, digest
 from guideloom._ingest.tokenizers._huggingface import HuggingFace
 from guideloom._ingest.tokenizers._load import load_tokenizer
 from guideloom._ingest.tokenizers._user_tokenizer import UserTokenizer, as_ids
-
-Encoder = UserTokenizer

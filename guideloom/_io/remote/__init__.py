@@ -20,8 +20,5 @@ if TYPE_CHECKING:
     from guideloom._io.remote._diagnosis import explain
     from guideloom._io.remote._download import WebFile
     from guideloom._io.remote._store import RemoteStore
-    from guideloom._io.remote._store import RemoteStore as Store
 else:
-    __getattr__ = lazy_names(
-        __name__, {"explain": "_diagnosis", "WebFile": "_download", "RemoteStore": "_store", "Store": "_store"}
-    )
+    __getattr__ = lazy_names(__name__, {"explain": "_diagnosis", "WebFile": "_download", "RemoteStore": "_store"})

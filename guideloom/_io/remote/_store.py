@@ -146,6 +146,3 @@ class RemoteStore:
 
     def delete(self, path: str) -> None:
         self.remote(path).run("delete", lambda driver, name: driver.call("rm_file", name))
-
-
-Store = RemoteStore

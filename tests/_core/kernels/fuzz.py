@@ -13,7 +13,7 @@ from collections import Counter
 import numpy as np
 
 from guideloom._core.kernels import _numpy as oracle
-from guideloom._core.kernels._arguments import Memory, Pieces, RowField, RowLayout, TokenRows, objects
+from guideloom._core.kernels._arguments import FieldPosition, Memory, Pieces, RowLayout, TokenRows, objects
 
 spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
 native = importlib.util.module_from_spec(spec)
@@ -57,7 +57,7 @@ def listed(pieces):
 def field(stride, kinds):
     size = dice.choice([size for size in (1, 2, 4, 8) if size <= stride])
     kind = dice.choice(kinds)
-    return RowField(stride, dice.randint(0, stride - size), size, "u" if kind == "f" and size == 1 else kind)
+    return FieldPosition(stride, dice.randint(0, stride - size), size, "u" if kind == "f" and size == 1 else kind)
 
 
 def cut(total):
@@ -85,7 +85,7 @@ def gather_widened():
     dtype = np.dtype(dice.choice("iu") + dice.choice("1248"))
     counts = [dice.choice([0, 1, 7, 512, 3001]) for _ in range(dice.randint(0, 4))]
     pieces, out = pieces_of([count * dtype.itemsize for count in counts]), np.empty(sum(counts), np.int64)
-    arguments = [listed(pieces), RowField(dtype.itemsize, 0, dtype.itemsize, dtype.kind), out]
+    arguments = [listed(pieces), FieldPosition(dtype.itemsize, 0, dtype.itemsize, dtype.kind), out]
     return native.gather_widened, arguments, [out], lambda: [oracle.gather_widened(pieces, dtype, len(out))]
 
 

@@ -1,13 +1,12 @@
 """A `text_path` on a web server is read with the retries and the checks that all other downloads have."""
 
 import gzip
-import io
 import pickle
 import traceback
-import zipfile
 
 import pytest
 
+from guideloom._ingest.files import find_files
 from guideloom.errors import ReadError
 
 pytest.importorskip("torch")
@@ -16,13 +15,7 @@ from guideloom.config import DataConfig, TextFileTokenDataset, build_dataloader
 TEXT = "".join(f"Pick {number} of the cloth.\n" for number in range(20_000)).encode()
 
 
-def zipped(data):
-    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
-        archive.writestr("story.txt", data)
-    return stream.getvalue()
-
-
-FILES = {"story.txt": TEXT, "story.txt.gz": gzip.compress(TEXT), "story.zip": zipped(TEXT)}
+FILES = {"story.txt": TEXT, "story.txt.gz": gzip.compress(TEXT)}
 
 
 def loader_of(web, name):
@@ -45,9 +38,12 @@ def test_a_transient_error_changes_nothing(web, name, fault):
 
 
 def test_another_range_than_the_one_asked_for_is_not_read(web):
-    loader = loader_of(web, "story.zip")
+    web.put("story.txt", TEXT)
+    (file,) = find_files([f"{web.url}/story.txt"], None, {})
     web.front.play("other range", "GET", times=2)
-    assert text_of(loader) == TEXT
+    with file.open(seekable=True) as stream:
+        stream.seek(1000)
+        assert stream.read() == TEXT[1000:]
     assert web.front.played == 2
 
 

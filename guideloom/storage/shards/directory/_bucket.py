@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from guideloom._io import Backend, Url
-from guideloom._io.remote import Store, store_at
+from guideloom._io.remote import RemoteStore, store_at
 from guideloom.errors import DatasetNotFoundError, ReadError
 from guideloom.storage.shards._catalog import MAX_CATALOG_BYTES, decode_catalog
 from guideloom.storage.shards._names import MANIFEST, commit_record_name, temporary_name
@@ -77,7 +77,7 @@ class BucketDirectory(Directory):
     def is_read_only(self) -> bool:
         return len(self._url.protocols) > 1 or self._url.protocols[0] not in _WRITABLE
 
-    def _writable_store(self) -> Store:
+    def _writable_store(self) -> RemoteStore:
         if self.is_read_only():
             raise ValueError(f"{self.path} can only be read, since its store has no atomic commit. {_REMEDY}")
         return self._store
