@@ -194,9 +194,8 @@ class StreamingLoader(StreamLoader):
         return () if self._text_dataset is None else self._text_dataset._text_source.flaws
 
     def _epoch_batches(self, epoch: int, start: CursorState) -> ResumableBatches:
-        if (
-            self._text_dataset is None and self._delivery.world_size is None
-        ):  # A restored run may have gained processes too.
+        # This holds for a restored run too, which may have gained processes.
+        if self._text_dataset is None and self._delivery.world_size is None:
             refuse_flaws(undivided_flaws(_IF_DIVIDED))
         batches = self._read_batches(start, self._delivery.finisher())
         with closing(batches):

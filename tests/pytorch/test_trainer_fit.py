@@ -108,7 +108,7 @@ def test_trying_the_model_leaves_no_trace(tmp_path, packs):
 
 def test_a_run_that_was_begun_with_a_flaw_goes_on(tmp_path, packs):
     class Unchecked(Trainer):
-        _refuse = staticmethod(lambda flaw: None)
+        _refuse_flaw = staticmethod(lambda flaw: None)
 
     args = arguments(tmp_path, max_steps=2, per_device_train_batch_size=1, save_strategy="steps", save_steps=1)
     expected = watch(model := tiny("bloom", vocab_size=1000))

@@ -6,13 +6,7 @@ lists the hooks that a front end fills in. Batches of a view are read as `_sched
 """
 
 from guideloom.loader.engine._batch_maker import BatchFinisher, BatchMaker, OpenedDataset
-from guideloom.loader.engine._checkpoint import (
-    changed_settings,
-    check_offset,
-    check_restore,
-    check_same_run,
-    check_state,
-)
+from guideloom.loader.engine._checkpoint import changed_settings, check_offset, check_restore, check_state
 from guideloom.loader.engine._cursor import Cursor, CursorState, ResumableBatches, RunLoop
 from guideloom.loader.engine._epoch_loader import EpochLoader
 from guideloom.loader.engine._frameworks import (

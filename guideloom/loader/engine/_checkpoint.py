@@ -6,7 +6,7 @@ from typing import Any
 
 from guideloom.errors import CheckpointError
 from guideloom.views import Info, refuse_flaws
-from guideloom.views.states import STREAM_ENTRIES, SavedData, changed_entries, notes_of, position_in_run, version_of
+from guideloom.views.states import STREAM_ENTRIES, SavedData, changed_entries, notes_of, version_of
 
 
 def check_state(state: Any, like: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,7 +125,3 @@ def check_offset(epoch: int, offset: int, length: int) -> None:
             f"The restored position is {offset:,} samples into epoch {epoch}, but the data now has only {length:,}. "
             f"To go on with the next epoch, call set_epoch({epoch + 1})."
         )
-
-
-def check_same_run(state: Mapping[str, Any], data: Info) -> None:  # OLD: until the command line has switched.
-    position_in_run("--until", state, data)
