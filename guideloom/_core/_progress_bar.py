@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from importlib import import_module
 from typing import Any
 
 from rich import progress
@@ -66,10 +67,8 @@ class NotebookOutput:
         self._handle: Any = None
 
     def draw(self, frame: Table) -> None:
-        from IPython.display import display
-
         if self._handle is None:
-            self._handle = display(frame, display_id=True)
+            self._handle = import_module("IPython.display").display(frame, display_id=True)
         else:
             self._handle.update(frame)
 

@@ -20,7 +20,7 @@ from guideloom._ingest.files._plain_text import NO_SEPARATOR, lines_of, plain_te
 from guideloom._ingest.files._records import HAS_NULS, InputWarning, Records
 from guideloom.errors import RecordError
 
-_NUL_IN_FIRST_LINE = re.compile(rb"[^\n\0]*+\n?\0")  # In UTF-16 and UTF-32, a line end has one beside it.
+_NUL_IN_FIRST_LINE = re.compile(rb"[^\n\0]*+\n?\0")  # In UTF-16 and UTF-32, a line end has a NUL beside it.
 _SERVERS_PAGE = re.compile(
     rb"\s*(<!doctype html|<html[\s>]|(<\?xml[^>]*>\s*)?<Error>\s*<Code>|(404: Not Found|Entry not found)\s*\Z)",
     re.IGNORECASE,
@@ -42,7 +42,8 @@ def open_content(
 ) -> Iterator[OpenInput]:
     """Open a file and find out its format. Raise if it would be misread, as a server's error page would be."""
     with open_bytes(source, advance, seekable=seekable) as raw:
-        head, name = raw.peek(), source.name
+        name = source.name
+        head = raw.peek()
         if head.startswith(PARQUET) and options.format in (None, "parquet"):
             yield OpenInput(raw, "parquet", True, None)
             return

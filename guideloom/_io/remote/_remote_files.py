@@ -104,7 +104,8 @@ class RemoteFiles(SelfCheckingFiles):
                 (data, info), expected = await all_of(works)
             else:
                 data, info = await self._download_unchecked(*cover)
-            if (found := block_checksums(data)) == expected:
+            found = block_checksums(data)
+            if found == expected:
                 return data[start % BLOCK : start % BLOCK + size], info
         await self._check_again({file})
         block = first + (np.frombuffer(found, "<u4") != np.frombuffer(expected, "<u4")).argmax()
