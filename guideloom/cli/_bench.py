@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-import guideloom
+from guideloom import load_recipe
 from guideloom._core.kernels import KERNELS
 from guideloom.cli._display import say, say_json
 from guideloom.cli._options import (
@@ -18,7 +18,8 @@ from guideloom.cli._options import (
     storage_options_from,
 )
 from guideloom.cli._recipe import is_recipe
-from guideloom.loader import _bench
+from guideloom.loader._bench import BenchTrial
+from guideloom.loader._bench import bench as run_trials
 
 
 def bench(
@@ -43,10 +44,10 @@ def bench(
             raise ValueError(
                 "A recipe has its own views. Leave out --sequence-length, --dtype, --layout, --allow-pickle and --cold."
             )
-        data = guideloom.load_recipe(dataset, trust=trust, storage_options=storage_options_from(storage_options))
+        data = load_recipe(dataset, trust=trust, storage_options=storage_options_from(storage_options))
     else:
         data = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
-    trials = _bench.bench(
+    trials = run_trials(
         data,
         sequence_length=sequence_length,
         batch_size=batch_size,
@@ -65,5 +66,5 @@ def bench(
     say(f"Fastest: {opening}a loader with {_arguments(trials[0]) or 'no workers'}")
 
 
-def _arguments(trial: _bench.BenchTrial) -> str:
+def _arguments(trial: BenchTrial) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in trial.options.items())

@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-import guideloom
+from guideloom import merge as merge_datasets
+from guideloom import upgrade as upgrade_dataset
+from guideloom import verify as verify_dataset
 from guideloom.cli._display import counted, say, say_json, shown_path
 from guideloom.cli._options import (
     ColumnsDir,
@@ -26,7 +28,7 @@ def verify(
     """Check every byte of a dataset, or of a recipe's, and list each problem. The status is 1 if there is one."""
     options = storage_options_from(storage_options)
     paths = recipe_from(dataset, storage_options).describe().datasets if is_recipe(dataset) else [dataset]
-    results = [guideloom.verify(path, columns_dir=columns_dir, storage_options=options) for path in paths]
+    results = [verify_dataset(path, columns_dir=columns_dir, storage_options=options) for path in paths]
     problems = [problem for result in results for problem in result]
     if as_json:
         say_json({"ok": not problems, "problems": [asdict(problem) for problem in problems]})
@@ -46,7 +48,7 @@ def upgrade(
 ) -> None:
     """Add block checksums to a dataset in place, or repair them. Readers and checkpoints are not disturbed."""
     options = storage_options_from(storage_options)
-    changed = guideloom.upgrade(dataset, storage_options=options)
+    changed = upgrade_dataset(dataset, storage_options=options)
     path = shown_path(dataset)
     if as_json:
         say_json({"path": path, "shards_changed": changed})
@@ -64,7 +66,7 @@ def merge(
 ) -> None:
     """Join datasets without decoding them, by hard link where possible. Their held-out data comes along."""
     options = storage_options_from(storage_options)
-    guideloom.merge(inputs, output, storage_options=options)
+    merge_datasets(inputs, output, storage_options=options)
     merged = undecoded_storage(output, None, None, storage_options, None)
     result = {"path": merged.storage_dir, "shards": merged.describe().shards, "records": merged.num_records}
     if as_json:

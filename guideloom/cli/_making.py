@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-import guideloom
 from guideloom.cli._display import counted, say, say_json
 from guideloom.cli._options import (
     Dataset,
@@ -102,7 +101,7 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Tokenize a corpus into a dataset. Run again, it goes on where it stopped."""
-    from guideloom import corpus
+    from guideloom.corpus import build as build_dataset
 
     # Each option but --json is the argument of `corpus.build` with the same name. Some must be parsed first.
     options = {name: value for name, value in context.params.items() if name != "as_json" and value is not None}
@@ -114,7 +113,7 @@ def build(
     options["ignore"] = field_names(ignore)
     options["storage_options"] = storage_options_from(storage_options)
     start = time.perf_counter()
-    summary = corpus.build(**options)
+    summary = build_dataset(**options)
     _say_summary(summary, "tokens", start, task, as_json)
 
 
@@ -144,6 +143,8 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Copy token files, tars, class folders or Arrow into GuideLoom's format, or tokens into Megatron's."""
+    from guideloom import convert as convert_dataset
+
     # Each option but --json is the argument of `convert` with the same name. Some must be parsed first.
     options = {name: value for name, value in context.params.items() if name != "as_json"}
     options["to"] = to.value
@@ -151,7 +152,7 @@ def convert(
     options["keep"] = list(filter(None, field_names(keep))) if keep else None
     options["storage_options"] = storage_options_from(storage_options)
     start = time.perf_counter()
-    summary = guideloom.convert(**options)
+    summary = convert_dataset(**options)
     if summary:
         _say_summary(summary, "bytes", start, task, as_json)
     else:

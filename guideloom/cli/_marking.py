@@ -99,14 +99,14 @@ def dedup(
     as_json: Json = False,
 ) -> None:
     """Mark every exact copy of a document but the first. Run again, it goes on where it stopped."""
-    from guideloom import corpus
+    from guideloom.corpus import dedup as mark_copies
 
     folders: Sequence[str | None] = not_empty(columns_dir) or [None for _ in datasets]
     if len(folders) != len(datasets):
         raise ValueError(f"Give --columns-dir once for each of the {len(datasets):,} datasets, in their order.")
     pairs = zip(datasets, folders, strict=True)
     storages = [undecoded_storage(dataset, layout, dtype, storage_options, folder) for dataset, folder in pairs]
-    reports = corpus.dedup(
+    reports = mark_copies(
         storages,
         column=column,
         fields=field_names(fields) or None,
@@ -147,9 +147,9 @@ def overlap(
     as_json: Json = False,
 ) -> None:
     """Mark the documents that share a run of words with a benchmark. Run again, it goes on where it stopped."""
-    from guideloom import corpus
+    from guideloom.corpus import overlap as mark_overlaps
 
-    report = corpus.overlap(
+    report = mark_overlaps(
         undecoded_storage(dataset, layout, dtype, storage_options, columns_dir),
         texts,
         column=column,

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-import guideloom
+from guideloom import DocumentStorageFormat, Selection
+from guideloom import relink as relink_selection
 from guideloom.cli._display import counted, say, say_json, share, shown_path
 from guideloom.cli._options import (
     ColumnsDir,
@@ -40,7 +41,7 @@ def select(
     if copy and output is None:
         raise ValueError("--copy needs a directory to write to. Give it with -o.")
     storage = undecoded_storage(dataset, layout, dtype, storage_options, columns_dir)
-    if not where and not isinstance(storage, guideloom.Selection):
+    if not where and not isinstance(storage, Selection):
         raise ValueError("""Give a condition, as in --where "score > 0.7". Only a selection can go without one.""")
     selection = storage
     missing = 0
@@ -61,7 +62,7 @@ def select(
         say_json(result)
         return
     verb = "Copied" if copy else "Selected"
-    unit = "bytes" if isinstance(storage.storage_format, guideloom.DocumentStorageFormat) else "tokens"
+    unit = "bytes" if isinstance(storage.storage_format, DocumentStorageFormat) else "tokens"
     say(f"{verb} into {result['path']}" if output else "Selected, but not saved: see -o")
     say(f"  documents   {share(result['documents'], result['of_documents'])}")
     say(f"  {unit:<12}{share(result['tokens'], result['of_tokens'])}")
@@ -78,7 +79,7 @@ def relink(
 ) -> None:
     """Point a saved selection at its dataset, after that has moved without it."""
     options = storage_options_from(storage_options)
-    guideloom.relink(selection, dataset, columns_dir=columns_dir, storage_options=options)
+    relink_selection(selection, dataset, columns_dir=columns_dir, storage_options=options)
     result = {"path": shown_path(selection), "dataset": shown_path(dataset)}
     if as_json:
         say_json(result)
