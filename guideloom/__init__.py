@@ -6,7 +6,9 @@ Every public name is here, beside the file that defines it, or in `corpus`, `dat
 from typing import TYPE_CHECKING
 
 from guideloom._core import lazy_names
+from guideloom._core.kernels import KERNELS
 from guideloom._io._backend import Backend
+from guideloom._io._url import without_secrets
 from guideloom._io.local._mmap import MmapIO
 from guideloom._io.local._positional import PosixPreadIO, SeekIO
 from guideloom._io.remote._fsspec import FsspecIO
@@ -30,29 +32,33 @@ from guideloom.errors import (
     UnsafeDataError,
     WorkerError,
 )
-from guideloom.loader._loader import BatchLoader
+from guideloom.loader._batch_loader import BatchLoader
+from guideloom.loader._place import BatchPlace
 from guideloom.loader._stats import LoaderStats
+from guideloom.storage._kinds import DocumentStorage, StreamStorage, StreamWithMetaStorage
 from guideloom.storage._open import open_storage
-from guideloom.storage._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
-from guideloom.storage._relink import relink
-from guideloom.storage._selection import Selection
-from guideloom.storage._storages import DocumentStorage, Storage, StreamStorage, StreamWithMetaStorage
-from guideloom.storage._writer import Writer
+from guideloom.storage._storage import Selection, Storage
 from guideloom.storage.columns._reports import JoinReport
 from guideloom.storage.formats._arrays import DocumentNumpyFormat
 from guideloom.storage.formats._base import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 from guideloom.storage.formats._fields import DocumentFieldsFormat
 from guideloom.storage.formats._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
 from guideloom.storage.formats._streams import StreamNumpyFormat, StreamSpanFormat
-from guideloom.storage.maintain._commands import merge, upgrade
+from guideloom.storage.maintain._merge import merge
+from guideloom.storage.maintain._upgrade import upgrade
 from guideloom.storage.maintain._verify import verify
-from guideloom.storage.shards._verify import Problem
+from guideloom.storage.reading._readers import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
+from guideloom.storage.selecting._relink import relink
+from guideloom.storage.shards.check._problems import Problem
+from guideloom.storage.writing._writer import Writer
 from guideloom.views._open_view import Trace
 from guideloom.views._plain import DocumentDataset, StreamDataset
+from guideloom.views._readers import AsyncViewReader, ViewReader
 from guideloom.views._sequences import SequenceDataset
-from guideloom.views._view import AsyncViewReader, View, ViewReader
+from guideloom.views._view import View
+from guideloom.views.compose._concat import ConcatDataset
 from guideloom.views.compose._split import train_validation_split
-from guideloom.views.compose._subset import ConcatDataset, Subset
+from guideloom.views.compose._subset import Subset
 from guideloom.views.mix._mixed import MixedDataset, SourceReport
 from guideloom.views.order._blocks import BlockShuffle
 from guideloom.views.order._feistel import FeistelShuffler
@@ -71,17 +77,23 @@ if TYPE_CHECKING:
     from guideloom.config import collate_batch as collate_batch
     from guideloom.config import infinite_batches as infinite_batches
     from guideloom.corpus import convert as convert
+    from guideloom.loader._bench import BenchTrial, bench
     from guideloom.pytorch import StatefulDataLoader as StatefulDataLoader
+    from guideloom.storage.looking import Hit, Hits, StorageSummary, printable
     from guideloom.text import DataPipeline as DataPipeline
+    from guideloom.views.looking import Explanation, Explanations, ViewSummary
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "KERNELS",
     "AsyncDocumentReader",
     "AsyncStreamReader",
     "AsyncViewReader",
     "Backend",
     "BatchLoader",
+    "BatchPlace",
+    "BenchTrial",
     "BlockShuffle",
     "CausalLMDataset",
     "CheckpointError",
@@ -98,10 +110,14 @@ __all__ = [
     "DocumentReader",
     "DocumentStorage",
     "DocumentStorageFormat",
+    "Explanation",
+    "Explanations",
     "FeistelShuffler",
     "FormatVersionError",
     "FsspecIO",
     "GuideLoomError",
+    "Hit",
+    "Hits",
     "JoinReport",
     "LengthGrouped",
     "LoaderStats",
@@ -127,6 +143,7 @@ __all__ = [
     "ShardExistsError",
     "SourceReport",
     "Storage",
+    "StorageSummary",
     "StreamDataset",
     "StreamNumpyFormat",
     "StreamReader",
@@ -141,20 +158,24 @@ __all__ = [
     "UnsafeDataError",
     "View",
     "ViewReader",
+    "ViewSummary",
     "WorkerError",
     "Writer",
+    "bench",
     "block_causal_mask",
     "convert",
     "flash_attention_arguments",
     "load_recipe",
     "merge",
     "open_storage",
+    "printable",
     "relink",
     "save_recipe",
     "segment_ids",
     "train_validation_split",
     "upgrade",
     "verify",
+    "without_secrets",
 ]
 
 # These load at first use: they need an extra, or would slow down every other program's start.
@@ -163,6 +184,9 @@ _LAZY = {
     **dict.fromkeys(("pytorch", "StatefulDataLoader"), "pytorch"),
     **dict.fromkeys(("text", "DataPipeline"), "text"),
     **dict.fromkeys(("corpus", "convert"), "corpus"),
+    **dict.fromkeys(("BenchTrial", "bench"), "loader._bench"),
+    **dict.fromkeys(("Hit", "Hits", "StorageSummary", "printable"), "storage.looking"),
+    **dict.fromkeys(("Explanation", "Explanations", "ViewSummary"), "views.looking"),
     "data": "data",
 }
 __getattr__ = lazy_names(__name__, _LAZY)

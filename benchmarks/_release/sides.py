@@ -5,8 +5,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from guideloom.storage.shards._catalog import Catalog, decode, encode
 from guideloom.storage.shards._directory import record_name
+
+from guideloom.storage.shards._catalog import Catalog, decode, encode
 
 RELEASE = "8c532b3"
 

@@ -26,7 +26,7 @@ from guideloom.loader.engine import (
 from guideloom.storage import Storage
 from guideloom.views import DocumentDataset, Info, OpenView, StreamDataset, checked_source
 from guideloom.views.order import BoundOrder, EpochSteps, Order, order_from
-from guideloom.views.states import Notes, notes_of
+from guideloom.views.states import StateNotes, notes_of
 
 DEFAULT_SEED = NotGiven(0)
 
@@ -106,7 +106,7 @@ class BatchLoader(EpochLoader):
         drawn_seed = int.from_bytes(os.urandom(6), "little")  # 48 bits pass unharmed through any JSON library.
         self._seed = drawn_seed if settings.seed is None else settings.seed
         self._drop_last = settings.drop_last
-        self._restored_notes = Notes()
+        self._restored_notes = StateNotes()
 
     @classmethod
     def from_storage(
@@ -245,8 +245,8 @@ class BatchLoader(EpochLoader):
             "drop_last": self._drops_last(),
         }
 
-    def _saved_notes(self) -> Notes:
-        return Notes(group_size=self._bound_order().group_size)
+    def _saved_notes(self) -> StateNotes:
+        return StateNotes(group_size=self._bound_order().group_size)
 
     def _settings_to_compare(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         order = self._bound_order(notes_of(saved))
@@ -299,7 +299,7 @@ class BatchLoader(EpochLoader):
             return self._is_shuffled() or self._source_info().endless
         return self._drop_last
 
-    def _bound_order(self, notes: Notes | None = None) -> BoundOrder:
+    def _bound_order(self, notes: StateNotes | None = None) -> BoundOrder:
         """Return the order of this run or, given the notes of a state, the order that restoring it would give."""
         order = BoundOrder.of(self._batch_settings.order, self._source_info())
         return order.for_state((notes or self._restored_notes).group_size).for_batch(self._global_batch)

@@ -13,7 +13,8 @@ from contextlib import suppress
 
 from guideloom._io import Backend, VersionedPaths, describe_file
 from guideloom.errors import ReadError
-from guideloom.storage.shards import MANIFEST, Location, ShardTable
+from guideloom.storage.shards import MANIFEST, Location
+from guideloom.storage.shards.read import ShardTable
 
 # Changes within one tick of a file system's clock get the same timestamp. These are upper bounds, in seconds.
 _FINE_TICK = 0.02

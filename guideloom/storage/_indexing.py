@@ -20,7 +20,8 @@ from guideloom.errors import GuideLoomError, ShardCorruptError
 from guideloom.storage._changes import Watch, watch
 from guideloom.storage._spec import StorageSpec, no_boundaries
 from guideloom.storage.reading import Decoder, Reads
-from guideloom.storage.shards import Extents, Location, ShardTable
+from guideloom.storage.shards import Location
+from guideloom.storage.shards.read import Extents, ShardTable
 
 # Plans the values of some records, such as their samples or their texts. Each value is made when it is due.
 ReadValues: TypeAlias = Callable[[Decoder, Reads], Plan[Iterator[Any]]]

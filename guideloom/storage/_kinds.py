@@ -6,7 +6,7 @@ from guideloom.storage._spec import StorageSpec
 from guideloom.storage._storage import Selection, Storage, holding
 from guideloom.storage.formats import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
 from guideloom.storage.reading import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
-from guideloom.storage.shards import Kind, Location
+from guideloom.storage.shards import Location, StorageKind
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -56,7 +56,7 @@ class DocumentStorage(Storage[In, Out]):
         return AsyncDocumentReader(self._spec.open_decoder)
 
 
-CLASSES: dict[Kind, type[Storage[Any, Any]]] = {
+CLASSES: dict[StorageKind, type[Storage[Any, Any]]] = {
     "stream": StreamStorage,
     "stream_with_meta": StreamWithMetaStorage,
     "documents": DocumentStorage,

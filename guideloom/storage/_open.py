@@ -23,7 +23,9 @@ from guideloom.storage.formats import (
     UndecodedDocuments,
     UndecodedSpans,
 )
-from guideloom.storage.shards import SELECTION, Location, PathLike, Schema, ShardTable, header_of
+from guideloom.storage.shards import SELECTION, Location, PathLike, Schema
+from guideloom.storage.shards.read import ShardTable
+from guideloom.storage.shards.selections import header_of
 
 
 def open_storage(

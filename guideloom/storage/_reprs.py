@@ -11,7 +11,8 @@ from guideloom._io import without_secrets
 from guideloom.storage._spec import CLASS_NAMES, StorageSpec
 from guideloom.storage._tokenizer import stored_identity
 from guideloom.storage.looking import html_card, printable
-from guideloom.storage.shards import MANIFEST, ShardTable
+from guideloom.storage.shards import MANIFEST
+from guideloom.storage.shards.read import ShardTable
 
 _LARGEST_MANIFEST = 2**20  # Bytes, which list some thousands of shards.
 _MOST_ENTRIES = 1000  # In the directory of an unsealed dataset, where each shard's record is a file to read.

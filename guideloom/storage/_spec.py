@@ -22,23 +22,10 @@ from guideloom.storage._open_shards import open_at
 from guideloom.storage.columns import ColumnStore
 from guideloom.storage.formats import FORMAT_NAMES, stored_dtype
 from guideloom.storage.reading import DECODERS, Decoder
-from guideloom.storage.shards import (
-    AllRecords,
-    Kind,
-    ListFacts,
-    ListInMemory,
-    Location,
-    RecordList,
-    RecordSource,
-    SavedList,
-    Schema,
-    SelectedRecords,
-    Shards,
-    ShardTable,
-    describe_dtype,
-    refuse_guideloom1,
-    refuse_selection,
-)
+from guideloom.storage.shards import Location, Schema, StorageKind, describe_dtype, refuse_selection
+from guideloom.storage.shards.read import AllRecords, RecordSource, Shards, ShardTable
+from guideloom.storage.shards.selections import ListFacts, ListInMemory, RecordList, SavedList, SelectedRecords
+from guideloom.storage.shards.write import refuse_guideloom1
 from guideloom.storage.writing import ENCODERS, Encoded
 
 if TYPE_CHECKING:
@@ -62,7 +49,7 @@ class StorageSpec:
     """Where a storage's data lies, how it is read, and which of its records the storage has."""
 
     location: Location
-    kind: Kind
+    kind: StorageKind
     format: Any = field(compare=False)  # `_format_key` compares it.
     backend: Backend | None = None
     check: bool = True  # Whether reads are compared with their checksums.

@@ -18,7 +18,8 @@ from guideloom.storage._texts import read_texts
 from guideloom.storage.columns import BUILT_IN, JoinReport, checked_name
 from guideloom.storage.reading import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader
 from guideloom.storage.selecting import choose_groups, choose_numbered, choose_where, save_selection
-from guideloom.storage.shards import Kind, Location, PathLike, seal
+from guideloom.storage.shards import Location, PathLike, StorageKind
+from guideloom.storage.shards.directory import seal
 from guideloom.storage.writing import Writer, checked_attributes
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Storage(Generic[In, Out]):
 
     __slots__ = ("__weakref__", "_kept_open", "_spec")
 
-    _kind_of_data: ClassVar[Kind]
+    _kind_of_data: ClassVar[StorageKind]
     _format_base: ClassVar[type[Any]]
 
     def __init__(

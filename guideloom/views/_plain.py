@@ -10,7 +10,7 @@ import numpy as np
 from guideloom._core import Ints, is_arrays, stack
 from guideloom._io import Plan, both, run
 from guideloom.storage import Collate, Decoder, LazyBatch, Reads, Storage
-from guideloom.storage.shards import Extents
+from guideloom.storage.shards.read import Extents
 from guideloom.views._open_view import OpenView, SampleType, Trace
 from guideloom.views._settings import between
 from guideloom.views._stored import MIB, OpenRecordView, OpenStorageView, StorageView, fitting

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from guideloom._core import Ints, running_total
 from guideloom._io import run
-from guideloom.storage.shards import Extents, RecordSource
+from guideloom.storage.shards.read import Extents, RecordSource
 
 _RECORDS_AT_ONCE = 2**16
 _BYTES_AT_ONCE = 2**24

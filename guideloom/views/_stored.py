@@ -17,7 +17,7 @@ from guideloom._core import Ints, distinct
 from guideloom._io import Plan, run
 from guideloom.errors import SchemaError
 from guideloom.storage import Decoder, Storage, spec_of
-from guideloom.storage.shards import Extents
+from guideloom.storage.shards.read import Extents
 from guideloom.views._open_view import Info, OpenView, SampleType, Sought, Trace
 from guideloom.views._value import brief
 from guideloom.views._view import View, description_of, open_view

@@ -9,7 +9,7 @@ from guideloom._core import Ints, running_total
 from guideloom.errors import ColumnError, SchemaError
 from guideloom.storage import Part, Selection, Storage, StorageSpec, open_storage, parts_of, spec_of
 from guideloom.storage.columns import ColumnStore
-from guideloom.storage.shards import RecordSource
+from guideloom.storage.shards.read import RecordSource
 
 
 def whole_dataset(dataset: Any, storage_options: Mapping[str, Any] | None) -> StorageSpec:

@@ -27,7 +27,8 @@ from guideloom.corpus.marks._marking import MARKS, Marking
 from guideloom.errors import SchemaError
 from guideloom.storage import Part, Storage, read_part
 from guideloom.storage.columns import DEDUP, ColumnStore, DedupRun, compared, seen_from
-from guideloom.storage.shards import RecordSource, describe_dtype
+from guideloom.storage.shards import describe_dtype
+from guideloom.storage.shards.read import RecordSource
 
 _HASHES = "hashes"
 _PAIRS = "pairs"

@@ -18,7 +18,7 @@ from guideloom.loader.engine._frameworks import (
     lightning_resumes_within_an_epoch,
 )
 from guideloom.views import Info, OpenView, refuse_flaws
-from guideloom.views.states import STATE_VERSION, Notes, data_entries, position_of
+from guideloom.views.states import STATE_VERSION, StateNotes, data_entries, position_of
 
 
 class EpochLoader(ABC):
@@ -48,9 +48,9 @@ class EpochLoader(ABC):
     def _saved_settings(self) -> dict[str, Any]:
         """Return the state's entries for all that a position depends on, apart from the data."""
 
-    def _saved_notes(self) -> Notes:
+    def _saved_notes(self) -> StateNotes:
         """Return what the state must hold, but has no key for."""
-        return Notes()
+        return StateNotes()
 
     def _settings_to_compare(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that a saved state must share."""

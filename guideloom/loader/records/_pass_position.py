@@ -10,7 +10,7 @@ from guideloom.loader.engine import Cursor, changed_settings, check_restore, che
 from guideloom.loader.records._chain import OperationChain
 from guideloom.loader.records._grain import GrainSampler
 from guideloom.views import Info
-from guideloom.views.states import STATE_VERSION, Notes, data_entries
+from guideloom.views.states import STATE_VERSION, StateNotes, data_entries
 
 _LONGEST_STATE = 2**26
 
@@ -83,7 +83,7 @@ class PassPosition:
             # Count a short last batch as whole. Otherwise a shard that ran out first would see the rest as unread.
             step = chain.shard_count * math.prod(operation._group_size or 1 for operation in chain.operations)
             offset += (self._first_offset - offset) % step
-        notes = Notes(pass_number=self.cursor.epoch if self.first else 0)
+        notes = StateNotes(pass_number=self.cursor.epoch if self.first else 0)
         settings = data_entries(self.info.description, notes) | self._pass_settings()
         return {"version": STATE_VERSION, "offset": offset, "skips": skips, **self._shard_entries(), **settings}
 

@@ -13,7 +13,8 @@ from guideloom.storage.columns._record_columns import RecordColumns
 from guideloom.storage.columns._store import ColumnStore
 from guideloom.storage.columns._values import common_schema
 from guideloom.storage.columns._writing import Write, write_columns
-from guideloom.storage.shards import AllRecords, Location, ShardTable
+from guideloom.storage.shards import Location
+from guideloom.storage.shards.read import AllRecords, ShardTable
 
 
 def carry_columns(sources: Sequence[Location], output: Location, merged: ShardTable) -> Callable[[], None]:

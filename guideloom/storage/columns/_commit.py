@@ -6,7 +6,7 @@ import msgspec
 import xxhash
 
 from guideloom.errors import FormatVersionError, ShardCorruptError
-from guideloom.storage.shards import Field, Link
+from guideloom.storage.shards import Link, RowField
 
 DEDUP = "dedup"  # The start of `Column.job` for the columns that `dedup` writes.
 _VERSION = 1
@@ -31,7 +31,7 @@ class Compared(msgspec.Struct, frozen=True):
 
     link: Link
     layout: str
-    dtype: str | tuple[Field, ...] | None
+    dtype: str | tuple[RowField, ...] | None
     fingerprint: str
 
 

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from guideloom.errors import DatasetNotFoundError, GuideLoomError
 from guideloom.storage.columns._commit import Compared
-from guideloom.storage.shards import Field, Location, link_to, parse_dtype
+from guideloom.storage.shards import Location, RowField, link_to, parse_dtype
 
 _Options = Mapping[str, Any] | None
 
 
-def compared(dataset: Location, layout: str, dtype: str | tuple[Field, ...] | None) -> Compared:
+def compared(dataset: Location, layout: str, dtype: str | tuple[RowField, ...] | None) -> Compared:
     """Describe a dataset as it is. `seen_from` then makes the link relative to the dataset that stores it."""
     return Compared(link_to(dataset, dataset), layout, dtype, _fingerprint(dataset, layout, dtype))
 
@@ -23,7 +23,7 @@ def seen_from(other: Compared, place: Location, home: Location) -> Compared:
     return replace(other, link=link_to(place, home))
 
 
-def _fingerprint(place: Location, layout: str, dtype: str | tuple[Field, ...] | None) -> str:
+def _fingerprint(place: Location, layout: str, dtype: str | tuple[RowField, ...] | None) -> str:
     if layout == "guideloom":
         return place.table().fingerprint
     from guideloom.storage.foreign import open_foreign

@@ -20,7 +20,8 @@ from functools import cached_property
 from guideloom._io import DeniedError
 from guideloom.errors import ColumnError, ShardCorruptError
 from guideloom.storage.columns._commit import Column, decode, encode
-from guideloom.storage.shards import Directory, Location, writing
+from guideloom.storage.shards import Location
+from guideloom.storage.shards.directory import Directory, explained_errors
 
 NAMES = "names.txt"  # The records' names, for web servers, which list no files.
 _COMMITS = "_commits"
@@ -105,7 +106,7 @@ class ColumnFolder:
         lock = lock if key is None else lock.child(key)
         if lock.is_url or not (to_write or os.path.isdir(lock.path)):
             return nullcontext()
-        with writing(lock.path):
+        with explained_errors(lock.path):
             os.makedirs(lock.path, exist_ok=True)
         parent, name = lock.split()
         return parent.directory().committing(name)

@@ -8,7 +8,7 @@ import numpy as np
 from guideloom._core import Ints
 from guideloom._io import run
 from guideloom.storage.columns._names import ORIGIN_COLUMNS
-from guideloom.storage.shards import Shards
+from guideloom.storage.shards.read import Shards
 
 # Within a JSON string every quote is escaped, so these find keys only.
 _TEXT_ID = re.compile(rb'"id":\s*(?:"|-?[0-9]{20}|-?9[0-9]{18})')  # Or an integer that may not fit int64.

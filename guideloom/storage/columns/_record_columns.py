@@ -19,7 +19,7 @@ from guideloom.storage.columns._store import ColumnStore
 from guideloom.storage.columns._types import for_sql, stored_field
 from guideloom.storage.columns._values import common_schema, from_parquet, table_of
 from guideloom.storage.columns._writing import Write, write_columns
-from guideloom.storage.shards import RecordSource
+from guideloom.storage.shards.read import RecordSource
 
 T = TypeVar("T")
 

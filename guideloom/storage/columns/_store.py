@@ -19,7 +19,10 @@ from guideloom.storage.columns._commit import NO_PIECE, Column, DedupRun, Piece
 from guideloom.storage.columns._compared import look_up, seen_from
 from guideloom.storage.columns._folder import NAMES, ColumnFolder, OvertakenError
 from guideloom.storage.columns._names import checked_name, folder_of
-from guideloom.storage.shards import File, Location, Problem, ShardTable, Verification, checked_chunks, refuse_file
+from guideloom.storage.shards import FileEntry, Location, checked_chunks
+from guideloom.storage.shards.check import Problem, Verification
+from guideloom.storage.shards.read import ShardTable
+from guideloom.storage.shards.write import refuse_file
 
 T = TypeVar("T")
 
@@ -152,7 +155,7 @@ class ColumnStore:
         folder = self._found_in[key]
         path = self._piece_path(column, shard)
         try:
-            yield from checked_chunks(folder.pieces(key).backend(scan=True), path, File(piece.size, piece.xxh3))
+            yield from checked_chunks(folder.pieces(key).backend(scan=True), path, FileEntry(piece.size, piece.xxh3))
         except (ShardCorruptError, FileNotFoundError):
             if folder.read(key) != column:
                 raise OvertakenError(folder.pieces(key).path) from None

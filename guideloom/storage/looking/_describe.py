@@ -23,7 +23,8 @@ from guideloom.storage.looking._summary import (
     StorageSummary,
     ValidationSummary,
 )
-from guideloom.storage.shards import MANIFEST, VALIDATION, AllRecords, Location, RecordSource
+from guideloom.storage.shards import MANIFEST, VALIDATION, Location
+from guideloom.storage.shards.read import AllRecords, RecordSource
 
 _MOST_RECORDS = 2**24  # With more records than this, the histogram is of evenly spaced runs of records.
 _RECORDS_IN_A_RUN = 2**16

@@ -19,7 +19,7 @@ from guideloom.storage.columns import records_with_id
 from guideloom.storage.looking._hits import Hit, Hits, PositionNoun, Search
 from guideloom.storage.looking._scan import Scan, TextMatch
 from guideloom.storage.reading import Decoder
-from guideloom.storage.shards import AllRecords
+from guideloom.storage.shards.read import AllRecords
 
 _HITS_AT_ONCE = 1024
 

@@ -15,7 +15,7 @@ from guideloom.errors import SchemaError
 from guideloom.storage.formats import token_field
 from guideloom.storage.looking._needles import Needle, Vocabulary
 from guideloom.storage.reading import Decoder, Part, parts_of, read_part
-from guideloom.storage.shards import AllRecords, Extents
+from guideloom.storage.shards.read import AllRecords, Extents
 
 _SAMPLED_RUNS, _SAMPLED_ROWS = 64, 1024  # The tokens from which to judge how common each token is.
 _CHUNK_BYTES = 2**20

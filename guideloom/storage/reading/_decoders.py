@@ -19,7 +19,8 @@ from guideloom.storage.formats import (
     split_fields,
 )
 from guideloom.storage.reading._batches import ArrayBatch, Collate, LazyBatch, SampleBatch, read_only, unstacked
-from guideloom.storage.shards import Extents, Kind, Location, RecordSource, Segments
+from guideloom.storage.shards import Location, StorageKind
+from guideloom.storage.shards.read import Extents, RecordSource, Segments
 
 if TYPE_CHECKING:
     from guideloom._ingest.tokenizers import Tokenizer
@@ -140,7 +141,7 @@ class SpanDecoder(Decoder):
         return self._unpacked(reads, arrays, shards, indices, _grouped(views, edges))
 
 
-DECODERS: dict[Kind, type[Decoder]] = {
+DECODERS: dict[StorageKind, type[Decoder]] = {
     "stream": StreamDecoder,
     "stream_with_meta": SpanDecoder,
     "documents": DocumentDecoder,

@@ -8,7 +8,7 @@ import numpy as np
 
 from guideloom._core import Ints, cut_evenly, running_total
 from guideloom._io import run
-from guideloom.storage.shards import Extents, RecordSource, ShardTable
+from guideloom.storage.shards.read import Extents, RecordSource, ShardTable
 
 _PART_BYTES = 2**28
 _PART_RECORDS = 2**20

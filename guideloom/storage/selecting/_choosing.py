@@ -11,7 +11,8 @@ from guideloom._core import Ints, checked_indices
 from guideloom._io import run
 from guideloom.errors import SelectionError
 from guideloom.storage._spec import Chosen, StorageSpec
-from guideloom.storage.shards import RecordSource, list_records
+from guideloom.storage.shards.read import RecordSource
+from guideloom.storage.shards.selections import list_records
 
 _FEW = 4  # With more records than this, a 0 or a 1 for each record is surely meant as a mask.
 

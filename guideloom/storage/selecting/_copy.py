@@ -11,7 +11,9 @@ from guideloom._core import Ints, Progress, cut_evenly
 from guideloom._io import run
 from guideloom.storage._tokenizer import BUILD_FOLDER, TOKENIZER_FILE, tokenizer_copy
 from guideloom.storage.columns import ColumnStore
-from guideloom.storage.shards import Chunk, ChunkSource, Location, RecordSource, write_guideloom
+from guideloom.storage.shards import Location
+from guideloom.storage.shards.read import RecordSource
+from guideloom.storage.shards.write import Chunk, ChunkSource, write_dataset
 
 _JOB = "copy"
 _SHARD_BYTES = 2**28
@@ -45,7 +47,7 @@ def copy_records(
     sizes = np.diff(byte_offsets[edges]).tolist()
     name = source.fingerprint
     data = ChunkSource(store.path, shards.table.schema, name, sizes, chunks, options=name, verb="copy", finish=finish)
-    write_guideloom(data, target, progress)
+    write_dataset(data, target, progress)
 
 
 def _copy_columns(

@@ -8,16 +8,8 @@ from msgspec.structs import replace
 
 from guideloom.errors import SchemaError, SelectionError
 from guideloom.storage._open_shards import open_at
-from guideloom.storage.shards import (
-    SELECTION,
-    Location,
-    PathLike,
-    SavedList,
-    header_of,
-    link_to,
-    parse_dtype,
-    save_list,
-)
+from guideloom.storage.shards import SELECTION, Location, PathLike, link_to, parse_dtype
+from guideloom.storage.shards.selections import SavedList, header_of, save_list
 
 
 def relink(

@@ -3,7 +3,8 @@
 from contextlib import closing
 
 from guideloom.storage._spec import StorageSpec
-from guideloom.storage.shards import Header, Location, SelectedRecords, describe_dtype, link_to, save_list, stride_for
+from guideloom.storage.shards import Location, describe_dtype, link_to
+from guideloom.storage.shards.selections import SelectedRecords, SelectionHeader, save_list, stride_for
 
 _LONGEST_MADE_BY = 10_000  # Characters. A condition may list many thousands of ids.
 
@@ -12,7 +13,7 @@ def save_selection(spec: StorageSpec, target: Location, overwrite: bool) -> None
     """Write the list of a selection's records, with the links and the arguments that open its dataset."""
     chosen = spec.chosen
     assert chosen is not None
-    header = Header(
+    header = SelectionHeader(
         dataset=link_to(spec.location, target),
         columns=link_to(spec.columns_dir, target) if spec.columns_dir else None,
         layout=spec.layout,

@@ -8,7 +8,7 @@ import numpy as np
 
 from guideloom.errors import RecordError
 from guideloom.storage.formats import as_bytes, as_rows
-from guideloom.storage.shards import Kind
+from guideloom.storage.shards import StorageKind
 
 # Checked records, as shards take them: all their rows, each record's length, each span's length, each span's payload.
 Encoded: TypeAlias = tuple[Any, Sequence[int], Sequence[int], Sequence[Any]]
@@ -39,7 +39,7 @@ def _encode_document(storage_format: Any, dtype: np.dtype[Any], record: Any) -> 
     return encoded, (len(encoded),), (), ()
 
 
-ENCODERS: dict[Kind, Callable[[Any, np.dtype[Any], Any], Encoded]] = {
+ENCODERS: dict[StorageKind, Callable[[Any, np.dtype[Any], Any], Encoded]] = {
     "stream": _encode_stream,
     "stream_with_meta": _encode_spans,
     "documents": _encode_document,

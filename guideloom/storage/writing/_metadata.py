@@ -12,7 +12,7 @@ import numpy as np
 
 from guideloom.errors import DatasetNotFoundError, RecordError, SchemaError
 from guideloom.storage.formats import DocumentJsonFormat
-from guideloom.storage.shards import Directory, Listing, read_record
+from guideloom.storage.shards.directory import Directory, Listing, read_commit_record
 
 _MAX_ATTRIBUTES_BYTES = 2**20  # Every shard's commit record repeats them.
 _MAX_ORIGIN_BYTES = 2**16
@@ -55,7 +55,9 @@ def _through_json(attribute: tuple[str, Any]) -> tuple[str, Any]:
 def refuse_other_attributes(directory: Directory, attributes: dict[str, Any]) -> None:
     """Raise unless the first committed shard, if there is one, has these attributes."""
     with suppress(DatasetNotFoundError):
-        first = read_record(directory, 0) or read_record(directory, min(Listing(directory).committed, default=0))
+        first = read_commit_record(directory, 0) or read_commit_record(
+            directory, min(Listing(directory).committed, default=0)
+        )
         if first and (stored := first.schema.attributes) != attributes:
             name = min(name for name in stored | attributes if stored.get(name, ...) != attributes.get(name, ...))
             old, new = (repr(each[name])[:300] if name in each else "absent" for each in (stored, attributes))

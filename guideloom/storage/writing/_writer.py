@@ -9,7 +9,8 @@ from guideloom._core import whole_number
 from guideloom.errors import ClosedError
 from guideloom.storage._tokenizer import BUILD_FOLDER, TOKENIZER_FILE
 from guideloom.storage.formats import as_rows
-from guideloom.storage.shards import MAX_SHARD, Location, Schema, ShardWriter, refuse_file
+from guideloom.storage.shards import MAX_SHARD, Location, Schema
+from guideloom.storage.shards.write import ShardWriter, refuse_file
 from guideloom.storage.writing._bulk import EncodedRecords, JoinedRecords, encode_together
 from guideloom.storage.writing._encoding import Encoded
 from guideloom.storage.writing._metadata import encode_origin, encode_origins, refuse_other_attributes

@@ -8,7 +8,7 @@ import numpy as np
 
 from guideloom._core import Ints, distinct
 from guideloom._io import run
-from guideloom.storage.shards import RecordSource
+from guideloom.storage.shards.read import RecordSource
 from guideloom.views._mapped import OpenMap
 from guideloom.views._open_view import OpenView
 from guideloom.views._sequences import OpenSequence

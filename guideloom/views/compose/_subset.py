@@ -184,9 +184,3 @@ class _OpenRange(OpenSubset):
 
 def _in_range(start: int, step: int, indices: Ints) -> Ints:
     return start + step * indices
-
-
-def __getattr__(name: str) -> Any:  # OLD: until guideloom/__init__.py has switched.
-    if name != "ConcatDataset":
-        raise AttributeError(name)
-    return sys.modules["guideloom.views.compose._concat"].ConcatDataset

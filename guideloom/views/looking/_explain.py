@@ -17,7 +17,7 @@ from guideloom.errors import SchemaError
 from guideloom.storage import Decoder, Reads
 from guideloom.storage.formats import StreamSpanFormat, token_field
 from guideloom.storage.looking import counted
-from guideloom.storage.shards import AllRecords, Extents
+from guideloom.storage.shards.read import AllRecords, Extents
 from guideloom.views._open_view import OpenView, Trace
 from guideloom.views.looking._explanation import Excerpt, Explanation, Explanations, TextPart
 from guideloom.views.looking._routes import leaves, route, source_on

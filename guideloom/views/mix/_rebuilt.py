@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from guideloom._io import run
-from guideloom.storage.shards import AllRecords
+from guideloom.storage.shards.read import AllRecords
 from guideloom.views._scanning import rows_of_records
 from guideloom.views._stored import OpenStorageView
 from guideloom.views.compose import Portion

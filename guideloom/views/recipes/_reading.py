@@ -15,7 +15,7 @@ from guideloom._core import flag
 from guideloom._io import is_url, without_secrets
 from guideloom.errors import RecipeError, UnsafeDataError
 from guideloom.storage import Storage, open_storage
-from guideloom.storage.shards import Field, PathLike, parse_dtype
+from guideloom.storage.shards import PathLike, RowField, parse_dtype
 from guideloom.views._settings import Mark, Setting, settings_of
 from guideloom.views._stored import StorageView
 from guideloom.views._view import View, WrapperView
@@ -275,7 +275,7 @@ class _Reader:
             storage = open_storage(
                 self._path(node["path"]),
                 layout=self.value(node.get("layout")),
-                dtype=parse_dtype(msgspec.convert(dtype, tuple[Field, ...])) if isinstance(dtype, list) else dtype,
+                dtype=parse_dtype(msgspec.convert(dtype, tuple[RowField, ...])) if isinstance(dtype, list) else dtype,
                 columns_dir=self._path(node["columns_dir"]) if "columns_dir" in node else None,
                 storage_options=self._storage_options,
             )

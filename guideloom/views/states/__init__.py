@@ -14,4 +14,4 @@ from guideloom.views.states._saved import (
     notes_of,
     version_of,
 )
-from guideloom.views.states._tree import Notes
+from guideloom.views.states._tree import StateNotes

@@ -11,17 +11,17 @@ from typing import Any
 from guideloom.errors import CheckpointError
 from guideloom.views._descriptions import Description
 from guideloom.views.states._changes import amendments_of, tree_changes
-from guideloom.views.states._tree import Notes, Tree, read_tree, tree_of, tree_text
+from guideloom.views.states._tree import StateNotes, Tree, read_tree, tree_of, tree_text
 from guideloom.views.states._version_1 import amendments_in_text, differences_in_text, notes_in_text
 from guideloom.views.states._wording import Differences, worded
 
 STATE_VERSION = 2
 STREAM_ENTRIES: Mapping[str, Any] = MappingProxyType({"view": "stream", "data_fingerprint": "", "num_samples": 0})
 
-_NO_NOTES = Notes()
+_NO_NOTES = StateNotes()
 
 
-def data_entries(data: Description, notes: Notes = _NO_NOTES) -> dict[str, Any]:
+def data_entries(data: Description, notes: StateNotes = _NO_NOTES) -> dict[str, Any]:
     """Return the entries that a state has for its data."""
     return {"view": tree_text(data, notes), "data_fingerprint": data.fingerprint, "num_samples": data.length}
 
@@ -39,7 +39,7 @@ def version_of(state: Mapping[str, Any]) -> int:
     return version
 
 
-def notes_of(state: Mapping[str, Any]) -> Notes:
+def notes_of(state: Mapping[str, Any]) -> StateNotes:
     tree = _tree_in(state)
     return tree.notes if tree else notes_in_text(state)
 

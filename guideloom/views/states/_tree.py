@@ -23,7 +23,7 @@ from guideloom.views._descriptions import Description, hash_of
 _HASH_DIGITS = 16
 
 
-class Notes(NamedTuple):
+class StateNotes(NamedTuple):
     """What a state must know of its loader, but has no key for."""
 
     global_batch: int | None = None  # Saved under Lightning, which counts an epoch's batches itself.
@@ -46,7 +46,7 @@ class Node:
 
 class Tree(NamedTuple):
     root: Node
-    notes: Notes
+    notes: StateNotes
     has_probed_rows: bool
 
 
@@ -60,7 +60,7 @@ class _Tables(NamedTuple):
 _tables: WeakKeyDictionary[Description, _Tables] = WeakKeyDictionary()
 
 
-def tree_text(description: Description, notes: Notes) -> str:
+def tree_text(description: Description, notes: StateNotes) -> str:
     """Return the `view` entry of a state. The JSON is made once for each description."""
     if description not in _tables:
         _tables[description] = _TableWriter().tables_of(description)
@@ -68,7 +68,7 @@ def tree_text(description: Description, notes: Notes) -> str:
 
 
 def tree_of(description: Description) -> Tree:
-    return read_tree(tree_text(description, Notes()))
+    return read_tree(tree_text(description, StateNotes()))
 
 
 def read_tree(text: str) -> Tree:
@@ -89,7 +89,7 @@ def read_tree(text: str) -> Tree:
     nodes: list[Node] = []
     for row in stored["views"]:
         nodes.append(_node(kinds, nodes, *row))
-    notes = Notes(**{name: value for name, value in stored["notes"].items() if name in Notes._fields})
+    notes = StateNotes(**{name: value for name, value in stored["notes"].items() if name in StateNotes._fields})
     return Tree(nodes[-1], notes, any(node.probed_rows for node in nodes))
 
 
@@ -164,7 +164,7 @@ def _tables_of(kinds: Any, views: Any) -> _Tables:
 
 
 @lru_cache(4)
-def _with_notes(tables: _Tables, notes: Notes) -> str:
+def _with_notes(tables: _Tables, notes: StateNotes) -> str:
     given = {name: value for name, value in notes._asdict().items() if value}
     return f'{{"checksum":"{_checksum(tables, given)}","notes":{_json(given)},{tables.text}}}'
 

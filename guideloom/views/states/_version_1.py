@@ -15,7 +15,7 @@ from typing import Any
 
 from guideloom.errors import CheckpointError
 from guideloom.views._descriptions import Description, joint_fingerprint
-from guideloom.views.states._tree import Notes
+from guideloom.views.states._tree import StateNotes
 from guideloom.views.states._wording import SPLIT_ADVICE, Differences, unmatched_amendment
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""  # A user's name. The patterns below step over it.
@@ -29,10 +29,12 @@ _ORDERS_TRIED = 5040  # All those of seven sources.
 _LONGEST_LIST = 2000  # In characters.
 
 
-def notes_in_text(state: Mapping[str, Any]) -> Notes:
+def notes_in_text(state: Mapping[str, Any]) -> StateNotes:
     order = str(state.get("order"))
     grouped, later_pass = _GROUPED.fullmatch(order), _LATER_PASS.search(order)
-    return Notes(group_size=int(grouped[1]) if grouped else None, pass_number=int(later_pass[1]) if later_pass else 0)
+    return StateNotes(
+        group_size=int(grouped[1]) if grouped else None, pass_number=int(later_pass[1]) if later_pass else 0
+    )
 
 
 def amendments_in_text(text: str) -> list[tuple[int, str]]:

@@ -9,7 +9,7 @@ import numpy as np
 from guideloom._core import Ints, distinct, ranges, running_total
 from guideloom._io import Plan, both
 from guideloom.storage import LazyBatch
-from guideloom.storage.shards import AllRecords
+from guideloom.storage.shards.read import AllRecords
 from guideloom.views._open_view import OpenView, Sought, Trace
 from guideloom.views._view import WrapperView
 from guideloom.views.tokens._tokens import Blank, OpenTokenView, TokenBatch

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom.storage.shards import RecordSource
+from guideloom.storage.shards.read import RecordSource
 from guideloom.views._scanning import rows_of_records
 from guideloom.views._settings import Check
 

@@ -17,7 +17,7 @@ from guideloom._core.kernels import IGNORED
 from guideloom._io import Plan, run
 from guideloom.errors import ColumnError, RecordError, SchemaError
 from guideloom.storage import Decoder, LazyBatch, Storage
-from guideloom.storage.shards import Extents
+from guideloom.storage.shards.read import Extents
 from guideloom.views._descriptions import hash_of
 from guideloom.views._open_view import OpenView, SampleType
 from guideloom.views._settings import Mark

@@ -19,7 +19,7 @@ from guideloom.corpus.make.common._rules import Rules
 from guideloom.corpus.make.common._shard_maker import ShardMaker
 from guideloom.corpus.make.common._splits import ShardInput
 from guideloom.errors import ShardExistsError
-from guideloom.storage.shards import read_record
+from guideloom.storage.shards.directory import read_commit_record
 
 _REMEDY = "Give --overwrite to build it anew. To go on training on it as it is, open it without building it again."
 
@@ -64,7 +64,7 @@ def _compare(maker: ShardMaker, shard: ShardInput, advance: Advance, threads: in
     for batch in maker.encoded_batches(shard, maker.new_tally(), advance, threads):
         checksums[batch.dataset].update(batch.records.rows.tobytes())
     for dataset, checksum in zip(maker.output.datasets, checksums, strict=True):
-        commit = read_record(dataset.directory(), shard.number)
+        commit = read_commit_record(dataset.directory(), shard.number)
         if commit is None or commit.shards[0].files["rows"].xxh3 != checksum.hexdigest():
             raise ShardExistsError(
                 f"{dataset.path} was built by an earlier GuideLoom, and shard {shard.number} learns what this "

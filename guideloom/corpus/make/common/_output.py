@@ -16,16 +16,10 @@ from guideloom.corpus.make.common._options import BuildOptions
 from guideloom.corpus.make.common._reports import REPORT_FILE, SETTINGS_FILE, build_folder, stored_settings, write_json
 from guideloom.errors import ShardExistsError
 from guideloom.storage import BUILD_FOLDER, TOKENIZER_FILE
-from guideloom.storage.shards import (
-    INCOMPLETE,
-    TEMPORARY,
-    VALIDATION,
-    Claim,
-    is_shard_intact,
-    read_incomplete_marker,
-    refuse_file,
-    refuse_guideloom1,
-)
+from guideloom.storage.shards import INCOMPLETE, TEMPORARY, VALIDATION
+from guideloom.storage.shards.check import is_shard_intact
+from guideloom.storage.shards.directory import read_incomplete_marker
+from guideloom.storage.shards.write import Claim, refuse_file, refuse_guideloom1
 
 _ONE_RUN = "Let one run end before the next begins. To share the work between processes, give each its task and tasks."
 # The line counts that array tasks share, and files that were left half written.

@@ -19,7 +19,8 @@ from guideloom.corpus.make.common._rules import has_misread_input
 from guideloom.corpus.make.common._side_files import has_changed
 from guideloom.corpus.make.common._summary import BuildSummary, Tally, WarningCount
 from guideloom.storage import BUILD_FOLDER
-from guideloom.storage.shards import Directory, Location, as_version_1, files_listed_in, record_name
+from guideloom.storage.shards import Location, commit_record_name, files_listed_in
+from guideloom.storage.shards.directory import Directory, as_version_1
 
 SETTINGS_FILE = "settings.json"
 REPORT_FILE = re.compile(r"shard-([0-9]{7})\.json")
@@ -50,7 +51,7 @@ class ShardReports:
     accepts_any_function: bool
 
     def publish(self, number: int, input_key: str, tally: Tally, side_files: dict[str, str]) -> None:
-        commits = [dataset.directory().read(record_name(number)) for dataset in self.datasets]
+        commits = [dataset.directory().read(commit_record_name(number)) for dataset in self.datasets]
         report = ShardReport(
             input=self._input_digest(input_key),
             commits=_commits_digest(number, commits),
@@ -75,7 +76,7 @@ class ShardReports:
         numbers = list(filter(is_wanted, self.numbers()))
         reports = _read_reports(self.datasets[0], numbers)
         directories = [dataset.directory() for dataset in self.datasets]
-        commit_records = [directory.read_many(list(map(record_name, numbers))) for directory in directories]
+        commit_records = [directory.read_many(list(map(commit_record_name, numbers))) for directory in directories]
         listings = [directory.names_if_any() for directory in directories]
         valid = {}
         for number, *commits in zip(numbers, *commit_records, strict=True):

@@ -1,1 +1,0 @@
-from guideloom.loader._batch_loader import BatchLoader as BatchLoader

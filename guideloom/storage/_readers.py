@@ -1,2 +1,0 @@
-# ruff: noqa
-from guideloom.storage.reading import AsyncDocumentReader, AsyncStreamReader, DocumentReader, StreamReader

@@ -1,2 +1,0 @@
-# ruff: noqa
-from guideloom.storage.selecting import relink
