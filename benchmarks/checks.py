@@ -1,7 +1,4 @@
-"""What checked reads and the C kernels give and cost. Arguments choose among the parts: kernels, overread and memory.
-
-`kernels` needs a git checkout, since it runs release 0.1.0 beside this code.
-"""
+"""What checked reads and the C kernels give and cost. Arguments choose the parts: kernels, overread and memory."""
 
 import os
 import subprocess
@@ -15,17 +12,16 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from _harness import bytes_from_disk, evict, in_memory, interleaved, scratch, table, target
-from _release.data import write_tokens
-from _release.sides import as_released, catalog_of, check_out
+from _tokens import write_tokens
 
 import guideloom as gl
-from guideloom.storage.shards._catalog import Catalog, encode
+from guideloom.storage.shards._catalog import Catalog, decode_catalog, encode_catalog
 
 # Answers each name of a view with its samples a second.
 SPEEDS = """
 import json, os, sys, time, guideloom as gl
 if "MAPPED_BYTES" in os.environ:
-    gl._io.local._memory._MAX_MAPPED_BYTES = int(os.environ["MAPPED_BYTES"])
+    gl._io.local._libc._MAX_MAPPED_BYTES = int(os.environ["MAPPED_BYTES"])
 storage = gl.open_storage(sys.argv[1], **json.loads(sys.argv[2]))
 views = {
     "windows": (gl.StreamDataset(storage, 2048), 32),
@@ -64,14 +60,11 @@ def speeds(data: Path, options: str, **environment: str) -> Iterator[Callable[[s
 
 
 def kernels(root: Path) -> None:
-    """Compare warm, shuffled tensors from 960 MiB. The release reads the same files, under a manifest of version 1."""
-    data, old, code = root / "data", root / "old", root / "release"
+    """Compare warm, shuffled tensors from 960 MiB."""
+    data = root / "data"
     write_tokens(data, 40, 12 * 2**20)
-    as_released(data, old)
-    check_out(code)
     with in_memory(data), ExitStack() as running:
         contenders = {
-            "release 0.1.0": speeds(old, "{}", PYTHONPATH=str(code)),
             "C, checked": speeds(data, "{}"),
             "C, check=False": speeds(data, '{"check": false}'),
             "C, checked, as if too large to map": speeds(data, "{}", MAPPED_BYTES=str(2**27)),
@@ -84,8 +77,6 @@ def kernels(root: Path) -> None:
             interleaved(trials, 3)
             rates = interleaved(trials, 7)
             table(view.capitalize(), rates, "samples/s")
-            share = rates["NumPy, check=False"] / rates["release 0.1.0"]
-            target("NumPy with check=False, share of the release", share, at_least=0.7)
 
 
 def overread(root: Path) -> None:
@@ -128,7 +119,7 @@ def memory(root: Path) -> None:
     with storage.sync_writer() as writer:
         writer.extend(0, [zeros] * 2**18)
     storage.seal()
-    catalog = catalog_of(root / "one")
+    catalog = decode_catalog((root / "one" / "manifest.json").read_bytes(), "manifest.json")
     (shard,) = catalog.shards
     for size in 0, shard.files["rows"].size:
         os.truncate(root / "one" / shard.name("rows"), size)
@@ -138,7 +129,7 @@ def memory(root: Path) -> None:
         for each in shards:
             for part in shard.files:
                 os.link(root / "one" / shard.name(part), folder / each.name(part))
-        (folder / "manifest.json").write_bytes(encode(Catalog(catalog.schema, shards)))
+        (folder / "manifest.json").write_bytes(encode_catalog(Catalog(catalog.schema, shards)))
         tables, private, rate = map(float, subprocess.check_output([sys.executable, "-c", MEMORY, folder]).split())
         table(f"{title}, at {rate:,.0f} samples/s", {"page tables": tables, "private memory": private}, "MB")
         target("both", tables + private, at_most=300)

@@ -1,8 +1,6 @@
 """A mix after 100 amendments, restoring it, and `find` against `verify`. Documents have 500 tokens on average."""
 
-import io
 import json
-from contextlib import redirect_stdout
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,7 +11,6 @@ from build import documents
 from selecting import TOKENIZER, write
 
 import guideloom as gl
-from guideloom.cli._find import find
 
 NAMES = [f"source-{number}" for number in range(10)]
 
@@ -85,12 +82,12 @@ def finding(root: Path, copies: int) -> None:
     (root / "run.json").write_text(json.dumps({"version": 2, "shift_labels": True, **recipe}))
 
     def search(text: str) -> None:
-        with redirect_stdout(io.StringIO()) as output:
-            find(str(root / "run.json"), text)
-        assert not output.getvalue().startswith("Found in 0")
+        assert gl.load_recipe(root / "run.json").find(text, limit=20, times=100, progress=False)  # As the command does.
 
     texts = ["The module contains the following public classes", "    raise ValueError('nargs for"]
-    jobs = {"verify": partial(gl.verify, root / "data")} | {repr(text): partial(search, text) for text in texts}
+    jobs = {"verify": partial(gl.verify, root / "data", progress=False)} | {
+        repr(text): partial(search, text) for text in texts
+    }
     with in_memory(root / "once"):
         times = interleaved({name: partial(seconds, job) for name, job in jobs.items()}, 3)
     table(f"{gl.open_storage(root / 'data').column('length').sum():,} tokens", times, "s")

@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 from _harness import in_memory, interleaved, scratch, seconds, table, target
-from guideloom.storage._bulk import JoinedRecords
 
 import guideloom as gl
+from guideloom.storage import JoinedRecords
 
 CONDITION = "score > 0.7 AND language = 'en'"
 TOKENIZER = "openai-community/gpt2"

@@ -1,1 +1,0 @@
-"""The last release beside this code."""
