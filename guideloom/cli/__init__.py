@@ -6,9 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from guideloom import __version__
-from guideloom._core.kernels import KERNELS
-from guideloom._io import without_secrets
+from guideloom import KERNELS, __version__, without_secrets
 from guideloom.cli._bench import bench
 from guideloom.cli._display import note
 from guideloom.cli._find import find

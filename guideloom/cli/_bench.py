@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from guideloom import load_recipe
-from guideloom._core.kernels import KERNELS
+from guideloom import KERNELS, BenchTrial, load_recipe
+from guideloom import bench as run_trials
 from guideloom.cli._display import say, say_json
 from guideloom.cli._options import (
     AllowPickle,
@@ -18,8 +18,6 @@ from guideloom.cli._options import (
     storage_options_from,
 )
 from guideloom.cli._recipe import is_recipe
-from guideloom.loader._bench import BenchTrial
-from guideloom.loader._bench import bench as run_trials
 
 
 def bench(

@@ -5,8 +5,7 @@ import os
 import sys
 from typing import Any
 
-from guideloom._io import without_secrets
-from guideloom.storage.looking import printable
+from guideloom import printable, without_secrets
 
 
 def say(text: str = "") -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from guideloom import BatchLoader, BlockShuffle, View
+from guideloom import BatchLoader, BlockShuffle, Explanation, View
 from guideloom.cli._display import note, say, say_json
 from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
 from guideloom.cli._recipe import is_recipe, mix_seed, recipe_from
@@ -97,7 +97,7 @@ def show(
         _say_as_text(batch, explanations)
 
 
-def _say_as_json(batch: dict[str, Any], explanations: list[Any], has_sources: bool) -> None:
+def _say_as_json(batch: dict[str, Any], explanations: list[Explanation], has_sources: bool) -> None:
     for sample, explanation in zip(batch["samples"], explanations, strict=True):
         sample |= explanation.to_dict()
         if not has_sources:
@@ -105,7 +105,7 @@ def _say_as_json(batch: dict[str, Any], explanations: list[Any], has_sources: bo
     say_json(batch)
 
 
-def _say_as_text(batch: dict[str, Any], explanations: list[Any]) -> None:
+def _say_as_text(batch: dict[str, Any], explanations: list[Explanation]) -> None:
     if "step" in batch:
         say(f"step {batch['step']} of epoch {batch['epoch']}, which has {batch['steps_per_epoch']:,} steps")
     for sample, explanation in zip(batch["samples"], explanations, strict=True):

@@ -95,9 +95,7 @@ class Info(Struct, frozen=True, kw_only=True):
     endless: bool = False  # Whether the view is its own order: epoch e is then the indices from e * length on.
     staged: bool = False  # Whether the order of the samples is a schedule, which a shuffle would undo.
     resized_at: tuple[int, ...] = ()  # The positions at which samples change their length. No step may cross one.
-    flaws: tuple[
-        str, ...
-    ] = ()  # Why no new run may start on the view, each with the way out. A restored run may go on.
+    flaws: tuple[str, ...] = ()  # Why no new run may start on the view, with the way out. A restored run may go on.
     amendment_flaws: tuple[tuple[int, str], ...] = ()  # The flaws that amendments brought, by the amendment's number.
 
     @property

@@ -11,14 +11,12 @@ from pathlib import Path
 
 import fsspec
 import numpy as np
-import tiktoken
-import tokenizers
 import torch
 import torch.distributed.checkpoint as dcp
 from compatibility import runs, runs_0_2, surface
 
 import guideloom as gl
-from guideloom.config import CharTokenizer, SyntheticTokenDataset, TextFileTokenDataset
+from guideloom.config import SyntheticTokenDataset, TextFileTokenDataset
 
 DESTINATION = Path(__file__).absolute().parent / "fixtures" / gl.__version__
 FOLDER = Path(tempfile.gettempdir(), f"guideloom-{gl.__version__}")  # A selection stores its absolute path.
@@ -51,9 +49,6 @@ def freeze_data():
     rng.integers(2, 256, 90).astype("<u2").tofile("raw.bin")
     Path("story.txt").write_text("The shuttle crosses the warp, and the reed beats the weft home.\n" * 3)
     torch.save(SyntheticTokenDataset(20, 6, 50), "synthetic.pt")
-    fsspec.filesystem("memory").put("story.txt", "story.txt")  # A local file would be saved by its absolute path.
-    torch.save(TextFileTokenDataset("memory://story.txt", 6, CharTokenizer(200)), "text.pt")
-    save("text.json", {"blocks": [block["input_ids"].tolist() for block in torch.load("text.pt", weights_only=False)]})
 
 
 def freeze_data_0_2():
@@ -84,23 +79,15 @@ def freeze_write():
 
 
 def freeze_tokenizers():
-    """Save a text dataset with each kind of tokenizer. The tokenizer.json is not kept: the dataset must hold it."""
-    words = ["[UNK]", "[CLS]", "[SEP]", "The", "the", "shuttle", "warp", "weft", ",", "."]
-    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, "[UNK]"))
-    by_word.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    by_word.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
-    by_word.save("tokenizer.json")
-    ranks = {bytes([byte]): byte for byte in range(256)} | {b"th": 256, b"the": 257}
-    encoding = tiktoken.Encoding("tiny", pat_str=r"\S+|\s", mergeable_ranks=ranks, special_tokens={"<end>": 258})
-    kinds = {"bytes": "bytes", "file": "tokenizer.json", "tokenizers": by_word, "tiktoken": encoding}
-    fsspec.filesystem("memory").put("story.txt", "story.txt")
-    blocks = {}
-    for kind, tokenizer in kinds.items():
-        dataset = TextFileTokenDataset("memory://story.txt", 6, tokenizer)
-        torch.save(dataset, f"text-{kind}.pt")
-        blocks[kind] = [block["input_ids"].tolist() for block in dataset]
+    """Store the ids of a text file under each kind of tokenizer, and save one such dataset."""
+    fsspec.filesystem("memory").put("story.txt", "story.txt")  # A local file would be saved by its absolute path.
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizers = runs.tokenizers_in(Path(folder))
+        datasets = {kind: TextFileTokenDataset("memory://story.txt", 6, each) for kind, each in tokenizers.items()}
+        blocks = {kind: [block["input_ids"].tolist() for block in dataset] for kind, dataset in datasets.items()}
+    torch.save(datasets["characters"], "text.pt")
+    save("text.json", {"blocks": blocks.pop("characters")})
     save("text-tokenizers.json", blocks)
-    Path("tokenizer.json").unlink()
 
 
 def freeze_checkpoints():

@@ -182,3 +182,20 @@ def build(**options):
     for name in os.listdir("corpus"):
         os.utime(f"corpus/{name}", (1_700_000_000, 1_700_000_000))  # A build knows a file by its size and time.
     return gl.corpus.build("corpus", "built", validation=0.2, shard_bytes=200, workers=1, **options)
+
+
+def tokenizers_in(folder):
+    """Return each kind of tokenizer that a text file takes. The one that is a file is written to the folder."""
+    import tiktoken
+    import tokenizers
+
+    words = ["[UNK]", "[CLS]", "[SEP]", "The", "the", "shuttle", "warp", "weft", ",", "."]
+    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, "[UNK]"))
+    by_word.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    by_word.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    file = str(folder / "tokenizer.json")
+    by_word.save(file)
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"th": 256, b"the": 257}
+    encoding = tiktoken.Encoding("tiny", pat_str=r"\S+|\s", mergeable_ranks=ranks, special_tokens={"<end>": 258})
+    characters = gl.config.CharTokenizer(200)
+    return {"characters": characters, "bytes": "bytes", "file": file, "tokenizers": by_word, "tiktoken": encoding}

@@ -6,15 +6,17 @@ import re
 
 from support import cli
 
-MODULES = ["", ".config", ".corpus", ".data", ".dataset", ".errors", ".filesystem", ".io", ".loader", ".pytorch"]
-MODULES += [".shuffle", ".storage", ".storage_format", ".text", ".types"]
-LAZY = {
-    "": ["DataConfig", "DataPipeline", "StatefulDataLoader", "build_dataloader", "collate_batch", "infinite_batches"],
-    ".pytorch": ["Trainer", "resumable"],
+# The import paths that the manual shows. Every other module is private, and may move.
+MODULES = ["guideloom", *(f"guideloom.{name}" for name in ("config", "corpus", "data", "errors", "pytorch", "text"))]
+# `import *` leaves these out, since they need an extra.
+NOT_IN_ALL = {
+    "guideloom": "DataConfig DataPipeline StatefulDataLoader build_dataloader collate_batch infinite_batches",
+    "guideloom.pytorch": "Trainer resumable",
 }
-LAZY[""] += ["convert"]
-PRIVATE = {"FileSystemDocument", "FileSystemStream"}  # docs/compatibility.md says so, as it does of these constructors:
-MADE_BY_METHODS = re.compile(r"Reader|Writer|Iterator|Selection|JoinReport")
+# docs/compatibility.md says that these constructors are private.
+MADE_BY_METHODS = re.compile(
+    r"Reader|Writer|Iterator|Selection|JoinReport|(Storage|View)Summary|Hit|Explanation|BatchPlace|Trial"
+)
 SPECIAL = re.compile(r"__(len|iter|next|getitems?|call|a?enter|a?exit)__")
 
 
@@ -45,19 +47,24 @@ def members(kind):
 def names():
     """Return each public name's arguments, or None if it takes none."""
     found = {}
-    for suffix in MODULES:
-        module = importlib.import_module(f"guideloom{suffix}")
-        public = getattr(module, "__all__", None) or [name for name in vars(module) if not name.startswith("_")]
-        for name in sorted({*public, *LAZY.get(suffix, ())} - PRIVATE):
+    for module in map(importlib.import_module, MODULES):
+        for name in sorted([*module.__all__, *NOT_IN_ALL.get(module.__name__, "").split()]):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             found[path] = arguments(value) if inspect.isfunction(value) else None
             if inspect.isclass(value):
                 if inspect.isfunction(value.__init__) and not MADE_BY_METHODS.search(name):
-                    found[path] = arguments(value.__init__)[1:]
+                    shown = getattr(value, "__signature__", None)  # That of a view leaves out its internal fields.
+                    found[path] = arguments(value) if shown else arguments(value.__init__)[1:]
                 found |= {f"{path}.{member}": taken for member, taken in members(value).items()}
                 bases = [base.__name__ for base in value.__mro__[1:]] if issubclass(value, Exception) else []
                 found |= {f"{path} is a {base}": None for base in bases}
     return found
+
+
+def is_public(path):
+    """Say whether a name lies in a module that the manual shows. The lists of 0.1.0 and 0.2.0 also have others."""
+    module = re.match(r"[a-z_.]+(?=\.)", path)[0]  # It ends before a class's name, or else before the last name.
+    return module in MODULES
 
 
 def flags(command):

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 from pkgutil import resolve_name
 
-import fsspec
 import pytest
 from compatibility import runs, runs_0_2, surface
 
@@ -87,11 +86,12 @@ def test_a_trainers_checkpoint_resumes(release, tmp_path):
 
 
 @for_each_release
-def test_a_saved_text_dataset_loads(release):
-    torch = pytest.importorskip("torch")
-    fsspec.filesystem("memory").put(str(release / "story.txt"), "story.txt")
-    blocks = [block["input_ids"].tolist() for block in torch.load(release / "text.pt", weights_only=False)]
-    assert blocks == frozen(release, "text")["blocks"]
+@pytest.mark.parametrize("kind", ["characters", "bytes", "file", "tokenizers", "tiktoken"])
+def test_a_text_file_gives_the_same_ids(release, kind, tmp_path):
+    pytest.importorskip("torch")
+    expected = frozen(release, "text-tokenizers") | {"characters": frozen(release, "text")["blocks"]}
+    dataset = gl.config.TextFileTokenDataset(release / "story.txt", 6, runs.tokenizers_in(tmp_path)[kind])
+    assert [block["input_ids"].tolist() for block in dataset] == expected[kind]
 
 
 def documents(path):
@@ -162,7 +162,9 @@ def accepts_every_call(now, then):
 @for_each_release
 def test_names_and_arguments_stay(release):
     pytest.importorskip("transformers")
-    now, then = surface.names(), frozen(release, "names")
+    now = surface.names()
+    then = {name: taken for name, taken in frozen(release, "names").items() if surface.is_public(name)}
+    assert {"guideloom.open_storage", "guideloom.BatchLoader.state_dict", "guideloom.corpus.build"} <= then.keys()
     now |= {name: surface.arguments(resolve_name(name)) for name in then.keys() - now.keys()}  # Inherited methods.
     then = {name: with_todays_defaults(name, taken) for name, taken in then.items() if taken}
     assert [name for name, taken in then.items() if not accepts_every_call(now[name] or [], taken)] == []

@@ -13,17 +13,18 @@ torch = pytest.importorskip("torch")
 
 from guideloom.config import SyntheticTokenDataset, TextFileTokenDataset  # noqa: E402
 
-RELEASES = sorted((Path(__file__).parents[1] / "compatibility" / "fixtures").iterdir())
+FIXTURES = Path(__file__).parents[1] / "compatibility" / "fixtures"
+WITH_PRIVATE_NAMES = sorted(FIXTURES.glob("0.[12].0/text*.pt"))
 
 
 def blocks_in(path):
     return [batch["input_ids"][0].tolist() for batch in build_dataloader(DataConfig(dataset=path, trust_dataset=True))]
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-def test_a_file_that_names_a_moved_class_must_be_saved_again(release):
-    with pytest.raises(ConfigError, match=r"text\.pt was saved by another release.*save it again"):
-        blocks_in(release / "text.pt")
+@pytest.mark.parametrize("file", WITH_PRIVATE_NAMES, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_a_file_that_names_a_moved_class_must_be_saved_again(file):
+    with pytest.raises(ConfigError, match=rf"{file.name} was saved by another release.*save it again"):
+        blocks_in(file)
 
 
 def test_a_class_that_left_its_module_is_told_from_a_missing_class_of_the_users(tmp_path):
