@@ -26,6 +26,7 @@ nav:
       - storage.md
   - Any training:
       - loading.md
+      - looking.md
       - transforms.md
       - frameworks.md
       - trainer.md
@@ -40,6 +41,7 @@ nav:
       - api.md
       - extending.md
       - format.md
+      - checkpoints.md
       - performance.md
       - compatibility.md
       - architecture.md
