@@ -83,7 +83,7 @@ def read_tree(text: str) -> Tree:
     if not is_intact:
         raise CheckpointError(
             f"The state's view is damaged, or was edited: it begins {text[:60]!r}. Pass the state exactly as "
-            "state_dict() gave it. To go on with other data or settings, pass strict=False to load_state_dict."
+            "state_dict() gave it. With that state, strict=False goes on with other data or settings."
         )
     kinds = [(kind, settings, hash_of(kind, _json(settings))) for kind, settings in stored["kinds"]]
     nodes: list[Node] = []
