@@ -1,7 +1,8 @@
 """Refusing token files whose names show that some are held-out data. Tools put val.bin right beside train.bin.
 
 The words that mean "held out" are those that `build` knows. A directory is refused at any difference in those words,
-since the user has chosen no files. A glob is the user's choice, so it is refused only where it also has training data.
+since the user has chosen no files. A glob is the user's choice, so it is refused only on a clearer sign: a name with
+"train" beside the held-out name, or a held-out name that says nothing else.
 """
 
 import os
@@ -9,7 +10,7 @@ import re
 from collections.abc import Sequence
 
 from guideloom._core import common_folder
-from guideloom._ingest import HELD_OUT, TRAINING
+from guideloom._ingest import HELD_OUT, ONLY_HELD_OUT, TRAINING
 from guideloom.errors import SchemaError
 
 _WORD = re.compile(r"h[eo]ld[-_]out|[a-z]+")
@@ -43,7 +44,9 @@ def refuse_mixed_glob(pattern: str, paths: Sequence[str]) -> None:
     shared = len(common_folder(paths))
     names = {path: path[shared:] for path in paths}
     held_out = {path: name for path, name in names.items() if _purposes(name) and "train" not in _words(name)}
-    training = [path for path, name in names.items() if path not in held_out and TRAINING.search(name)]
+    training = [path for path in paths if path not in held_out]
+    if not any(ONLY_HELD_OUT.fullmatch(os.path.basename(path)) for path in held_out):
+        training = [path for path in training if TRAINING.search(names[path])]
     if training and held_out:
         raise SchemaError(
             f"{pattern} matches both {training[0]} and {next(iter(held_out))}, which seem to serve different purposes. "

@@ -53,3 +53,10 @@ def test_a_glob_is_refused_only_if_it_also_matches_training_data(tmp_path):
     (tmp_path / "web").rename(tmp_path / "train")
     with pytest.raises(SchemaError, match="matches both .*train.* and .*dev-docs"):
         open_storage(tmp_path / "**" / "*.npy")
+
+
+def test_a_glob_is_refused_for_a_file_that_is_named_only_as_held_out(tmp_path):
+    write(tmp_path, "data", "val")
+    with pytest.raises(SchemaError, match="matches both .*data.* and .*val"):
+        open_storage(tmp_path / "*.npy")
+    assert tokens_in(open_storage(tmp_path / "*")) == [0, 1]
