@@ -38,6 +38,8 @@ os.environ.update(
 if sys.platform == "linux":
     multiprocessing.set_start_method("fork", force=True)
 
+pytest_plugins = ["remote.fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=10)
 
@@ -53,7 +55,7 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if item.path.parent.name == "remote" or {"site", "bucket", "web"}.intersection(item.fixturenames):
+    if item.path.parent.name == "remote" or {"site", "bucket", "web", "moto"}.intersection(item.fixturenames):
         item.add_marker("server")
 
 

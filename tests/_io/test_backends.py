@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from core.by_hand import sparse_dataset
+from shards.by_hand import sparse_dataset
 from support import TOKENS, counting_storage, python
 
 from guideloom import (

@@ -7,9 +7,9 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from core.by_hand import sparse_dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from shards.by_hand import sparse_dataset
 from support import counting_storage, token_storage
 
 from guideloom import BatchLoader, DocumentDataset, PosixPreadIO, StreamDataset, open_storage

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, python, token_storage, torchrun
 from test_docs import BLOCK
-from training_support import numbered_view
+from views_support import numbered_view
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from support import token_storage
-from training_support import numbered_documents
+from views_support import numbered_documents
 
 import guideloom as gl
 from guideloom.data import DataLoader, Filter

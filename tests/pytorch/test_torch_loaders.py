@@ -5,7 +5,7 @@ import torch
 from support import token_storage
 from torch.utils.data import DataLoader
 from torchdata import nodes, stateful_dataloader
-from training_support import as_lists, numbered_documents, numbered_view, numbers
+from views_support import as_lists, numbered_documents, numbered_view, numbers
 
 from guideloom import (
     BatchLoader,

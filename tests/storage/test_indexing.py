@@ -1,7 +1,5 @@
 """A storage as a sequence of records: `len`, indexing and iteration, also while its dataset changes."""
 
-# ruff: noqa: F811
-
 import multiprocessing
 import pickle
 import shutil
@@ -16,7 +14,6 @@ import pytest
 from foreign import files
 from hypothesis import given
 from hypothesis import strategies as st
-from remote.fixtures import moto, seaweedfs, site  # noqa: F401
 from support import token_storage
 
 import guideloom as gl

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import pytest
-from training_support import as_lists, restored
+from views_support import as_lists, restored
 
 import guideloom as gl
 from guideloom._core import flag

@@ -1,4 +1,4 @@
-"""Datasets and comparisons for these tests."""
+"""Datasets and comparisons for the tests that read from a server."""
 
 import numpy as np
 from support import token_storage

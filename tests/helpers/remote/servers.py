@@ -18,10 +18,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-import boto3
-import botocore.config
-import botocore.exceptions
-
 KEY, SECRET = "loopback-key-id", "loopback-secret-value"
 
 
@@ -43,6 +39,10 @@ class Server(NamedTuple):
 
 @contextmanager
 def _s3_server(command, port, folder):
+    import boto3  # Every run of the tests imports this module, and most need no server.
+    import botocore.config
+    import botocore.exceptions
+
     config = botocore.config.Config(retries={"total_max_attempts": 1}, read_timeout=20)
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
     client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", config=config, **keys)

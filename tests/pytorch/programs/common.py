@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch.distributed as dist
-from training_support import numbers
+from views_support import numbers
 
 from guideloom import BatchLoader, CausalLMDataset, MmapIO, open_storage
 

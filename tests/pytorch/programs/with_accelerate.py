@@ -2,7 +2,7 @@ import os
 
 from accelerate import Accelerator, ParallelismConfig
 from common import Watched, example, numbered, own_share, unbroken
-from training_support import numbers
+from views_support import numbers
 
 from guideloom import StatefulDataLoader
 

@@ -2,7 +2,7 @@ import lightning
 import torch
 from common import Watched, example, numbered, own_share, unbroken
 from lightning.pytorch.callbacks import ModelCheckpoint
-from training_support import numbers
+from views_support import numbers
 
 from guideloom import StatefulDataLoader
 

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 from common import example, numbered, unbroken
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources, init_device_mesh
-from training_support import numbers
+from views_support import numbers
 
 from guideloom import BatchLoader, StatefulDataLoader
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from common import Watched, example, numbered, own_share, unbroken
-from training_support import numbers
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments, default_data_collator
+from views_support import numbers
 
 from guideloom import CausalLMDataset, StatefulDataLoader
 from guideloom.pytorch import Trainer

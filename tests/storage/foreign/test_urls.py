@@ -1,12 +1,9 @@
 """Other tools' files in a bucket and on a web server, both on loopback."""
 
-# ruff: noqa: F811
-
 import numpy as np
 import pytest
 from foreign import files, make_mds
 from foreign.files import DOCUMENTS, LAYOUTS, WITH_BOUNDARIES, documents_in, flat, tokens_in
-from remote.fixtures import bucket, moto, seaweedfs, site, web  # noqa: F401
 
 from guideloom import (
     BatchLoader,

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from core import by_hand
+from shards import by_hand
 from support import cli, token_storage
 
 from guideloom import DocumentDataset, StreamNumpyFormat, StreamStorage, merge, open_storage, verify

@@ -12,8 +12,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import xxhash
-from core import by_hand
-from core.crashes import fail_at
+from shards import by_hand
+from shards.crashes import fail_at
 from support import cli, counting_storage, token_storage
 
 from guideloom import BatchLoader, CausalLMDataset, DocumentDataset, convert, merge, open_storage, upgrade, verify

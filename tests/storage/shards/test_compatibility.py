@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from core import by_hand
+from shards import by_hand
 
 import guideloom as gl
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xxhash
-from core import by_hand
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from shards import by_hand
 from support import TOKENS, cli, token_storage
 
 from guideloom import (

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from states_support import version_1_state
 from support import python, token_storage
-from training_support import numbered_view, numbers
+from views_support import numbered_view, numbers
 
 from guideloom import BatchLoader, CausalLMDataset, ConcatDataset, MixedDataset, Subset, View, train_validation_split
 from guideloom.errors import CheckpointError

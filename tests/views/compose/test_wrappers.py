@@ -3,7 +3,7 @@
 import pytest
 from states_support import version_1_state
 from support import token_storage
-from training_support import answer_storage, restored
+from views_support import answer_storage, restored
 
 import guideloom as gl
 

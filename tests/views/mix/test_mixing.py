@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from states_support import version_1_state
 from support import cli, counting_storage, token_storage
-from training_support import as_lists, masked_storage, numbered_documents, numbered_view, numbers
+from views_support import as_lists, masked_storage, numbered_documents, numbered_view, numbers
 
 from guideloom import (
     BatchLoader,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import cli, token_storage
-from training_support import answer_storage, as_lists, restored
+from views_support import answer_storage, as_lists, restored
 
 import guideloom as gl
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from states_support import version_1_state
 from support import cli, token_storage
-from training_support import MASKED, answer_storage, as_lists, restored
+from views_support import MASKED, answer_storage, as_lists, restored
 
 import guideloom as gl
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import token_storage
-from training_support import numbered_documents
+from views_support import numbered_documents
 
 import guideloom as gl
 

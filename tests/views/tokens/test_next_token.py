@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from states_support import version_1_state
 from support import token_storage
-from training_support import MASKED, as_lists, masked_storage
+from views_support import MASKED, as_lists, masked_storage
 
 from guideloom import (
     BatchLoader,

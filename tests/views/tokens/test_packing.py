@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from states_support import version_1_state
 from support import token_storage
-from training_support import as_lists, masked_storage, numbered_documents
+from views_support import as_lists, masked_storage, numbered_documents
 
 from guideloom import PackedDataset, PackingReport, segment_ids
 from guideloom.errors import RecordError

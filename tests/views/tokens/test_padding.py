@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import cli, token_storage
-from training_support import as_lists, masked_storage
+from views_support import as_lists, masked_storage
 
 import guideloom as gl
 from guideloom.corpus import build

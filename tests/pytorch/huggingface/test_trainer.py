@@ -14,8 +14,8 @@ transformers = pytest.importorskip("transformers")
 
 from support import token_storage  # noqa: E402
 from trainer_support import SHAPE, watch  # noqa: E402
-from training_support import numbered_view, numbers  # noqa: E402
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E402
+from views_support import numbered_view, numbers  # noqa: E402
 
 from guideloom import CausalLMDataset, MixedDataset, PackedDataset, PaddedDataset, StreamDataset  # noqa: E402
 from guideloom.pytorch import Trainer, resumable  # noqa: E402

@@ -122,7 +122,7 @@ def test_on_two_processes_each_record_comes_once_and_a_resumed_run_ends_with_the
         [{"prompt": each["prompt"], "completion": each["chosen"]} for each in pairs],
         schema="prompt-completion",
     )
-    program = Path(__file__).parent / "programs" / "with_trl.py"
+    program = Path(__file__).parents[1] / "programs" / "with_trl.py"
     torchrun(2, program, cwd=tmp_path)
     torchrun(1, program, 1, cwd=tmp_path)
 

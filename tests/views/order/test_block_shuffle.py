@@ -1,3 +1,5 @@
+"""`BlockShuffle`: its order, and how little each rank downloads with it."""
+
 import re
 from functools import partial
 
@@ -70,6 +72,7 @@ def test_each_lane_walks_through_whole_blocks(length, block_size, lanes, seed):
         assert runs <= -(-length // (lanes * block_size))
 
 
+@pytest.mark.slow
 def test_any_sample_can_stand_anywhere():
     counts = np.zeros((13, 13))
     for seed in range(520):
@@ -197,6 +200,7 @@ def test_each_rank_downloads_only_its_own_part_of_an_amended_mix(web, tmp_path, 
         assert len(requests) < used / 20
 
 
+@pytest.mark.slow
 def test_a_mix_by_blocks_keeps_its_schedule_and_mixes_its_batches():
     sources = {name: SequenceDataset(range(n * 10**6, (n + 1) * 10**6)) for n, name in enumerate("ab")}
     full, blocks = (
@@ -222,7 +226,7 @@ def test_what_a_mix_by_blocks_refuses(numbered):
     with pytest.raises(ValueError, match="at position 6.*to position 16,"):
         len(mix(windows, blocks).amend(6, sequence_length=4))
     assert len(mix(windows, blocks).amend(16, sequence_length=4)[16]["input_ids"]) == 4
-    with pytest.raises(CheckpointError, match="shuffle=BlockShuffle"):
+    with pytest.raises(CheckpointError, match="shuffle was 'BlockShuffle"):
         BatchLoader(mix(windows, None)).load_state_dict(BatchLoader(mix(windows, blocks)).state_dict())
 
 

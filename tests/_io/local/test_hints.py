@@ -9,7 +9,7 @@ import sys
 import pytest
 from support import counting_storage, python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tests what Linux offers")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="tests what Linux offers")]
 
 HINTS_IN_A_LATER_EPOCH = """
     import os, resource, sys

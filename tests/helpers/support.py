@@ -17,7 +17,7 @@ import numpy as np
 
 from guideloom import StreamNumpyFormat, StreamStorage
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TOKENS = np.dtype([("tokens", "<u2")])
 
 
@@ -40,7 +40,7 @@ def counting_storage(path, sizes, **options):
 
 
 def run(*command, check=True, env=None, **options):
-    """Run a program to its end. Scripts can import from this folder and from helpers/."""
+    """Run a program to its end. Scripts can import from tests/ and from this folder."""
     path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), str(ROOT / "tests" / "helpers")])
     environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)

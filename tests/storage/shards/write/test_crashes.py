@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 import pytest
-from core.crashes import fail_at
+from shards.crashes import fail_at
 from support import TOKENS, python
 
 from guideloom import DocumentDataset, StreamSpanFormat, StreamWithMetaStorage, open_storage, verify

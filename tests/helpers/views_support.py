@@ -1,4 +1,4 @@
-"""Data for the tests in training/, and for the scripts that they start."""
+"""Numbered documents and views, for the tests of views, loaders and trainers."""
 
 import numpy as np
 from support import token_storage

@@ -11,7 +11,7 @@ import shutil
 import fsspec
 import numpy as np
 import pytest
-from core.crashes import fail_at
+from shards.crashes import fail_at
 from support import TOKENS, python, token_storage
 
 from guideloom import DocumentDataset, StreamNumpyFormat, StreamStorage, merge, open_storage, verify

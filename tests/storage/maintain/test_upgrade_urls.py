@@ -1,8 +1,8 @@
 """`upgrade` in a bucket, where there are no locks, and on a web server, which can only be read."""
 
 import pytest
-from core import by_hand
 from remote.writing import files, records
+from shards import by_hand
 from support import token_storage
 
 from guideloom import upgrade, verify

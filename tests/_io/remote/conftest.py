@@ -1,1 +1,0 @@
-from remote.fixtures import azurite, bucket, moto, seaweedfs, site, web  # noqa: F401
