@@ -20,7 +20,7 @@ import xxhash
 from _harness import in_memory, interleaved, scratch, seconds, table, target
 
 import guideloom as gl
-from guideloom.storage import JoinedRecords
+from guideloom.storage.writing import JoinedRecords
 
 CONDITION = "score > 0.7 AND language = 'en'"
 TOKENIZER = "openai-community/gpt2"

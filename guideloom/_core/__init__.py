@@ -1,11 +1,11 @@
 """What knows nothing of datasets: argument checks, index arithmetic, collation and progress bars.
 
-`workers` runs tasks on threads and processes, and its names are offered here too. `kernels` has the hot loops.
+`workers` runs tasks on threads and processes, and `kernels` has the hot loops.
 """
 
 from guideloom._core._allocator import keep_freed_memory
 from guideloom._core._callers import calling_frames
-from guideloom._core._checks import checked_indices, flag, whole_number
+from guideloom._core._checks import checked_function, checked_indices, flag, whole_number
 from guideloom._core._collate import cut, is_arrays, map_leaves, pad, rebuild, stack, stack_leaves
 from guideloom._core._dtypes import (
     SMALL_FLOATS,

@@ -1,11 +1,14 @@
 """Checking the arguments that users pass."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from guideloom._core._indices import Ints
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def whole_number(name: str, value: Any, minimum: int = 0, maximum: int | None = None) -> int:
@@ -25,6 +28,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def checked_function(name: str, function: F) -> F:
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, not {function!r}.")
+    return function
 
 
 def checked_indices(indices: Any, length: int, *, negative: bool = False) -> Ints:

@@ -14,7 +14,7 @@ from guideloom.cli._options import (
     Json,
     Layout,
     StorageOptions,
-    storage_from,
+    storage_from_options,
     storage_options_from,
 )
 from guideloom.cli._recipe import is_recipe
@@ -44,7 +44,7 @@ def bench(
             )
         data = load_recipe(dataset, trust=trust, storage_options=storage_options_from(storage_options))
     else:
-        data = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
+        data = storage_from_options(dataset, layout, dtype, allow_pickle, storage_options)
     trials = run_trials(
         data,
         sequence_length=sequence_length,

@@ -85,7 +85,7 @@ def storage_options_from(text: str | None) -> dict[str, Any] | None:
     return options
 
 
-def storage_from(
+def storage_from_options(
     dataset: str, layout: str | None, dtype: str | None, allow_pickle: bool, storage_options: str | None
 ) -> Any:
     options = storage_options_from(storage_options)

@@ -8,7 +8,7 @@ import typer
 
 from guideloom import BatchLoader, BlockShuffle, Explanation, View
 from guideloom.cli._display import note, say, say_json
-from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from
+from guideloom.cli._options import AllowPickle, Dataset, DType, Json, Layout, StorageOptions, storage_from_options
 from guideloom.cli._recipe import is_recipe, mix_seed, recipe_from
 
 _MOST_WITH_ONE_ID = 100
@@ -73,7 +73,7 @@ def show(
         samples = recipe_from(dataset, storage_options)
         own_seed = mix_seed(samples)
     else:
-        storage = storage_from(dataset, layout, dtype, allow_pickle, storage_options)
+        storage = storage_from_options(dataset, layout, dtype, allow_pickle, storage_options)
         samples = _view(storage, view, sequence_length, shift_labels is not False, overflow)
         if step is not None and shift_labels is None:
             _check_shift_changes_no_step(samples)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guideloom._core import LastingProcesses, cut, groups, in_background
+from guideloom._core import cut, groups
+from guideloom._core.workers import LastingProcesses, in_background
 from guideloom.config._data_config import ConfigError, DataConfig
 from guideloom.config._datasets import SyntheticTokenDataset, TextFileTokenDataset
 from guideloom.config._tensor_collation import collate_batch

@@ -6,13 +6,12 @@ import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from guideloom._core import flag, whole_number
 from guideloom._io import Url, is_url, without_secrets
 from guideloom.errors import GuideLoomError
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from guideloom.storage.shards import PathLike
 
 _SOURCES = ("text_path", "dataset", "shards", "recipe")
 _MINIMUMS = {"num_tokens": 1, "micro_batch_size": 1, "num_workers": 0}

@@ -42,7 +42,7 @@ class BenchTrial:
     samples_per_second: float
 
 
-class _Setting(NamedTuple):
+class _BenchCase(NamedTuple):
     backend: str
     options: dict[str, Any]
     make_loader: Callable[[], BatchLoader]
@@ -85,7 +85,7 @@ def bench(
         info = shared_view(data).info
         is_remote = info.is_remote
         make_loader = partial(BatchLoader, data, local_batch_size=batch_size, shuffle=not info.staged, world_size=1)
-        settings = [_Setting("default", options, partial(make_loader, **options)) for options in _WORKER_OPTIONS]
+        settings = [_BenchCase("default", options, partial(make_loader, **options)) for options in _WORKER_OPTIONS]
     else:
         raise TypeError(f"data must be a storage or a view, not {type(data).__name__}. For a path, use open_storage.")
     if seconds is None:
@@ -99,7 +99,7 @@ def bench(
     return sorted(trials, key=lambda trial: -trial.samples_per_second)
 
 
-def _storage_settings(spec: StorageSpec, sequence_length: int | None, batch_size: int, cold: bool) -> list[_Setting]:
+def _storage_settings(spec: StorageSpec, sequence_length: int | None, batch_size: int, cold: bool) -> list[_BenchCase]:
     if cold and (spec.location.is_url or not hasattr(os, "posix_fadvise")):
         raise ValueError("--cold needs local files on Linux. Leave it out.")
     if spec.kind == "documents" or sequence_length == 0:
@@ -116,7 +116,7 @@ def _storage_settings(spec: StorageSpec, sequence_length: int | None, batch_size
         )
 
     choices = _remote_backends() if spec.location.is_url else _local_backends()
-    return [_Setting(name, options, partial(make_loader, backend, options)) for name, backend, options in choices]
+    return [_BenchCase(name, options, partial(make_loader, backend, options)) for name, backend, options in choices]
 
 
 def _local_backends() -> Iterator[tuple[str, Backend, dict[str, Any]]]:
@@ -138,7 +138,7 @@ def _evict_from_page_cache(spec: StorageSpec) -> None:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _median_rates(settings: list[_Setting], seconds: float, step_seconds: float, progress: Progress) -> list[float]:
+def _median_rates(settings: list[_BenchCase], seconds: float, step_seconds: float, progress: Progress) -> list[float]:
     """Run each setting for about `seconds` in all, and return its steps per second.
 
     The settings take turns, each time in another epoch, so that none profits from what another left in a cache.

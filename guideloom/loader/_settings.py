@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._core import Ints, Workers
+from guideloom._core import Ints
+from guideloom._core.workers import Workers
 from guideloom.loader.engine import BatchMaker, OpenedDataset
-from guideloom.storage import Collate
+from guideloom.storage.reading import Collate
 from guideloom.views.order import InOrder, Order, order_from
 
 

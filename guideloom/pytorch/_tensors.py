@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from guideloom._core import is_small_float, map_leaves, on_worker_thread, rebuild
+from guideloom._core import is_small_float, map_leaves, rebuild
+from guideloom._core.workers import on_worker_thread
 from guideloom.loader.engine import marking_last
-from guideloom.storage import WIDENED
+from guideloom.storage.reading import WIDENED
 
 _INT64 = np.dtype(np.int64)
 _SEQUENCES = (tuple, list, deque, UserList)

@@ -5,9 +5,9 @@ storage's data through `spec_of(storage)`. The folders, from the bottom up: `for
 `foreign` (other tools' files), `columns`, `reading`, `writing`, `selecting`, `looking` and `maintain`.
 """
 
-from guideloom.storage._kinds import DocumentStorage, StreamStorage, StreamWithMetaStorage, storage_for, storage_from
+from guideloom.storage._kinds import StreamStorage, storage_for, storage_from
 from guideloom.storage._open import open_storage
-from guideloom.storage._spec import StorageSpec
+from guideloom.storage._spec import StorageSpec, no_boundaries
 from guideloom.storage._storage import Selection, Storage, spec_of
 from guideloom.storage._tokenizer import BUILD_FOLDER, TOKENIZER_FILE, stored_tokenizer
 from guideloom.storage.reading import (

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from guideloom._core import reduce_memoryview
 from guideloom._core.kernels import WERE_NOT_BUILT
+from guideloom._core.workers import reduce_memoryview
 from guideloom._io import Backend
 from guideloom.errors import DatasetNotFoundError, SchemaError, SelectionError, ShardExistsError
 from guideloom.storage._open_shards import open_at

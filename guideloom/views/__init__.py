@@ -9,19 +9,10 @@ Start with _view.py (`View`) and _open_view.py (`OpenView`). _plain.py has the t
 - order/ has the shuffles, which know nothing of views.
 """
 
-from guideloom.views._descriptions import Description
-from guideloom.views._open_view import Info, OpenView, Sought, Trace, read_pass, refuse_flaws
+from guideloom.views._open_view import Info, OpenView, read_pass, refuse_flaws
 from guideloom.views._plain import DocumentDataset, StreamDataset
 from guideloom.views._probes import fingerprint_of
-from guideloom.views._readers import AsyncViewReader, ViewReader
-from guideloom.views._sequences import (
-    SequenceDataset,
-    as_records,
-    checked_source,
-    is_indexable,
-    kept_open,
-    open_source,
-    shared_view,
-)
+from guideloom.views._readers import ViewReader
+from guideloom.views._sequences import as_records, checked_source, is_indexable, kept_open, open_source, shared_view
 from guideloom.views._stored import OpenStorageView
 from guideloom.views._view import View, shared_reader

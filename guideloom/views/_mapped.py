@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from guideloom._core import Ints, stack
 from guideloom._io import Plan
-from guideloom.storage import Collate, LazyBatch, SampleBatch
+from guideloom.storage.reading import Collate, LazyBatch, SampleBatch
 from guideloom.views._descriptions import Description, joint_fingerprint
 from guideloom.views._open_view import OpenView
 from guideloom.views.order import derive_key, generator_for

@@ -9,7 +9,8 @@ import numpy as np
 
 from guideloom._core import Ints, is_arrays, stack
 from guideloom._io import Plan, both, run
-from guideloom.storage import Collate, Decoder, LazyBatch, Reads, Storage
+from guideloom.storage import Storage
+from guideloom.storage.reading import Collate, Decoder, LazyBatch, Reads
 from guideloom.storage.shards.read import Extents
 from guideloom.views._open_view import OpenView, SampleType, Trace
 from guideloom.views._settings import between

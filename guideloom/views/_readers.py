@@ -9,7 +9,7 @@ import numpy as np
 
 from guideloom._core import Ints, checked_indices
 from guideloom._io import Plan, ReadAhead, run, run_async
-from guideloom.storage import AsyncResource, Resource, SyncResource, held_by
+from guideloom.storage.reading import AsyncResource, Resource, SyncResource, held_by
 from guideloom.views._open_view import Info, OpenView, Trace, read_pass
 from guideloom.views.order import MAX_LENGTH
 

@@ -9,7 +9,8 @@ from typing import Annotated, Any, TypeVar
 
 from guideloom._core import Ints, stack
 from guideloom._io import Plan, ready
-from guideloom.storage import LazyBatch, Storage, held_by, opener_of
+from guideloom.storage import Storage
+from guideloom.storage.reading import LazyBatch, held_by, opener_of
 from guideloom.views._descriptions import hash_of, joint_fingerprint
 from guideloom.views._frozen import FrozenDict
 from guideloom.views._mapped import UserBatch

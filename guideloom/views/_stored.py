@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from guideloom._core import Ints, distinct
 from guideloom._io import Plan, run
-from guideloom.errors import SchemaError
-from guideloom.storage import Decoder, Storage, spec_of
+from guideloom.storage import Storage, no_boundaries, spec_of
+from guideloom.storage.reading import Decoder
 from guideloom.storage.shards.read import Extents
 from guideloom.views._open_view import Info, OpenView, SampleType, Sought, Trace
 from guideloom.views._value import brief
@@ -140,10 +140,7 @@ class OpenStorageView(OpenView):
 
     def require_boundaries(self) -> None:
         if not self.table.has_boundaries:
-            raise SchemaError(
-                f"{self.path} does not say where its documents end, which this view needs to know. `guideloom convert "
-                "SOURCE -o OUT --eos-id N` (or --bos-id N) finds them by their delimiter."
-            )
+            raise no_boundaries(self.path, "which this view needs to know")
 
     @abstractmethod
     def rows_of(self, indices: Ints) -> Plan[Extents]:

@@ -16,7 +16,7 @@ from guideloom._io.remote._connections import SharedWork
 _PAGE = 2**20
 _KEPT_BYTES = 128 * 2**20  # For the process. These cover 32 GiB of data.
 
-Download: TypeAlias = Callable[[int, int, int], Coroutine[Any, Any, bytes]]  # Takes a file, a start and a size.
+FetchRange: TypeAlias = Callable[[int, int, int], Coroutine[Any, Any, bytes]]  # Takes a file, a start and a size.
 
 _allowances: weakref.WeakKeyDictionary["ChecksumPages", int] = weakref.WeakKeyDictionary()
 
@@ -35,7 +35,7 @@ class ChecksumPages:
         page = self._pages.get((file, start - skipped), b"")
         return page[skipped : skipped + size] if skipped + size <= len(page) else b""
 
-    async def read(self, download: Download, file: int, start: int, size: int, *, anew: bool) -> bytes:
+    async def read(self, download: FetchRange, file: int, start: int, size: int, *, anew: bool) -> bytes:
         """Return a range of a checksum file. With `anew`, the kept pages are in doubt, and are fetched again."""
         if self not in _allowances:
             needed = int(self._sizes.sum())

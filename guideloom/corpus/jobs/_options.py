@@ -5,7 +5,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from guideloom._core import default_workers, require, whole_number
+from guideloom._core import require, whole_number
+from guideloom._core.workers import default_workers
 from guideloom.corpus.jobs._executors import as_executor
 from guideloom.corpus.jobs._runner import Runner
 from guideloom.storage.shards import Location

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from guideloom._core import Progress, default_workers, in_parallel, keep_freed_memory
+from guideloom._core import Progress, keep_freed_memory
+from guideloom._core.workers import default_workers, in_parallel
 from guideloom.corpus.jobs._byte_counter import ByteCounter
 from guideloom.corpus.jobs._executors import map_on_executor
 from guideloom.errors import GuideLoomError

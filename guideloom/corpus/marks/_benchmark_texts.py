@@ -29,7 +29,7 @@ class BenchmarkText(NamedTuple):
     words: list[str]
 
 
-def read_texts(
+def read_benchmark_texts(
     paths: list[Any],
     fields: list[str],
     encoding: str | None,

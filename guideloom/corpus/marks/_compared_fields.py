@@ -10,8 +10,8 @@ import numpy as np
 from guideloom._ingest.files import listed
 from guideloom.corpus.jobs import JobDatasets
 from guideloom.errors import SchemaError
-from guideloom.storage import Part, read_part
-from guideloom.storage.formats import content_fields, packed, unpacked
+from guideloom.storage.formats import content_fields, packed_content, unpacked_content
+from guideloom.storage.reading import Part, read_part
 
 ComparedBytes: TypeAlias = Callable[[Any], bytes]  # Takes a record's bytes, and returns the bytes that are compared.
 
@@ -38,7 +38,7 @@ def _refuse_unknown_fields(datasets: JobDatasets, dataset: int, parts: Iterable[
         for part in parts:
             for _, rows, edges in read_part(source, part, lambda _: None):
                 for start, stop in pairwise(edges.tolist()):
-                    seen |= dict.fromkeys(unpacked(rows[start:stop]))
+                    seen |= dict.fromkeys(unpacked_content(rows[start:stop]))
                     if seen.keys() >= set(fields):
                         return
     path = datasets.specs[dataset].path
@@ -47,19 +47,19 @@ def _refuse_unknown_fields(datasets: JobDatasets, dataset: int, parts: Iterable[
 
 
 def _packed_fields(fields: list[str] | None, data: Any) -> bytes:
-    record = unpacked(data)
+    record = unpacked_content(data)
     if fields is not None and record.keys().isdisjoint(fields):
         raise SchemaError(f"A record has the fields {list(record)[:20]}, and none of {fields}. Name one that all have.")
     if fields is not None and (lacking := [name for name in fields if record.get(name) is None]):
         _refuse_lost_content(record, fields, lacking)
-    return packed(record, fields or content_fields(record))
+    return packed_content(record, fields or content_fields(record))
 
 
 def _refuse_lost_content(record: dict[str, Any], fields: list[str], lacking: list[str]) -> None:
     """Refuse a record whose content has another name, such as png for jpg. Its label alone would make it a copy."""
     if any(isinstance(record.get(name), memoryview | np.ndarray) for name in fields):
         return
-    sizes = {name: len(packed(record, [name])) for name in content_fields(record) if record[name] is not None}
+    sizes = {name: len(packed_content(record, [name])) for name in content_fields(record) if record[name] is not None}
     if sizes and (largest := max(sizes, key=sizes.__getitem__)) not in fields:
         raise SchemaError(
             f"A record has no {listed(lacking)} but has {largest!r}, which is not compared, so different records would "

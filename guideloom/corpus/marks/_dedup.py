@@ -25,8 +25,9 @@ from guideloom.corpus.marks._compared_fields import ComparedBytes, compared_byte
 from guideloom.corpus.marks._mark_report import MarkExample, MarkReport, Place
 from guideloom.corpus.marks._marking import MARKS, Marking
 from guideloom.errors import SchemaError
-from guideloom.storage import Part, Storage, read_part
+from guideloom.storage import Storage
 from guideloom.storage.columns import DEDUP, ColumnStore, DedupRun, compared, seen_from
+from guideloom.storage.reading import Part, read_part
 from guideloom.storage.shards import describe_dtype
 from guideloom.storage.shards.read import RecordSource
 

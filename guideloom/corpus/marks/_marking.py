@@ -19,8 +19,9 @@ from guideloom._ingest.tokenizers import digest
 from guideloom._io import run
 from guideloom.corpus.jobs import JobDatasets, Runner, RunnerOptions, StepResults
 from guideloom.corpus.marks._mark_report import MarkExample, MarkReport, Place
-from guideloom.storage import Part, StorageSpec
+from guideloom.storage import StorageSpec
 from guideloom.storage.columns import ColumnStore, DedupRun, folder_of
+from guideloom.storage.reading import Part
 
 MARKS = "marks"
 _MAX_EXAMPLES = 5

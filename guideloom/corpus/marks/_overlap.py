@@ -14,13 +14,14 @@ from guideloom._core import ProgressArgument, shown, whole_number
 from guideloom._ingest.tokenizers import IdsOnly, Tokenizer
 from guideloom._io import run
 from guideloom.corpus.jobs import Advance, RunnerOptions, whole_dataset
-from guideloom.corpus.marks._benchmark_texts import OnShort, read_texts, texts_to_match
+from guideloom.corpus.marks._benchmark_texts import OnShort, read_benchmark_texts, texts_to_match
 from guideloom.corpus.marks._mark_report import MarkExample, MarkReport, Place
 from guideloom.corpus.marks._marking import MARKS, Marking
 from guideloom.corpus.marks._words import RunIndex, words_of
 from guideloom.errors import SchemaError
-from guideloom.storage import Part, Storage, StorageSpec, read_part, stored_tokenizer
+from guideloom.storage import Storage, StorageSpec, stored_tokenizer
 from guideloom.storage.formats import token_field
+from guideloom.storage.reading import Part, read_part
 
 
 def overlap(
@@ -76,7 +77,7 @@ def overlap(
     with shown(progress, "Searching") as progress:
         tokenizer = _tokenizer(spec, tokenizer)
         places: list[Place] = []
-        benchmark = read_texts(paths, fields, encoding, storage_options, words)
+        benchmark = read_benchmark_texts(paths, fields, encoding, storage_options, words)
         index = RunIndex(texts_to_match(benchmark, words, short, places), words)
         marking = Marking([spec], column, "overlap", [index.identity(), tokenizer.fingerprint], overwrite)
         parts = marking.datasets.parts()

@@ -25,7 +25,7 @@ from guideloom.loader.engine._ranks import (
     resolve_ranks,
     undivided_flaws,
 )
-from guideloom.loader.engine._record_reading import indices_at, read_records
+from guideloom.loader.engine._record_reading import indices_at, records_at
 from guideloom.loader.engine._schedule import run_epoch
 from guideloom.loader.engine._seeds import NotGiven, ignored_seed_flaws
 from guideloom.loader.engine._stream_loader import StreamLoader

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from guideloom._core import Ints, PerProcess, cut, reduce_memoryview, seeded
+from guideloom._core import Ints, PerProcess, cut
+from guideloom._core.workers import reduce_memoryview, seeded
 from guideloom._io import Plan, run
 from guideloom.errors import ShardCorruptError
-from guideloom.storage import Collate, LazyBatch
+from guideloom.storage.reading import Collate, LazyBatch
 from guideloom.views import Info, OpenView, open_source, read_pass
 from guideloom.views.mix import source_ids
 from guideloom.views.order import derive_key

@@ -8,7 +8,7 @@ import numpy as np
 
 from guideloom._core import checked_indices, groups
 from guideloom._io import Plan, ReadAhead
-from guideloom.storage import LazyBatch
+from guideloom.storage.reading import LazyBatch
 from guideloom.views import OpenView, read_pass
 from guideloom.views.order import MAX_LENGTH, BoundOrder, EpochSteps, Order
 
@@ -27,7 +27,7 @@ def indices_at(view: OpenView, order: Order, seed: int, positions: range) -> Ite
         positions = positions[len(within) :]
 
 
-def read_records(view: OpenView, indices: Iterable[int], positions: range) -> Iterator[Any]:
+def records_at(view: OpenView, indices: Iterable[int], positions: range) -> Iterator[Any]:
     """Yield records, each as it is in the epoch of its position. They are read in groups, and made as they are used."""
     info = view.info
     size = min(_GROUP, info.group_size)

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain, count
 from typing import Any, Literal, NamedTuple
 
-from guideloom._core import Workers, in_background
+from guideloom._core.workers import Workers, in_background
 from guideloom._io import Plan, ReadAhead, jointly
 from guideloom.loader.engine._batch_maker import BatchFinisher, BatchMaker, BatchTask
 from guideloom.views import Info

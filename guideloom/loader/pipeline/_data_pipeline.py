@@ -16,7 +16,7 @@ from guideloom.loader.engine import (
     check_ranks,
     ignored_seed_flaws,
     marking_last,
-    read_records,
+    records_at,
     replayed,
     resolve_ranks,
     shuffled,
@@ -180,10 +180,10 @@ class DataPipeline(StreamLoader):
         first = epoch * length if view.info.endless else 0  # Each epoch of a mix goes on where the last stopped.
         to_read, numbers = tee(first + index for index in islice(indices, steps.rank, None, steps.world_size))
         positions = range(epoch * length + done + steps.rank, (epoch + 1) * length, steps.world_size)
-        rows = zip(read_records(view, to_read, positions), numbers, strict=True)
+        rows = zip(records_at(view, to_read, positions), numbers, strict=True)
         for step in range(steps.total):
             own = list(islice(rows, self.batch_size))
-            example = None if own else next(read_records(view, [0], range(1)))
+            example = None if own else next(records_at(view, [0], range(1)))
             yield _RowStep(own, example, (steps.offset_after(step + 1), 0))
 
     def _shuffle_key(self, epoch: int) -> int:

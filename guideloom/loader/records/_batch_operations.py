@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from guideloom._core import flag, stack_leaves
-from guideloom.loader.records._operation import Operation, OperationContext, checked_count, checked_function
+from guideloom._core import checked_function, flag, stack_leaves
+from guideloom.loader.records._operation import Operation, OperationContext, checked_count
 from guideloom.loader.records._stages import Items, batched, mapped_in_groups
 from guideloom.views import as_records
 

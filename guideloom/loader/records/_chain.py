@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from guideloom._core import Workers, seed_globals
-from guideloom.loader.engine import CursorState, indices_at, read_records
+from guideloom._core.workers import Workers, seed_globals
+from guideloom.loader.engine import CursorState, indices_at, records_at
 from guideloom.loader.records._grain import GrainSampler
 from guideloom.loader.records._operation import Operation, OperationContext
 from guideloom.loader.records._stages import Item, ItemKey, Items, position_of_item
@@ -120,7 +120,7 @@ class OperationChain:
 
     def _read_items(self, positions: range) -> Iterator[Item]:
         to_next_round = self.shard_count - self.shard_index
-        records = read_records(shared_view(self.source), self._record_indices(positions), self._in_the_run(positions))
+        records = records_at(shared_view(self.source), self._record_indices(positions), self._in_the_run(positions))
         next_rounds = range(positions.start + to_next_round, positions.stop + to_next_round, positions.step)
         return zip(records, zip(positions), zip(next_rounds), strict=True)  # A zip of one gives 1-tuples.
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
-from guideloom._core import Workers, flag, keep_freed_memory, whole_number
+from guideloom._core import flag, keep_freed_memory, whole_number
+from guideloom._core.workers import Workers
 from guideloom.loader._reprs import source_repr
 from guideloom.loader.engine import (
     EpochSetter,

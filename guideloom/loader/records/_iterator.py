@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from guideloom._core import Workers
+from guideloom._core.workers import Workers
 from guideloom.loader.engine import (
     CursorState,
     ResumableBatches,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from guideloom._core import rebuild
-from guideloom.loader.records._operation import Operation, OperationContext, checked_count, checked_function
+from guideloom._core import checked_function, rebuild
+from guideloom.loader.records._operation import Operation, OperationContext, checked_count
 from guideloom.loader.records._stages import Items, expanded
 
 

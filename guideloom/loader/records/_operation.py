@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from guideloom._core import whole_number
 from guideloom.loader.engine import CursorState
 from guideloom.loader.records._stages import ItemKey, Items
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class OperationContext(NamedTuple):
@@ -44,12 +42,6 @@ class Operation(ABC):
     def _saved_text(self) -> str:
         """Name the operation, with the settings that a saved position depends on. Checkpoints store this."""
         return "Map"
-
-
-def checked_function(name: str, function: F) -> F:
-    if not callable(function):
-        raise TypeError(f"{name} must be callable, not {function!r}.")
-    return function
 
 
 def checked_count(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:

@@ -11,7 +11,7 @@ from guideloom.storage.columns._arrow import pa
 from guideloom.storage.columns._cells import Spelling
 from guideloom.storage.columns._database import Database
 from guideloom.storage.columns._given import GivenTable
-from guideloom.storage.columns._keys import Side, comparable
+from guideloom.storage.columns._keys import JoinSide, comparable
 from guideloom.storage.columns._names import POSITION, named_paths
 from guideloom.storage.columns._record_columns import RecordColumns
 from guideloom.storage.columns._reports import JoinReport
@@ -142,8 +142,8 @@ class _BothSides:
         our_columns = ["record"]
         their_columns = [*self._values, "true AS is_listed"]
         for name, our_key, their_key in zip(names, our_keys, their_keys, strict=True):
-            our_side = Side("our_rows", columns.store.path, our_key.type)
-            their_side = Side("their_rows", given.name, their_key.type)
+            our_side = JoinSide("our_rows", columns.store.path, our_key.type)
+            their_side = JoinSide("their_rows", given.name, their_key.type)
             our_expression, their_expression = comparable(database, name, our_key.name, our_side, their_side)
             our_columns.append(f"{our_expression} AS {name}")
             their_columns.append(f"{their_expression} AS {name}")

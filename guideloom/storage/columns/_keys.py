@@ -11,7 +11,7 @@ from guideloom.storage.columns._arrow import TEXT, pa
 from guideloom.storage.columns._database import Database
 
 
-class Side(NamedTuple):
+class JoinSide(NamedTuple):
     """One side of a join."""
 
     table: str  # Its name in SQL.
@@ -19,13 +19,13 @@ class Side(NamedTuple):
     type: Any  # The Arrow type of its key.
 
 
-def comparable(database: Database, key: str, name: str, ours: Side, theirs: Side) -> tuple[str, str]:
+def comparable(database: Database, key: str, name: str, ours: JoinSide, theirs: JoinSide) -> tuple[str, str]:
     """Return an expression of the SQL column `key` for each side. The user knows the key as `name`."""
     first, second = (_expression(database, key, name, *sides) for sides in ((ours, theirs), (theirs, ours)))
     return first, second
 
 
-def _expression(database: Database, key: str, name: str, side: Side, other: Side) -> str:
+def _expression(database: Database, key: str, name: str, side: JoinSide, other: JoinSide) -> str:
     def refuse_rounded(condition: str) -> None:
         for (value,) in database.rows(f"SELECT {key}::TEXT FROM {side.table} WHERE {condition} LIMIT 1"):
             raise ColumnError(
@@ -58,6 +58,6 @@ def _is_number(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
-def _spells_integers(database: Database, key: str, side: Side) -> bool:
+def _spells_integers(database: Database, key: str, side: JoinSide) -> bool:
     query = f"SELECT 1 FROM {side.table} WHERE NOT regexp_full_match({key}, '-?[0-9]*') LIMIT 1"
     return side.type == TEXT and not database.rows(query)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from guideloom._core import Ints, in_parallel
+from guideloom._core import Ints
+from guideloom._core.workers import in_parallel
 from guideloom._ingest.files import listed
 from guideloom._io import run
 from guideloom.errors import ColumnError

@@ -2,10 +2,10 @@
 
 from guideloom.storage.formats._arrays import DocumentNumpyFormat
 from guideloom.storage.formats._base import DocumentStorageFormat, StreamStorageFormat, StreamWithMetaStorageFormat
-from guideloom.storage.formats._content import content_fields, packed, split_by, unpacked
+from guideloom.storage.formats._content import content_fields, packed_content, split_by, unpacked_content
 from guideloom.storage.formats._fields import DocumentFieldsFormat
 from guideloom.storage.formats._names import FORMAT_NAMES
-from guideloom.storage.formats._objects import DocumentJsonFormat, DocumentMsgpackFormat, DocumentPickleFormat
+from guideloom.storage.formats._objects import DocumentJsonFormat, DocumentMsgpackFormat
 from guideloom.storage.formats._rows import (
     as_bytes,
     as_rows,

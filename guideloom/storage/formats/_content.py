@@ -11,7 +11,7 @@ _FORMAT = DocumentFieldsFormat()
 _NAMES = ("id", "__key__")
 
 
-def unpacked(data: Any) -> dict[str, Any]:
+def unpacked_content(data: Any) -> dict[str, Any]:
     return _FORMAT.unpack(memoryview(data), 0)
 
 
@@ -20,13 +20,13 @@ def content_fields(record: Mapping[str, Any], id_field: str = "id") -> list[str]
     return [name for name in record if name not in (id_field, *_NAMES) and not name.endswith(".path")] or list(record)
 
 
-def packed(record: Mapping[str, Any], fields: Collection[str]) -> bytes:
+def packed_content(record: Mapping[str, Any], fields: Collection[str]) -> bytes:
     """Encode these fields of a record, in the order of their names."""
     return _FORMAT.pack({name: record[name] for name in sorted(record) if name in fields})
 
 
 def split_by(data: Any, id_field: str) -> Any:
     """Return the bytes that decide whether a record is held out. Without media, its name may be all that differs."""
-    record = unpacked(data)
+    record = unpacked_content(data)
     has_media = any(isinstance(value, memoryview | np.ndarray) for value in record.values())
-    return packed(record, content_fields(record, id_field)) if has_media else data
+    return packed_content(record, content_fields(record, id_field)) if has_media else data

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from guideloom._core import is_small_float, pickled
+from guideloom._core import is_small_float
+from guideloom._core.workers import pickled
 from guideloom.errors import RecordError
 from guideloom.storage.formats._base import DocumentStorageFormat
 

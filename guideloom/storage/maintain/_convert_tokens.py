@@ -27,7 +27,7 @@ def convert_tokens(
 
     The arguments are those of `guideloom.convert`. A rerun compares what is there with the source.
     """
-    from guideloom.storage.foreign.conversion import Delimiter, open_source, write_megatron
+    from guideloom.storage.foreign.conversion import Delimiter, open_chunk_source, write_megatron
 
     if to not in ("guideloom", "megatron"):
         raise ValueError(f"to must be 'guideloom' or 'megatron', not {to!r}.")
@@ -42,5 +42,5 @@ def convert_tokens(
         delimiter = Delimiter(whole_number("bos_id", bos_id), ends=False)
     target, location = Location(output, storage_options), Location(source, storage_options)
     write = write_megatron if to == "megatron" else write_dataset
-    with open_source(location, layout, dtype, column, delimiter, export=to == "megatron") as data:
+    with open_chunk_source(location, layout, dtype, column, delimiter, export=to == "megatron") as data:
         write(data, target, progress)

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from guideloom._core import lazy_names
 from guideloom.storage.selecting._choosing import choose_groups, choose_numbered, choose_where
-from guideloom.storage.selecting._relink import relink
 from guideloom.storage.selecting._saving import save_selection
 
 if TYPE_CHECKING:

@@ -27,7 +27,7 @@ from guideloom.views.order import FeistelShuffler, derive_key
 _BY_SAMPLE = "To divide the samples whatever documents they hold, pass by='sample'."
 
 
-class _Items(NamedTuple):
+class _HashedItems(NamedTuple):
     """Records or samples: for each, the hash of its content, and how many samples it stands for."""
 
     hashes: NDArray[np.uint64]
@@ -48,7 +48,7 @@ def split_by_document(view: View[Any], size: float, shuffle: bool, seed: int) ->
     if not all(isinstance(leaf, StorageView) for leaf in leaf_views):
         return _split_samples(view, size, shuffle, seed)
     leaves = [_records(shared_view(leaf), seed) for leaf in leaf_views]
-    held_out = _held_out(_Items(*map(np.concatenate, zip(*leaves, strict=True))), size, shuffle)
+    held_out = _held_out(_HashedItems(*map(np.concatenate, zip(*leaves, strict=True))), size, shuffle)
     by_leaf = np.split(held_out, np.cumsum([len(leaf.hashes) for leaf in leaves])[:-1])
     kept = [~np.isnan(leaf.samples) for leaf in leaves]
     parts = []
@@ -86,7 +86,7 @@ def _remade(view: View[Any], records: Iterator[Ints]) -> View[Any] | None:
 def _split_samples(view: View[Any], size: float, shuffle: bool, seed: int) -> tuple[View[Any], View[Any]]:
     """Split a view that chooses among samples, such as a subset or a mix. Each sample must be one record."""
     hashes = _sample_hashes(shared_view(view), seed)
-    held_out = _held_out(_Items(hashes, np.ones(len(hashes))), size, shuffle)
+    held_out = _held_out(_HashedItems(hashes, np.ones(len(hashes))), size, shuffle)
     if held_out.all():
         raise _empty_part(size)
     train, validation = (_PartByDocument(view, _numbers(chosen, shuffle, seed)) for chosen in (~held_out, held_out))
@@ -109,7 +109,7 @@ def _sample_hashes(view: OpenView, seed: int) -> NDArray[np.uint64]:
     return hashes
 
 
-def _records(view: OpenView, seed: int) -> _Items:
+def _records(view: OpenView, seed: int) -> _HashedItems:
     assert isinstance(view, OpenStorageView)
     if not view.table.has_boundaries:
         raise ValueError(
@@ -117,10 +117,10 @@ def _records(view: OpenView, seed: int) -> _Items:
             f"SOURCE -o OUT --eos-id N` finds them by their delimiter. {_BY_SAMPLE} With shuffle=False too, only one "
             "document lies on both sides."
         )
-    return _Items(content_hashes(view, seed), view.samples_per_record())
+    return _HashedItems(content_hashes(view, seed), view.samples_per_record())
 
 
-def _held_out(items: _Items, size: float, shuffle: bool) -> NDArray[np.bool_]:
+def _held_out(items: _HashedItems, size: float, shuffle: bool) -> NDArray[np.bool_]:
     """Mark the items that go into the validation part."""
     hashes, firsts, groups = np.unique(items.hashes, return_index=True, return_inverse=True)
     samples = np.bincount(groups, np.nan_to_num(items.samples))

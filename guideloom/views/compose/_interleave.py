@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from guideloom._core import Ints, cut
-from guideloom.storage import Collate, LazyBatch
+from guideloom.storage.reading import Collate, LazyBatch
 
 
 def grouping_order(owners: Ints) -> Ints:

@@ -15,4 +15,4 @@ from guideloom.views.order._mix_passes import Passes, in_pass, source_key
 from guideloom.views.order._mix_rounds import MAX_ROUND, Rounds
 from guideloom.views.order._mix_schedule import MAX_SAMPLES, Handover, Mixture, apportion
 from guideloom.views.order._order import InOrder, Order, order_from
-from guideloom.views.order._steps import EpochSteps, Permutation
+from guideloom.views.order._steps import EpochSteps

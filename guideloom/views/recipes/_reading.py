@@ -57,7 +57,7 @@ def load_recipe(
         return import_function(name)
 
     function_named = imported if flag("import_functions", import_functions) else cache(UnimportedFunction)
-    reader = _Reader(local_file(path), function_named, storage_options)
+    reader = _RecipeFileReader(local_file(path), function_named, storage_options)
     with reader.at():
         return reader.recipe()
 
@@ -75,7 +75,7 @@ def _by_field(node: Mapping[str, Any], keys: Mapping[str, Setting | None]) -> di
     return {setting.name: node[key] for key, setting in keys.items() if setting and key in node}
 
 
-class _Reader:
+class _RecipeFileReader:
     """Reads one file. `RecipeReader` documents the methods that views may call."""
 
     def __init__(

@@ -33,7 +33,7 @@ def save_recipe(view: View[Any], path: PathLike) -> None:
     must be importable. No credentials are written.
     """
     file = local_file(path)
-    writer = _Writer(file)
+    writer = _RecipeFileWriter(file)
     node = {"version": VERSION, **writer.view(view)}
     if file.lower().endswith(".json"):
         text = json.dumps(node, indent=2) + "\n"
@@ -59,7 +59,7 @@ def _is_ours(value: Any) -> bool:
     return type(value).__module__.startswith("guideloom.")
 
 
-class _Writer:
+class _RecipeFileWriter:
     """Turns views into plain values for one file. `unsaved` gathers the selections to save beside it, by folder."""
 
     def __init__(self, file: str) -> None:

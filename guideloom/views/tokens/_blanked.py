@@ -8,7 +8,7 @@ import numpy as np
 
 from guideloom._core import Ints, distinct, ranges, running_total
 from guideloom._io import Plan, both
-from guideloom.storage import LazyBatch
+from guideloom.storage.reading import LazyBatch
 from guideloom.storage.shards.read import AllRecords
 from guideloom.views._open_view import OpenView, Sought, Trace
 from guideloom.views._view import WrapperView

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from guideloom._core import Ints, flag
 from guideloom._io import Plan, both, run
 from guideloom.errors import GuideLoomError
-from guideloom.storage import Decoder, LazyBatch
+from guideloom.storage.reading import Decoder, LazyBatch
 from guideloom.storage.shards.read import Extents
 from guideloom.views._open_view import OpenView
 from guideloom.views._settings import Mark

@@ -12,7 +12,7 @@ import numpy as np
 from guideloom._core import Ints, ranges, running_total
 from guideloom._io import Plan, run
 from guideloom.errors import RecordError
-from guideloom.storage import Decoder, LazyBatch, held_by
+from guideloom.storage.reading import Decoder, LazyBatch, held_by
 from guideloom.storage.shards.read import Extents, RecordSource
 from guideloom.views._open_view import OpenView
 from guideloom.views._stored import StorageView

@@ -16,7 +16,8 @@ from guideloom._core import Ints, is_tensor, pad, stack
 from guideloom._core.kernels import IGNORED
 from guideloom._io import Plan, run
 from guideloom.errors import ColumnError, RecordError, SchemaError
-from guideloom.storage import Decoder, LazyBatch, Storage
+from guideloom.storage import Storage
+from guideloom.storage.reading import Decoder, LazyBatch
 from guideloom.storage.shards.read import Extents
 from guideloom.views._descriptions import hash_of
 from guideloom.views._open_view import OpenView, SampleType

@@ -15,7 +15,7 @@ from guideloom._core import Ints, running_total
 from guideloom._core.kernels import Objects, layout_of, objects
 from guideloom._io import Buffers, Plan, both, run
 from guideloom.errors import RecordError, SchemaError
-from guideloom.storage import Decoder, LazyBatch
+from guideloom.storage.reading import Decoder, LazyBatch
 from guideloom.views._open_view import OpenView, SampleType, Trace
 from guideloom.views._scanning import rows_of_records
 from guideloom.views._stored import StorageView

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from guideloom._core import Ints, flag, pick_groups, running_total
 from guideloom._core.kernels import IGNORED, Objects, TokenRows, layout_of, next_token_batch, objects
 from guideloom._io import Buffers
-from guideloom.storage import Decoder, LazyBatch, unstacked
 from guideloom.storage.formats import token_field
+from guideloom.storage.reading import Decoder, LazyBatch, unstacked
 from guideloom.views._open_view import SampleType
 from guideloom.views._settings import Needed, between
 from guideloom.views._stored import OpenStorageView, StorageView

@@ -16,7 +16,7 @@ import pytest
 from support import counting_storage, run
 
 from guideloom import BatchLoader
-from guideloom._core import default_workers, in_parallel
+from guideloom._core.workers import default_workers, in_parallel
 from guideloom.errors import WorkerError
 
 MODES = {

@@ -167,7 +167,7 @@ def test_work_of_the_last_release_keeps_its_cuts(tmp_path, monkeypatch):
         "guideloom.corpus.make.from_function._write._settings", lambda *_: {"name": "load-0123456789abcdef"}
     )
     monkeypatch.setattr(
-        "guideloom.corpus.make.from_function._write.fingerprint_of",
+        "guideloom.corpus.make.from_function._write.function_fingerprint",
         lambda *_: gl.corpus.make.from_function._write.Fingerprint("", None),
     )
     write(range(12), tmp_path, giving(1), task=0, tasks=2)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from guideloom._core import Workers
+from guideloom._core.workers import Workers
 from guideloom.loader.engine._schedule import schedule_for
 from guideloom.views.order import EpochSteps
 

@@ -25,7 +25,13 @@ from guideloom._ingest.tokenizers.chat._messages import (
     is_learned,
 )
 from guideloom._ingest.tokenizers.chat._outline import Outline, blanks, is_plain
-from guideloom._ingest.tokenizers.chat._schemas import Completion, Conversation, SchemaName, prompt_alone, read
+from guideloom._ingest.tokenizers.chat._schemas import (
+    Completion,
+    Conversation,
+    SchemaName,
+    prompt_alone,
+    read_sequences,
+)
 from guideloom._ingest.tokenizers.chat._template import (
     PLAIN_REASONING,
     PLAIN_TEMPLATE,
@@ -117,11 +123,11 @@ class Chat:
 
     def uses_template(self, key: str, value: Any, record: dict[str, Any]) -> bool:
         """Say whether a record holds messages, and not two texts that are joined as they are."""
-        return isinstance(read(self._schema, key, value, record, self._templated)[0], Conversation)
+        return isinstance(read_sequences(self._schema, key, value, record, self._templated)[0], Conversation)
 
     def render(self, key: str, value: Any, record: dict[str, Any]) -> list[Rendered]:
         """Check and render a record, whose main field `key` holds `value`. Return its text, or both texts of a pair."""
-        sequences = read(self._schema, key, value, record, self._templated)
+        sequences = read_sequences(self._schema, key, value, record, self._templated)
         first = sequences[0]
         self.unread.check({name: item for name, item in record.items() if name != key}, first)
         if isinstance(first, Completion) and first.completion.isspace():

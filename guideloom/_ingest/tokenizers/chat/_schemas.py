@@ -68,7 +68,7 @@ def schema_hint(keys: Collection[Any], given: str | None = None) -> str:
     return "--chat, or --schema messages" if schema == "messages" else f"--schema {schema}"
 
 
-def read(
+def read_sequences(
     schema: SchemaName, key: str, value: Any, record: dict[str, Any], templated: bool
 ) -> list[Conversation | Completion]:
     """Return a record's one sequence or, for a preference pair, its chosen and its rejected sequence.

@@ -7,8 +7,8 @@ from typing import Any
 from guideloom._ingest.files import Records
 from guideloom.corpus.jobs import Advance
 from guideloom.corpus.make.common._summary import Tally
-from guideloom.storage import EncodedRecords, JoinedRecords, Writer
 from guideloom.storage.shards import Location
+from guideloom.storage.writing import EncodedRecords, JoinedRecords, Writer
 
 
 class RecordEncoder(ABC):

@@ -12,9 +12,10 @@ from guideloom.corpus.make.common._encoder import RecordEncoder
 from guideloom.corpus.make.common._options import BuildOptions
 from guideloom.corpus.make.common._summary import Tally
 from guideloom.errors import RecordError
-from guideloom.storage import EncodedRecords, Writer, checked_attributes, spec_of, storage_for
+from guideloom.storage import spec_of, storage_for
 from guideloom.storage.formats import DocumentFieldsFormat, StreamNumpyFormat, StreamSpanFormat, split_by
 from guideloom.storage.shards import Location
+from guideloom.storage.writing import EncodedRecords, Writer, checked_attributes
 
 
 class FormatEncoder(RecordEncoder):

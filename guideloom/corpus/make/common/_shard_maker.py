@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from guideloom._core import usable_cpus
+from guideloom._core.workers import usable_cpus
 from guideloom._ingest.files import MISSING, NOTHING, InputWarning, field, kept_value, not_unicode
 from guideloom.corpus.jobs import Advance
 from guideloom.corpus.make.common._encoder import RecordEncoder
@@ -23,7 +23,7 @@ from guideloom.corpus.make.common._side_files import watch_files_read
 from guideloom.corpus.make.common._splits import ShardInput
 from guideloom.corpus.make.common._summary import Tally
 from guideloom.errors import RecordError
-from guideloom.storage import Origin, begin_shard
+from guideloom.storage.writing import Origin, begin_shard
 
 _BYTES_PER_RECORD = 128  # What a record counts for beyond its size, so that a batch of tiny records is bounded too.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from guideloom._ingest.tokenizers.chat import Unsupported
 from guideloom.errors import RecordError
-from guideloom.storage import Origin
+from guideloom.storage.writing import Origin
 
 _MAX_LISTED = 1000  # Bad records that are listed, for each shard and for the whole. All are counted.
 _MAX_CAUSES = 100

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from guideloom._core import pickled
+from guideloom._core.workers import pickled
 from guideloom._ingest.files import NOTHING, Records
 from guideloom._io import without_secrets
 from guideloom.corpus.jobs import Advance

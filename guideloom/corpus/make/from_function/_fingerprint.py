@@ -48,7 +48,7 @@ class Fingerprint(NamedTuple):
     unseen: str | None  # What the digest does not cover, as a clause for a message.
 
 
-def fingerprint_of(function: Any, storage_format: Any) -> Fingerprint:
+def function_fingerprint(function: Any, storage_format: Any) -> Fingerprint:
     """Hash what a function and a format do."""
     hasher = _Hasher(with_files=False)
     try:

@@ -28,7 +28,7 @@ from guideloom.corpus.make.common import (
     stored_settings,
 )
 from guideloom.corpus.make.from_function._calls import default_shard_inputs, records_of_calls, shards_of_values
-from guideloom.corpus.make.from_function._fingerprint import Fingerprint, fingerprint_of
+from guideloom.corpus.make.from_function._fingerprint import Fingerprint, function_fingerprint
 from guideloom.errors import ShardExistsError
 from guideloom.storage.formats import DocumentFieldsFormat
 from guideloom.storage.shards import Location, PathLike
@@ -109,7 +109,7 @@ def write(
     if storage_format is None:
         storage_format = DocumentFieldsFormat()
     settings = _settings(name, stored_settings(options.output) if flag("keep_finished", keep_finished) else None)
-    fingerprint = fingerprint_of(function, storage_format)
+    fingerprint = function_fingerprint(function, storage_format)
     encoder = FormatEncoder(
         options,
         storage_format,

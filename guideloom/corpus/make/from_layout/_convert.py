@@ -23,7 +23,7 @@ from guideloom.corpus.make.common import (
     kept_fields,
     shards_of_whole_files,
 )
-from guideloom.corpus.make.from_layout._layouts import LAYOUTS, LayoutData, expand_braces
+from guideloom.corpus.make.from_layout._layouts import LAYOUT_READERS, LayoutData, expand_braces
 from guideloom.errors import DatasetNotFoundError
 from guideloom.storage.columns import BUILT_IN
 from guideloom.storage.foreign import layout_of_records
@@ -87,8 +87,8 @@ def convert(
     }
     with shown(progress, "Converting") as progress:
         found = layout or _layout_of(source, storage_options)
-        if not isinstance(found, str) or found not in LAYOUTS:
-            reason = f"is for the layouts {', '.join(LAYOUTS)}. Give one of those as layout, or leave it out"
+        if not isinstance(found, str) or found not in LAYOUT_READERS:
+            reason = f"is for the layouts {', '.join(LAYOUT_READERS)}. Give one of those as layout, or leave it out"
             _refuse_given(for_records, reason)
             try:
                 convert_tokens(
@@ -112,7 +112,7 @@ def convert(
             overwrite=overwrite,
             storage_options=storage_options,
         )
-        data = LAYOUTS[found](os.fspath(source), options)
+        data = LAYOUT_READERS[found](os.fspath(source), options)
         check_inputs(data.files, to_take_all="name them in braces, as in '{train,test}-*.tar'")
         if keep is None:
             columns = [f"{name}={name}" for name in data.class_fields if name.lower() not in BUILT_IN]

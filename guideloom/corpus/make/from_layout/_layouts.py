@@ -125,7 +125,7 @@ def _folders(path: str, options: BuildOptions) -> LayoutData:
     )
 
 
-LAYOUTS: dict[str, Callable[[str, BuildOptions], LayoutData]] = {
+LAYOUT_READERS: dict[str, Callable[[str, BuildOptions], LayoutData]] = {
     "webdataset": _webdataset,
     "folders": _folders,
     "arrow": _arrow,

@@ -17,9 +17,10 @@ from guideloom.corpus.make.from_text._items import ItemSplit
 from guideloom.corpus.make.from_text._survey import FIRST_RECORDS, InputSurvey
 from guideloom.corpus.make.from_text._token_ids import IdsReader, Tokenized, is_ids
 from guideloom.errors import RecordError
-from guideloom.storage import JoinedRecords, StreamStorage, Writer
+from guideloom.storage import StreamStorage
 from guideloom.storage.formats import StreamNumpyFormat
 from guideloom.storage.shards import Location
+from guideloom.storage.writing import JoinedRecords, Writer
 
 _BESIDE = "keys beside"  # Where an item of an iterable carries the keys that are not in `ReadOptions.fields`.
 

@@ -21,7 +21,7 @@ from guideloom.storage.shards.write import ChunkSource
 
 
 @contextmanager
-def open_source(
+def open_chunk_source(
     location: Location,
     layout: str | None,
     dtype: DTypeLike | None,

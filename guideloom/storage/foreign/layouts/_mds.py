@@ -47,7 +47,7 @@ _HASHES = {
     **{name: getattr(hashlib, name) for name in hashlib.algorithms_guaranteed if not name.startswith("shake")},
     **{name: getattr(xxhash, name) for name in xxhash.algorithms_available},
 }
-_Pack: TypeAlias = Callable[[dict[str, memoryview]], NDArray[Any]]
+_MakeRows: TypeAlias = Callable[[dict[str, memoryview]], NDArray[Any]]
 _CODES = {8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32", 33: "int32", 34: "float32"}
 _CODES |= {64: "uint64", 65: "int64", 66: "float64"}
 _NUMBERS = {name: np.dtype(name).newbyteorder("<") for name in _CODES.values()} | {"int": np.dtype("<i8")}
@@ -192,7 +192,7 @@ def _naming_the_sample(path: str, sample: int) -> Iterator[None]:
         raise RecordError(f"Sample {sample:,} of {path} cannot be converted: {str(error)[:300]}") from None
 
 
-def _documents(columns: dict[str, str]) -> tuple[Schema, _Pack]:
+def _documents(columns: dict[str, str]) -> tuple[Schema, _MakeRows]:
     """Return the schema for samples that keep all their columns, and the function that encodes a sample."""
     arrays = [encoding.startswith("ndarray") for encoding in columns.values() if encoding not in _NUMBERS]
     name, stored = ("arrays", DocumentNumpyFormat()) if arrays and all(arrays) else ("msgpack", DocumentMsgpackFormat())
@@ -203,7 +203,7 @@ def _documents(columns: dict[str, str]) -> tuple[Schema, _Pack]:
     return Schema("documents", "|u1", name), pack
 
 
-def _stream(path: str, dataset: _MdsDataset, column: str, dtype: np.dtype[Any] | None) -> tuple[Schema, _Pack]:
+def _stream(path: str, dataset: _MdsDataset, column: str, dtype: np.dtype[Any] | None) -> tuple[Schema, _MakeRows]:
     """Return the schema for a column of tokens, and the function that turns a sample into rows."""
     columns = dataset.shards[0].columns
     fields = {"tokens": column} | {name: name for name in columns.keys() & {"loss_mask"} - {column}}
