@@ -7,6 +7,7 @@ threads can share it. Reading returns a *plan* (see `_io`), which the caller run
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from guideloom._io import Plan, ready
 from guideloom.storage import Collate, Decoder, LazyBatch
 from guideloom.views._descriptions import Description
 from guideloom.views.order import BlockRounds
+
+_CHUNK = 2**20
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,11 @@ class Info(Struct, frozen=True, kw_only=True):
 
 
 class OpenView(ABC):
-    """Indices are int64 arrays that the caller has checked. A view that is made of others has `children`."""
+    """Indices are int64 arrays that the caller has checked.
+
+    A view that is made of others has `children`, and overrides `locate` unless it keeps its only child's indices.
+    Tracing, finding and the checks of splits and passes follow from `locate`.
+    """
 
     info: Info
     children: Mapping[str, OpenView] = MappingProxyType({})
@@ -131,6 +138,25 @@ class OpenView(ABC):
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         """Return the number of the child that each sample comes from, and its index there."""
         return np.zeros_like(indices), indices
+
+    @property
+    def _keeps_indices(self) -> bool:
+        return type(self).locate is OpenView.locate
+
+    @cached_property
+    def may_repeat(self) -> bool:
+        """Whether `locate` may give one sample for two indices. A split then checks them all."""
+        return not self._keeps_indices
+
+    def _located(self, indices: range) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Yield the indices in chunks, each with the result of `locate`."""
+        for first in indices[::_CHUNK]:
+            chunk = np.arange(first, min(first + _CHUNK, indices.stop))
+            yield chunk, *self.locate(chunk)
+
+    def _around(self, child: OpenView, indices: range) -> range:
+        """Return a range of a child's samples that includes all that these indices take from it."""
+        return range(child.info.length)
 
     def lengths(self, indices: Ints) -> Ints:
         """Return numbers that rise with the samples' lengths as they are stored, without reading the samples."""
@@ -158,10 +184,16 @@ class OpenView(ABC):
     def find(self, sought: Sought, within: range, most: int) -> Ints:
         """Return, in order, the first `most` samples `within` a range that hold what is sought.
 
-        `trace` has the last word: a mix also returns a window that it has blanked after a change of length. This
-        default is for a view that keeps its only child's indices.
+        `trace` has the last word: a mix also returns a window that it has blanked after a change of length. If the
+        view renumbers samples, this default locates every index. Override it where arithmetic can tell.
         """
-        return self.children[""].find(sought, within, most) if self.children else np.empty(0, np.int64)
+        found = [np.empty(0, np.int64)]
+        if self._keeps_indices:
+            return self.children[""].find(sought, within, most) if self.children else found[0]
+        wanted = [child.find(sought, self._around(child, within), sys.maxsize) for child in self.children.values()]
+        for chunk, numbers, inner in self._located(within) if any(map(len, wanted)) else ():
+            found += [chunk[(numbers == number) & np.isin(inner, own)] for number, own in enumerate(wanted)]
+        return np.sort(np.concatenate(found))[:most]
 
     def check_passes(self, stop: int) -> None:
         """Refuse a run that would exceed any mix's `max_passes` before `stop`, in samples over all ranks and epochs."""
@@ -175,10 +207,15 @@ class OpenView(ABC):
     def check_reading(self, indices: range, times: float, cap: float) -> None:
         """Refuse to read a range of samples so many `times`, if that exceeds a mix's `max_passes` or the `cap` above.
 
-        This default is for a view that keeps its only child's indices.
+        If the view renumbers samples, those that it takes from a child count as spread evenly over the child.
         """
-        if self.children:
-            self.children[""].check_reading(indices, times, cap)
+        counts = np.array([len(indices)] * len(self.children))
+        if len(self.children) > 1:
+            counts = np.sum([np.bincount(own, minlength=len(counts)) for _, own, _ in self._located(indices)], axis=0)
+        for child, count in zip(self.children.values(), counts.tolist(), strict=True):
+            around = indices if self._keeps_indices else self._around(child, indices)
+            if count:
+                child.check_reading(around, times * (count / len(around)), cap)
 
     def used_children(self) -> Mapping[str, OpenView]:
         """Return the children that any sample comes from. A mix leaves out the sources that it never draws."""

@@ -4,12 +4,14 @@ import json
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import pytest
 from views_support import as_lists, restored
 
 import guideloom as gl
 from guideloom._core import flag
+from guideloom.views._open_view import OpenView
 from guideloom.views._plain import OpenWindows
 from guideloom.views._settings import Mark, between
 from guideloom.views._stored import StorageView
@@ -216,6 +218,68 @@ def test_a_view_of_several_others_and_a_step_without_settings(storage, folder):
         loaded(folder, text.replace("true", "false"))
     with pytest.raises(gl.CheckpointError):
         restored(replace(view, views=view.views[::-1]), gl.BatchLoader(view).state_dict())
+
+
+@dataclass(frozen=True)
+class Twice(WrapperView[Any], tag="twice"):
+    """Each sample twice, with other random numbers the second time."""
+
+    def _open_on(self, source):
+        return OpenTwice(self, source)
+
+
+class OpenTwice(OpenView):
+    def __init__(self, view, source):
+        self.children = {"": source}
+        description = description_of(view, 2 * source.info.length, sources=self.children)
+        self.info = msgspec.structs.replace(source.info, description=description, endless=False)
+
+    def locate(self, indices):
+        return np.zeros_like(indices), indices // 2
+
+    def read(self, indices, draws):
+        return self.children[""].read(indices // 2, 2 * draws + indices % 2)
+
+
+def test_finding_follows_from_locate(storage):
+    documents = gl.DocumentDataset(storage)
+    assert [list(hit.positions) for hit in Twice(documents).find("warp")] == [[0, 1]]
+    assert [list(hit.positions) for hit in Alternating([Reversed(documents), documents]).find("warp")] == [[1, 4]]
+
+
+def test_a_split_notices_repeats_by_locate(storage):
+    with pytest.raises(ValueError, match="come twice"):
+        gl.train_validation_split(Twice(gl.DocumentDataset(storage)), 0.5, by="sample")
+
+
+def test_passes_are_counted_by_locate(storage):
+    documents = gl.DocumentDataset(storage)
+
+    def mix(max_passes):
+        return gl.MixedDataset({"all": documents}, {"all": 1}, num_samples=3, max_passes=max_passes)
+
+    for wrapped in (Twice, lambda view: Alternating([Twice(view), Twice(documents)])):
+        assert len(list(gl.BatchLoader(wrapped(mix(2))))) >= 6
+        with pytest.raises(ValueError, match=r"2\.000 passes over source 'all'"):
+            list(gl.BatchLoader(wrapped(mix(1.5))))
+
+
+def test_a_view_of_several_others_checks_that_they_fit(storage):
+    shifted, unshifted = (gl.CausalLMDataset(storage, 4, shift_labels=shift) for shift in (True, False))
+    with pytest.raises(gl.SchemaError, match="same settings"):
+        len(Alternating([shifted, unshifted]))
+    with pytest.raises(ValueError, match="differ in shift_labels"):
+        Alternating([shifted.map(dict), unshifted])[0]
+
+
+def test_a_mix_does_not_resize_a_new_view_that_derives_from_windows(storage):
+    @dataclass(frozen=True)
+    class OtherWindows(gl.CausalLMDataset, tag="other_windows"): ...
+
+    sources = {"new": OtherWindows(storage, 2, shift_labels=False)}
+    mix = gl.MixedDataset(sources, {"new": 1}, num_samples=8, max_sequence_length=4)
+    with pytest.raises(ValueError, match="'new' cannot go on at another sequence_length"):
+        mix.amend(2, sequence_length=4)
 
 
 def test_a_tag_belongs_to_one_view():

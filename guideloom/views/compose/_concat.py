@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from msgspec.structs import replace
 
 from guideloom._core import Ints, running_total
 from guideloom.storage import Storage
 from guideloom.views._open_view import OpenView, Sought
 from guideloom.views._view import View, checked_view, description_of, open_view
-from guideloom.views.compose._join_flaws import join_flaws, shared_by_mixes
-from guideloom.views.compose._joined import OpenJoin, check_forms, check_tokens
+from guideloom.views.compose._joined import OpenJoin
 
 T = TypeVar("T")
 
@@ -44,17 +42,14 @@ class ConcatDataset(View[T], tag="concat"):
 
 
 class _OpenConcat(OpenJoin):
+    may_repeat = False
+
     def __init__(self, view: ConcatDataset[Any]) -> None:
         with ExitStack() as on_error:
             children = {name: on_error.enter_context(closing(open_view(each))) for name, each in view.children.items()}
             super().__init__(children)
-            infos = {name: child.info for name, child in children.items()}
-            check_forms(infos)
-            check_tokens(infos)
-            self._edges = running_total([info.length for info in infos.values()])
+            self._edges = running_total([child.info.length for child in children.values()])
             self.set_info(description_of(view, int(self._edges[-1]), sources=children))
-            flaws = [flaw for *_, flaw in (*join_flaws(children), *shared_by_mixes(children, in_a_mix=False))]
-            self.info = replace(self.info, flaws=tuple(flaws))
             on_error.pop_all()
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:

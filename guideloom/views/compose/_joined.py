@@ -16,6 +16,7 @@ from guideloom.views._mapped import UserBatch
 from guideloom.views._open_view import Info, OpenView, SampleType
 from guideloom.views._stored import fitting
 from guideloom.views.compose._interleave import grouping_order, interleave
+from guideloom.views.compose._join_flaws import join_flaws, shared_by_mixes
 
 _MAX_GROUP_BYTES = 64 * 2**20
 _MAX_MAPPED_BYTES = 256 * 2**20  # Rows that stay in mapped files take no memory until their step is due.
@@ -58,8 +59,16 @@ class OpenJoin(OpenView):
         self.children = children
         self._sources = list(children.values())
 
-    def set_info(self, description: Description, *, endless: bool = False, staged: bool = False) -> None:
-        """Set `info`, without flaws. Every source in a read costs a plan, so more sources need a larger read."""
+    def set_info(self, description: Description) -> None:
+        """Refuse children that cannot share a batch, and set `info` with their flaws and those of joining them."""
+        infos = {name: child.info for name, child in self.children.items()}
+        check_forms(infos)
+        check_tokens(infos)
+        flaws = [*join_flaws(self.children), *shared_by_mixes(self.children, in_a_mix=False)]
+        self.info = replace(self.joint_info(description), flaws=tuple(flaw for *_, flaw in flaws))
+
+    def joint_info(self, description: Description, *, endless: bool = False, staged: bool = False) -> Info:
+        """Make the info, unchecked. Every source in a read costs a plan, so more sources need a larger read."""
         infos = [source.info for source in self._sources]
         filled = [info for info in infos if info.length] or infos
         self._first = self._sources[infos.index(filled[0])]
@@ -71,7 +80,7 @@ class OpenJoin(OpenView):
         wanted_lazily = max(128, filled[0].lazy_group_size // 2) * len(infos)
         in_place = all(info.reads_in_place for info in filled)
         lazy_bytes = _MAX_MAPPED_BYTES if in_place else _MAX_GROUP_BYTES
-        self.info = Info(
+        return Info(
             description=description,
             samples=samples,
             group_size=max(filled[0].group_size, fitting(_MAX_GROUP_BYTES, samples.size, wanted)),

@@ -13,7 +13,6 @@ from guideloom.views._mapped import OpenMap
 from guideloom.views._open_view import OpenView
 from guideloom.views._sequences import OpenSequence
 from guideloom.views._stored import OpenStorageView
-from guideloom.views.compose._subset import OpenSubset
 
 _CHUNK = 2**16
 
@@ -50,13 +49,12 @@ def repeated_source(view: OpenView) -> str | None:
     """Name a source that has a sample in two places of this view, if there is one.
 
     The caller has checked that no mix makes a second pass. The rest takes a walk over all the indices, but only
-    where a source is used twice or a subset may pick a sample twice.
+    where a source is used twice or a view may pick a sample twice.
     """
     leaves = list(_leaves(view))
     length = view.info.length
     uses = Counter(samples_identity(leaf) for _, leaf in leaves)
-    has_repeating_subset = any(isinstance(each, OpenSubset) and each.may_repeat for each in view.walk())
-    if max(uses.values()) < 2 and not has_repeating_subset:
+    if max(uses.values()) < 2 and not any(each.may_repeat for each in view.walk()):
         return None
     seen = {samples_identity(leaf): np.zeros(leaf.info.length // 8 + 1, np.uint8) for _, leaf in leaves}
     for start in range(0, length, _CHUNK):

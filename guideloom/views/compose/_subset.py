@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
@@ -21,8 +20,6 @@ from guideloom.views._view import WrapperView, description_of
 from guideloom.views.order import MAX_LENGTH, FeistelShuffler, derive_key
 
 T = TypeVar("T")
-
-_CHUNK = 2**20
 
 
 def _checked_choice(name: str, indices: range | slice | Iterable[int]) -> range | slice | Ints:
@@ -116,7 +113,6 @@ class Shuffled(WrapperView[T], tag="shuffled"):
 class OpenSubset(OpenView):
     """`length` samples of a source. `pick` turns their indices into the source's. `found` is as in `description_of`."""
 
-    may_repeat = True  # Whether two indices may pick the same sample. A split then checks them all.
     is_permutation = False  # Whether every sample is known to be picked exactly once.
     is_one_run = False  # Whether the picked samples are known to be neighbours.
 
@@ -141,22 +137,6 @@ class OpenSubset(OpenView):
     def read(self, indices: Ints, draws: Ints) -> Plan[LazyBatch]:
         return self._source.read(self._pick(indices), draws)
 
-    def check_reading(self, indices: range, times: float, cap: float) -> None:
-        around = self._around(indices)  # The samples are taken to be spread evenly over this range.
-        self._source.check_reading(around, times * len(indices) / len(around), cap)
-
-    def find(self, sought: Sought, within: range, most: int) -> Ints:
-        wanted = self._source.find(sought, self._around(within), sys.maxsize)
-        found = [wanted[:0]]
-        for first in within[::_CHUNK] if len(wanted) else ():
-            chunk = np.arange(first, min(first + _CHUNK, within.stop))
-            found.append(chunk[np.isin(self._pick(chunk), wanted)])
-        return np.concatenate(found)[:most]
-
-    def _around(self, indices: range) -> range:
-        """Return a range of the source's samples that includes all that these indices pick."""
-        return range(self._source.info.length)
-
 
 class _OpenRange(OpenSubset):
     may_repeat = False
@@ -175,9 +155,9 @@ class _OpenRange(OpenSubset):
         first = self._chosen.start
         return self._source.find(sought, range(first + within.start, first + within.stop), most) - first
 
-    def _around(self, indices: range) -> range:
+    def _around(self, child: OpenView, indices: range) -> range:
         if not indices:
-            return super()._around(indices)
+            return super()._around(child, indices)
         ends = self._pick(np.array([indices[0], indices[-1]])).tolist()
         return range(min(ends), max(ends) + 1)
 

@@ -33,6 +33,8 @@ _ROUNDING = 1e-12  # Three epochs of two thirds of a pass are not more than two 
 class OpenMix(OpenJoin):
     """`listed_names` are the sources in the user's order. Whatever is opened goes on the stack `on_error`."""
 
+    may_repeat = False  # Not within a pass, and `check_can_be_split` refuses a second one.
+
     def __init__(
         self, eras: Sequence[Era], settings: MixSettings, listed_names: Sequence[str], on_error: ExitStack
     ) -> None:
@@ -81,7 +83,8 @@ class OpenMix(OpenJoin):
 
     def _set_info(self, settings: MixSettings) -> None:
         is_staged = len(self._eras) > 1 or len(self._eras[0].stages) > 1
-        self.set_info(describe_mix(self._eras, self._children.parts, settings), endless=True, staged=is_staged)
+        description = describe_mix(self._eras, self._children.parts, settings)
+        self.info = self.joint_info(description, endless=True, staged=is_staged)
         samples = self.info.samples
         types = [child.info.samples for child in self._sources]
         if len({each.form for each in types} - {None}) > 1 and all(each.rows or not each.form for each in types):

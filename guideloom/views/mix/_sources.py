@@ -91,4 +91,6 @@ def window_length(view: View[Any]) -> int | None:
     """Return the `sequence_length` of next-token windows, which may be mapped. Other views have none to change."""
     while isinstance(view, Mapped):
         view = view.view
-    return view.sequence_length if isinstance(view, CausalLMDataset) else None
+    if isinstance(view, CausalLMDataset) and view.recipe_tag == CausalLMDataset.recipe_tag:
+        return view.sequence_length
+    return None  # Also for a subclass with a tag of its own, whose windows need not lie end to end.
