@@ -43,7 +43,8 @@ class ForeignLayout:
 
     # Which files are data.
     suffix: str = ""  # That of the data files. Without one, the suffix of any layout will do.
-    sidecars: tuple[str, ...] = ()  # The suffixes of the files beside a data file. Each takes the place of `suffix`.
+    # The suffixes of the files beside a data file. Each takes the place of `suffix`, and belongs to one layout alone.
+    sidecars: tuple[str, ...] = ()
     ignored: str = ""  # A regular expression for the ends of names that look like data or sidecars, and are not.
     # For a layout that is a whole directory: takes the entries (None if unlisted), and returns the files, if any.
     find_in_directory: Callable[[Probe, Directory, Sequence[str] | None], list[str]] | None = None

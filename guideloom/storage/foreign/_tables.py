@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 from guideloom._core import Ints, as_dtype
 from guideloom._io import Files
 from guideloom.errors import SchemaError
-from guideloom.storage.foreign._boundaries import EvenOffsets
-from guideloom.storage.foreign._probe import PAGE, Probe
+from guideloom.storage.foreign._boundaries import EvenOffsets, InMemoryOffsets
+from guideloom.storage.foreign._probe import PAGE, RECOPY, Probe, damaged
 from guideloom.storage.formats import stored_dtype
 from guideloom.storage.shards import Schema, describe_dtype
 from guideloom.storage.shards.read import FileSet, Offsets, ShardTable
@@ -87,9 +87,33 @@ def indexed_table(
     offsets: Callable[[Mapping[str, Files]], Offsets],
     also: str = "",
 ) -> ShardTable:
-    """Describe files that say where their documents end. `also` is any further text for the fingerprint."""
+    """Describe files that say where their documents end. The caller has checked that the last ends are `rows`.
+
+    The fingerprint covers only `parts`, so the index must be one of them, or else have its hash in `also`.
+    """
     identity = sampled_fingerprint(probe, parts, [schema.kind, schema.row, rows.tolist(), records.tolist(), also])
     return ShardTable(schema, rows, records, parts, lambda _, files: offsets(files), identity)
+
+
+def listed_table(
+    probe: Probe, token: np.dtype[Any], data: FileSet, rows: Ints, sidecars: Sequence[str], lists: Sequence[Ints]
+) -> ShardTable:
+    """Describe files whose sidecars were read whole. Each of the `lists` is 0, followed by the end of each document.
+
+    The lists are checked against `rows`, and are part of the fingerprint.
+    """
+    for file, entries in enumerate(lists):
+        if entries[-1] != rows[file]:
+            reason = f"holds {rows[file]:,} of {token}, but {sidecars[file]} lists {entries[-1]:,} tokens"
+            raise damaged(data.path(file), reason, f"Check the dtype, or else: {RECOPY}")
+    records = np.array([len(entries) - 1 for entries in lists], np.int64)
+    joined = np.concatenate(lists, dtype="<i8")
+
+    def offsets(files: Mapping[str, Files]) -> Offsets:
+        return InMemoryOffsets(files["rows"], records, rows, joined)
+
+    checksum = xxhash.xxh3_128_hexdigest(joined.data)
+    return indexed_table(probe, stream_schema(token), {"rows": data}, rows, records, offsets, also=checksum)
 
 
 def even_table(

@@ -5,24 +5,26 @@ import pytest
 from foreign import files
 from foreign.files import documents_in, tokens_in
 
-from guideloom import convert, open_storage, upgrade, verify
-from guideloom.errors import SchemaError, ShardCorruptError
+from guideloom import BatchLoader, DocumentDataset, convert, open_storage, upgrade, verify
+from guideloom._core import running_total
+from guideloom.errors import CheckpointError, SchemaError, ShardCorruptError
 from guideloom.storage.foreign._layout import ForeignLayout
 from guideloom.storage.foreign._probe import expect_sizes
-from guideloom.storage.foreign._tables import common_dtype, even_table, stream_schema
+from guideloom.storage.foreign._tables import common_dtype, listed_table
 from guideloom.storage.foreign.layouts import LAYOUTS
 
 MAGIC = b"TOY1"
 
 
 def toy_table(probe, paths, dtype):
-    """A file is the magic, its number of tokens, and the tokens. `X.docs` has the number of documents."""
+    """A file is the magic, its number of tokens, and the tokens. `X.docs` has the length of each document."""
     token = common_dtype(paths, [np.dtype("<u2")] * len(paths), dtype)
     data = probe.stat(paths)
     rows = np.array([int.from_bytes(head[4:8], "little") for head in probe.heads(paths)])
     expect_sizes(data, (8 + 2 * rows).tolist(), lambda _: "its header")
-    records = np.array([int(text) for text in probe.heads([path.removesuffix(".toy") + ".docs" for path in paths])])
-    table = even_table(probe, stream_schema(token), {"rows": data}, rows, records)
+    sidecars = [path.removesuffix(".toy") + ".docs" for path in paths]
+    lists = [running_total(list(lengths)) for lengths in probe.heads(sidecars)]
+    table = listed_table(probe, token, data, rows, sidecars, lists)
     return table._replace(header_sizes=np.full(len(paths), 8))
 
 
@@ -37,7 +39,7 @@ def folder(tmp_path):
     for name, documents in [("part-2", DOCUMENTS[:2]), ("part-10", DOCUMENTS[2:])]:
         tokens = np.array(documents, "<u2")
         (folder / f"{name}.toy").write_bytes(MAGIC + tokens.size.to_bytes(4, "little") + tokens.tobytes())
-        (folder / f"{name}.docs").write_text(str(len(documents)))
+        (folder / f"{name}.docs").write_bytes(bytes(map(len, documents)))
     LAYOUTS.append(TOY)
     yield folder
     LAYOUTS.remove(TOY)
@@ -59,6 +61,17 @@ def test_it_is_verified_and_converted(folder, tmp_path):
     damaged = folder / "part-10.toy"
     damaged.write_bytes(damaged.read_bytes()[:-2])
     assert [problem.path for problem in verify(folder)] == [str(damaged)]
+
+
+def test_its_sidecars_are_checked_and_known_to_checkpoints(folder):
+    state = BatchLoader(DocumentDataset(open_storage(folder))).state_dict()
+    (folder / "part-2.docs").write_bytes(bytes([1, 3]))
+    with pytest.raises(CheckpointError), BatchLoader(DocumentDataset(open_storage(folder))) as loader:
+        loader.load_state_dict(state)
+    (folder / "part-2.docs").write_bytes(bytes([2, 1]))
+    with pytest.raises(ShardCorruptError, match=r"holds 4 of uint16, but .*part-2\.docs lists 3 tokens"):
+        DocumentDataset(open_storage(folder))[0]
+    assert len(verify(folder)) == 1
 
 
 def test_errors_know_it(folder):

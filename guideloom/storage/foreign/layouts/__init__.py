@@ -1,6 +1,7 @@
 """A module for each tool's layout, and the table of all layouts.
 
-To add a layout, write a module that defines its `ForeignLayout`, and add that to `LAYOUTS`. `_npy.py` is an example.
+To add a layout, write a module that defines its `ForeignLayout`, and add that to `LAYOUTS`. `_fixed_headers.py` is an
+example with a header, and `_dolma.py` one with a sidecar. `_tables.py`, in the folder above, makes the tables.
 """
 
 from guideloom.storage.foreign.layouts._datatrove import DATATROVE

@@ -9,22 +9,19 @@ import io
 import os
 import zlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from guideloom._core import Ints
-from guideloom._io import Files
 from guideloom.errors import ShardCorruptError
-from guideloom.storage.foreign._boundaries import InMemoryOffsets
 from guideloom.storage.foreign._layout import ForeignLayout
-from guideloom.storage.foreign._probe import RECOPY, Probe, damaged, whole_rows
-from guideloom.storage.foreign._tables import indexed_table, stream_schema
+from guideloom.storage.foreign._probe import Probe, damaged, whole_rows
+from guideloom.storage.foreign._tables import listed_table
 from guideloom.storage.foreign.layouts._raw import RAW, bare_token_type, unwritten_files
-from guideloom.storage.shards.read import Offsets, ShardTable
+from guideloom.storage.shards.read import ShardTable
 
 _QUICK_BYTES = 32 * 2**20  # Sidecars that are larger than this in all are read only if the user names the layout.
 _FILES_AT_ONCE = 16
@@ -81,17 +78,7 @@ def _table(probe: Probe, paths: Sequence[str], dtype: np.dtype[Any] | None) -> S
     for file, (path, entries) in enumerate(zip(paths, lists, strict=True)):
         if len(entries) == 1 and path in unwritten:
             rows[file] = 0
-        elif entries[-1] != rows[file]:
-            reason = f"holds {rows[file]:,} of {token}, but {names[file]} lists {entries[-1]:,} tokens"
-            raise damaged(path, reason, f"Check the dtype, or else: {RECOPY}")
-    records = np.array([len(entries) - 1 for entries in lists], np.int64)
-    joined = np.concatenate(lists, dtype="<i8")
-
-    def offsets(files: Mapping[str, Files]) -> Offsets:
-        return InMemoryOffsets(files["rows"], records, rows, joined)
-
-    checksum = xxhash.xxh3_128_hexdigest(joined.data)
-    return indexed_table(probe, stream_schema(token), {"rows": data}, rows, records, offsets, also=checksum)
+    return listed_table(probe, token, data, rows, names, lists)
 
 
 def _table_of_any_width(probe: Probe, paths: Sequence[str]) -> ShardTable:
