@@ -20,8 +20,8 @@ def whole_dataset(dataset: Any, storage_options: Mapping[str, Any] | None) -> St
         raise TypeError(f"A dataset must be a path or a storage, not {dataset!r}.")
     if isinstance(dataset, Selection):
         raise SchemaError(
-            f"Marks are made on whole datasets, not on selections. Give {dataset.storage_dir}: its selections then "
-            "have the column too."
+            f"This job reads whole datasets, not selections. Give {dataset.storage_dir}. If the job writes a column, "
+            "the dataset's selections then have it too."
         )
     return spec_of(dataset)
 
@@ -59,7 +59,7 @@ class JobDatasets:
     def _refuse_changed(self, dataset: int, fingerprint: str) -> None:
         if fingerprint != self.fingerprints[dataset]:
             path = self.specs[dataset].path
-            raise ColumnError(f"{path} has changed while it was being marked. Run the same command again.")
+            raise ColumnError(f"{path} has changed while the job was reading it. Run the same command again.")
 
 
 def _column_store(spec: StorageSpec) -> ColumnStore:

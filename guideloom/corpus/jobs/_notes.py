@@ -45,7 +45,8 @@ class Notes:
 class StepResults:
     """The result of each step of a job for each part, as rows of integers. Each dataset has a folder of its own.
 
-    `job_id` must differ whenever the results would, so that a rerun never takes the results of other work.
+    Nothing else may be kept in those folders, since `remove_all` deletes every file there. `job_id` must differ
+    whenever the results would, so that a rerun never takes the results of other work.
     """
 
     def __init__(self, job_id: str, folders: Sequence[Location]) -> None:
@@ -67,7 +68,7 @@ class StepResults:
             notes.remove(name)
             raise UnfinishedError(
                 f"{notes.path(name)} is missing or damaged. Check that all workers see the same directory and that "
-                "no other job writes this column, and run the same command again."
+                "no other job writes there, and run the same command again."
             )
         return np.frombuffer(data, "<i8").reshape(-1, row_width)
 

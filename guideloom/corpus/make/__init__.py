@@ -5,7 +5,7 @@
     from_layout/    `convert`: tars, class folders and Arrow files, through `DocumentFieldsFormat`
     common/         All the rest: planning shards, writing them, keeping finished ones, and sealing
 
-Each job checks its arguments, cuts its input into `ShardInput`s, chooses an `RecordEncoder`, and runs a `Build`.
+Each job checks its arguments, cuts its input into `ShardInput`s, chooses a `RecordEncoder`, and runs a `Build`.
 The docstring of `common` follows one record from there.
 """
 
