@@ -225,7 +225,7 @@ def test_a_job_outlives_its_terminal():
 
 
 @pytest.mark.slow
-def test_a_notebook_shows_a_bar_without_widgets(tmp_path, monkeypatch):
+def test_a_notebook_needs_no_widgets_for_bars_or_conditions(tmp_path, monkeypatch):
     manager = pytest.importorskip("jupyter_client").KernelManager(transport="tcp", ip="127.0.0.1")
     for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
@@ -237,6 +237,9 @@ def test_a_notebook_shows_a_bar_without_widgets(tmp_path, monkeypatch):
             while not os.path.exists({str(tmp_path / "seen")!r}):
                 time.sleep(0.02)
             print("a print")
+        import guideloom  # DuckDB has a bar of its own, which wants widgets.
+        guideloom.corpus.build(iter(["a", "bc"]), {str(tmp_path / "data")!r}, workers=1, progress=False)
+        assert len(guideloom.open_storage({str(tmp_path / "data")!r}).where("length > 2")) == 1
     """
     messages = []
 

@@ -32,7 +32,10 @@ class Database:
         self._connection = duckdb.connect(config=settings)
         self.rows("SET memory_limit = ?", os.environ.get("GUIDELOOM_SQL_MEMORY", "1GB"))
         self.rows("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")  # Not the machine's, so that all ranks agree.
-        self.rows("SET enable_progress_bar = false; SET enable_external_access = false; SET lock_configuration = true")
+        # In a notebook that has no ipywidgets the bar is off already, and DuckDB refuses to set it at all.
+        if self.rows("SELECT current_setting('enable_progress_bar')") == [(True,)]:
+            self.rows("SET enable_progress_bar = false")
+        self.rows("SET enable_external_access = false; SET lock_configuration = true")
 
     def __enter__(self) -> Self:
         return self
