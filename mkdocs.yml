@@ -64,3 +64,5 @@ plugins:
             inherited_members: true
             merge_init_into_class: true
             members_order: source
+            filters: ["!^_", "^__(getitems?|iter|len)__$"]
+            extensions: [tools/plain_signatures.py]
