@@ -138,5 +138,12 @@ def _restore(loader: StatefulDataLoader, checkpoint: str | None) -> int:
                 "The checkpoint holds no loader position. Use the trainer that saved it, or set ignore_data_skip=True "
                 "to begin the epoch again."
             )
-        loader.load_state_dict(saved)
+        try:
+            loader.load_state_dict(saved)
+        except CheckpointError as error:
+            error.add_note(
+                "A trainer has no strict=False. To change a mix from this checkpoint on, amend it. To keep only the "
+                "model and its optimizer, and begin the epoch again, set ignore_data_skip=True."
+            )
+            raise
     return int(state.global_step)

@@ -69,7 +69,7 @@ class ColumnStore:
     def how_to_add(self) -> str:
         if self.table.layout != "guideloom" or self._has_columns_dir:
             return "Check --columns-dir, the folder that its columns are in."
-        return "`build --keep` and `annotate` add columns."
+        return "add_column, join_columns (`annotate`) and build's keep add columns."
 
     def find(self, name: str) -> Column | None:
         return self._read_record(folder_of(name))
@@ -232,7 +232,9 @@ class ColumnStore:
             )
 
     def name_is_taken(self, column: Column) -> ColumnError:
-        return ColumnError(f"{self.path} has a column {column.name!r}. Choose another name, or give --overwrite.")
+        return ColumnError(
+            f"{self.path} has a column {column.name!r}. Choose another name, or give overwrite=True (--overwrite)."
+        )
 
     def refuse_changed_dataset(self) -> None:
         """Raise if the shards have changed since they were opened. The new values would describe the old shards."""

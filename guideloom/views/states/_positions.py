@@ -1,6 +1,7 @@
 """Reading a position in a run from a number, or from the state of any loader or trainer."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,11 @@ def position_of(name: str, at: Any, *, in_any_order: bool = False) -> int:
     Samples that a shuffle buffer holds count as given. A state whose samples did not come in the view's own order is
     refused, unless `in_any_order`.
     """
+    if isinstance(at, str | os.PathLike):
+        raise TypeError(
+            f"{name} must be a position or a state, not {at!r}. For a trainer's checkpoint, give what "
+            "json.load reads from its trainer_state.json."
+        )
     if not isinstance(at, Mapping | bytes):
         return whole_number(name, at, 0, MAX_SAMPLES)
     state = _loader_state(name, at)

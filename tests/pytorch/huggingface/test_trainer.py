@@ -251,6 +251,15 @@ def test_a_finished_run_goes_on_under_an_amended_mix(tmp_path):
     assert seen == [sample["input_ids"].tolist() for sample in later]
 
 
+def test_a_refused_checkpoint_names_a_way_out_that_a_trainer_has(tmp_path, packs):
+    Trainer(llama(), arguments(tmp_path, max_steps=1, save_strategy="steps", save_steps=1), train_dataset=packs).train()
+    other = PackedDataset(packs.storage, 14, shift_labels=False)
+    with pytest.raises(ValueError, match=r"(?s)sequence_length was 13.*ignore_data_skip=True"):
+        Trainer(llama(), arguments(tmp_path, max_steps=2), train_dataset=other).train(True)
+    trainer = Trainer(llama(), arguments(tmp_path, max_steps=2, ignore_data_skip=True), train_dataset=other)
+    assert trainer.train(True).global_step == 2
+
+
 def test_a_run_whose_last_step_was_short_can_be_extended(tmp_path):
     mix = MixedDataset({"all": numbered_view(tmp_path / "data", 30)}, {"all": 1}, num_samples=10)
     later, calls = mix.amend(10, num_samples=21), watch(model := llama())

@@ -101,3 +101,9 @@ def test_the_repr_is_the_calls_that_make_it():
     for at in range(5, 12):
         mix = mix.amend(at, skip=1)
     assert repr(mix).endswith(".amend(8, skip=1).amend(... 3 more)")
+
+
+def test_a_checkpoints_path_is_refused_with_what_to_give():
+    mix = gl.MixedDataset({"a": gl.SequenceDataset([1, 2])}, {"a": 1}, num_samples=8)
+    with pytest.raises(TypeError, match=r"at must be a position or a state.*trainer_state\.json"):
+        mix.amend("run/checkpoint-6", skip=1)

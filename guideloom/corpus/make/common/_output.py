@@ -71,7 +71,9 @@ class OutputDirectory:
         elif is_used and not self.is_unfinished():
             reason = "holds a finished dataset, and the inputs, the limits or its shards have changed since"
         if reason:
-            raise ShardExistsError(f"{self.location.path} {reason}. Build into a new directory, or give --overwrite.")
+            raise ShardExistsError(
+                f"{self.location.path} {reason}. Build into a new directory, or give overwrite=True (--overwrite)."
+            )
 
     def _has_reports(self) -> bool:
         return any(map(REPORT_FILE.fullmatch, build_folder(self.location).names_if_any()))
