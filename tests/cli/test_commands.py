@@ -141,7 +141,7 @@ def test_show_explains_wrong_arguments(dataset):
     assert "need --sequence-length" in failure("show", dataset, "--step", 0, "--view", "packed")
     assert "too few for one step" in failure("show", dataset, "--step", 0, "--batch-size", 81, "--drop-last")
     assert "without --shuffle" in failure("show", dataset, "--step", 0, "--seed", 1)
-    assert "more. See --limit" in cli("show", dataset, "--limit", 2).stdout
+    assert "more. Raise the limit" in cli("show", dataset, "--limit", 2).stdout
 
 
 def test_show_marks_what_is_learned(tmp_path):

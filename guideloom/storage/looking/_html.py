@@ -119,6 +119,6 @@ def _table(rows: list[Html]) -> Html:
     return tag("table", *rows, style=style) if rows else Html()
 
 
-def html_card(title: str, facts: Mapping[str, object], rows: Sequence[Sequence[object]] = ()) -> str:
-    """Return an object's `_repr_html_`: a title, some facts, and perhaps a table whose first row is its header."""
-    return str(card(title, fact_table(facts), table(rows[0], rows[1:]) if rows else None))
+def html_card(title: str, facts: Mapping[str, object], *tables: Sequence[Sequence[object]]) -> str:
+    """Return an object's `_repr_html_`: a title, some facts, and tables, each with its header as its first row."""
+    return str(card(title, fact_table(facts), *(table(rows[0], rows[1:]) for rows in tables if rows)))

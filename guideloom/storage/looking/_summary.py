@@ -81,13 +81,29 @@ class StorageSummary(Result):
     """What a storage or a selection holds. Printed, it is what `guideloom inspect` prints.
 
     Attributes:
+        path: The dataset, or the saved selection.
+        layout: "guideloom", or the name of another tool's layout.
+        kind: "stream", "stream_with_meta" or "documents".
+        format: The name of the format that encodes the records.
         dtype: The type of a row, or that of each field. None for documents.
-        documents: None if the files do not mark where documents end.
+        tokenizer: Its `name`, `vocab_size`, `eos_id` and `fingerprint`. None if the data names no tokenizer.
+        attributes: The other stored attributes, such as `chat_template`.
+        shards: The number of shards in the whole dataset.
+        shards_with_checksums: How many of those shards have block checksums.
+        documents: The number of documents. None if the files do not mark where documents end.
         rows: Tokens, or other rows. For documents, their bytes.
-        learned: None if there is no loss mask.
+        learned: The `tokens` that the loss mask marks, and their `share`. Both are estimates if fewer rows were
+            `measured` than there are. None if there is no loss mask.
         bytes: The size of the whole dataset on disk, also for a selection.
         provenance: Whether the file, line and id of each document are stored.
+        fingerprint: A hash of the data, which is equal for a copy.
+        lengths: The `min`, `mean` and `max` length in rows, how many documents were `measured`, and a `histogram`.
+            Each of its buckets has `shortest`, `longest` and `documents`.
+        selection: For a selection, its `dataset`, that dataset's `documents` and `rows`, and what it was `made_by`.
+        columns: Each stored column's `name`, `type` and count of `missing` values. Numbers have `min`, `mean` and
+            `max`, and other values `distinct` and `commonest`. A column that cannot be read has a `problem`.
         missing_checksums: Checksums files that are listed but lost.
+        validation: The `path`, `documents` and `rows` of what a build held out. None if it held nothing out.
     """
 
     path: str
@@ -171,7 +187,7 @@ def _facts(summary: StorageSummary) -> dict[str, str]:
         facts["learned"] = f"{about}{learned.tokens:,} {unit} ({learned.share:.1%})"
     if held_out := summary.validation:
         facts["validation"] = f"{held_out.documents:,} more documents, of {held_out.rows:,} {unit}, in {held_out.path}"
-    facts["on disk"] = f"{summary.bytes:,} bytes"
+    facts["on disk"] = f"{summary.bytes:,} bytes" + (", for the whole dataset" if selection else "")
     facts["checksums"] = _checksums(summary)
     if summary.provenance:
         facts["provenance"] = "file, line and id of each document"
@@ -190,7 +206,7 @@ def _schema_facts(summary: StorageSummary) -> dict[str, str]:
         ids = f"{tokenizer.get('vocab_size')} ids, end-of-text {tokenizer.get('eos_id')}"
         facts["tokenizer"] = f"{tokenizer.get('name')} ({ids})"
     if "chat_template" in summary.attributes:
-        facts["template"] = "stored; --json prints it"
+        facts["template"] = "stored; see attributes['chat_template'], or --json"
     if others := {name: value for name, value in summary.attributes.items() if name != "chat_template"}:
         facts["attributes"] = json.dumps(others, ensure_ascii=False)[:_LONGEST_VALUE]
     return facts

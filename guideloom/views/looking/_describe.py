@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from guideloom.views._descriptions import Description
 from guideloom.views._open_view import Milestone, OpenView
+from guideloom.views._stored import OpenStorageView
 from guideloom.views.looking._routes import leaves, named_children, outermost_mix, route
 from guideloom.views.looking._summary import SourceSummary, StageSummary, ViewNode, ViewSummary
 from guideloom.views.looking._until import Until, position_until
@@ -82,7 +83,10 @@ def _node(name: str, view: OpenView) -> ViewNode:
     while "" in view.children and view.children[""].info.description is view.info.description:
         view = view.children[""]  # The wrapper is a mix's own, and no view that the user made.
     description = _own_description(view)
-    settings = {key: value for key, value in description.settings.items() if value not in (None, [], {})}
+    settings = dict(description.settings)
+    if isinstance(view, OpenStorageView) and "overflow" in settings:
+        settings["overflow"] = vars(view.view)["overflow"]  # A description may name another that gives these samples.
+    settings = {key: value for key, value in settings.items() if value not in (None, [], {})}
     if view.child_sources:
         settings = {key: value for key, value in settings.items() if key not in _SHOWN_AS_STAGES}
     children: dict[tuple[str, str, str], ViewNode] = {}  # A mix opens a source again for each exclusion.

@@ -56,7 +56,7 @@ class Excerpt(Result, Trace):
             yield from (f"  {margin} {line}" for line in part.text.split("\n"))
         yield from (f"  {name!r}: {values}" for name, values in _other_fields(self).items())
         if self.cut:
-            yield f"  ... and {self.cut:,} more. See --limit."
+            yield f"  ... and {self.cut:,} more. Raise the limit to see them."
 
     def _repr_html_(self) -> str:
         return str(card(self.path, *_blocks(self)))
@@ -69,7 +69,9 @@ class Explanation(Result):
     Attributes:
         index: The sample's index, or its position in a run.
         source: The mix's name for the sample's source. None if there is no mix.
-        documents: The parts of documents that the sample holds, in order.
+        documents: The parts of documents that the sample holds, in order. Each is a `Trace` that also has its `text`,
+            its stored `fields`, `learned` with a boolean for each token, and the number of tokens `cut` by the limit.
+            On data with a loss mask, `parts` is the text in runs, each with `text`, `learned` and `rejected`.
         notes: What the documents do not show, such as the effect of a map.
     """
 
@@ -156,4 +158,4 @@ def _blocks(excerpt: Excerpt) -> Iterator[Html]:
         yield passage(part.text, None if excerpt.parts is None else _role(part))
     yield fact_table({name: str(values) for name, values in _other_fields(excerpt).items()})
     if excerpt.cut:
-        yield caption(f"... and {excerpt.cut:,} more. See limit.")
+        yield caption(f"... and {excerpt.cut:,} more. Raise the limit to see them.")

@@ -75,14 +75,18 @@ class ViewSummary(Result):
     """A view, and for a mix its run. Printed, it is what `guideloom inspect RECIPE` prints.
 
     Attributes:
-        view: The view and its settings, in one line.
+        view: The view in one line, as checkpoints know it. Settings that give the same samples share a spelling there.
         samples: The view's length, or the position up to which a run is described.
         tokens: Those in all samples, padding included. None if the samples' lengths differ.
         datasets: The path of each dataset under the view.
         seed: The seed of a mix, which is its own order. None if a loader decides the order.
-        sources: For a mix, the totals of each source.
-        stages: For a mix, its stages. Later epochs that only repeat the stages are listed as one stage.
+        sources: For a mix, each source's `samples`, `tokens` and `passes`, by its name.
+        stages: For a mix, each stage's `start`, `stop`, `sequence_length`, the arguments that were `amended` at its
+            start, and its own `sources`, whose `passes` count from the start of the run. `share(source)` gives a
+            fraction. Later epochs that only repeat the stages are listed as one stage.
         later_amendments: The positions of the amendments that lie beyond `samples`.
+        tree: The view's `name` in its parent, `kind`, `settings`, `samples`, the `path` of its dataset, what a
+            selection was `chosen_by`, and its `children`, which have the same attributes.
         flaws: The reasons why no new run may start on the view.
         path: The recipe's path, when the command describes one.
     """
@@ -107,14 +111,10 @@ class ViewSummary(Result):
         yield from (f"{name:<12}{value}" for name, value in _facts(self).items())
         if self.stages:
             yield from _run_lines(self)
-        else:
-            yield f"{'view':<12}{self.view}"
-            yield from (f"{'dataset':<12}{path}" for path in self.datasets)
-        if self.tree.children or self.tree.chosen_by:
-            yield ""
-            for depth, node in _walk(self.tree):
-                data = _data(node)
-                yield f"{'  ' * depth}{_call(node)}, {counted(node.samples, 'sample')}{data and f' of {data}'}"
+        yield ""
+        for depth, node in _walk(self.tree):
+            data = _data(node)
+            yield f"{'  ' * depth}{_call(node)}, {counted(node.samples, 'sample')}{data and f' of {data}'}"
         for flaw in self.flaws:
             yield from ("", f"No new run can start on this view: {flaw}")
 
@@ -134,7 +134,7 @@ def _facts(summary: ViewSummary) -> dict[str, str]:
     if summary.tokens is not None:
         facts["tokens"] = f"{summary.tokens:,}"
     if later := summary.later_amendments:
-        facts["not shown"] = f"the amendments at {', '.join(f'{at:,}' for at in later)}: see --until"
+        facts["not shown"] = f"the amendments at {', '.join(f'{at:,}' for at in later)}, which need a later until"
     return facts
 
 

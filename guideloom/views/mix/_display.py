@@ -42,12 +42,14 @@ def mix_card(
     shown = [*stages[:-1][: _MOST_STAGES - 1], stages[-1]]
     if len(stages) > len(shown):
         facts["stages"] = f"{len(stages):,}, of which the first {len(shown) - 1} and the last are shown"
-    rows: list[list[object]] = [["source", *(f"from {start:,}" for start, _ in shown), "view"]]
+    rows: list[list[object]] = [["source", *(f"from {start:,}" for start, _ in shown)]]
+    views = [["source", "view"]]  # In a table of their own: beside the shares, they would have no room.
     for name, view in islice(sources.items(), _MOST_SOURCES):
-        rows.append([name, *(Share(shares.get(name, 0)) for _, shares in shown), repr(view)])
+        rows.append([name, *(Share(shares.get(name, 0)) for _, shares in shown)])
+        views.append([name, repr(view)])
     if len(sources) > _MOST_SOURCES:
-        rows.append([f"and {len(sources) - _MOST_SOURCES:,} more", *[None] * (len(shown) + 1)])
-    return html_card("MixedDataset", facts, rows)
+        rows.append([f"and {len(sources) - _MOST_SOURCES:,} more", *[None] * len(shown)])
+    return html_card("MixedDataset", facts, rows, views)
 
 
 def _listed(lines: list[str]) -> list[str]:

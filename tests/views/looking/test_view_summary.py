@@ -84,3 +84,11 @@ def test_a_view_with_a_flaw_can_be_looked_at(tmp_path):
     view = windows(gl.open_storage(tmp_path))
     assert "No new run can start on this view" in str(view.describe()) and len(view.describe().flaws) == 1
     assert view.explain(view.find("Four")[0].positions[0]).documents[0].text == " Fou"
+
+
+@pytest.mark.parametrize("overflow", [None, "truncate_all"])
+def test_overflow_is_shown_as_it_was_given(tmp_path, overflow):
+    gl.corpus.build(iter([{"prompt": "Two and two?", "completion": " Four."}]), tmp_path, schema="prompt-completion")
+    summary = gl.PackedDataset(gl.open_storage(tmp_path), 32, shift_labels=False, overflow=overflow).describe()
+    assert summary.tree.settings.get("overflow") == overflow
+    assert str(summary).count("PackedDataset") == 1 and "'split'" not in str(summary)
