@@ -9,7 +9,7 @@ Start with _view.py (`View`) and _open_view.py (`OpenView`). _plain.py has the t
 - order/ has the shuffles, which know nothing of views.
 """
 
-from guideloom.views._open_view import Info, OpenView, read_pass, refuse_flaws
+from guideloom.views._open_view import Info, OpenView, read_pass, refuse_flaws, source_ids
 from guideloom.views._plain import DocumentDataset, StreamDataset
 from guideloom.views._probes import fingerprint_of
 from guideloom.views._readers import ViewReader

@@ -20,7 +20,7 @@ from msgspec import Struct
 
 from guideloom._core import Ints, distinct
 from guideloom._io import Plan, ready
-from guideloom.storage import Collate, Decoder, LazyBatch
+from guideloom.storage.reading import Collate, Decoder, LazyBatch
 from guideloom.views._descriptions import Description
 from guideloom.views.order import BlockRounds
 
@@ -126,6 +126,7 @@ class OpenView(ABC):
     # Only a mix has these:
     max_passes: float = math.inf  # Its own cap on the passes over each source.
     child_sources: Sequence[str] = ()  # The name of the source that each child belongs to.
+    child_source_ids: Ints  # The number of that source.
     amendments: Sequence[tuple[int, tuple[str, ...]]] = ()  # Each amendment's position, and its arguments' names.
 
     @abstractmethod
@@ -260,3 +261,16 @@ def read_pass(view: OpenView, indices: Ints, epoch: Ints | int = 0) -> Plan[Lazy
     if not len(indices) and info.length and info.samples.collate is not None:
         indices = np.zeros(1, np.int64)
     return view.read(indices, np.full_like(indices, 0 if info.endless else epoch))
+
+
+def source_ids(view: OpenView, indices: Ints) -> Ints | None:
+    """Return the number of each sample's source if the view is a mix, or a map or a subset of a mix."""
+    wrappers = []
+    while not view.child_sources:
+        if list(view.children) != [""]:
+            return None
+        wrappers.append(view)
+        view = view.children[""]
+    for wrapper in wrappers:
+        indices = wrapper.locate(indices)[1]
+    return view.child_source_ids[view.locate(indices)[0]]

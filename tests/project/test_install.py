@@ -1,5 +1,6 @@
 """The package as users get it: installed elsewhere, with no extras."""
 
+import json
 import shutil
 import sys
 
@@ -71,3 +72,19 @@ def test_loading_imports_no_extra_and_nothing_slow(tmp_path):
     """
     loaded = set(python(code, tmp_path).stdout.split()) - set(python("import sys; print(*sys.modules)").stdout.split())
     assert loaded <= {"guideloom", "numpy", "msgspec", "xxhash", "typing_extensions"}
+
+
+@pytest.mark.slow
+def test_a_plain_run_loads_no_mix_and_recipes_still_know_every_view(tmp_path):
+    counting_storage(tmp_path / "data", [4])
+    source = {"path": "data", "view": "windows", "sequence_length": 2}
+    mix = {"version": 2, "sources": {"a": {"concat": [source]}}, "weights": {"a": 1}, "num_samples": 2}
+    (tmp_path / "run.json").write_text(json.dumps(mix))
+    code = """
+        import sys, guideloom
+        next(iter(guideloom.BatchLoader.from_storage(guideloom.open_storage("data"), sequence_length=2)))
+        assert set(guideloom.__all__) <= set(dir(guideloom))
+        assert not {f"guideloom.views.{name}" for name in ("compose", "looking", "mix", "recipes")} & set(sys.modules)
+        print(type(guideloom.load_recipe("run.json")).__name__)
+    """
+    assert python(code, cwd=tmp_path).stdout == "MixedDataset\n"

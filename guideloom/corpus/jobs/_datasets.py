@@ -7,8 +7,9 @@ from typing import Any
 
 from guideloom._core import Ints, running_total
 from guideloom.errors import ColumnError, SchemaError
-from guideloom.storage import Part, Selection, Storage, StorageSpec, open_storage, parts_of, spec_of
+from guideloom.storage import Selection, Storage, StorageSpec, open_storage, spec_of
 from guideloom.storage.columns import ColumnStore
+from guideloom.storage.reading import Part, parts_of
 from guideloom.storage.shards.read import RecordSource
 
 

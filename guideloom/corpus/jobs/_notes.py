@@ -8,7 +8,7 @@ import xxhash
 
 from guideloom._core import Ints
 from guideloom.errors import UnfinishedError
-from guideloom.storage import Part
+from guideloom.storage.reading import Part
 from guideloom.storage.shards import Location
 
 

@@ -16,8 +16,7 @@ from guideloom._core.workers import reduce_memoryview, seeded
 from guideloom._io import Plan, run
 from guideloom.errors import ShardCorruptError
 from guideloom.storage.reading import Collate, LazyBatch
-from guideloom.views import Info, OpenView, open_source, read_pass
-from guideloom.views.mix import source_ids
+from guideloom.views import Info, OpenView, open_source, read_pass, source_ids
 from guideloom.views.order import derive_key
 from guideloom.views.states import changes_between
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from guideloom._core import Ints, is_small_float, map_leaves, stack
 from guideloom._io import Plan, together
 from guideloom.errors import SchemaError
-from guideloom.storage import Collate, LazyBatch
+from guideloom.storage.reading import Collate, LazyBatch
 from guideloom.views._descriptions import Description
 from guideloom.views._mapped import UserBatch
 from guideloom.views._open_view import Info, OpenView, SampleType

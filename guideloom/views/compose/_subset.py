@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from guideloom._core import Ints, checked_indices, whole_number
 from guideloom._io import Plan
-from guideloom.storage import LazyBatch, Storage
+from guideloom.storage import Storage
+from guideloom.storage.reading import LazyBatch
 from guideloom.views._open_view import OpenView, Sought
 from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
 from guideloom.views._settings import Mark

@@ -5,5 +5,4 @@ plain arithmetic and read no data. `_open_mix.py` opens the sources, and `_mix_o
 source stands at each position.
 """
 
-from guideloom.views.mix._mixed import MixedDataset
-from guideloom.views.mix._open_mix import source_ids
+from guideloom.views.mix._mixed import MixedDataset, SourceReport

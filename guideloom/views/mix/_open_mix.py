@@ -50,7 +50,7 @@ class OpenMix(OpenJoin):
         super().__init__(self._children.views)
         self._parts = self._children.parts_of
         self.child_sources = self._children.source_names
-        self.source_of = np.array([self._numbers[name] for name in self.child_sources])  # For each child.
+        self.child_source_ids = np.array([self._numbers[name] for name in self.child_sources])
         self._check_children()
         self._is_nested = np.array([parts[0].view.info.endless for parts in self._parts.values()])
         self._order = MixOrder(eras, list(map(self._unit_edges, self._numbers)), settings)
@@ -246,16 +246,3 @@ class OpenMix(OpenJoin):
             own = self._order.positions_of(era, source, np.concatenate(samples), positions)
             found = np.concatenate([found, np.sort(own)])
         return found[:most]
-
-
-def source_ids(view: OpenView, indices: Ints) -> Ints | None:
-    """Return the number of each sample's source if the view is a mix, or a map or a subset of a mix."""
-    wrappers = []
-    while not isinstance(view, OpenMix):
-        if list(view.children) != [""]:
-            return None
-        wrappers.append(view)
-        view = view.children[""]
-    for wrapper in wrappers:
-        indices = wrapper.locate(indices)[1]
-    return view.source_of[view.locate(indices)[0]]
