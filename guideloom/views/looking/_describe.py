@@ -5,7 +5,6 @@ from itertools import pairwise
 
 from guideloom.views._descriptions import Description
 from guideloom.views._open_view import Milestone, OpenView
-from guideloom.views._stored import OpenStorageView
 from guideloom.views.looking._routes import leaves, named_children, outermost_mix, route
 from guideloom.views.looking._summary import SourceSummary, StageSummary, ViewNode, ViewSummary
 from guideloom.views.looking._until import Until, position_until
@@ -84,8 +83,8 @@ def _node(name: str, view: OpenView) -> ViewNode:
         view = view.children[""]  # The wrapper is a mix's own, and no view that the user made.
     description = _own_description(view)
     settings = dict(description.settings)
-    if isinstance(view, OpenStorageView) and "overflow" in settings:
-        settings["overflow"] = vars(view.view)["overflow"]  # A description may name another that gives these samples.
+    if "overflow" in settings and hasattr(view, "view"):
+        settings["overflow"] = view.view.overflow  # A description may name another choice that gives these samples.
     settings = {key: value for key, value in settings.items() if value not in (None, [], {})}
     if view.child_sources:
         settings = {key: value for key, value in settings.items() if key not in _SHOWN_AS_STAGES}
