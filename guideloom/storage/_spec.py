@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from guideloom._core.kernels import WERE_NOT_BUILT
-from guideloom._core.workers import reduce_memoryview
+from guideloom._core.workers import let_memoryviews_cross_processes
 from guideloom._io import Backend
 from guideloom.errors import DatasetNotFoundError, SchemaError, SelectionError, ShardExistsError
 from guideloom.storage._open_shards import open_at
@@ -162,7 +162,7 @@ class StorageSpec:
                 stacklevel=1,
             )
         if self.kind != "stream":
-            _let_views_cross_processes()
+            let_memoryviews_cross_processes()  # Such records may hold views of their files.
         made_by = None if self.chosen is None else self.chosen.made_by
         return DECODERS[self.kind](self.location, source, self.format, made_by)
 
@@ -204,10 +204,3 @@ def _comparable(storage_format: Any) -> object:
     state = object.__getstate__(storage_format)
     is_stateless = state is None or (isinstance(state, dict) and state.keys() == {"stream_dtype"})
     return type(storage_format) if is_stateless else storage_format
-
-
-def _let_views_cross_processes() -> None:
-    """Records may hold memoryviews of their files, which the workers of torch and of multiprocessing must send."""
-    from multiprocessing.reduction import ForkingPickler
-
-    ForkingPickler.register(memoryview, reduce_memoryview)

@@ -2,6 +2,6 @@
 
 from guideloom._core.workers._cpus import default_workers, usable_cpus
 from guideloom._core.workers._parallel import Workers, in_background, in_parallel, on_worker_thread
-from guideloom._core.workers._pickling import pickled, reduce_memoryview
+from guideloom._core.workers._pickling import let_memoryviews_cross_processes, pickled, reduce_memoryview
 from guideloom._core.workers._processes import LastingProcesses
 from guideloom._core.workers._seeding import seed_globals, seeded

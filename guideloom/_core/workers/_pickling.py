@@ -28,6 +28,18 @@ def reduce_memoryview(view: memoryview) -> tuple[Any, ...]:
     return memoryview, (view.tobytes(),)
 
 
+def let_memoryviews_cross_processes() -> None:
+    """Have multiprocessing, and so torch's workers, send memoryviews. A process that is sent one can then do so too."""
+    from multiprocessing.reduction import ForkingPickler
+
+    ForkingPickler.register(memoryview, lambda view: (_received_memoryview, reduce_memoryview(view)[1]))
+
+
+def _received_memoryview(data: bytes) -> memoryview:
+    let_memoryviews_cross_processes()
+    return memoryview(data)
+
+
 def _reduce_tensor(tensor: Any) -> Any:
     """Pickle a tensor of a newer type as integers of the same width, which are viewed as that type on arrival."""
     if not str(tensor.dtype).startswith(_NEW_TYPES):

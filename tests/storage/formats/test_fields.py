@@ -2,6 +2,7 @@
 
 import enum
 import io
+import multiprocessing
 import pickle
 import random
 import tracemalloc
@@ -164,6 +165,13 @@ def test_views_come_back_from_torchs_workers(tmp_path, start_method):
     both = torch.utils.data.ConcatDataset([storage, gl.DocumentDataset(storage)])
     options = {"num_workers": 1, "multiprocessing_context": start_method, "timeout": 300}
     assert_same(list(torch.utils.data.DataLoader(both, 4, collate_fn=list, **options)), [records, records])
+
+
+@pytest.mark.slow
+def test_views_come_back_from_a_process_that_opens_no_storage(tmp_path):
+    records = stored(tmp_path, [{"file": b"PNG"}])[:]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert_same(pool.map(dict, records), [{"file": b"PNG"}])
 
 
 @pytest.mark.slow
