@@ -30,7 +30,10 @@ def next_era(last: Era, amendment: Amendment, settings: MixSettings) -> Era:
     era = last.going_on(at, amendment.skip, settings.seed)
     sources = _with_new_data(era, amendment, settings)
     _check_names("exclude", amendment.exclude or {}, sources)
-    sources |= {name: replace(sources[name], has_exclusions=True) for name in amendment.exclude or ()}
+    for name in amendment.exclude or ():
+        for part in sources[name].parts:
+            excludable_storage(name, part)
+        sources[name] = replace(sources[name], has_exclusions=True)
     _check_arguments(amendment)
 
     stages = era.stages_from(at)

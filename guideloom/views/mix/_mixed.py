@@ -106,7 +106,7 @@ class MixedDataset(View[T], tag="sources"):
         for amendment in self.amendments[len(eras) - 1 :]:
             eras.append(next_era(eras[-1], amendment, self._settings))
         added = self._added_sources()
-        if self.num_samples != eras[-1].num_samples or any(self.sources.get(name) is not added[name] for name in added):
+        if self.num_samples != eras[-1].num_samples or any(self.sources.get(name) != added[name] for name in added):
             raise ValueError("num_samples or sources differ from what the amendments make of them. Use amend instead.")
         self._eras: tuple[Era, ...]
         object.__setattr__(self, "_eras", tuple(eras))

@@ -2,6 +2,7 @@
 
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -335,3 +336,11 @@ def test_a_mix_is_restored_whether_or_not_its_loader_shuffles(data, shuffle):
     next(batches := iter(before))
     after.load_state_dict(before.state_dict())
     assert [batch["input_ids"].tolist() for batch in after] == [batch["input_ids"].tolist() for batch in batches]
+
+
+def test_replace_checks_sources_as_amend_does(data):
+    mix = mix_of(a=windows(data["a"])).amend(4, exclude={"a": [1]})
+    mix = mix.amend(8, add={"b": windows(data["b"])}, weights={"a": 1, "b": 1})
+    assert replace(mix, sources={name: windows(data[name]) for name in "ab"}) == mix
+    with pytest.raises(ValueError, match="source 'a' has a PaddedDataset"):
+        replace(mix, sources=mix.sources | {"a": gl.PaddedDataset(data["a"], 4, shift_labels=False)})
