@@ -11,11 +11,11 @@ A new kind of view needs nothing here: its settings, its data and its sources ar
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 from guideloom.views.states._tree import Node, Tree
 from guideloom.views.states._weight_changes import stage_changes
-from guideloom.views.states._wording import MOST_CHANGES, Change, setting_changes, unmatched_amendment
+from guideloom.views.states._wording import MOST_CHANGES, OTHER_ROWS, Change, setting_changes, unmatched_amendment
 from guideloom.views.states._wrapper_changes import unwrapped, wrapper_changes
 
 _TO_EXTEND = "to extend a mix, use amend"
@@ -23,7 +23,6 @@ _TO_REWEIGH = "to change weights or stages from here on, use amend"
 _IF_GONE = "to stop drawing from it, amend its weight to 0"
 _IF_NEW = "add it in an amendment"
 _IF_MOVED = "in a config, the order of `shards` counts"
-_OTHER_ROWS = "has other rows, or has them in another order (if you shuffle or split it, fix that seed)"
 
 
 def tree_changes(then: Tree, now: Tree, position: int | None) -> list[Change]:
@@ -57,7 +56,7 @@ class _Comparison:
         if old.kind != new.kind:
             found.append(Change(f"was a {old.kind} and is now a {new.kind}", subject="the view"))
         elif new.kind == "MixedDataset":
-            found += self._mix_changes(old, new)
+            found += self._mix_changes(old, new, _deals_by_first_shares(old, old_amendments))
             if old.sources.keys() == new.sources.keys():  # Amendments name sources, so they would differ too.
                 is_resized = any(change.setting == "sequence_length" for change in found)
                 found += self._amendments(old_amendments, new_amendments, position, is_resized, is_outermost)
@@ -84,7 +83,7 @@ class _Comparison:
             has_other_columns = then.settings.get("columns") != now.settings.get("columns")  # `data` covers them.
             yield _data_change(then, now, is_outermost)._replace(may_follow=has_other_columns)
         elif self._compares_rows and then.probed_rows != now.probed_rows:
-            yield Change(_OTHER_ROWS, subject="the data")
+            yield Change(OTHER_ROWS, subject="the data")
 
     def _source_changes(self, then: Mapping[str, Node], now: Mapping[str, Node], noun: str) -> list[Change]:
         """Compare views by name. With a `noun`, the names are the user's own, and are quoted."""
@@ -112,7 +111,7 @@ class _Comparison:
                 found.append(Change(f"{label(name)} is new", way_out=_IF_NEW if noun else ""))
         return found
 
-    def _mix_changes(self, then: Node, now: Node) -> list[Change]:
+    def _mix_changes(self, then: Node, now: Node, shares_count: bool) -> list[Change]:
         found = self._source_changes(then.sources, now.sources, "source")
         has_moves = any(change.is_move and not change.path for change in found)
         for change in setting_changes(then.settings, now.settings, ("weights", "stages")):
@@ -120,10 +119,12 @@ class _Comparison:
                 may_follow = _is_as_long_as_its_sources(then) and _is_as_long_as_its_sources(now)
                 change = change._replace(way_out=_TO_EXTEND, may_follow=may_follow)
             found.append(change)
-        if then.settings["weights"] != now.settings["weights"]:  # A hash of the names, and of whole counts.
+        has_other_counts = then.settings["weights"] != now.settings["weights"]  # A hash of the names and whole counts.
+        if has_other_counts or shares_count:
             of_one_mix = then.sources.keys() ^ now.sources.keys()
             for change in stage_changes(then.settings["stages"], now.settings["stages"], of_one_mix):
                 found.append(change._replace(way_out=_TO_REWEIGH, may_follow=has_moves))
+        if has_other_counts:
             found.append(Change("the mix has other weights", way_out=_TO_REWEIGH, may_follow=True))
         return found
 
@@ -180,6 +181,13 @@ def _length_change(then: Node, now: Node, is_outermost: bool) -> Change:
     if is_outermost:
         return Change(f"num_samples was {then.length} and is now {now.length}", may_follow=True)
     return _data_change(then, now, is_outermost)._replace(may_follow=True)
+
+
+def _deals_by_first_shares(mix: Node, amendments: Sequence[Node]) -> bool:
+    """Say whether an amendment makes new counts from the mix's shares, so that equal first counts are not enough."""
+    has_stages = len(mix.settings["stages"]) > 1
+    before_new_weights = takewhile(lambda given: "stages" not in given, (each.settings for each in amendments))
+    return any("num_samples" in given or (has_stages and "skip" in given) for given in before_new_weights)
 
 
 def _is_as_long_as_its_sources(mix: Node) -> bool:

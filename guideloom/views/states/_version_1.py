@@ -2,8 +2,8 @@
 
 Those states know their data by display text, and only this module may parse that text:
 - `view` is the description's `text`. A mix's amendments follow it, each as " amended at POSITION to HASH".
-- `data_fingerprint` is its `fingerprint`. For a mix from a recipe, a space and a JSON object follow, which has each
-  source's text, shortened fingerprint and length.
+- `data_fingerprint` is its `fingerprint`. The notes " [rows=HASH]" and " [global_batch=N]" may follow. For a mix from a
+  recipe, a space and a JSON object come last, which has each source's text, shortened fingerprint and length.
 - `order` is the order's repr, to which the record loader adds ", after set_epoch(N)".
 """
 
@@ -13,15 +13,18 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, permutations, zip_longest
 from typing import Any
 
+import xxhash
+
 from guideloom.errors import CheckpointError
 from guideloom.views._descriptions import Description, joint_fingerprint
 from guideloom.views.states._tree import StateNotes
-from guideloom.views.states._wording import SPLIT_ADVICE, Differences, unmatched_amendment
+from guideloom.views.states._wording import OTHER_ROWS, SPLIT_ADVICE, Differences, unmatched_amendment
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""  # A user's name. The patterns below step over it.
 _AMENDMENT = re.compile(rf"({_QUOTED})| amended at ([0-9]{{1,20}}) to ([0-9a-f]{{16}})")
 _WEIGHTS = re.compile(rf"({_QUOTED})|, weights=\w+")
 _SETTING = re.compile(rf"({_QUOTED})|\b(\w+)=({_QUOTED}|\w+\b(?!\())")
+_NOTE = re.compile(r" \[(rows=\w+|global_batch=[0-9]{1,20})\]")
 _GROUPED = re.compile(r"LengthGrouped\(group_size=([1-9][0-9]{0,5})\)")
 _LATER_PASS = re.compile(r"after set_epoch\(([0-9]+)\)")
 
@@ -32,9 +35,26 @@ _LONGEST_LIST = 2000  # In characters.
 def notes_in_text(state: Mapping[str, Any]) -> StateNotes:
     order = str(state.get("order"))
     grouped, later_pass = _GROUPED.fullmatch(order), _LATER_PASS.search(order)
+    global_batch = _note(str(state.get("data_fingerprint")), "global_batch")
     return StateNotes(
-        group_size=int(grouped[1]) if grouped else None, pass_number=int(later_pass[1]) if later_pass else 0
+        global_batch=int(global_batch) if global_batch else None,
+        group_size=int(grouped[1]) if grouped else None,
+        pass_number=int(later_pass[1]) if later_pass else 0,
     )
+
+
+def _note(entry: str, name: str) -> str | None:
+    """Return the value of a note in the entry `data_fingerprint`."""
+    notes = dict(note.split("=") for note in _NOTE.findall(entry.partition(" {")[0]))
+    return notes.get(name)
+
+
+def _probed_rows(data: Description) -> str:
+    """Join the `probed_rows` under a view, as the note `rows` has them."""
+    if "" in data.sources and data.kind != "MixedDataset":
+        return _probed_rows(data.sources[""])
+    hashes = "".join(map(_probed_rows, data.sources.values()))
+    return xxhash.xxh3_128_hexdigest(hashes.encode()) if hashes else data.probed_rows
 
 
 def amendments_in_text(text: str) -> list[tuple[int, str]]:
@@ -99,7 +119,10 @@ def _amendment_changes(then: list[tuple[int, str]], now: list[tuple[int, str]], 
 
 def _fingerprint_changes(entry: str, data: Description) -> Iterator[str]:
     fingerprint, brace, listed = entry.partition(" {")
+    fingerprint = _NOTE.sub("", fingerprint)
     if fingerprint == data.fingerprint:
+        if _note(entry, "rows") not in (None, _probed_rows(data)):
+            yield f"the data {OTHER_ROWS}"
         return
     while "" in data.sources and data.kind != "MixedDataset":
         data = data.sources[""]

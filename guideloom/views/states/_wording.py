@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 MOST_CHANGES = 10  # That a message lists.
 
+OTHER_ROWS = "has other rows, or has them in another order (if you shuffle or split it, fix that seed)"
 SPLIT_ADVICE = " A run that was begun under release 0.2.0 with train_validation_split goes on with by='sample'."
 
 

@@ -9,7 +9,7 @@ from states_support import outcome, version_1_state
 from support import token_storage
 
 import guideloom as gl
-from guideloom.views.states import _tree
+from guideloom.views.states import _tree, notes_of
 
 NAMES = ("web", "code", "math")
 
@@ -76,6 +76,18 @@ def test_weights_that_give_the_same_counts_are_the_same_mix():
     state = gl.BatchLoader(mix()).state_dict()
     assert outcome(state, mix({"web": 0.3333, "code": 0.3333, "math": 0.3334}))[0] == "restored"
     assert gl.BatchLoader(mix(dict.fromkeys(NAMES, Fraction(1, 7)))).state_dict() == state
+
+
+@pytest.mark.parametrize("amendment", [{"num_samples": 400}, {"skip": 15}])
+def test_weights_count_exactly_where_an_amendment_deals_by_them_again(amendment):
+    def staged(web):
+        stages = [(0, {"web": 1}), (16, {"web": web, "code": 100 - web})]
+        return mix(stages, num_samples=20, web=numbers(0), code=numbers(100))
+
+    assert outcome(gl.BatchLoader(staged(50)).state_dict(), staged(60))[0] == "restored"
+    saved, current = (staged(web).amend(4, **amendment) for web in (50, 60))
+    assert list(saved) != list(current)
+    assert "source 'web': weight in the stage at position 16 was 50% and is now 60%" in changes(saved, current)
 
 
 def test_independent_changes_are_all_named():
@@ -273,6 +285,30 @@ def test_a_recipes_state_of_version_1_names_the_source(data):
     assert changes(saved, mix(web=windows(data["code"])), state_of) == (
         "source 'web' has other data: 9 samples then, and 11 now"
     )
+
+
+def test_the_notes_of_a_state_of_version_1_are_read():
+    class Wrapper:
+        def __init__(self, first):
+            self.view = numbers(first)
+
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            return self.view[index]
+
+    def wrapped(first):
+        return mix(a=gl.SequenceDataset(Wrapper(first)).map(abs), b=numbers(100)).amend(5, skip=1)
+
+    def state_of(view):
+        state = version_1_state(view)
+        state["data_fingerprint"] += " [rows=c4dedd35e8ff283bdeca933cba186dbc] [global_batch=6]"
+        return state
+
+    assert outcome(state_of(wrapped(0)), wrapped(0))[0] == "restored"
+    assert "has other rows" in changes(wrapped(0), wrapped(1), state_of)
+    assert notes_of(state_of(wrapped(0))).global_batch == 6
 
 
 def test_a_stored_state_of_version_2_stays_valid():
