@@ -42,11 +42,9 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of ids, with special tokens spelled out. The ids must be below `vocab_size`."""
 
-    def spellings(self) -> list[str]:
-        """Return the text that each id adds in mid-text. At a text's start, some ids lose their leading space."""
-        lead = int(self.encode(["a"])[0][-1])
-        skipped = len(self.decode([lead]))
-        return [self.decode([lead, id])[skipped:] for id in range(self.vocab_size)]
+    def decode_within(self, ids: Sequence[int]) -> str:
+        """Return the text that ids add in mid-text. At a text's start, some ids lose their leading space."""
+        return self.decode(ids)
 
     @property
     def dtype(self) -> np.dtype[Any]:

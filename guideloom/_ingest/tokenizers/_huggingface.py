@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
-from itertools import chain
+from itertools import chain, groupby
 from operator import add
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -118,7 +118,38 @@ class HuggingFace(Tokenizer):
         return lengths
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._plain.decode(list(ids), skip_special_tokens=False))
+        text = str(self._plain.decode(list(ids), skip_special_tokens=False))
+        if "\N{REPLACEMENT CHARACTER}" in text and self._byte_ids:
+            return str(self._plain.decode(self._with_whole_characters(ids), skip_special_tokens=False))
+        return text
+
+    def decode_within(self, ids: Sequence[int]) -> str:
+        lead, lead_text = self._lead
+        return self.decode([*lead, *ids])[len(lead_text) :]
+
+    @cached_property
+    def _lead(self) -> tuple[list[int], str]:
+        """A token to stand for the text before some ids, and its spelling."""
+        ids = self._probe("a")[-1:]
+        return ids, self.decode(ids)
+
+    @cached_property
+    def _byte_ids(self) -> list[int]:
+        """The ids of the bytes from 128 on, if the tokenizer spells rare characters in such tokens, as Llama 2 does."""
+        ids = [self.token_id(f"<0x{byte:02X}>") for byte in range(128, 256)]
+        return [] if None in ids else cast(list[int], ids)
+
+    def _with_whole_characters(self, ids: Sequence[int]) -> list[int]:
+        """Replace the bytes of cut characters. For one such byte, the library would blot out its whole run of bytes."""
+        byte_of = {id: byte for byte, id in enumerate(self._byte_ids, 128)}
+        mended: list[int] = []
+        for are_bytes, run in groupby(ids, byte_of.__contains__):
+            if are_bytes:
+                text = bytes(byte_of[id] for id in run).decode(errors="replace")
+                mended += [self._byte_ids[byte - 128] for byte in text.encode()]
+            else:
+                mended += run
+        return mended
 
     def token_id(self, token: str) -> int | None:
         id: int | None = self._plain.token_to_id(token)

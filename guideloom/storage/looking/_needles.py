@@ -10,6 +10,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,13 +31,30 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, sample: NDArray[Any]) -> None:
         self.tokenizer = tokenizer
-        self.spellings = tokenizer.spellings()
+        self.spellings = [tokenizer.decode_within([id]) for id in range(tokenizer.vocab_size)]
         self.array = np.array(self.spellings, np.dtypes.StringDType())
         self.lengths = np.array([min(len(spelling), _LONGEST_NEEDLE) for spelling in self.spellings], np.uint32)
         self._endings: Counter[str] = Counter()  # How many of the sample's tokens end in each string.
         for id, count in zip(*np.unique(sample.clip(0, len(self.spellings) - 1), return_counts=True), strict=True):
             spelling = self.spellings[id]
             self._endings.update({spelling[start:]: count for start in range(len(spelling))})
+
+    def as_stored(self, text: str) -> str:
+        """Return a text as the data spells it. A tokenizer may change case, accents or blanks, and so must a search."""
+        tokenizer = self.tokenizer
+        before, after = ("a" if edge.isspace() else "" for edge in (text[0], text[-1]))  # Keeps blanks at the ends.
+        guarded = f"{before}{text}{after}"
+        with suppress(Exception):  # The tokenizer cannot encode the text, so it has not changed the text either.
+            if tokenizer.decode(tokenizer.encode([guarded])[0].tolist()) == guarded:
+                return text
+            stored = tokenizer.decode(tokenizer.encode_markup([guarded])[0].tolist())
+            stored = stored.removeprefix(before).removesuffix(after)
+            words = stored
+            for token in tokenizer.special_tokens:
+                words = words.replace(token, "")
+            if words.strip():  # Otherwise only tokens for unknown characters are left, which stand for any text.
+                return stored
+        return text
 
     def rarest_part(self, text: str) -> str:
         """Choose a needle that few tokens could begin, since the scan must follow up each such token."""
@@ -49,7 +67,7 @@ class Needle:
     """Finds one text."""
 
     def __init__(self, text: str, vocabulary: Vocabulary) -> None:
-        self._text = text
+        self._text = text = vocabulary.as_stored(text)
         self._tokenizer = vocabulary.tokenizer
         self._lengths = vocabulary.lengths
         # Tokens can end within a character beyond ASCII. A needle with such characters must suspect every such token.
@@ -67,6 +85,9 @@ class Needle:
             self._continues[np.strings.startswith(rest, vocabulary.array)] |= bit
         padding = 2 ** len(spellings).bit_length() - len(spellings)
         self._is_first = np.pad(self._holds | (self._begins > 0), (0, padding))
+        # A special token matches only as a whole. Otherwise "text" would be found in every "<|endoftext|>".
+        self._barred = {id: token for token, id in self._tokenizer.special_tokens.items() if token not in text}
+        self._is_first[list(self._barred)] = False
 
     def matches(self, ids: NDArray[Any], edges: Ints) -> Iterator[tuple[int, Ints]]:
         """Search the records `ids[edges[n] : edges[n + 1]]`.
@@ -100,17 +121,26 @@ class Needle:
         """Yield a span for each time that the text comes in a record, decoding only the blocks near some places."""
         reach = len(self._text.encode(errors="replace")) + _MARGIN  # A token holds a byte at least.
         block_size = max(_BLOCK, reach)
+        highest = self._tokenizer.vocab_size - 1
         first = 0
         for block in np.unique(places // block_size).tolist():
             first = max(first, block * block_size - reach)
             stop = (block + 1) * block_size + reach
-            while span := self._first_span(ids[first:stop].clip(0, self._tokenizer.vocab_size - 1).tolist()):
-                yield first + span[0], first + span[1]
+            while span := self._first_span(ids[first:stop].clip(0, highest).tolist()):
+                if not self._cuts_a_special_token(ids[first + span[0] : first + span[1]].clip(0, highest).tolist()):
+                    yield first + span[0], first + span[1]
                 first += span[0] + 1
+
+    def _cuts_a_special_token(self, ids: list[int]) -> bool:
+        """Say whether a match needs part of a special token. The blank that a decoder puts before one is no part."""
+        spelled = self._tokenizer.decode_within(ids)
+        for id in self._barred.keys() & ids:
+            spelled = spelled.replace(self._barred[id], "")
+        return self._text not in spelled
 
     def _first_span(self, ids: list[int]) -> tuple[int, int] | None:
         """Find the fewest tokens that hold the text where it first comes."""
-        text, decode = self._text, self._tokenizer.decode
+        text, decode = self._text, self._tokenizer.decode_within
         if text not in decode(ids):
             return None
         stop = bisect_left(range(len(ids) + 1), True, key=lambda stop: text in decode(ids[:stop]))

@@ -36,8 +36,13 @@ class Scan:
 
     def __init__(self, decoder: Decoder, tokenizer: Any) -> None:
         table = decoder.shards.table
+        if table.schema.kind == "documents":
+            raise SchemaError(
+                f"find searches tokens, and {decoder.path} holds whole records. Go through its texts() yourself, or "
+                "build a dataset of them."
+            )
         found = decoder.tokenizer(tokenizer)
-        if found is None or isinstance(found, IdsOnly) or table.schema.kind == "documents":
+        if found is None or isinstance(found, IdsOnly):
             raise SchemaError(
                 f"{decoder.path} does not say how it becomes text. For tokens, give --tokenizer, or in Python "
                 "tokenizer=."

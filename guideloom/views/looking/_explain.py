@@ -100,12 +100,15 @@ class _ExcerptReader:
         learned = targets.of(ids) if targets else None
         if self._tokenizer is None:
             return replace(excerpt, learned=learned)
-        parts = None
+        parts: list[TextPart] | None = None
         if learned is not None and "loss_mask" in stored:
             rejected = np.asarray(stored.get("rejected_mask", np.zeros(len(ids))), bool).tolist()
-            runs = groupby(zip(ids, learned, rejected, strict=True), lambda row: row[1:])
-            parts = [TextPart(_spelled(self._tokenizer, [id for id, *_ in rows]), *marks) for marks, rows in runs]
-        return replace(excerpt, text=_spelled(self._tokenizer, ids), learned=learned, parts=parts)
+            parts = []
+            for marks, rows in groupby(zip(ids, learned, rejected, strict=True), lambda row: row[1:]):
+                text = _spelled(self._tokenizer, [id for id, *_ in rows], is_start=not parts and not excerpt.start)
+                parts.append(TextPart(text, *marks))
+        text = _spelled(self._tokenizer, ids, is_start=not excerpt.start)
+        return replace(excerpt, text=text, learned=learned, parts=parts)
 
 
 def _tokenizer_or_none(decoder: Decoder, given: Any) -> Tokenizer | None:
@@ -119,12 +122,11 @@ def _tokenizer_or_none(decoder: Decoder, given: Any) -> Tokenizer | None:
     return None
 
 
-def _spelled(tokenizer: Tokenizer, ids: list[int]) -> str:
+def _spelled(tokenizer: Tokenizer, ids: list[int], *, is_start: bool) -> str:
     """An id that the tokenizer lacks may be just what the user is looking for, so it is shown."""
+    decode = tokenizer.decode if is_start else tokenizer.decode_within
     runs = groupby(ids, lambda id: 0 <= id < tokenizer.vocab_size)
-    return "".join(
-        tokenizer.decode(list(run)) if known else "".join(f"<unknown id {id}>" for id in run) for known, run in runs
-    )
+    return "".join(decode(list(run)) if known else "".join(f"<unknown id {id}>" for id in run) for known, run in runs)
 
 
 def _is_large_array(values: Any) -> bool:
