@@ -165,8 +165,16 @@ class BatchLoader(EpochLoader):
         """Return the epoch, step, rank and row at which a position of the run is delivered. Reads nothing.
 
         Positions count samples over all ranks and epochs, as `position` does. The answer is the same on every rank. It
-        is for a run that always had this loader's batch size, world size and `drop_last`.
+        is for a run that always had this loader's batch size, world size, `drop_last` and length of an epoch.
+
+        A loader that reorders its view refuses, since the positions of hits and sample ids are then not the loader's.
         """
+        order = self._bound_order()
+        if order.changes_a_mix or (self._is_shuffled() and not order.endless):
+            raise ValueError(
+                "This loader reorders its view, so a sample's index does not tell its step. Look through "
+                "sample_ids(step), or shuffle with a MixedDataset of the one view, which keeps its own order."
+            )
         steps = self._epoch_steps()
         if not steps.length:
             raise IndexError("The dataset has no samples, so the run has no positions.")

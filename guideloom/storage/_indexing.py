@@ -18,6 +18,7 @@ from guideloom._core import Ints, PerProcess, cut_evenly, running_total
 from guideloom._io import Plan, ReadAhead, run
 from guideloom.errors import GuideLoomError, ShardCorruptError
 from guideloom.storage._changes import Watch, watch
+from guideloom.storage._named_records import NamedRecord, indices_named
 from guideloom.storage._spec import StorageSpec, no_boundaries
 from guideloom.storage.reading import Decoder, Reads
 from guideloom.storage.shards import Location
@@ -69,8 +70,8 @@ class KeptOpen:
             return StorageSize(source.num_records, source.num_rows)
 
     def get(self, spec: StorageSpec, key: Any, read: ReadValues) -> Any:
-        """Return the value of the record with this number or, for a slice, a list of values."""
-        key = key if isinstance(key, slice) else _checked_number(key)
+        """Return the value of the record that a number, a hit or a trace names. A slice gives a list of values."""
+        key = key if isinstance(key, slice) else _checked_key(key)
         slot = self._slot()
         opened = slot[0]
         if opened is None or not _is_current(opened):
@@ -118,19 +119,23 @@ def _is_current(opened: _Opened) -> bool:
     return None not in opened.stamps and _stamps([each.stamp for each in opened.watches]) == opened.stamps
 
 
-def _checked_number(key: Any) -> int:
+def _checked_key(key: Any) -> int | NamedRecord:
     if not isinstance(key, bool | np.bool_) and not getattr(key, "ndim", 0):
         with suppress(TypeError):
             return operator.index(key)
+    if isinstance(key, NamedRecord):
+        return key
     way_out = "For a column, use column(name)." if isinstance(key, str) else "For several records, use take(records)."
     raise TypeError(f"A record's number must be an integer or a slice, not {type(key).__name__}. {way_out}")
 
 
-def _get(decoder: Decoder, key: int | slice, read: ReadValues) -> Any:
+def _get(decoder: Decoder, key: int | slice | NamedRecord, read: ReadValues) -> Any:
     _require_boundaries(decoder)
     count = decoder.source.num_records
     if isinstance(key, slice):
         return list(_values(decoder, range(count)[key], read))
+    if not isinstance(key, int):
+        key = int(indices_named([key], decoder.path, decoder.source)[0])
     if not -count <= key < count:
         raise IndexError(f"Index {key:,} is out of range for a length of {count:,}.")
     numbers = np.array([key % count])

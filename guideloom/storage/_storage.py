@@ -13,6 +13,7 @@ from guideloom._core import ProgressArgument, flag, shown
 from guideloom._io import Backend
 from guideloom.errors import ColumnError
 from guideloom.storage._indexing import KeptOpen, iterate, read_samples
+from guideloom.storage._named_records import NamedRecord
 from guideloom.storage._spec import Chosen, StorageSpec
 from guideloom.storage._texts import read_texts
 from guideloom.storage.columns import BUILT_IN, JoinReport, checked_name
@@ -100,11 +101,11 @@ class Storage(Generic[In, Out]):
         return True
 
     @overload
-    def __getitem__(self, key: SupportsIndex) -> Out: ...
+    def __getitem__(self, key: SupportsIndex | NamedRecord) -> Out: ...
     @overload
     def __getitem__(self, key: slice) -> list[Out]: ...
     def __getitem__(self, key: Any) -> Any:
-        """Read a record of the dataset as it is at this moment. A slice gives a list."""
+        """Read a record, by its index, a hit or a trace, from the dataset as it is now. A slice gives a list."""
         return self._kept_open.get(self._spec, key, read_samples)
 
     def __iter__(self) -> Iterator[Out]:
@@ -117,7 +118,7 @@ class Storage(Generic[In, Out]):
             "have in the dataset, use storage.column('record')."
         )
 
-    def text(self, index: SupportsIndex, *, tokenizer: Any = None) -> str:
+    def text(self, index: SupportsIndex | NamedRecord, *, tokenizer: Any = None) -> str:
         """Return a document's text, without the begin and end tokens that `build` added.
 
         A conversation's text is what its template rendered. A record that is no tokens must be a string, or have a
@@ -286,7 +287,10 @@ class Storage(Generic[In, Out]):
         return holding(Selection, choose_where(self._spec, condition))
 
     def take(self, records: Any) -> Selection[Out]:
-        """Choose records by their numbers, in that order and with any repeats, or by a boolean for each."""
+        """Choose records by their numbers, in that order and with any repeats, or by a boolean for each.
+
+        Hits or traces choose their documents, each once.
+        """
         return holding(Selection, choose_numbered(self._spec, records))
 
     def group_by(self, column: str) -> dict[Any, Selection[Out]]:

@@ -10,6 +10,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -20,6 +21,8 @@ from msgspec import Struct
 
 from guideloom._core import Ints, distinct
 from guideloom._io import Plan, ready
+from guideloom.errors import ShardCorruptError
+from guideloom.storage import StorageSpec
 from guideloom.storage.reading import Collate, Decoder, LazyBatch
 from guideloom.views._descriptions import Description
 from guideloom.views.order import BlockRounds
@@ -120,6 +123,7 @@ class OpenView(ABC):
     info: Info
     children: Mapping[str, OpenView] = MappingProxyType({})
     decoder: Decoder | None = None  # The open storage, if the view reads straight from one.
+    spec: StorageSpec | None = None  # What opened that storage.
     masks: tuple[str, ...] = ("loss_mask",)  # The stored fields that mark targets, if the rows have them.
     calls_user_code = False  # Whether this view itself, and not one under it, runs a user's function or sequence.
     is_random = False  # Whether this view itself is a random map.
@@ -253,6 +257,19 @@ def refuse_flaws(flaws: Sequence[str]) -> None:
     """Refuse to start a run whose design is flawed. A run that is restored from a state is not checked."""
     if flaws:
         raise ValueError("\n".join(dict.fromkeys(flaws)))
+
+
+def unchanged(view: OpenView) -> OpenView:
+    """Return an open view, or refuse it if its data has changed, so that a new loader would read other samples."""
+    opened = {each.spec: each.decoder.source.fingerprint for each in view.walk() if each.spec and each.decoder}
+    for spec, fingerprint in opened.items():
+        with closing(spec.open_records()) as source:
+            if source.fingerprint != fingerprint:
+                raise ShardCorruptError(
+                    f"{spec.path} has changed since this view was first used, so the view would answer for the old "
+                    "data. Make the view again, or copy it with dataclasses.replace(view)."
+                )
+    return view
 
 
 def read_pass(view: OpenView, indices: Ints, epoch: Ints | int = 0) -> Plan[LazyBatch]:

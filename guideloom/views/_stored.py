@@ -104,6 +104,7 @@ class OpenStorageView(OpenView):
     def __init__(self, view: StorageView[Any], decoder: Decoder) -> None:
         self.view = view
         self.decoder = decoder
+        self.spec = spec_of(view.storage)
         self.source = decoder.source
         self.location = decoder.location
         self.path = decoder.path

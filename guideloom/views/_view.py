@@ -26,7 +26,7 @@ from guideloom.storage import Storage, held_by
 from guideloom.views._descriptions import Description, described_settings
 from guideloom.views._frozen import FrozenDict
 from guideloom.views._mapped import OpenMap
-from guideloom.views._open_view import OpenView, refuse_flaws
+from guideloom.views._open_view import OpenView, refuse_flaws, unchanged
 from guideloom.views._readers import AsyncViewReader, ViewReader, checked_sample_indices
 from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
 from guideloom.views._settings import Mark, PlainSignature, settings_of
@@ -132,7 +132,7 @@ class View(FrozenValue, ABC, Generic[T]):
         """
         from guideloom.views.looking import describe_view
 
-        return describe_view(held_by(shared_reader(self)), until)
+        return describe_view(unchanged(held_by(shared_reader(self))), until)
 
     @overload
     def explain(self, index: SupportsIndex, *, limit: int | None = ..., tokenizer: Any = ...) -> Explanation: ...
@@ -149,7 +149,7 @@ class View(FrozenValue, ABC, Generic[T]):
         """
         from guideloom.views.looking import explain_samples
 
-        opened = held_by(shared_reader(self))
+        opened = unchanged(held_by(shared_reader(self)))
         is_single = not np.iterable(index)
         indices = checked_sample_indices(opened.info, [index] if is_single else index, any_epoch=True)
         explanations = explain_samples(opened, indices.tolist(), tokenizer, limit)
@@ -175,7 +175,7 @@ class View(FrozenValue, ABC, Generic[T]):
         from guideloom.views.looking import find_in_view
 
         query = Query(texts, tokenizer, limit, times, unselected, progress)
-        return find_in_view(held_by(shared_reader(self)), query, until)
+        return find_in_view(unchanged(held_by(shared_reader(self))), query, until)
 
     def sync_reader(self) -> ViewReader[T]:
         """Make a reader, to use in a `with` block."""

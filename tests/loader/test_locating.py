@@ -41,6 +41,11 @@ def test_a_mix_is_located_as_it_drops_by_default_or_as_its_state_says():
     assert (loader.locate(9).step, loader.locate(15).step) == (2, 4)
 
 
+def test_a_sample_id_of_a_shuffled_view_is_not_taken_for_a_position():
+    with pytest.raises(ValueError, match="reorders its view"):
+        gl.BatchLoader(range(4), shuffle=True).locate(1)
+
+
 def test_what_is_no_position_is_refused():
     with pytest.raises(ValueError, match="position"):
         gl.BatchLoader(range(4)).locate(-1)

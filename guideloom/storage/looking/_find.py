@@ -82,13 +82,18 @@ def find_in_storage(spec: StorageSpec, query: Query) -> Hits:
             return positions, [True] * len(positions)
 
         use = DatasetUse(decoder, None, ("loss_mask", "rejected_mask"))
-        return find_hits(query, [use], sightings, "index", None)
+        return find_hits(query, [use], sightings, "index", None, None)
 
 
 def find_hits(
-    query: Query, uses: Sequence[DatasetUse], sightings: Sightings, noun: PositionNoun, until: int | None
+    query: Query,
+    uses: Sequence[DatasetUse],
+    sightings: Sightings,
+    noun: PositionNoun,
+    until: int | None,
+    check_loader: Callable[[Any], None] | None,
 ) -> Hits:
-    """Search each dataset once, however many uses it has. `noun` and `until` only say how to show the hits."""
+    """Search each dataset once, however many uses it has. The last three arguments only go into the `Search`."""
     texts = _checked_texts(query.texts)
     limit = None if query.limit is None else whole_number("limit", query.limit, 1)
     times = None if query.times is None else whole_number("times", query.times, 1)
@@ -108,7 +113,7 @@ def find_hits(
         for at, each in enumerate(candidates):
             if each.positions:
                 candidates[at] = _Candidate(each.use, each.match, True, *sightings(each.use, each.match, most))
-    search = Search(texts, noun, until, limit, times, len(documents), len(seen), len(not_selected))
+    search = Search(texts, noun, until, check_loader, limit, times, len(documents), len(seen), len(not_selected))
     return Hits(_hits(candidates, times), search)
 
 
@@ -182,14 +187,10 @@ def _hits(candidates: list[_Candidate], times: int | None) -> Iterator[Hit]:
 def _hits_in(decoder: Decoder, candidates: list[_Candidate], times: int | None) -> Iterator[Hit]:
     """Finish some hits in one dataset, with one read of their origins and one of their rows."""
     records = np.array([each.match.record for each in candidates])
-    starts, stops = np.array([each.match.spans[0] for each in candidates]).T
     origins = run(decoder.shards.origins(records))
-    extents = run(AllRecords(decoder.shards).records(records))
-    extents = extents._replace(starts=extents.starts + starts, lengths=stops - starts)
-    rows = np.split(run(decoder.shards.rows.read(extents)).joined(decoder.dtype), running_total(stops - starts)[1:-1])
-    for each, origin, own_rows in zip(candidates, origins, rows, strict=True):
-        start, stop = each.match.spans[0].tolist()
-        masks = [own_rows[name] for name in each.use.masks if name in (decoder.dtype.names or ())]
+    for each, origin, learned in zip(candidates, origins, _learned_rows(decoder, candidates), strict=True):
+        most_learned = (learned / np.diff(each.match.spans).ravel()).argmax()
+        start, stop = each.match.spans[most_learned].tolist()
         yield Hit(
             item=each.match.item,
             source=each.use.source,
@@ -200,13 +201,28 @@ def _hits_in(decoder: Decoder, candidates: list[_Candidate], times: int | None) 
             positions=each.positions[:times],
             whole=each.whole[:times],
             has_more=times is not None and len(each.positions) > times,
-            learned=int(np.any(masks, axis=0).sum()) if masks else stop - start,
+            learned=int(learned[most_learned]),
             occurrences=len(each.match.spans),
             selected=each.is_selected,
             file=origin.get("file"),
             line=origin.get("line"),
             id=origin.get("id"),
         )
+
+
+def _learned_rows(decoder: Decoder, candidates: list[_Candidate]) -> list[Ints]:
+    """For each candidate, count the rows that the stored masks mark in each of its spans."""
+    counts = [len(each.match.spans) for each in candidates]
+    starts, stops = np.concatenate([each.match.spans for each in candidates]).T
+    learned = lengths = stops - starts
+    if masks := [name for name in candidates[0].use.masks if name in (decoder.dtype.names or ())]:
+        records = np.repeat([each.match.record for each in candidates], counts)
+        extents = run(AllRecords(decoder.shards).records(records))
+        extents = extents._replace(starts=extents.starts + starts, lengths=lengths)
+        rows = run(decoder.shards.rows.read(extents)).joined(decoder.dtype)
+        is_marked = np.any([rows[name] for name in masks], axis=0)
+        learned = np.diff(running_total(is_marked)[running_total(lengths)])
+    return np.split(learned, running_total(counts)[1:-1])
 
 
 def indices_with_id(spec: StorageSpec, id: str | int) -> list[int]:

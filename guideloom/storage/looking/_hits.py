@@ -4,10 +4,10 @@ A hit belongs to one text, one document and one source. Text and JSON list a doc
 its sources in order.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from guideloom.storage.looking._html import Html, caption, card, table
 from guideloom.storage.looking._result import Result
@@ -20,6 +20,7 @@ _POSITIONS_IN_HTML = 8
 PositionNoun: TypeAlias = Literal["index", "sample", "position"]  # What `positions` count: in a storage, view or run.
 
 
+@runtime_checkable
 class _Locator(Protocol):
     def locate(self, position: int, /) -> Any: ...
 
@@ -31,9 +32,11 @@ class Hit(Result):
     Attributes:
         item: The text's place in the list of texts, or 0 for a single text.
         source: The mix's name for the source that reads the document. None if there is no mix.
-        record: The document's number in the dataset at `path`, as traces and `exclude` count. Not its place in a
-            selection.
-        start: The first of the document's rows that hold the text, where the text first comes.
+        path: The dataset that holds the document.
+        record: The document's number in that dataset, as traces and `exclude` count. It is not the document's index in
+            a selection, so read the document with `selection.text(hit)`.
+        start: The first of the document's rows that hold the text. If the text comes several times, this is the first
+            of the places where the largest share of it is learned.
         stop: The row after the last of those rows.
         positions: Where the thing that was asked holds any token of the text, in order: indices of a storage or a
             selection, samples of a view, or positions of a run. Empty if it never does.
@@ -42,6 +45,9 @@ class Hit(Result):
         learned: How many of the rows from `start` to `stop` the stored loss mask marks. All, if there is no mask.
         occurrences: How often the text comes in the document.
         selected: False for a document that no selection holds. Only `unselected=True` gives such hits.
+        file: The file that the document came from, if that was stored.
+        line: Its line or item in that file, if that was stored.
+        id: Its id, if it has one.
         steps: For each position, what `loader.locate` gives. None until `Hits.with_steps` is called.
     """
 
@@ -80,6 +86,7 @@ class Search(NamedTuple):
     texts: list[str]
     noun: PositionNoun
     until: int | None  # None for a storage.
+    check_loader: Callable[[Any], None] | None  # Refuses a loader of another run. None if no mix was searched.
     limit: int | None
     times: int | None
     total: int = 0
@@ -121,10 +128,17 @@ class Hits(Result, list[Hit]):
     def with_steps(self, loader: _Locator) -> "Hits":
         """Return a mix's hits with the step, rank and row of each position, under the settings of the run's loader.
 
-        If the batch size changed during the run, the steps are wrong. The positions are still right.
+        The loader must read the same mix. If the batch size or `num_samples` changed during the run, the steps are
+        wrong. The positions are still right.
         """
-        if self._search.noun != "position":
+        if self._search.check_loader is None:
             raise ValueError("Only the hits of a mix have steps, since only a mix has its own order.")
+        if not isinstance(loader, _Locator):
+            raise TypeError(
+                "loader must be a BatchLoader or a StatefulDataLoader with the run's batch size and world size, not "
+                f"{type(loader).__name__}."
+            )
+        self._search.check_loader(loader)
         return Hits((replace(hit, steps=list(map(loader.locate, hit.positions))) for hit in self), self._search)
 
     def to_dict(self) -> dict[str, Any]:
@@ -214,7 +228,7 @@ def _document_lines(document: dict[str, Any], noun: str, until: int | None) -> I
     yield from (f"  {remark}" for remark in _remarks(document, until))
     yield from (f"  {_sighting_in_words(sighting, noun)}" for sighting in document["seen"])
     if document["seen_more"]:
-        yield "  ... and more. See --times."
+        yield "  ... and more. Raise times to see them."
 
 
 def _document_table(documents: list[dict[str, Any]], noun: str, until: int | None) -> Html:

@@ -10,6 +10,7 @@ import numpy as np
 from guideloom._core import Ints, checked_indices
 from guideloom._io import run
 from guideloom.errors import SelectionError
+from guideloom.storage._named_records import NamedRecord, indices_named
 from guideloom.storage._spec import Chosen, StorageSpec
 from guideloom.storage.shards.read import RecordSource
 from guideloom.storage.shards.selections import list_records
@@ -38,9 +39,9 @@ def choose_where(spec: StorageSpec, condition: str) -> StorageSpec:
 
 
 def choose_numbered(spec: StorageSpec, records: Any) -> StorageSpec:
-    """Choose records by their numbers, or by a boolean for each record."""
+    """Choose records by their numbers, by a boolean for each record, or by hits or traces."""
     with spec.records_and_store() as (source, _):
-        return _choose(spec, source, _positions(records, source.num_records), "take")
+        return _choose(spec, source, _positions(records, spec.path, source), "take")
 
 
 def choose_groups(spec: StorageSpec, name: str) -> dict[Any, StorageSpec]:
@@ -60,7 +61,8 @@ def _choose(spec: StorageSpec, source: RecordSource, positions: Ints, step: str,
     return replace(spec, chosen=Chosen(records.facts, records, made_by, missing))
 
 
-def _positions(records: Any, count: int) -> Ints:
+def _positions(records: Any, path: str, source: RecordSource) -> Ints:
+    count = source.num_records
     if isinstance(records, slice):
         records = range(count)[records]
     if np.ma.is_masked(records):
@@ -68,6 +70,8 @@ def _positions(records: Any, count: int) -> Ints:
     array = np.asarray(records if hasattr(records, "__len__") and not isinstance(records, set) else _listed(records))
     if array.ndim != 1:
         raise TypeError(f"records must be a flat list of numbers or booleans, not an array of shape {array.shape}.")
+    if array.dtype == object and len(array) and all(isinstance(each, NamedRecord) for each in array):
+        return indices_named(array.tolist(), path, source)
     if array.dtype == bool and len(array) != count:
         raise ValueError(f"A mask needs a boolean for each of the {count:,} records, but this has {len(array):,}.")
     if array.dtype.kind in "iu" and len(array) == count > _FEW and 0 <= array.min() <= array.max() <= 1:

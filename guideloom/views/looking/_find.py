@@ -1,16 +1,18 @@
 """`view.find()`: the samples or positions that hold a text, worked out without replaying the run."""
 
-import warnings
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from guideloom._io import run
 from guideloom.errors import SchemaError
 from guideloom.storage.looking import DatasetUse, Hits, Query, TextMatch, find_hits
+from guideloom.views._descriptions import Description
 from guideloom.views._open_view import OpenView, Sought
 from guideloom.views.looking._routes import first_equal, leaves, named_children, outermost_mix
 from guideloom.views.looking._until import Until, position_until
+from guideloom.views.states import changes_below_maps
 
 
 def find_in_view(view: OpenView, query: Query, until: Until) -> Hits:
@@ -18,20 +20,31 @@ def find_in_view(view: OpenView, query: Query, until: Until) -> Hits:
         raise ValueError("until needs a mix, since only a mix has its own order. Leave it out to search all samples.")
     stop = position_until(until, view.info)
     sightings = partial(_sightings, view, stop)
-    return find_hits(query, _dataset_uses(view), sightings, "position" if view.info.endless else "sample", stop)
+    mix = outermost_mix(view) if view.info.endless else None
+    check_loader = partial(_check_loader, mix.info.description) if mix else None
+    return find_hits(query, _dataset_uses(view), sightings, "position" if mix else "sample", stop, check_loader)
 
 
 def _dataset_uses(view: OpenView) -> list[DatasetUse]:
     mix = outermost_mix(view)
     children = named_children(mix) if mix else [(None, view)]
     found = [(source, leaf) for source, child in children for leaf in leaves(child)]
-    uses = [DatasetUse(leaf.decoder, source, leaf.masks) for source, leaf in found if leaf.decoder]
-    if not uses:
-        raise SchemaError("This view reads no storage, so it has no stored text to search. Build a dataset of it.")
     if unsearched := list(dict.fromkeys(source for source, leaf in found if not leaf.decoder)):
-        where = f"the sources {unsearched}" if mix else "this view"
-        warnings.warn(f"Only storages are searched, so the sequences in {where} are not.", stacklevel=4)
-    return uses
+        way_out = ", or search each storage, and give its hits' records to mix.positions_of" if mix else ""
+        raise SchemaError(
+            f"find searches only storages, and would miss what a sequence of your own holds, as in "
+            f"{f'the sources {unsearched}' if mix else 'this view'}. Build a dataset of the sequence{way_out}."
+        )
+    return [DatasetUse(leaf.decoder, source, leaf.masks) for source, leaf in found if leaf.decoder]
+
+
+def _check_loader(mix: Description, loader: Any) -> None:
+    """Refuse a loader of another run, in which the same positions hold other samples. Maps change no position."""
+    if changes := changes_below_maps(loader.state_dict(), mix):
+        raise ValueError(
+            f"The loader does not read the mix that was searched. From the loader's view to that mix: {changes}. "
+            "Search loader.dataset."
+        )
 
 
 def _sightings(view: OpenView, stop: int, use: DatasetUse, match: TextMatch, most: int) -> tuple[list[int], list[bool]]:

@@ -9,6 +9,7 @@ from guideloom.views.states._saved import (
     STREAM_ENTRIES,
     SavedData,
     changed_entries,
+    changes_below_maps,
     changes_between,
     data_entries,
     notes_of,

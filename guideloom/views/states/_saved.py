@@ -51,6 +51,15 @@ def changes_between(then: Description, now: Description) -> str:
     return "; ".join(SavedData({"version": STATE_VERSION, **data_entries(then)}, now).differences(None).changes)
 
 
+def changes_below_maps(state: Mapping[str, Any], data: Description) -> str:
+    """Say in words how the view under the outer maps of a loader's present state differs from a description."""
+    tree = read_tree(state["view"])
+    while tree.root.kind == "map":
+        tree = tree._replace(root=tree.root.sources[""])
+    changes = tree_changes(tree, tree_of(data), None)
+    return "; ".join(worded(changes).changes) if changes else ""
+
+
 class SavedData:
     """What a state says about its data, beside the data as it is now.
 

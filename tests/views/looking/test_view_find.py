@@ -1,8 +1,10 @@
 """`view.find()`, and the argument `until`."""
 
 import json
+import pickle
 import random
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -130,6 +132,34 @@ def test_steps_are_the_loaders(run):
         mix.sources["best"].find("needle").with_steps(loader)
 
 
+def test_steps_need_a_loader_that_reads_the_same_run_in_its_order(run):
+    _, mix = run
+    hits = pickle.loads(pickle.dumps(mix.amend(4, skip=1).find("Page 1")))
+    assert hits.with_steps(gl.BatchLoader(mix.amend(4, skip=1).map(dict), shuffle=True))[0].steps
+    hits = mix.find("Page 1")
+    for other in (replace(mix, seed=1), mix.amend(4, skip=1), mix.sources["best"], gl.Subset(mix, range(1, 9))):
+        with pytest.raises(ValueError, match="does not read the mix that was searched"):
+            hits.with_steps(gl.BatchLoader(other))
+    with pytest.raises(ValueError, match="reorders its view"):
+        hits.with_steps(gl.BatchLoader(mix, shuffle=gl.LengthGrouped()))
+    with pytest.raises(TypeError, match="loader must be a BatchLoader"):
+        hits.with_steps(4)
+
+
+def test_a_view_does_not_answer_for_data_that_has_since_changed(tmp_path):
+    gl.corpus.build(iter(["warp"]), tmp_path)
+    mix = gl.MixedDataset({"a": gl.DocumentDataset(gl.open_storage(tmp_path))}, {"a": 1}, num_samples=2)
+    mix = mix.amend(1, num_samples=3)
+    assert mix.find("warp")
+    gl.corpus.build(iter(["warp"]), tmp_path)
+    assert mix.find("warp")
+    gl.corpus.build(iter(["weft"]), tmp_path, overwrite=True)
+    for look in (mix.describe, partial(mix.explain, 0), partial(mix.find, "weft")):
+        with pytest.raises(gl.ShardCorruptError, match=r"has changed since.*dataclasses.replace\(view\)"):
+            look()
+    assert replace(mix).find("weft")[0].positions == [0, 1, 2]
+
+
 def test_until_is_a_position_a_state_or_a_file(corpus, tmp_path):
     _, one, two = corpus
     mix, other = (gl.MixedDataset({"a": gl.DocumentDataset(data)}, {"a": 1}, num_samples=10) for data in (one, two))
@@ -152,12 +182,11 @@ def test_until_is_a_position_a_state_or_a_file(corpus, tmp_path):
 
 def test_sequences_are_not_passed_over_in_silence(corpus):
     own = gl.SequenceDataset(["abc"])
-    with pytest.raises(gl.SchemaError, match="reads no storage"):
+    with pytest.raises(gl.SchemaError, match="only storages"):
         own.find("a")
     mix = gl.MixedDataset({"own": own, "stored": gl.DocumentDataset(corpus[1])}, {"own": 1, "stored": 1}, num_samples=4)
-    with pytest.warns(UserWarning, match=r"sources \['own'\]") as caught:
-        assert {hit.source for hit in mix.find("a")} == {"stored"}
-    assert caught[0].filename == __file__
+    with pytest.raises(gl.SchemaError, match=r"sources \['own'\].*positions_of"):
+        mix.find("a")
 
 
 def test_a_sample_that_comes_in_many_passes_is_traced_once(corpus, monkeypatch):
