@@ -22,16 +22,3 @@ from guideloom._core._indices import Ints, cut_evenly, distinct, groups, pick_gr
 from guideloom._core._paths import common_folder
 from guideloom._core._per_process import PerProcess
 from guideloom._core._progress import Progress, ProgressArgument, shown
-from guideloom._core.workers import (
-    LastingProcesses,
-    Workers,
-    default_workers,
-    in_background,
-    in_parallel,
-    on_worker_thread,
-    pickled,
-    reduce_memoryview,
-    seed_globals,
-    seeded,
-    usable_cpus,
-)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from typing import Any, Literal, Self
 
-from guideloom._core import Workers, flag, require, whole_number
+from guideloom._core import flag, require, whole_number
+from guideloom._core.workers import Workers
 from guideloom.loader._place import BatchPlace
 from guideloom.loader._reprs import source_repr
 from guideloom.loader._settings import BatchSettings

@@ -10,21 +10,3 @@ from guideloom.storage._open import open_storage
 from guideloom.storage._spec import StorageSpec, no_boundaries
 from guideloom.storage._storage import Selection, Storage, spec_of
 from guideloom.storage._tokenizer import BUILD_FOLDER, TOKENIZER_FILE, stored_tokenizer
-from guideloom.storage.reading import (
-    WIDENED,
-    AsyncResource,
-    Collate,
-    Decoder,
-    LazyBatch,
-    Part,
-    Reads,
-    Resource,
-    SampleBatch,
-    SyncResource,
-    held_by,
-    opener_of,
-    parts_of,
-    read_part,
-    unstacked,
-)
-from guideloom.storage.writing import EncodedRecords, JoinedRecords, Origin, Writer, begin_shard, checked_attributes

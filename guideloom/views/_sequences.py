@@ -21,7 +21,7 @@ from guideloom.views._readers import ViewReader
 from guideloom.views._settings import Mark
 from guideloom.views._stored import OpenStorageView
 from guideloom.views._value import brief
-from guideloom.views._view import View, checked_name, description_of, open_view, shared_reader
+from guideloom.views._view import View, checked_optional_text, description_of, open_view, shared_reader
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class SequenceDataset(View[T]):
 
     sequence: Annotated[Any, _checked_sequence, Mark.USERS_OWN]
     _: KW_ONLY
-    name: Annotated[str | None, checked_name] = None
+    name: Annotated[str | None, checked_optional_text] = None
 
     def _open(self) -> OpenView:
         return OpenSequence(self.sequence, self)

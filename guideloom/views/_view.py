@@ -21,8 +21,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Self, Suppo
 
 import numpy as np
 
-from guideloom._core import PerProcess, ProgressArgument, calling_frames, whole_number
-from guideloom.storage import Storage, held_by
+from guideloom._core import PerProcess, ProgressArgument, calling_frames, checked_function, whole_number
+from guideloom.storage import Storage
+from guideloom.storage.reading import held_by
 from guideloom.views._descriptions import Description, described_settings
 from guideloom.views._frozen import FrozenDict
 from guideloom.views._mapped import OpenMap
@@ -251,16 +252,10 @@ def checked_view(name: str, view: View[T]) -> View[T]:
     return view
 
 
-def checked_name(name: str, value: str | None) -> str | None:
+def checked_optional_text(name: str, value: str | None) -> str | None:
     if not isinstance(value, str | None):
         raise TypeError(f"{name} must be a string or None, not {value!r}.")
     return value
-
-
-def _checked_function(name: str, function: Any) -> Any:
-    if not callable(function):
-        raise TypeError(f"{name} must be callable, not {function!r}.")
-    return function
 
 
 @dataclass(frozen=True)
@@ -294,9 +289,9 @@ class WrapperView(View[T]):
 class Mapped(WrapperView[T], tag="map", kind="map"):
     """What `View.map` returns."""
 
-    function: Annotated[Callable[..., T], _checked_function, Mark.USERS_OWN]
+    function: Annotated[Callable[..., T], checked_function, Mark.USERS_OWN]
     _: KW_ONLY
-    name: Annotated[str | None, checked_name] = None
+    name: Annotated[str | None, checked_optional_text] = None
 
     _splits_through_children = True
 

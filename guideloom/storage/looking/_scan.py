@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from guideloom._core import Ints, cut_evenly, in_parallel, running_total, usable_cpus
+from guideloom._core import Ints, cut_evenly, running_total
+from guideloom._core.workers import in_parallel, usable_cpus
 from guideloom._ingest.tokenizers import IdsOnly
 from guideloom._io import run
 from guideloom.errors import SchemaError

@@ -14,9 +14,9 @@ from guideloom._core import is_float, whole_number
 from guideloom._ingest.tokenizers import Tokenizer
 from guideloom._io import run
 from guideloom.errors import SchemaError
-from guideloom.storage import Decoder, Reads
 from guideloom.storage.formats import StreamSpanFormat, token_field
 from guideloom.storage.looking import counted
+from guideloom.storage.reading import Decoder, Reads
 from guideloom.storage.shards.read import AllRecords, Extents
 from guideloom.views._open_view import OpenView, Trace
 from guideloom.views.looking._explanation import Excerpt, Explanation, Explanations, TextPart

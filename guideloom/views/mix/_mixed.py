@@ -8,7 +8,8 @@ from numbers import Real
 from typing import Annotated, Any, Self, TypeVar
 
 from guideloom._core import whole_number
-from guideloom.storage import Selection, held_by
+from guideloom.storage import Selection
+from guideloom.storage.reading import held_by
 from guideloom.views._frozen import FrozenDict
 from guideloom.views._open_view import OpenView, Trace
 from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter

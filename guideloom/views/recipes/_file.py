@@ -38,7 +38,7 @@ def read_file(file: str) -> tuple[Any, int]:
     if file.lower().endswith(".json"):
         document = _read_json(file)
     else:
-        from guideloom._ingest.files import read_yaml  # That package would slow down every program's start.
+        from guideloom._ingest.files import read_yaml  # That package is slow to import, and JSON needs none of it.
 
         document = read_yaml(file, Unquoted.of)
     if not isinstance(document, dict) or "version" not in document:
