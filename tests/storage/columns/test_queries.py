@@ -197,7 +197,7 @@ def test_a_join_that_is_larger_than_duckdbs_memory(tmp_path):
     code = """
         import sys
         import numpy as np, pyarrow as pa, guideloom as gl
-        from guideloom.storage import JoinedRecords
+        from guideloom.storage.writing import JoinedRecords
         count, storage = 4_500_000, gl.StreamStorage(sys.argv[1], gl.StreamNumpyFormat("u2"))
         with storage.sync_writer() as writer:
             for shard in range(3):
