@@ -1,13 +1,15 @@
 """`BatchLoader`: its arguments, its order and its checkpoint. The engine does the running."""
 
 import os
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex, overload
+
+import numpy as np
 
 from guideloom._core import flag, require, whole_number
 from guideloom._core.workers import Workers
-from guideloom.loader._place import BatchPlace
+from guideloom.loader._place import BatchPlace, places_of
 from guideloom.loader._reprs import source_repr
 from guideloom.loader._settings import BatchSettings
 from guideloom.loader._stats import LoaderStats, WaitMeter
@@ -25,7 +27,7 @@ from guideloom.loader.engine import (
     run_epoch,
 )
 from guideloom.storage import Storage
-from guideloom.views import DocumentDataset, Info, OpenView, StreamDataset, checked_source
+from guideloom.views import DocumentDataset, Info, OpenView, StreamDataset, checked_sample_indices, checked_source
 from guideloom.views.order import BoundOrder, EpochSteps, Order, order_from
 from guideloom.views.states import StateNotes, notes_of
 
@@ -162,28 +164,26 @@ class BatchLoader(EpochLoader):
             raise IndexError(f"step is {step:,}, but an epoch has {steps.total:,}. Use set_epoch for later epochs.")
         return self._ids_at(self.epoch, steps, step)
 
-    def locate(self, position: int) -> BatchPlace:
-        """Return the epoch, step, rank and row at which a position of the run is delivered. Reads nothing.
+    @overload
+    def locate(self, sample_id: SupportsIndex, *, epoch: int | None = ...) -> BatchPlace: ...
+    @overload
+    def locate(self, sample_id: Iterable[int], *, epoch: int | None = ...) -> list[BatchPlace]: ...
+    def locate(self, sample_id: Any, *, epoch: int | None = None) -> Any:
+        """Undo `sample_ids`: return the epoch, step, rank and row at which a sample is delivered. Several give a list.
 
-        Positions count samples over all ranks and epochs, as `position` does. The answer is the same on every rank. It
-        is for a run that always had this loader's batch size, world size, `drop_last` and length of an epoch.
+        The answer is the same on every rank. It is for a run that always had this loader's batch size, world size,
+        `drop_last` and length of an epoch.
 
-        A loader that reorders its view refuses, since the positions of hits and sample ids are then not the loader's.
+        Args:
+            sample_id: A sample's index or, for a mix, its position in the run.
+            epoch: The epoch to look in, by default the first. Leave it out for a mix, whose positions tell the epoch.
         """
-        order = self._bound_order()
-        if order.changes_a_mix or (self._is_shuffled() and not order.endless):
-            raise ValueError(
-                "This loader reorders its view, so a sample's index does not tell its step. Look through "
-                "sample_ids(step), or shuffle with a MixedDataset of the one view, which keeps its own order."
-            )
-        steps = self._epoch_steps()
-        if not steps.length:
-            raise IndexError("The dataset has no samples, so the run has no positions.")
-        epoch, offset = divmod(whole_number("position", position), steps.length)
-        step, rank, row = steps.place_of(offset)
-        if step == steps.total:
-            return BatchPlace(epoch, None, None, rank, row)
-        return BatchPlace(epoch, epoch * steps.total + step, step, rank, row)
+        is_single = not np.iterable(sample_id)
+        samples = checked_sample_indices(self._source_info(), [sample_id] if is_single else sample_id, any_epoch=True)
+        places = places_of(
+            samples, epoch, self._bound_order(), self._seed, self._epoch_steps(), self._opened_dataset.lengths
+        )
+        return places[0] if is_single else places
 
     def stats(self, reset: bool = False) -> LoaderStats:
         """Return this rank's throughput, and the share of the loop's time that went into waiting for batches.

@@ -12,7 +12,7 @@ Start with _view.py (`View`) and _open_view.py (`OpenView`). _plain.py has the t
 from guideloom.views._open_view import Info, OpenView, read_pass, refuse_flaws, source_ids
 from guideloom.views._plain import DocumentDataset, StreamDataset
 from guideloom.views._probes import fingerprint_of
-from guideloom.views._readers import ViewReader
+from guideloom.views._readers import ViewReader, checked_sample_indices
 from guideloom.views._sequences import as_records, checked_source, is_indexable, kept_open, open_source, shared_view
 from guideloom.views._stored import OpenStorageView
 from guideloom.views._view import View, shared_reader

@@ -6,7 +6,7 @@ its sources in order.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from guideloom.storage.looking._html import Html, caption, card, table
@@ -22,7 +22,7 @@ PositionNoun: TypeAlias = Literal["index", "sample", "position"]  # What `positi
 
 @runtime_checkable
 class _Locator(Protocol):
-    def locate(self, position: int, /) -> Any: ...
+    def locate(self, sample_ids: list[int], /, *, epoch: int | None) -> list[Any]: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +86,7 @@ class Search(NamedTuple):
     texts: list[str]
     noun: PositionNoun
     until: int | None  # None for a storage.
-    check_loader: Callable[[Any], None] | None  # Refuses a loader of another run. None if no mix was searched.
+    check_loader: Callable[[Any], None] | None  # Refuses a loader of another run. None if a storage was searched.
     limit: int | None
     times: int | None
     total: int = 0
@@ -125,21 +125,23 @@ class Hits(Result, list[Hit]):
         """How many of a view's samples or a run's positions were searched. None for a storage."""
         return self._search.until
 
-    def with_steps(self, loader: _Locator) -> "Hits":
-        """Return a mix's hits with the step, rank and row of each position, under the settings of the run's loader.
+    def with_steps(self, loader: _Locator, *, epoch: int | None = None) -> "Hits":
+        """Return a view's hits with the step, rank and row of each position, under the settings of the run's loader.
 
-        The loader must read the same mix. If the batch size or `num_samples` changed during the run, the steps are
+        The loader must read the same view. A view that is no mix gives each sample once in every epoch, so `epoch` says
+        which to look in: by default the first. If the batch size or `num_samples` changed during the run, the steps are
         wrong. The positions are still right.
         """
         if self._search.check_loader is None:
-            raise ValueError("Only the hits of a mix have steps, since only a mix has its own order.")
+            raise ValueError("The hits of a storage have no steps. Search the view that the loader reads.")
         if not isinstance(loader, _Locator):
             raise TypeError(
                 "loader must be a BatchLoader or a StatefulDataLoader with the run's batch size and world size, not "
                 f"{type(loader).__name__}."
             )
         self._search.check_loader(loader)
-        return Hits((replace(hit, steps=list(map(loader.locate, hit.positions))) for hit in self), self._search)
+        places = iter(loader.locate([position for hit in self for position in hit.positions], epoch=epoch))
+        return Hits((replace(hit, steps=list(islice(places, len(hit.positions)))) for hit in self), self._search)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON values that `guideloom find --json` prints. For several texts, documents have an `item`."""

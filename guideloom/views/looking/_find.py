@@ -20,9 +20,9 @@ def find_in_view(view: OpenView, query: Query, until: Until) -> Hits:
         raise ValueError("until needs a mix, since only a mix has its own order. Leave it out to search all samples.")
     stop = position_until(until, view.info)
     sightings = partial(_sightings, view, stop)
-    mix = outermost_mix(view) if view.info.endless else None
-    check_loader = partial(_check_loader, mix.info.description) if mix else None
-    return find_hits(query, _dataset_uses(view), sightings, "position" if mix else "sample", stop, check_loader)
+    check_loader = partial(_check_loader, view.info.description)
+    uses = _dataset_uses(view)
+    return find_hits(query, uses, sightings, "position" if view.info.endless else "sample", stop, check_loader)
 
 
 def _dataset_uses(view: OpenView) -> list[DatasetUse]:
@@ -38,11 +38,11 @@ def _dataset_uses(view: OpenView) -> list[DatasetUse]:
     return [DatasetUse(leaf.decoder, source, leaf.masks) for source, leaf in found if leaf.decoder]
 
 
-def _check_loader(mix: Description, loader: Any) -> None:
+def _check_loader(searched: Description, loader: Any) -> None:
     """Refuse a loader of another run, in which the same positions hold other samples. Maps change no position."""
-    if changes := changes_below_maps(loader.state_dict(), mix):
+    if changes := changes_below_maps(loader.state_dict(), searched):
         raise ValueError(
-            f"The loader does not read the mix that was searched. From the loader's view to that mix: {changes}. "
+            f"The loader does not read the view that was searched. From the loader's view to that view: {changes}. "
             "Search loader.dataset."
         )
 

@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
-from guideloom._core import whole_number
+import numpy as np
+
+from guideloom._core import Ints, whole_number
 from guideloom.views.order._blocks import BlockRounds
 from guideloom.views.order._feistel import MAX_LENGTH
 from guideloom.views.order._order import FullShuffle, InOrder, Order, SampleLengths
 from guideloom.views.order._steps import EpochSteps, Permutation
+
+_SCANNED_AT_ONCE = 2**18
 
 
 class _OrderedInfo(Protocol):
@@ -89,6 +93,16 @@ class BoundOrder:
             permutation = self.order._permutation(self.length, seed, epoch)
         return self.order._regrouped(permutation, lengths, self.length, seed, epoch)
 
+    def positions_of(self, samples: Ints, seed: int, epoch: int, lengths: SampleLengths) -> Ints:
+        """Undo `permutation`: return the positions of some of an epoch's samples."""
+        permutation = self.permutation(seed, epoch, lengths)
+        if not self.order._regroups:
+            if self.endless:
+                return samples - epoch * self.length
+            if inverse := self.order._inverse(self.length, seed, epoch):
+                return inverse(samples)
+        return _scanned_positions(permutation, self.length, samples)
+
     def read_groups(
         self, steps: EpochSteps, epoch: int, sample_bytes: int, block_rounds: Callable[[int], BlockRounds | None]
     ) -> Iterator[EpochSteps] | None:
@@ -110,3 +124,14 @@ def _continuing(length: int, epoch: int) -> Permutation:
     """Return the order of an endless view: epoch e is the indices from e * length on."""
     first = whole_number("epoch", epoch, 0, MAX_LENGTH // length - 1) * length
     return lambda positions: first + positions
+
+
+def _scanned_positions(permutation: Permutation, length: int, samples: Ints) -> Ints:
+    """Find the positions of some samples by going through the whole epoch, in bounded memory."""
+    wanted, places = np.unique(samples, return_inverse=True)
+    positions = np.empty_like(wanted)
+    for first in range(0, length, _SCANNED_AT_ONCE):
+        found = permutation(np.arange(first, min(first + _SCANNED_AT_ONCE, length)))
+        is_wanted = np.isin(found, wanted)
+        positions[wanted.searchsorted(found[is_wanted])] = first + np.flatnonzero(is_wanted)
+    return positions[places]

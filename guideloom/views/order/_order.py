@@ -27,6 +27,10 @@ class Order(ABC):
     def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
         """Return the map from an epoch's positions to sample indices. A mix is not asked: it keeps its own order."""
 
+    def _inverse(self, length: int, seed: int, epoch: int) -> Permutation | None:
+        """Return the map that undoes `_permutation`, if there is a quicker way than to go through the whole epoch."""
+        return None
+
     def _regrouped(
         self, permutation: Permutation, lengths: SampleLengths, length: int, seed: int, epoch: int
     ) -> Permutation:
@@ -59,6 +63,8 @@ class InOrder(Order):
     def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
         return lambda positions: positions
 
+    _inverse = _permutation
+
     def __repr__(self) -> str:
         return "sequential"
 
@@ -68,10 +74,17 @@ class FullShuffle(Order):
     """What `shuffle=True` means."""
 
     def _permutation(self, length: int, seed: int, epoch: int) -> Permutation:
-        return FeistelShuffler.from_seed(length, derive_key("epoch", seed, epoch)).shuffle
+        return _epoch_shuffler(length, seed, epoch).shuffle
+
+    def _inverse(self, length: int, seed: int, epoch: int) -> Permutation:
+        return _epoch_shuffler(length, seed, epoch).unshuffle
 
     def __repr__(self) -> str:
         return "full shuffle"
+
+
+def _epoch_shuffler(length: int, seed: int, epoch: int) -> FeistelShuffler:
+    return FeistelShuffler.from_seed(length, derive_key("epoch", seed, epoch))
 
 
 def order_from(shuffle: bool | Order) -> Order:

@@ -52,12 +52,15 @@ def changes_between(then: Description, now: Description) -> str:
 
 
 def changes_below_maps(state: Mapping[str, Any], data: Description) -> str:
-    """Say in words how the view under the outer maps of a loader's present state differs from a description."""
-    tree = read_tree(state["view"])
-    while tree.root.kind == "map":
-        tree = tree._replace(root=tree.root.sources[""])
-    changes = tree_changes(tree, tree_of(data), None)
+    """Say in words how the view of a loader's present state differs from a description, apart from outer maps."""
+    changes = tree_changes(_below_maps(read_tree(state["view"])), _below_maps(tree_of(data)), None)
     return "; ".join(worded(changes).changes) if changes else ""
+
+
+def _below_maps(tree: Tree) -> Tree:
+    while tree.root.kind in ("map", "random_map"):
+        tree = tree._replace(root=tree.root.sources[""])
+    return tree
 
 
 class SavedData:

@@ -128,20 +128,31 @@ def test_steps_are_the_loaders(run):
         None,
     ]
     assert "in no step, by drop_last" in str(hits) and "step 0, rank 1, row 0" in hits._repr_html_()
-    with pytest.raises(ValueError, match="Only the hits of a mix"):
-        mix.sources["best"].find("needle").with_steps(loader)
+    with pytest.raises(ValueError, match="hits of a storage have no steps"):
+        mix.sources["best"].storage.find("needle").with_steps(loader)
 
 
-def test_steps_need_a_loader_that_reads_the_same_run_in_its_order(run):
+@pytest.mark.parametrize("shuffle", [True, gl.BlockShuffle(2, 2), gl.LengthGrouped()], ids=repr)
+def test_a_view_that_is_no_mix_has_the_steps_of_one_epoch(tmp_path, shuffle):
+    gl.corpus.build((f"Page {n}." for n in range(30)), tmp_path, workers=1)
+    view = gl.DocumentDataset(gl.open_storage(tmp_path)).random_map(lambda sample, _: sample, seed=1)
+    loader = gl.BatchLoader(view, list, local_batch_size=3, shuffle=shuffle)
+    batches = [[bytes(each["tokens"][:-1].tolist()) for each in batch] for _ in range(2) for batch in loader]
+    hits = view.view.find(["Page 17.", "Page 4."])
+    for epoch, located in enumerate([hits.with_steps(loader), hits.with_steps(loader, epoch=1)]):
+        places = [place for hit in located for place in hit.steps]
+        assert [batches[place.step][place.row] for place in places] == [b"Page 17.", b"Page 4."]
+        assert {place.epoch for place in places} == {epoch}
+
+
+def test_steps_need_a_loader_that_reads_the_same_run(run):
     _, mix = run
     hits = pickle.loads(pickle.dumps(mix.amend(4, skip=1).find("Page 1")))
     assert hits.with_steps(gl.BatchLoader(mix.amend(4, skip=1).map(dict), shuffle=True))[0].steps
     hits = mix.find("Page 1")
     for other in (replace(mix, seed=1), mix.amend(4, skip=1), mix.sources["best"], gl.Subset(mix, range(1, 9))):
-        with pytest.raises(ValueError, match="does not read the mix that was searched"):
+        with pytest.raises(ValueError, match="does not read the view that was searched"):
             hits.with_steps(gl.BatchLoader(other))
-    with pytest.raises(ValueError, match="reorders its view"):
-        hits.with_steps(gl.BatchLoader(mix, shuffle=gl.LengthGrouped()))
     with pytest.raises(TypeError, match="loader must be a BatchLoader"):
         hits.with_steps(4)
 
