@@ -56,9 +56,15 @@ from guideloom.views._plain import DocumentDataset, StreamDataset
 from guideloom.views._readers import AsyncViewReader, ViewReader
 from guideloom.views._sequences import SequenceDataset
 from guideloom.views._view import View
+from guideloom.views.compose._concat import ConcatDataset
+from guideloom.views.compose._split import train_validation_split
+from guideloom.views.compose._subset import Subset
+from guideloom.views.mix._mixed import MixedDataset, SourceReport
 from guideloom.views.order._blocks import BlockShuffle
 from guideloom.views.order._feistel import FeistelShuffler
 from guideloom.views.order._lengths import LengthGrouped
+from guideloom.views.recipes._reading import load_recipe
+from guideloom.views.recipes._writing import save_recipe
 from guideloom.views.tokens._attention import block_causal_mask, flash_attention_arguments, segment_ids
 from guideloom.views.tokens._causal import CausalLMDataset
 from guideloom.views.tokens._packed import PackedDataset, PackingReport
@@ -75,10 +81,7 @@ if TYPE_CHECKING:
     from guideloom.pytorch import StatefulDataLoader as StatefulDataLoader
     from guideloom.storage.looking import Hit, Hits, StorageSummary, printable
     from guideloom.text import DataPipeline as DataPipeline
-    from guideloom.views.compose import ConcatDataset, Subset, train_validation_split
     from guideloom.views.looking import Explanation, Explanations, ViewSummary
-    from guideloom.views.mix import MixedDataset, SourceReport
-    from guideloom.views.recipes import load_recipe, save_recipe
 
 __version__ = "0.2.0"
 
@@ -184,9 +187,6 @@ _LAZY = {
     **dict.fromkeys(("BenchTrial", "bench"), "loader._bench"),
     **dict.fromkeys(("Hit", "Hits", "StorageSummary", "printable"), "storage.looking"),
     **dict.fromkeys(("Explanation", "Explanations", "ViewSummary"), "views.looking"),
-    **dict.fromkeys(("ConcatDataset", "Subset", "train_validation_split"), "views.compose"),
-    **dict.fromkeys(("MixedDataset", "SourceReport"), "views.mix"),
-    **dict.fromkeys(("load_recipe", "save_recipe"), "views.recipes"),
     "data": "data",
 }
 __getattr__ = lazy_names(__name__, _LAZY)

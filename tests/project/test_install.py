@@ -1,11 +1,12 @@
 """The package as users get it: installed elsewhere, with no extras."""
 
-import json
 import shutil
 import sys
 
 import pytest
 from support import ROOT, counting_storage, python, run
+
+import guideloom
 
 INSTALLED = {"PYTHONPATH": "", "GUIDELOOM_NO_KERNELS": ""}  # So that nothing comes from this checkout.
 USE = """
@@ -74,17 +75,5 @@ def test_loading_imports_no_extra_and_nothing_slow(tmp_path):
     assert loaded <= {"guideloom", "numpy", "msgspec", "xxhash", "typing_extensions"}
 
 
-@pytest.mark.slow
-def test_a_plain_run_loads_no_mix_and_recipes_still_know_every_view(tmp_path):
-    counting_storage(tmp_path / "data", [4])
-    source = {"path": "data", "view": "windows", "sequence_length": 2}
-    mix = {"version": 2, "sources": {"a": {"concat": [source]}}, "weights": {"a": 1}, "num_samples": 2}
-    (tmp_path / "run.json").write_text(json.dumps(mix))
-    code = """
-        import sys, guideloom
-        next(iter(guideloom.BatchLoader.from_storage(guideloom.open_storage("data"), sequence_length=2)))
-        assert set(guideloom.__all__) <= set(dir(guideloom))
-        assert not {f"guideloom.views.{name}" for name in ("compose", "looking", "mix", "recipes")} & set(sys.modules)
-        print(type(guideloom.load_recipe("run.json")).__name__)
-    """
-    assert python(code, cwd=tmp_path).stdout == "MixedDataset\n"
+def test_names_that_load_at_first_use_are_listed():
+    assert {"Hit", "bench", "convert"} <= set(dir(guideloom))

@@ -6,7 +6,6 @@
   _join_flaws.py (may a run start on these views together?).
 """
 
-from guideloom.views.compose._concat import ConcatDataset
 from guideloom.views.compose._join_flaws import join_flaws, shared_by_mixes
 from guideloom.views.compose._joined import OpenJoin, check_forms, check_tokens
 from guideloom.views.compose._portions import Portion, overlapping_portions, portions_of

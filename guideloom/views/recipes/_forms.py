@@ -7,8 +7,6 @@ Any other view    {TAG: first field, seed: ...}                      A join, suc
 
 from typing import Any
 
-import guideloom.views.compose  # Importing a view registers its tag, and `import guideloom` leaves out these two.
-import guideloom.views.mix  # noqa: F401
 from guideloom.views._settings import Setting, settings_of
 from guideloom.views._stored import StorageView
 from guideloom.views._view import VIEWS_BY_TAG, View, WrapperView
