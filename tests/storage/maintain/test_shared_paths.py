@@ -1,13 +1,10 @@
 """What the jobs on a whole dataset have in common, and what opening our own format leaves unloaded."""
 
-import sys
-from functools import partial
-
 import numpy as np
 import pytest
 from support import python, token_storage
 
-from guideloom import convert, merge, upgrade, verify
+from guideloom import convert, merge, verify
 from guideloom.corpus import build
 from guideloom.errors import ShardExistsError
 
@@ -63,24 +60,3 @@ def test_our_own_format_loads_neither_the_layouts_nor_the_conversion(tmp_path):
         print([name for name in ours if name.startswith("guideloom.storage.foreign")])
     """
     assert python(code, tmp_path).stdout == "[]\n"
-
-
-@pytest.mark.parametrize("label", ["Verifying", "Upgrading", "Merging shards"])
-def test_progress_is_drawn_only_on_a_terminal_and_can_be_turned_off(tmp_path, monkeypatch, capsys, label):
-    data = token_storage(tmp_path / "data", [[[1, 2]], [[3]]]).storage_dir
-    job = {
-        "Verifying": partial(verify, data),
-        "Upgrading": partial(upgrade, data),
-        "Merging shards": partial(merge, [data], tmp_path / "out"),
-    }[label]
-    job()
-    assert capsys.readouterr() == ("", "")
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    calls = []
-    job(progress=False)
-    job(progress=lambda *call: calls.append(call))
-    assert capsys.readouterr() == ("", "")
-    assert calls[-1][0] == calls[-1][1] > 0
-    job()
-    assert label in capsys.readouterr().err

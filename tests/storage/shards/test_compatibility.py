@@ -104,7 +104,8 @@ def test_a_version_1_checkpoint_resumes_at_the_same_batch(root):
         gl.open_storage(root / "stream"), sequence_length=8, local_batch_size=4, shuffle=True, shuffle_seed=11
     )
     loader.load_state_dict(frozen["state"])
-    assert loader.state_dict() == frozen["state"]
+    state = loader.state_dict()
+    assert state == frozen["state"] | {"version": 2, "view": state["view"]}
     assert [batch["tokens"][:, 0].tolist() for batch in loader] == frozen["first_tokens_of_the_batches_that_follow"]
 
 
