@@ -131,7 +131,7 @@ def test_racing_processes_never_blend_or_lose_files(tmp_path, overwrite):
     code = """
         import json, sys
         from multiprocessing import get_context
-        from storage.test_writing import write_every_shard
+        from storage.writing.test_writing import write_every_shard
         fork = get_context("fork")
         barrier = fork.Barrier(6)
         def work(value):
