@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -44,7 +45,7 @@ def open_chunk_source(
         if delimiter:
             raise ValueError(f"eos_id and bos_id are for bare token files, which {path} is not. Leave them out.")
         with converter.open(path, probe, found.paths, given, column) as source:
-            yield source._replace(options=options)
+            yield replace(source, options=options)
         return
 
     if found is None or layout == "guideloom":
@@ -55,7 +56,7 @@ def open_chunk_source(
         if shards.table.layout == "guideloom":
             _refuse_unless_exportable(location, shards.table, export)
         source = delimited_source(path, shards, delimiter) if delimiter else stored_source(path, shards)
-        yield source._replace(column=column, options=options)
+        yield replace(source, column=column, options=options)
 
 
 def _audited_table(probe: Probe, found: FoundFiles, dtype: np.dtype[Any] | None) -> ShardTable:

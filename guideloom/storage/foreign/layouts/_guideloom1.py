@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -145,7 +146,7 @@ def _open_with_metadata(
         closing(Shards(_stream_table(probe, stems, row), probe.backend)) as stream,
         closing(Shards(_documents_table(probe, stems), probe.backend)) as payloads,
     ):
-        yield _spans_source(path, stream, payloads)._replace(column=column)
+        yield replace(_spans_source(path, stream, payloads), column=column)
 
 
 def _spans_source(path: str, stream: Shards, payloads: Shards) -> ChunkSource:

@@ -5,6 +5,9 @@ and can be edited in place, so the rerun reads the source again to find that out
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import msgspec
@@ -44,7 +47,8 @@ class Chunk(NamedTuple):
     origins: Sequence[bytes] | None = None
 
 
-class ChunkSource(NamedTuple):
+@dataclass(frozen=True)
+class ChunkSource:
     """Data to be written as a dataset. `chunks(n)` yields the chunks of shard `n`."""
 
     path: str  # Where the data comes from.
@@ -57,11 +61,15 @@ class ChunkSource(NamedTuple):
     verb: str = "convert"  # What messages call the job.
     finish: Callable[[], None] = lambda: None  # Writes what lies beside the shards. A rerun calls it again.
 
+    @cached_property
+    def offsets(self) -> list[int]:
+        """The bytes before each shard, and last their total."""
+        return list(accumulate(self.sizes, initial=0))
+
     def read(self, shard: int, progress: Progress) -> Iterator[Chunk]:
         """Yield a shard's chunks, and report the progress."""
-        done = sum(self.sizes[:shard])
-        end = done + self.sizes[shard]
-        total = sum(self.sizes)
+        done, end = self.offsets[shard : shard + 2]
+        total = self.offsets[-1]
         for chunk in self.chunks(shard):
             yield chunk
             done = min(end, done + chunk.rows.nbytes)
@@ -139,5 +147,5 @@ def _is_kept(source: ChunkSource, directory: Directory, names: set[str], shard: 
         expected.flush()
     if not record.has_same_data(Catalog(source.schema, [expected.finish(shard)])):
         return False
-    progress(sum(source.sizes[: shard + 1]), sum(source.sizes))
+    progress(source.offsets[shard + 1], source.offsets[-1])
     return True
