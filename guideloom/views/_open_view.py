@@ -10,7 +10,6 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -21,7 +20,6 @@ from msgspec import Struct
 
 from guideloom._core import Ints, distinct
 from guideloom._io import Plan, ready
-from guideloom.errors import ShardCorruptError
 from guideloom.storage import StorageSpec
 from guideloom.storage.reading import Collate, Decoder, LazyBatch
 from guideloom.views._descriptions import Description
@@ -257,19 +255,6 @@ def refuse_flaws(flaws: Sequence[str]) -> None:
     """Refuse to start a run whose design is flawed. A run that is restored from a state is not checked."""
     if flaws:
         raise ValueError("\n".join(dict.fromkeys(flaws)))
-
-
-def unchanged(view: OpenView) -> OpenView:
-    """Return an open view, or refuse it if its data has changed, so that a new loader would read other samples."""
-    opened = {each.spec: each.decoder.source.fingerprint for each in view.walk() if each.spec and each.decoder}
-    for spec, fingerprint in opened.items():
-        with closing(spec.open_records()) as source:
-            if source.fingerprint != fingerprint:
-                raise ShardCorruptError(
-                    f"{spec.path} has changed since this view was first used, so the view would answer for the old "
-                    "data. Make the view again, or copy it with dataclasses.replace(view)."
-                )
-    return view
 
 
 def read_pass(view: OpenView, indices: Ints, epoch: Ints | int = 0) -> Plan[LazyBatch]:

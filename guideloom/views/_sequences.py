@@ -21,7 +21,7 @@ from guideloom.views._readers import ViewReader
 from guideloom.views._settings import Mark
 from guideloom.views._stored import OpenStorageView
 from guideloom.views._value import brief
-from guideloom.views._view import View, checked_optional_text, description_of, open_view, shared_reader
+from guideloom.views._view import View, checked_optional_text, description_of, open_for_a_loader, shared_reader
 
 T = TypeVar("T")
 
@@ -158,10 +158,10 @@ def kept_open(source: Any) -> View[Any] | ViewReader[Any]:
 
 
 def open_source(source: Any) -> OpenView:
-    """Open a view, a view's reader or a sequence anew. The caller closes the result."""
+    """Open a view, a view's reader or a sequence anew, for a loader. The caller closes the result."""
     if isinstance(source, ViewReader):
         return opener_of(source)()
-    return open_view(source) if isinstance(source, View) else OpenSequence(source)
+    return open_for_a_loader(source) if isinstance(source, View) else OpenSequence(source)
 
 
 def shared_view(source: Any) -> OpenView:

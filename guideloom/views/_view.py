@@ -27,10 +27,11 @@ from guideloom.storage.reading import held_by
 from guideloom.views._descriptions import Description, described_settings
 from guideloom.views._frozen import FrozenDict
 from guideloom.views._mapped import OpenMap
-from guideloom.views._open_view import OpenView, refuse_flaws, unchanged
+from guideloom.views._open_view import OpenView, refuse_flaws
 from guideloom.views._readers import AsyncViewReader, ViewReader, checked_sample_indices
 from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
 from guideloom.views._settings import Mark, PlainSignature, settings_of
+from guideloom.views._staleness import fingerprints_in, refuse_changed_data
 from guideloom.views._tree import children_by_field, with_children
 from guideloom.views._value import FrozenValue, brief, call_text, field_text
 
@@ -133,7 +134,7 @@ class View(FrozenValue, ABC, Generic[T]):
         """
         from guideloom.views.looking import describe_view
 
-        return describe_view(unchanged(held_by(shared_reader(self))), until)
+        return describe_view(self._open_for_looking(), until)
 
     @overload
     def explain(self, index: SupportsIndex, *, limit: int | None = ..., tokenizer: Any = ...) -> Explanation: ...
@@ -150,7 +151,7 @@ class View(FrozenValue, ABC, Generic[T]):
         """
         from guideloom.views.looking import explain_samples
 
-        opened = unchanged(held_by(shared_reader(self)))
+        opened = self._open_for_looking()
         is_single = not np.iterable(index)
         indices = checked_sample_indices(opened.info, [index] if is_single else index, any_epoch=True)
         explanations = explain_samples(opened, indices.tolist(), tokenizer, limit)
@@ -176,7 +177,13 @@ class View(FrozenValue, ABC, Generic[T]):
         from guideloom.views.looking import find_in_view
 
         query = Query(texts, tokenizer, limit, times, unselected, progress)
-        return find_in_view(unchanged(held_by(shared_reader(self))), query, until)
+        return find_in_view(self._open_for_looking(), query, until)
+
+    def _open_for_looking(self) -> OpenView:
+        """Return the open view that `describe`, `explain` and `find` use. It must not be closed."""
+        opened = held_by(shared_reader(self))
+        refuse_changed_data(opened, vars(self).get("_loaded_data", {}))
+        return opened
 
     def sync_reader(self) -> ViewReader[T]:
         """Make a reader, to use in a `with` block."""
@@ -225,7 +232,7 @@ class View(FrozenValue, ABC, Generic[T]):
         return iter(self._reader_for_a_run())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_shared_reader"}
+        return {name: value for name, value in vars(self).items() if name not in ("_shared_reader", "_loaded_data")}
 
     def _as_call(self, levels: int) -> str:
         return call_text(self._described_as, self, settings_of(type(self)), levels)
@@ -335,6 +342,19 @@ def description_of(
 def open_view(view: View[Any]) -> OpenView:
     """Open a view anew. The caller closes the result."""
     return view._open()
+
+
+def open_for_a_loader(view: View[Any]) -> OpenView:
+    """Open a view anew, and have it and the views under it remember their data. The caller closes the result."""
+    opened = view._open()
+    fingerprints = fingerprints_in(opened)
+    waiting = [view]
+    while waiting:
+        each = waiting.pop()
+        if vars(each).get("_loaded_data") is not fingerprints:
+            vars(each)["_loaded_data"] = fingerprints
+            waiting += each.children.values()
+    return opened
 
 
 def shared_reader(view: View[T]) -> ViewReader[T]:

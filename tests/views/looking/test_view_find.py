@@ -171,6 +171,20 @@ def test_a_view_does_not_answer_for_data_that_has_since_changed(tmp_path):
     assert replace(mix).find("weft")[0].positions == [0, 1, 2]
 
 
+def test_a_view_does_not_answer_for_other_data_than_its_loader_read(tmp_path):
+    gl.corpus.build(iter(["warp"]), tmp_path)
+    documents = gl.DocumentDataset(gl.open_storage(tmp_path))
+    mapped = documents.map(dict)
+    assert len(list(gl.BatchLoader(mapped))) == 1
+    gl.corpus.build(iter(["weft"]), tmp_path, overwrite=True)
+    for view in (mapped, documents):
+        with pytest.raises(gl.ShardCorruptError, match="has changed since this view was first used"):
+            view.explain(0)
+    assert "weft" in str(replace(mapped).explain(0))
+    assert len(list(gl.BatchLoader(mapped))) == 1
+    assert "weft" in str(mapped.explain(0))
+
+
 def test_until_is_a_position_a_state_or_a_file(corpus, tmp_path):
     _, one, two = corpus
     mix, other = (gl.MixedDataset({"a": gl.DocumentDataset(data)}, {"a": 1}, num_samples=10) for data in (one, two))
