@@ -63,8 +63,6 @@ from guideloom.views.mix._mixed import MixedDataset, SourceReport
 from guideloom.views.order._blocks import BlockShuffle
 from guideloom.views.order._feistel import FeistelShuffler
 from guideloom.views.order._lengths import LengthGrouped
-from guideloom.views.recipes._reading import load_recipe
-from guideloom.views.recipes._writing import save_recipe
 from guideloom.views.tokens._attention import block_causal_mask, flash_attention_arguments, segment_ids
 from guideloom.views.tokens._causal import CausalLMDataset
 from guideloom.views.tokens._packed import PackedDataset, PackingReport
@@ -82,6 +80,7 @@ if TYPE_CHECKING:
     from guideloom.storage.looking import Hit, Hits, StorageSummary, printable
     from guideloom.text import DataPipeline as DataPipeline
     from guideloom.views.looking import Explanation, Explanations, ViewSummary
+    from guideloom.views.recipes import load_recipe, save_recipe
 
 __version__ = "0.2.0"
 
@@ -187,6 +186,7 @@ _LAZY = {
     **dict.fromkeys(("BenchTrial", "bench"), "loader._bench"),
     **dict.fromkeys(("Hit", "Hits", "StorageSummary", "printable"), "storage.looking"),
     **dict.fromkeys(("Explanation", "Explanations", "ViewSummary"), "views.looking"),
+    **dict.fromkeys(("load_recipe", "save_recipe"), "views.recipes"),
     "data": "data",
 }
 __getattr__ = lazy_names(__name__, _LAZY)
