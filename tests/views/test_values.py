@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import importlib
 import inspect
 import json
 import multiprocessing
 import pickle
+import pkgutil
 import shutil
 from dataclasses import MISSING, FrozenInstanceError, replace
 
@@ -22,6 +24,9 @@ def all_view_classes(base=gl.View):
     found = {kind for direct in base.__subclasses__() for kind in (direct, *all_view_classes(direct))}
     return {kind for kind in found if kind.__module__.startswith("guideloom.")}
 
+
+for module in pkgutil.walk_packages(gl.views.__path__, "guideloom.views."):
+    importlib.import_module(module.name)
 
 CLASSES = sorted((kind for kind in all_view_classes() if not inspect.isabstract(kind)), key=lambda kind: kind.__name__)
 CLASSES = [kind for kind in CLASSES if kind.__name__ != "_Flawed"]  # Only a base of other classes.

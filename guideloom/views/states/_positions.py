@@ -33,7 +33,7 @@ def position_of(name: str, at: Any, *, in_any_order: bool = False) -> int:
         else:  # The record loader's offset counts from the start of a pass.
             earlier_epochs = notes.pass_number and notes.pass_number * int(state["num_epochs"])
             position = earlier_epochs * int(state["num_samples"]) + int(state["offset"])
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         raise _no_state(name) from None
     if notes.group_size and not in_any_order:
         raise CheckpointError(

@@ -28,10 +28,10 @@ def data_entries(data: Description, notes: StateNotes = _NO_NOTES) -> dict[str, 
 
 def version_of(state: Mapping[str, Any]) -> int:
     """Return a state's version, and refuse one from a later release."""
-    version = state.get("version")
-    version = version.item() if getattr(version, "ndim", None) == 0 else version  # type: ignore[union-attr]
+    version = state.get("version", 1)
+    version = version.item() if getattr(version, "ndim", None) == 0 else version
     if not isinstance(version, int):
-        return 1
+        raise CheckpointError(f"The state's version is {repr(version)[:80]}, but must be a whole number.")
     if version > STATE_VERSION:
         raise CheckpointError(
             f"The state has version {version}, but this release reads up to {STATE_VERSION}. Upgrade GuideLoom."

@@ -198,6 +198,10 @@ def test_until_is_a_position_a_state_or_a_file(corpus, tmp_path):
     assert not any(hit.positions for hit in mix.find("a", 0))
     with pytest.raises(gl.CheckpointError, match="another run"):
         other.find("a", state)
+    with pytest.raises(gl.CheckpointError, match="version is 2.0, but must be a whole number"):
+        mix.find("a", state | {"version": 2.0})
+    with pytest.raises(gl.CheckpointError, match="until must be a position"):
+        mix.find("a", state | {"epoch": float("inf")})
     (tmp_path / "other.json").write_text("[]")
     with pytest.raises(gl.CheckpointError, match="holds no loader's state"):
         mix.find("a", tmp_path / "other.json")
