@@ -141,7 +141,8 @@ class Passes:
         if not len(samples):
             return draws
         first = max(0, start - self._growths[-1].length)  # Within a pass, a growth moves draws of the order before it.
-        for growth in self._growths[self._growth_at(first) : self._growth_at(stop) + 1]:
+        earliest = self._growth_at(first) if first else 0  # A source may also grow before its first draw.
+        for growth in self._growths[earliest : self._growth_at(stop) + 1]:
             # Each order is needed up to the end of the pass in which the next order takes over.
             unread = draws[(draws >= growth.start) & (draws < growth.start + growth.unread)] - growth.start
             own = samples[samples < growth.length]

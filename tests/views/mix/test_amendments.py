@@ -223,6 +223,16 @@ def test_positions_through_subsets_selections_and_inner_mixes(data):
         assert mix.positions_of(name, part) == sorted(same)
 
 
+@pytest.mark.parametrize("at", [0, 3, 4])
+def test_positions_in_a_source_that_grew_before_its_first_draw(data, at):
+    a, b, more = (gl.DocumentDataset(storage) for storage in data[:3])
+    mix = gl.MixedDataset({"a": a, "b": b}, [(0, {"a": 1}), (4, {"b": 1})], num_samples=4 + len(b) + len(more))
+    mix = mix.amend(at, append={"b": more})
+    with mix.sync_reader() as reader:
+        for position in range(4, len(mix)):
+            assert mix.positions_of("b", *reader.trace(position)) == [position]
+
+
 def test_a_finished_run_goes_on_and_source_ids_stay(mix, data):
     loader = gl.BatchLoader(mix, local_batch_size=4)
     list(loader)
