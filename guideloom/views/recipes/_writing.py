@@ -139,5 +139,8 @@ class _RecipeFileWriter:
     def _path(self, location: Location) -> str:
         if location.is_url:
             return location.path
-        path = os.path.relpath(location.path, os.path.dirname(self._file))
+        folder = os.path.dirname(self._file)
+        path = os.path.relpath(location.path, folder)
+        if os.path.realpath(os.path.join(folder, path)) != os.path.realpath(location.path):
+            return location.path  # The folder is behind a link, so where ".." leads depends on how it is reached.
         return os.path.join(os.curdir, path) if path.startswith("~") else path

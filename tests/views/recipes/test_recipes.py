@@ -254,6 +254,16 @@ def test_a_recipe_is_saved_again_after_its_dataset_moved(data, tmp_path):
     assert [record["tokens"][0] for record in gl.load_recipe(tmp_path / "run.yaml")] == [1, 2]
 
 
+def test_a_recipe_in_a_linked_folder_names_the_same_data_from_anywhere(data, tmp_path):
+    (tmp_path / "scratch/runs").mkdir(parents=True)
+    (tmp_path / "run/runs").symlink_to(tmp_path / "scratch/runs")
+    shutil.copytree(tmp_path / "run/b", tmp_path / "scratch/a")
+    view = gl.CausalLMDataset(data[0], 2, shift_labels=True)
+    gl.save_recipe(view, tmp_path / "run/runs/run.json")
+    for folder in ("run", "scratch"):
+        assert rows(gl.load_recipe(tmp_path / folder / "runs/run.json")) == rows(view)
+
+
 def test_selections_of_two_copies_keep_their_own_columns(data, tmp_path):
     copies = [data[0], gl.open_storage(shutil.copytree(tmp_path / "run" / "a", tmp_path / "copy"))]
     for label, storage in enumerate(copies):
