@@ -99,6 +99,8 @@ def _value_key(value: Any) -> Any:
         if value.dtype.hasobject:
             return _value_key(value.tolist())
         return value.dtype, value.shape, xxhash.xxh3_128_digest(value.tobytes())
+    if isinstance(value, np.floating):
+        return float(str(value))  # As a mix reads a weight: float32(0.1) stands for 0.1.
     if isinstance(value, range | slice):
         return type(value), value.start, value.stop, value.step
     if isinstance(value, Mapping):

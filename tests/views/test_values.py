@@ -181,6 +181,13 @@ def test_what_counts_as_equal(storage):
         assert_frozen(one if source is not items else ())
 
 
+def test_weights_are_equal_as_the_mix_reads_them(storage):
+    def mix(weight):
+        return gl.MixedDataset(dict.fromkeys("ab", gl.DocumentDataset(storage)), {"a": weight, "b": 1}, num_samples=9)
+
+    assert mix(0.1) == mix(np.float32(0.1)) != mix(float(np.float32(0.1)))
+
+
 def test_children(storage):
     view = windows(storage)
     assert (view.children, view.map(dict).children) == ({}, {"": view})
