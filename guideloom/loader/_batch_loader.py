@@ -176,10 +176,12 @@ class BatchLoader(EpochLoader):
 
         Args:
             sample_id: A sample's index or, for a mix, its position in the run.
-            epoch: The epoch to look in, by default the first. Leave it out for a mix, whose positions tell the epoch.
+            epoch: The epoch to look in: by default the current one. Leave it out for a mix, whose positions tell it.
         """
         is_single = not np.iterable(sample_id)
         samples = checked_sample_indices(self._source_info(), [sample_id] if is_single else sample_id, any_epoch=True)
+        if epoch is None and not self._source_info().endless:
+            epoch = self.epoch
         places = places_of(
             samples, epoch, self._bound_order(), self._seed, self._epoch_steps(), self._opened_dataset.lengths
         )

@@ -33,7 +33,7 @@ def places_of(
 ) -> list[BatchPlace]:
     """Return where each sample is delivered. `steps` are those of a whole epoch, and `lengths` is the open view's."""
     if not order.endless:
-        epochs = np.full_like(samples, 0 if epoch is None else whole_number("epoch", epoch))
+        epochs = np.full_like(samples, whole_number("epoch", epoch))
     elif epoch is None:
         epochs = samples // order.length
     else:

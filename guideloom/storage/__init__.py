@@ -6,6 +6,7 @@ storage's data through `spec_of(storage)`. The folders, from the bottom up: `for
 """
 
 from guideloom.storage._kinds import StreamStorage, storage_for, storage_from
+from guideloom.storage._named_records import refuse_outdated
 from guideloom.storage._open import open_storage
 from guideloom.storage._spec import StorageSpec, no_boundaries
 from guideloom.storage._storage import Selection, Storage, spec_of

@@ -7,6 +7,7 @@ import numpy as np
 
 from guideloom._core import Ints, checked_indices
 from guideloom._io import run
+from guideloom.errors import SelectionError
 from guideloom.storage.shards.read import RecordSource
 
 
@@ -18,6 +19,16 @@ class NamedRecord(Protocol):
     def path(self) -> str: ...
     @property
     def record(self) -> int: ...
+    @property
+    def fingerprint(self) -> str | None: ...
+
+
+def refuse_outdated(named: NamedRecord, source: RecordSource) -> None:
+    """Refuse a hit or a trace from before its dataset changed, since its number may now be another document's."""
+    if named.fingerprint not in (None, source.shards.table.fingerprint):
+        raise SelectionError(
+            f"{named.path} has changed since document {named.record} was found in it. Find or trace it again."
+        )
 
 
 def indices_named(named: Sequence[NamedRecord], path: str, source: RecordSource) -> Ints:
@@ -26,6 +37,8 @@ def indices_named(named: Sequence[NamedRecord], path: str, source: RecordSource)
         raise ValueError(
             f"Document {other.record} is in {other.path}, but this storage reads {path}. Ask open_storage(hit.path)."
         )
+    for each in named:
+        refuse_outdated(each, source)
     records = checked_indices(list(dict.fromkeys(each.record for each in named)), source.shards.num_records)
     chosen = run(source.chosen())
     if chosen is None:

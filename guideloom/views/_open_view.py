@@ -10,7 +10,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ class Trace:
 
     Rows `start` to `start + length` of record number `record` (as `DocumentDataset` counts), which lies in `shard` of
     the dataset at `path`. `file`, `line` and `id` say where the record came from, if that was stored.
+    `fingerprint` is the dataset's, so that the trace is refused once the dataset has changed.
     """
 
     path: str
@@ -44,6 +45,7 @@ class Trace:
     file: str | None = None
     line: int | None = None
     id: Any = None
+    fingerprint: str | None = field(default=None, repr=False, compare=False)
 
 
 class Sought(NamedTuple):

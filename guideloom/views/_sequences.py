@@ -19,9 +19,10 @@ from guideloom.views._plain import DocumentDataset
 from guideloom.views._probes import fingerprint_of, probe_rows
 from guideloom.views._readers import ViewReader
 from guideloom.views._settings import Mark
+from guideloom.views._staleness import remember_data
 from guideloom.views._stored import OpenStorageView
 from guideloom.views._value import brief
-from guideloom.views._view import View, checked_optional_text, description_of, open_for_a_loader, shared_reader
+from guideloom.views._view import View, checked_optional_text, description_of, open_view, shared_reader
 
 T = TypeVar("T")
 
@@ -161,7 +162,11 @@ def open_source(source: Any) -> OpenView:
     """Open a view, a view's reader or a sequence anew, for a loader. The caller closes the result."""
     if isinstance(source, ViewReader):
         return opener_of(source)()
-    return open_for_a_loader(source) if isinstance(source, View) else OpenSequence(source)
+    if not isinstance(source, View):
+        return OpenSequence(source)
+    opened = open_view(source)
+    remember_data(source, opened)
+    return opened
 
 
 def shared_view(source: Any) -> OpenView:

@@ -166,10 +166,11 @@ class OpenStorageView(OpenView):
         """Make the traces of some parts of records, with their origins."""
         origins = yield from self.source.shards.origins(records)
         columns = zip(shards.tolist(), records.tolist(), starts.tolist(), lengths.tolist(), origins, strict=True)
-        return [
-            Trace(self.path, shard, record, start, length, origin.get("file"), origin.get("line"), origin.get("id"))
-            for shard, record, start, length, origin in columns
-        ]
+        traces = []
+        for shard, record, start, length, origin in columns:
+            file, line, id = origin.get("file"), origin.get("line"), origin.get("id")
+            traces.append(Trace(self.path, shard, record, start, length, file, line, id, self.table.fingerprint))
+        return traces
 
     def find(self, sought: Sought, within: range, most: int) -> Ints:
         if sought.path != self.path:

@@ -31,7 +31,7 @@ from guideloom.views._open_view import OpenView, refuse_flaws
 from guideloom.views._readers import AsyncViewReader, ViewReader, checked_sample_indices
 from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
 from guideloom.views._settings import Mark, PlainSignature, settings_of
-from guideloom.views._staleness import fingerprints_in, refuse_changed_data
+from guideloom.views._staleness import LOADED_DATA, refuse_changed_data
 from guideloom.views._tree import children_by_field, with_children
 from guideloom.views._value import FrozenValue, brief, call_text, field_text
 
@@ -182,7 +182,7 @@ class View(FrozenValue, ABC, Generic[T]):
     def _open_for_looking(self) -> OpenView:
         """Return the open view that `describe`, `explain` and `find` use. It must not be closed."""
         opened = held_by(shared_reader(self))
-        refuse_changed_data(opened, vars(self).get("_loaded_data", {}))
+        refuse_changed_data(self, opened)
         return opened
 
     def sync_reader(self) -> ViewReader[T]:
@@ -232,7 +232,7 @@ class View(FrozenValue, ABC, Generic[T]):
         return iter(self._reader_for_a_run())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_shared_reader", "_loaded_data")}
+        return {name: value for name, value in vars(self).items() if name not in ("_shared_reader", LOADED_DATA)}
 
     def _as_call(self, levels: int) -> str:
         return call_text(self._described_as, self, settings_of(type(self)), levels)
@@ -342,19 +342,6 @@ def description_of(
 def open_view(view: View[Any]) -> OpenView:
     """Open a view anew. The caller closes the result."""
     return view._open()
-
-
-def open_for_a_loader(view: View[Any]) -> OpenView:
-    """Open a view anew, and have it and the views under it remember their data. The caller closes the result."""
-    opened = view._open()
-    fingerprints = fingerprints_in(opened)
-    waiting = [view]
-    while waiting:
-        each = waiting.pop()
-        if vars(each).get("_loaded_data") is not fingerprints:
-            vars(each)["_loaded_data"] = fingerprints
-            waiting += each.children.values()
-    return opened
 
 
 def shared_reader(view: View[T]) -> ViewReader[T]:

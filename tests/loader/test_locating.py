@@ -61,6 +61,12 @@ def test_a_long_block_shuffle_is_undone_in_parts():
     assert [place.step for place in loader.locate([loader.sample_ids(step)[0] for step in steps])] == steps
 
 
+def test_locate_undoes_sample_ids_in_a_later_epoch():
+    loader = gl.BatchLoader(range(40), local_batch_size=2, shuffle=True)
+    loader.set_epoch(3)
+    assert astuple(loader.locate(loader.sample_ids(7)[1])) == (3, 67, 7, 0, 1)
+
+
 def test_a_mix_is_located_as_it_drops_by_default_or_as_its_state_says():
     mix = gl.MixedDataset({"a": gl.SequenceDataset(range(9))}, {"a": 1}, num_samples=10)
     loader = gl.BatchLoader(mix, local_batch_size=4)

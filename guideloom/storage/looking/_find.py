@@ -195,6 +195,7 @@ def _hits_in(decoder: Decoder, candidates: list[_Candidate], times: int | None) 
             item=each.match.item,
             source=each.use.source,
             path=decoder.path,
+            fingerprint=decoder.shards.table.fingerprint,
             record=each.match.record,
             start=start,
             stop=stop,

@@ -33,6 +33,7 @@ class Hit(Result):
         item: The text's place in the list of texts, or 0 for a single text.
         source: The mix's name for the source that reads the document. None if there is no mix.
         path: The dataset that holds the document.
+        fingerprint: That dataset's fingerprint, so that the hit is refused once the dataset has changed.
         record: The document's number in that dataset, as traces and `exclude` count. It is not the document's index in
             a selection, so read the document with `selection.text(hit)`.
         start: The first of the document's rows that hold the text. If the text comes several times, this is the first
@@ -54,6 +55,7 @@ class Hit(Result):
     item: int
     source: str | None
     path: str
+    fingerprint: str
     record: int
     start: int
     stop: int
@@ -129,8 +131,8 @@ class Hits(Result, list[Hit]):
         """Return a view's hits with the step, rank and row of each position, under the settings of the run's loader.
 
         The loader must read the same view. A view that is no mix gives each sample once in every epoch, so `epoch` says
-        which to look in: by default the first. If the batch size or `num_samples` changed during the run, the steps are
-        wrong. The positions are still right.
+        which to look in: by default the first. If the batch size, the world size or `num_samples` changed during the
+        run, the steps are wrong. The positions are still right.
         """
         if self._search.check_loader is None:
             raise ValueError("The hits of a storage have no steps. Search the view that the loader reads.")
@@ -140,6 +142,8 @@ class Hits(Result, list[Hit]):
                 f"{type(loader).__name__}."
             )
         self._search.check_loader(loader)
+        if epoch is None and self._search.noun == "sample":
+            epoch = 0
         places = iter(loader.locate([position for hit in self for position in hit.positions], epoch=epoch))
         return Hits((replace(hit, steps=list(islice(places, len(hit.positions)))) for hit in self), self._search)
 

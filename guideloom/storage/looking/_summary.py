@@ -206,7 +206,7 @@ def _schema_facts(summary: StorageSummary) -> dict[str, str]:
         ids = f"{tokenizer.get('vocab_size')} ids, end-of-text {tokenizer.get('eos_id')}"
         facts["tokenizer"] = f"{tokenizer.get('name')} ({ids})"
     if "chat_template" in summary.attributes:
-        facts["template"] = "stored; see attributes['chat_template'], or --json"
+        facts["template"] = "stored; see describe().attributes['chat_template'], or --json"
     if others := {name: value for name, value in summary.attributes.items() if name != "chat_template"}:
         facts["attributes"] = json.dumps(others, ensure_ascii=False)[:_LONGEST_VALUE]
     return facts

@@ -20,7 +20,8 @@ def find_in_view(view: OpenView, query: Query, until: Until) -> Hits:
         raise ValueError("until needs a mix, since only a mix has its own order. Leave it out to search all samples.")
     stop = position_until(until, view.info)
     sightings = partial(_sightings, view, stop)
-    check_loader = partial(_check_loader, view.info.description)
+    default_stop = stop if until is None and view.info.endless else None
+    check_loader = partial(_check_loader, view.info.description, default_stop)
     uses = _dataset_uses(view)
     return find_hits(query, uses, sightings, "position" if view.info.endless else "sample", stop, check_loader)
 
@@ -38,12 +39,20 @@ def _dataset_uses(view: OpenView) -> list[DatasetUse]:
     return [DatasetUse(leaf.decoder, source, leaf.masks) for source, leaf in found if leaf.decoder]
 
 
-def _check_loader(searched: Description, loader: Any) -> None:
-    """Refuse a loader of another run, in which the same positions hold other samples. Maps change no position."""
+def _check_loader(searched: Description, default_stop: int | None, loader: Any) -> None:
+    """Refuse a loader of another run, in which the same positions hold other samples. Maps change no position.
+
+    `default_stop` is where the search of a mix ended, unless the user chose that.
+    """
     if changes := changes_below_maps(loader.state_dict(), searched):
         raise ValueError(
             f"The loader does not read the view that was searched. From the loader's view to that view: {changes}. "
             "Search loader.dataset."
+        )
+    if default_stop is not None and loader.position > default_stop:
+        raise ValueError(
+            f"The loader is at position {loader.position:,}, but only the first {default_stop:,} were searched. "
+            "Give find until=loader.state_dict()."
         )
 
 

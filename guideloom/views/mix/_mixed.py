@@ -14,6 +14,7 @@ from guideloom.views._frozen import FrozenDict
 from guideloom.views._open_view import OpenView, Trace
 from guideloom.views._recipe_hooks import RecipeReader, RecipeWriter
 from guideloom.views._settings import Mark, between
+from guideloom.views._staleness import refuse_other_data_than_loaded
 from guideloom.views._view import View, checked_view, shared_reader
 from guideloom.views.mix._amending import next_era, with_exclusions
 from guideloom.views.mix._amendment import Amendment, optional
@@ -240,6 +241,7 @@ class MixedDataset(View[T], tag="sources"):
     def _shared_mix(self) -> OpenMix:
         mix = held_by(shared_reader(self))
         assert isinstance(mix, OpenMix)
+        refuse_other_data_than_loaded(self, mix)
         return mix
 
     def _open(self) -> OpenView:

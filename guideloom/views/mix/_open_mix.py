@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from guideloom._core import Ints, checked_indices, running_total, whole_number
 from guideloom._io import run
+from guideloom.storage import refuse_outdated
 from guideloom.views._open_view import Milestone, OpenView, Sought, Trace
 from guideloom.views.compose import SPLIT_SOURCES_FIRST, OpenJoin, check_forms, check_tokens
 from guideloom.views.mix._children import MixChildren
@@ -212,6 +213,8 @@ class OpenMix(OpenJoin):
         path, number = (record.path, record.record) if isinstance(record, Trace) else (next(iter(datasets)), record)
         if path not in datasets:
             return []
+        if isinstance(record, Trace):
+            refuse_outdated(record, datasets[path].source)
         number = int(checked_indices(whole_number("record", number), datasets[path].source.shards.num_records))
         found = self._find_in(name, Sought(path, number), range(until), sys.maxsize).tolist()
         return [at for at in found if any((part.path, part.record) == (path, number) for part in run(self.trace(at)))]

@@ -166,23 +166,53 @@ def test_a_view_does_not_answer_for_data_that_has_since_changed(tmp_path):
     assert mix.find("warp")
     gl.corpus.build(iter(["weft"]), tmp_path, overwrite=True)
     for look in (mix.describe, partial(mix.explain, 0), partial(mix.find, "weft")):
-        with pytest.raises(gl.ShardCorruptError, match=r"has changed since.*dataclasses.replace\(view\)"):
+        with pytest.raises(gl.ShardCorruptError, match="has changed since.*make the view and its sources again"):
             look()
     assert replace(mix).find("weft")[0].positions == [0, 1, 2]
 
 
 def test_a_view_does_not_answer_for_other_data_than_its_loader_read(tmp_path):
+    def make_mix():
+        return gl.MixedDataset({"a": gl.DocumentDataset(gl.open_storage(tmp_path))}, {"a": 1}, num_samples=1)
+
     gl.corpus.build(iter(["warp"]), tmp_path)
-    documents = gl.DocumentDataset(gl.open_storage(tmp_path))
-    mapped = documents.map(dict)
-    assert len(list(gl.BatchLoader(mapped))) == 1
+    mix = make_mix()
+    assert len(list(gl.BatchLoader(mix.map(dict)))) == 1
     gl.corpus.build(iter(["weft"]), tmp_path, overwrite=True)
-    for view in (mapped, documents):
+    assert len(list(gl.BatchLoader(mix))) == 1  # A second loader does not make the view forget the first.
+    views = [mix, mix.sources["a"], mix.map(dict), mix.amend(1, num_samples=2)]
+    for look in [*(partial(view.explain, 0) for view in views), mix.report, partial(mix.positions_of, "a", 0)]:
         with pytest.raises(gl.ShardCorruptError, match="has changed since this view was first used"):
-            view.explain(0)
-    assert "weft" in str(replace(mapped).explain(0))
-    assert len(list(gl.BatchLoader(mapped))) == 1
-    assert "weft" in str(mapped.explain(0))
+            look()
+    assert "weft" in str(make_mix().explain(0))
+
+
+def test_hits_and_traces_name_no_document_of_data_that_has_since_changed(tmp_path):
+    def make_mix():
+        return gl.MixedDataset({"a": gl.DocumentDataset(storage)}, {"a": 1}, num_samples=1)
+
+    gl.corpus.build(iter(["warp"]), tmp_path)
+    storage = gl.open_storage(tmp_path)
+    (hit,), (trace,) = storage.find("warp"), make_mix().explain(0).documents
+    assert storage.text(hit) == storage.text(trace) == "warp"
+    gl.corpus.build(iter(["weft", "warp"]), tmp_path, overwrite=True)
+    for use in (storage.text, storage.__getitem__, lambda named: storage.take([named])):
+        for named in (hit, trace):
+            with pytest.raises(gl.SelectionError, match="has changed since document 0 was found"):
+                use(named)
+    with pytest.raises(gl.SelectionError, match="has changed since document 0 was found"):
+        make_mix().positions_of("a", trace)
+
+
+def test_steps_are_refused_for_a_run_that_is_further_than_the_default_search(corpus):
+    mix = gl.MixedDataset({"a": gl.DocumentDataset(corpus[1])}, {"a": 1}, num_samples=4)
+    loader = gl.BatchLoader(mix, local_batch_size=2)
+    list(loader)
+    assert mix.find("a").with_steps(loader).until == 4
+    list(loader)
+    with pytest.raises(ValueError, match=r"at position 8, but only the first 4.*until=loader.state_dict\(\)"):
+        mix.find("a").with_steps(loader)
+    assert [mix.find("a", until).with_steps(loader).until for until in (4, loader.state_dict())] == [4, 8]
 
 
 def test_until_is_a_position_a_state_or_a_file(corpus, tmp_path):
