@@ -41,7 +41,7 @@ class Excerpt(Result, Trace):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON values that `guideloom show --json` prints for a document."""
-        values = {field.name: getattr(self, field.name) for field in fields(Trace) if field.repr}
+        values = {field.name: getattr(self, field.name) for field in fields(Trace) if field.name != "fingerprint"}
         content = {"cut": self.cut, "fields": self.fields, "arrays": self.arrays, "text": self.text}
         values |= {name: value for name, value in content.items() if value is not None}
         if self.parts is not None:

@@ -7,14 +7,13 @@ and can be edited in place, so the rerun reads the source again to find that out
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
 from numpy.typing import NDArray
 
-from guideloom._core import Progress
+from guideloom._core import Progress, running_total
 from guideloom.errors import ManifestError, ShardExistsError
 from guideloom.storage.shards._catalog import Catalog
 from guideloom.storage.shards._location import Location
@@ -64,7 +63,7 @@ class ChunkSource:
     @cached_property
     def offsets(self) -> list[int]:
         """The bytes before each shard, and last their total."""
-        return list(accumulate(self.sizes, initial=0))
+        return list(running_total(self.sizes).tolist())
 
     def read(self, shard: int, progress: Progress) -> Iterator[Chunk]:
         """Yield a shard's chunks, and report the progress."""
